@@ -1,0 +1,16 @@
+cmake_minimum_required(VERSION 3.25)
+project(statecache VERSION 0.1.0 LANGUAGES CXX)
+
+option(STATECACHE_BUILD_TESTS "Build the tests and the benchmark" ${PROJECT_IS_TOP_LEVEL})
+option(STATECACHE_WERROR "Treat warnings as errors" OFF)
+set(STATECACHE_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
+
+include(cmake/Options.cmake)
+
+add_subdirectory(lib/util)
+add_subdirectory(lib/wire)
+
+if(STATECACHE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,199 @@
+// The client of statecached.
+//
+// Every call has a deadline and reports failure as a value, an absent daemon included. Connections
+// are opened on demand and again after a fault. A Client may be shared between threads and used on both
+// sides of a fork. A Hit or a Put may outlive its Client.
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "statecache/error.h"
+#include "statecache/manifest.h"
+#include "statecache/prompt.h"
+#include "statecache/tensor_view.h"
+
+namespace statecache {
+
+// The time that one call may take. Left out, it is the ClientOptions' timeout for that kind of call.
+using Timeout = std::optional<std::chrono::milliseconds>;
+
+struct ClientOptions {
+  // A socket path or host:port. Empty: STATECACHE_ADDRESS, or else the daemon's default socket.
+  std::string address;
+  // Empty: STATECACHE_NAMESPACE, or else "default".
+  std::string namespace_name;
+  // Shown to operators, and recorded as the writer of what this client stores. Empty: the program's name.
+  std::string name;
+  std::chrono::milliseconds lookup_timeout{5'000};     // calls that move no tensors
+  std::chrono::milliseconds transfer_timeout{60'000};  // reads and puts
+};
+
+struct LookupOptions {
+  uint64_t max_tokens = std::numeric_limits<uint64_t>::max();  // engines pass the prompt's length - 1
+  uint32_t align = 1;                                          // the hit is a multiple of this
+  std::chrono::milliseconds lease{60'000};                     // each read starts this time again
+  Timeout timeout;
+};
+
+struct ReadOptions {
+  uint32_t part = 0;  // which of the lookup's manifests
+  // The rows of tokens [begin_token, end_token) are read, as far as the hit has them. State is read whole.
+  uint64_t begin_token = 0;
+  uint64_t end_token = std::numeric_limits<uint64_t>::max();
+  uint32_t threads = 1;  // the caller's included; at most 16
+  // If set, tensors are read in the order given, and this is called with each one's index in that order
+  // as soon as it is complete and valid. Calls never overlap, but may come from any of the threads.
+  std::function<void(size_t)> on_tensor;
+  Timeout timeout;
+};
+
+// A checksummed run of a tensor as it is stored: rows [first_row, first_row + rows), and of each the
+// values [first_value, first_value + values).
+struct StoredSegment {
+  std::string_view tensor;
+  uint64_t first_row = 0;
+  uint64_t rows = 0;
+  uint64_t first_value = 0;
+  uint64_t values = 0;
+  std::optional<CacheQuantType> type;  // nothing: exact, in the manifest's dtype
+  std::span<const std::byte> bytes;    // valid during the callback
+};
+
+// Unguessable. Any connection in the namespace can read by it.
+using LeaseId = std::array<uint8_t, 16>;
+
+// The result of a lookup, and a lease: the prefix stays readable until the Hit is destroyed or released,
+// the lease expires or its connection breaks. A miss is a Hit of 0 tokens. Reads may run concurrently.
+class Hit {
+ public:
+  Hit(Hit&&) noexcept;
+  Hit& operator=(Hit&&) noexcept;
+  ~Hit();
+
+  uint64_t tokens() const { return match().tokens; }
+  const Match& match() const;
+  const LeaseId& lease_id() const;
+
+  // False for a state tensor that isn't due yet or that its writer left out, and on a miss.
+  bool has_tensor(std::string_view name, uint32_t part = 0) const;
+
+  // Fills the buffers, one for each tensor wanted. A float tensor is converted to its buffer's float
+  // dtype. A buffer is valid only once this succeeds, or on_tensor has reported it; after a failure,
+  // discard the restore and look up again.
+  Status read(std::span<const TensorBuffer> buffers, const ReadOptions& options = {}) const;
+
+  // Passes on the verified segments of those tensors without decoding them, on the calling thread.
+  Status read_stored(std::span<const std::string> tensors,
+                     const std::function<void(const StoredSegment&)>& on_segment,
+                     const ReadOptions& options = {}) const;
+
+  // Ends the lease without waiting for the daemon. A Hit from attach() leaves that to the lease's owner.
+  void release();
+
+ private:
+  friend class Client;
+  struct State;
+  explicit Hit(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+// A tensor that the caller can supply, from that row to the prompt's end. State tensors have first_row 0.
+struct TensorOffer {
+  std::string name;
+  uint64_t first_row = 0;
+};
+
+// Rows [begin_row, end_row) of a tensor that the store lacks. A state tensor is one row.
+struct MissingRows {
+  std::string name;
+  uint64_t begin_row = 0;
+  uint64_t end_row = 0;
+
+  bool operator==(const MissingRows&) const = default;
+};
+
+struct PutOptions {
+  bool sync = false;  // return only once the put, and the prefix that it reused, would survive power loss
+  Timeout timeout;
+};
+
+struct PutResult {
+  uint64_t tokens = 0;         // the prompt's length
+  uint64_t reused_tokens = 0;  // the prefix whose rows were stored already
+  uint64_t sent_bytes = 0;
+  uint64_t stored_bytes = 0;    // the payload that this put added
+  uint64_t exact_segments = 0;  // stored exact, because their type couldn't hold the values
+
+  bool operator==(const PutResult&) const = default;
+};
+
+// A put in progress, for one thread at a time. Nothing is visible before commit; destroying it
+// earlier abandons it. After a failure every further call fails.
+class Put {
+ public:
+  Put(Put&&) noexcept;
+  Put& operator=(Put&&) noexcept;
+  ~Put();
+
+  const std::vector<MissingRows>& missing() const;
+
+  // Sends those rows of the sources that are still missing. Any order will do.
+  Status write(std::span<const TensorSource> sources, Timeout timeout = {});
+  Result<PutResult> commit(Timeout timeout = {});
+
+ private:
+  friend class Client;
+  struct State;
+  explicit Put(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+class Client {
+ public:
+  // Connects on first use.
+  explicit Client(ClientOptions options = {});
+
+  // The longest prefix at which every tensor can be supplied.
+  Result<Hit> lookup(const Manifest& manifest, const Prompt& prompt, const LookupOptions& options = {}) const;
+  // The longest that suits all of the manifests, such as one for each rank.
+  Result<Hit> lookup(std::span<const Manifest> manifests, const Prompt& prompt,
+                     const LookupOptions& options = {}) const;
+
+  // A lookup that takes no lease and leaves recency alone.
+  Result<Match> probe(const Manifest& manifest, const Prompt& prompt,
+                      const LookupOptions& options = {}) const;
+  Result<Match> probe(std::span<const Manifest> manifests, const Prompt& prompt,
+                      const LookupOptions& options = {}) const;
+
+  // Opens one manifest's part of a lease that another client or process took.
+  Result<Hit> attach(const LeaseId& lease, const Manifest& manifest, Timeout timeout = {}) const;
+
+  // Stores the state of the whole prompt atomically, and sends only what is missing. Every tensor with
+  // rows needs a source; the state tensors, which make a checkpoint, come together or not at all.
+  // Sources that start too late for what is stored give ErrorCode::MissingPrefix.
+  Result<PutResult> put(const Manifest& manifest, const Prompt& prompt, std::span<const TensorSource> sources,
+                        const PutOptions& options = {}) const;
+
+  // The same in steps, for callers that produce tensors one at a time.
+  Result<Put> begin_put(const Manifest& manifest, const Prompt& prompt, std::span<const TensorOffer> offers,
+                        const PutOptions& options = {}) const;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace statecache

@@ -1,0 +1,14 @@
+find_package(cereal REQUIRED)
+find_package(fmt REQUIRED)
+find_package(OpenSSL 3 REQUIRED)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET GLOBAL libxxhash)
+
+add_library(statecache_util STATIC checksum.cpp sha256.cpp text.cpp)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(statecache_util PRIVATE checksum_avx2.cpp)
+  set_source_files_properties(checksum_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-O2")
+endif()
+target_include_directories(statecache_util PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/lib)
+target_link_libraries(statecache_util
+  PUBLIC cereal::cereal fmt::fmt Threads::Threads
+  PRIVATE OpenSSL::Crypto PkgConfig::xxhash)

@@ -1,0 +1,40 @@
+#include "wire/messages.h"
+
+#include "model/prompt_archive.h"
+#include "util/archive.h"
+
+namespace statecache::wire {
+
+template <class Message>
+std::string encode(const Message& message) {
+  return util::encode(message);
+}
+
+template <class Message>
+Result<Message> decode(util::Bytes bytes) {
+  return util::decode<Message>(bytes, ErrorCode::Protocol, Message::kName);
+}
+
+#define SC_INSTANTIATE(Message)                \
+  template std::string encode(const Message&); \
+  template Result<Message> decode(util::Bytes)
+
+SC_INSTANTIATE(Failure);
+SC_INSTANTIATE(Done);
+SC_INSTANTIATE(Hello);
+SC_INSTANTIATE(Welcome);
+SC_INSTANTIATE(Lookup);
+SC_INSTANTIATE(Found);
+SC_INSTANTIATE(Attach);
+SC_INSTANTIATE(Release);
+SC_INSTANTIATE(Read);
+SC_INSTANTIATE(ReadBatch);
+SC_INSTANTIATE(ReportDamage);
+SC_INSTANTIATE(BeginPut);
+SC_INSTANTIATE(PutPlan);
+SC_INSTANTIATE(Write);
+SC_INSTANTIATE(Commit);
+SC_INSTANTIATE(Committed);
+SC_INSTANTIATE(Abort);
+
+}  // namespace statecache::wire
