@@ -8,6 +8,7 @@ set(STATECACHE_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 include(cmake/Options.cmake)
 
 add_subdirectory(lib/util)
+add_subdirectory(lib/model)
 add_subdirectory(lib/wire)
 
 if(STATECACHE_BUILD_TESTS)

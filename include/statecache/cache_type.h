@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <iosfwd>
 #include <optional>
 #include <string_view>
 
@@ -44,6 +46,8 @@ class CacheQuantType {
 };
 
 std::string_view to_string(CacheQuantType type);
+std::ostream& operator<<(std::ostream& stream, CacheQuantType type);
+std::ostream& operator<<(std::ostream& stream, CacheQuantType::Value type);
 
 enum class KvStorage : uint8_t {
   Exact,  // the bytes as given
@@ -51,6 +55,7 @@ enum class KvStorage : uint8_t {
 };
 
 std::string_view to_string(KvStorage storage);
+std::ostream& operator<<(std::ostream& stream, KvStorage storage);
 Result<KvStorage> parse_kv_storage(std::string_view name);
 
 // What one tensor is stored as, once all of a manifest's rules are applied.
@@ -64,3 +69,8 @@ struct TensorStorage {
 };
 
 }  // namespace statecache
+
+template <>
+struct std::hash<statecache::CacheQuantType> {
+  size_t operator()(statecache::CacheQuantType type) const noexcept { return type.to_u8(); }
+};

@@ -3,6 +3,8 @@
 
 #include <compare>
 #include <cstdint>
+#include <functional>
+#include <iosfwd>
 #include <string>
 
 #include "statecache/error.h"
@@ -44,4 +46,13 @@ class StateTensorDimension {
   uint32_t n_ = 1;
 };
 
+// Such as "batch" or "prefix_tokens_div(4)".
+std::string to_string(StateTensorDimension dimension);
+std::ostream& operator<<(std::ostream& stream, StateTensorDimension dimension);
+
 }  // namespace statecache
+
+template <>
+struct std::hash<statecache::StateTensorDimension> {
+  size_t operator()(statecache::StateTensorDimension dimension) const noexcept;
+};

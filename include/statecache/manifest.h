@@ -5,6 +5,8 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -12,9 +14,11 @@
 #include <vector>
 
 #include "statecache/cache_type.h"
+#include "statecache/capture_shape.h"
 #include "statecache/dimension.h"
 #include "statecache/dtype.h"
 #include "statecache/error.h"
+#include "statecache/precision.h"
 
 namespace statecache {
 
@@ -48,6 +52,36 @@ struct PayloadSize {
   bool operator==(const PayloadSize&) const = default;
 };
 
+// This process's place along one axis of parallelism.
+struct TopologyPlace {
+  uint32_t size = 1;
+  uint32_t rank = 0;
+
+  bool operator==(const TopologyPlace&) const = default;
+};
+
+// Who computed the state.
+struct ManifestIdentity {
+  std::string weights;
+  std::string engine;   // empty for none
+  std::string adapter;  // empty for none
+  ServePrecision precision;
+  // By "tensor", "pipeline", "expert" and "context". An axis of size 1 is left out.
+  std::map<std::string, TopologyPlace> topology;
+  std::map<std::string, std::string> extra;
+
+  bool operator==(const ManifestIdentity&) const = default;
+};
+
+// The `storage` section as declared. TensorSpec::storage is what it comes to for a tensor.
+struct ManifestStorage {
+  KvStorage kv_storage = KvStorage::Exact;
+  std::optional<CacheQuantType> cache_type_k;
+  std::optional<CacheQuantType> cache_type_v;
+
+  bool operator==(const ManifestStorage&) const = default;
+};
+
 class Manifest {
  public:
   // Errors name the place in the JSON, and the nearest valid word if there is one.
@@ -59,6 +93,9 @@ class Manifest {
   // Covers everything but the label, whatever the spelling.
   const Digest& id() const;
   const std::string& label() const;
+  const ManifestIdentity& identity() const;
+  const ServePrecision& precision() const { return identity().precision; }
+  const ManifestStorage& storage() const;
   uint32_t batch() const;
   uint32_t block_tokens() const;
 
@@ -72,6 +109,10 @@ class Manifest {
   Shape shape(uint32_t tensor, uint64_t tokens) const;
   // The payload of one prefix, with every state tensor that is due. Fails on overflow.
   Result<PayloadSize> size(uint64_t tokens) const;
+  // The greatest raw and the greatest stored size() over the lengths that the request passes through,
+  // prompt_tokens to prompt_tokens + max_predictions - 1. Fails on overflow, and unless the request has
+  // the manifest's batch.
+  Result<PayloadSize> peak_size(const CaptureRequestShape& request) const;
 
   bool operator==(const Manifest& other) const { return id() == other.id(); }
 
@@ -94,3 +135,8 @@ struct ManifestDifference {
 std::vector<ManifestDifference> diff(const Manifest& left, const Manifest& right);
 
 }  // namespace statecache
+
+template <>
+struct std::hash<statecache::Manifest> {
+  size_t operator()(const statecache::Manifest& manifest) const noexcept;
+};

@@ -1,0 +1,19 @@
+find_package(nlohmann_json 3.11 REQUIRED GLOBAL)
+
+add_library(statecache_model STATIC
+  capture_shape.cpp
+  geometry.cpp
+  json.cpp
+  json_field.cpp
+  json_output.cpp
+  manifest.cpp
+  manifest_diff.cpp
+  manifest_id.cpp
+  manifest_input.cpp
+  manifest_size.cpp
+  precision.cpp
+  prompt.cpp
+  value_input.cpp
+  values.cpp
+  words.cpp)
+target_link_libraries(statecache_model PUBLIC statecache_util nlohmann_json::nlohmann_json)
