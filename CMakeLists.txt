@@ -10,6 +10,7 @@ include(cmake/Options.cmake)
 add_subdirectory(lib/util)
 add_subdirectory(lib/model)
 add_subdirectory(lib/wire)
+add_subdirectory(lib/client)
 
 if(STATECACHE_BUILD_TESTS)
   enable_testing()

@@ -1,0 +1,113 @@
+#include "client/connection.h"
+
+#include <vector>
+
+namespace statecache::client {
+namespace {
+
+constexpr size_t kMaxFailureBytes = 4096;
+constexpr size_t kSkipBufferBytes = 256 << 10;
+
+Error failure_in(std::string_view message) {
+  const auto failure = wire::decode<wire::Failure>(util::as_bytes(message));
+  if (!failure) {
+    return failure.error();
+  }
+  const bool known = failure->code >= ErrorCode::InvalidArgument && failure->code <= ErrorCode::Internal;
+  return {known ? failure->code : ErrorCode::Internal,
+          util::printable(std::string_view(failure->message).substr(0, kMaxFailureBytes))};
+}
+
+}  // namespace
+
+Result<std::unique_ptr<Connection>> Connection::open(const Endpoint& endpoint, const wire::Hello& hello,
+                                                     const Deadline& deadline) {
+  SC_ASSIGN(ProcessFd fd, dial(endpoint, deadline));
+  std::unique_ptr<Connection> connection(new Connection(Socket(std::move(fd), endpoint.address)));
+  SC_ASSIGN(const wire::Welcome welcome, connection->call(hello, deadline));
+  if (welcome.version != wire::kProtocolVersion) {
+    return util::fail(ErrorCode::VersionMismatch,
+                      "the daemon at {} speaks protocol version {}, and this client version {}",
+                      util::quote(endpoint.address), welcome.version, wire::kProtocolVersion);
+  }
+  connection->features_ = welcome.features & hello.features;
+  return connection;
+}
+
+Status Connection::send_frame(std::string_view frame, util::Bytes payload, const Deadline& deadline) {
+  if (!is_reusable()) {
+    return util::fail(ErrorCode::Unavailable, "the connection to the daemon broke earlier");
+  }
+  in_step_ = false;
+  Status sent = socket_.send(util::as_bytes(frame), payload, deadline);
+  if (!sent && sent.error().code == ErrorCode::Unavailable) {
+    // The daemon may have said why before it closed.
+    const auto last = receive_frame(Deadline::now(), nullptr);
+    if (last && last->header.type == wire::MessageType::Failure) {
+      return failure_in(last->message);
+    }
+  }
+  in_step_ = sent.has_value();
+  return sent;
+}
+
+Result<Connection::Frame> Connection::receive_frame(const Deadline& deadline, PassedFds* passed) {
+  Frame frame;
+  SC_TRY(socket_.receive(std::as_writable_bytes(std::span(&frame.header, 1)), deadline, passed));
+  SC_TRY(wire::check_header(frame.header));
+  frame.message.resize(frame.header.message_bytes);
+  SC_TRY(socket_.receive(std::as_writable_bytes(std::span(frame.message)), deadline));
+  SC_TRY(wire::check_message(frame.header, util::as_bytes(frame.message)));
+  return frame;
+}
+
+Result<std::string> Connection::receive_reply(wire::MessageType expected, const Deadline& deadline,
+                                              PassedFds* passed) {
+  in_step_ = false;
+  SC_ASSIGN(Frame frame, receive_frame(deadline, passed));
+  const wire::FrameHeader& header = frame.header;
+  if (header.type == wire::MessageType::Failure) {
+    Error error = failure_in(frame.message);
+    in_step_ = header.request_id == request_id_ && error.code != ErrorCode::Protocol;
+    return error;
+  }
+  if (header.type != expected || header.request_id != request_id_) {
+    return reject(fmt::format("it has type {} and request id {}, expected {} and {}",
+                              static_cast<int>(header.type), header.request_id, static_cast<int>(expected),
+                              request_id_));
+  }
+  const size_t received = passed == nullptr ? 0 : passed->fds.size();
+  if (header.descriptors != received && (passed == nullptr || !passed->truncated)) {
+    return reject(fmt::format("{} descriptors came with it, expected {}", received, header.descriptors));
+  }
+  payload_left_bytes_ = header.payload_bytes;
+  return std::move(frame.message);
+}
+
+Status Connection::receive_payload(util::MutableBytes bytes, const Deadline& deadline) {
+  if (bytes.size() > payload_left_bytes_) {
+    return reject("its payload ends before its segments do");
+  }
+  in_step_ = false;
+  SC_TRY(socket_.receive(bytes, deadline));
+  payload_left_bytes_ -= bytes.size();
+  in_step_ = true;
+  return {};
+}
+
+Status Connection::skip_payload(const Deadline& deadline) {
+  std::vector<std::byte> buffer(std::min<uint64_t>(payload_left_bytes_, kSkipBufferBytes));
+  while (payload_left_bytes_ > 0) {
+    SC_TRY(deadline.check("reading"));
+    SC_TRY(receive_payload(std::span(buffer).first(std::min<uint64_t>(payload_left_bytes_, buffer.size())),
+                           deadline));
+  }
+  return {};
+}
+
+Error Connection::reject(std::string_view fault) {
+  in_step_ = false;
+  return util::fail(ErrorCode::Protocol, "malformed reply from the daemon: {}", fault);
+}
+
+}  // namespace statecache::client

@@ -1,0 +1,79 @@
+// One connection to the data socket, with one request in flight. For one thread at a time.
+#pragma once
+
+#include <memory>
+
+#include "client/socket.h"
+#include "util/try.h"
+#include "wire/frame.h"
+
+namespace statecache::client {
+
+class Connection {
+ public:
+  // Connects and exchanges the hello.
+  static Result<std::unique_ptr<Connection>> open(const Endpoint& endpoint, const wire::Hello& hello,
+                                                  const Deadline& deadline);
+
+  // Sends a request and takes its reply's message. Any payload must then be received or skipped.
+  template <class Request>
+  Result<typename Request::Reply> call(const Request& request, const Deadline& deadline,
+                                       PassedFds* passed = nullptr) {
+    using Reply = typename Request::Reply;
+    SC_TRY(send(request, deadline));
+    SC_ASSIGN(const std::string message, receive_reply(Reply::kType, deadline, passed));
+    auto reply = wire::decode<Reply>(util::as_bytes(message));
+    in_step_ = reply.has_value();
+    return reply;
+  }
+
+  // For requests that are never answered.
+  template <class Request>
+  Status send(const Request& request, const Deadline& deadline, util::Bytes payload = {}) {
+    request_id_ = request_id_ == UINT32_MAX ? 1 : request_id_ + 1;  // 0 marks an unasked Failure
+    return send_frame(wire::make_frame(request, request_id_, payload.size()), payload, deadline);
+  }
+
+  uint64_t payload_left_bytes() const { return payload_left_bytes_; }
+  Status receive_payload(util::MutableBytes bytes, const Deadline& deadline);
+  Status skip_payload(const Deadline& deadline);
+
+  // Gives up a connection whose peer sent something wrong.
+  Error reject(std::string_view fault);
+
+  // Whether the next request may follow: no fault, no timeout and no reply half read.
+  bool is_reusable() const { return in_step_ && payload_left_bytes_ == 0; }
+  // Whether an idle connection still has its daemon, and belongs to this process.
+  bool is_alive() const { return socket_.is_quiet(); }
+
+  // A lease ends with its connection, so each Hit holds a copy of this, which keeps it in the pool.
+  std::shared_ptr<const void> lease_token() const { return lease_token_; }
+  bool holds_leases() const { return lease_token_.use_count() > 1; }
+
+  bool passes_descriptors() const { return (features_ & wire::kFeatureDescriptors) != 0; }
+  // Whether the daemon's file system takes RWF_NOWAIT, as far as is known.
+  bool has_nowait() const { return has_nowait_; }
+  void note_no_nowait() { has_nowait_ = false; }
+
+ private:
+  struct Frame {
+    wire::FrameHeader header;
+    std::string message;
+  };
+
+  explicit Connection(Socket socket) : socket_(std::move(socket)) {}
+
+  Status send_frame(std::string_view frame, util::Bytes payload, const Deadline& deadline);
+  Result<Frame> receive_frame(const Deadline& deadline, PassedFds* passed);
+  Result<std::string> receive_reply(wire::MessageType expected, const Deadline& deadline, PassedFds* passed);
+
+  Socket socket_;
+  std::shared_ptr<const void> lease_token_ = std::make_shared<char>();
+  uint64_t features_ = 0;
+  uint64_t payload_left_bytes_ = 0;
+  uint32_t request_id_ = 0;
+  bool in_step_ = true;  // false during an exchange, so that any early exit leaves it false
+  bool has_nowait_ = true;
+};
+
+}  // namespace statecache::client

@@ -1,0 +1,114 @@
+#include "client/pool.h"
+
+#include <algorithm>
+#include <cerrno>
+
+#include "wire/address.h"
+
+namespace statecache::client {
+namespace {
+
+// Connections that hold leases are kept as well.
+constexpr ptrdiff_t kMaxSpareConnections = 16;
+
+bool is_spare(const std::unique_ptr<Connection>& connection) {
+  return !connection->holds_leases();
+}
+
+std::string or_else(const std::string& text, std::string fallback) {
+  return text.empty() ? std::move(fallback) : text;
+}
+
+}  // namespace
+
+Pool::Pool(ClientOptions options) : options_(std::move(options)) {
+  const std::string address = or_else(options_.address, wire::environment("STATECACHE_ADDRESS"));
+  endpoint_.address = or_else(address, wire::default_socket());
+  endpoint_.is_unix = wire::is_socket_path(endpoint_.address);
+  endpoint_.in_default_dir = endpoint_.address == wire::default_socket();
+  hello_.features = endpoint_.is_unix ? wire::kFeatureDescriptors : 0;
+  hello_.client_name = or_else(options_.name, util::printable(program_invocation_short_name).substr(0, 64));
+  hello_.namespace_name = or_else(options_.namespace_name, wire::environment("STATECACHE_NAMESPACE"));
+}
+
+Result<std::unique_ptr<Connection>> Pool::open(const Deadline& deadline) const {
+  return Connection::open(endpoint_, hello_, deadline);
+}
+
+std::unique_ptr<Connection> Pool::take_idle() {
+  while (true) {
+    std::unique_ptr<Connection> connection;
+    {
+      const auto lock = lock_process();
+      if (idle_.empty()) {
+        return nullptr;
+      }
+      // A timeout on a spare connection costs no one a lease.
+      const auto spare = std::find_if(idle_.begin(), idle_.end(), is_spare);
+      const auto chosen = spare != idle_.end() ? spare : idle_.begin();
+      connection = std::move(*chosen);
+      idle_.erase(chosen);
+    }
+    if (connection->is_alive()) {
+      return connection;
+    }
+  }
+}
+
+void Pool::forget_parents_releases() {
+  if (std::exchange(releases_generation_, process_generation()) != process_generation()) {
+    releases_.clear();
+  }
+}
+
+void Pool::give_back(std::unique_ptr<Connection> connection) noexcept {
+  // A release that is lost only makes its lease last until it expires.
+  (void)without_exceptions([&]() -> Status {
+    while (connection != nullptr && connection->is_reusable()) {
+      auto lock = lock_process();
+      forget_parents_releases();
+      if (releases_.empty()) {
+        if (connection->holds_leases() || std::ranges::count_if(idle_, is_spare) < kMaxSpareConnections) {
+          idle_.push_back(std::move(connection));
+        }
+        break;
+      }
+      const wire::Release release{releases_.back()};
+      releases_.pop_back();
+      lock.unlock();
+      SC_TRY(connection->send(release, Deadline::now()));
+    }
+    return {};
+  });
+}
+
+void Pool::release_lease(const LeaseId& lease) noexcept {
+  (void)without_exceptions([&]() -> Status {
+    {
+      const auto lock = lock_process();
+      forget_parents_releases();
+      releases_.push_back(lease);
+    }
+    give_back(take_idle());
+    return {};
+  });
+}
+
+Result<Channel> Channel::borrow(std::shared_ptr<Pool> pool, const Deadline& deadline) {
+  // Starting a call that can't finish would only spoil a connection.
+  SC_TRY(deadline.check("starting the call"));
+  std::unique_ptr<Connection> connection = pool->take_idle();
+  const bool was_idle = connection != nullptr;
+  if (!was_idle) {
+    SC_ASSIGN(connection, pool->open(deadline));
+  }
+  return Channel(std::move(pool), std::move(connection), was_idle);
+}
+
+Channel::~Channel() {
+  if (connection_ != nullptr) {
+    pool_->give_back(std::move(connection_));
+  }
+}
+
+}  // namespace statecache::client

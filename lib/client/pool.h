@@ -1,0 +1,79 @@
+// A client's connections. The Client, its Hits and its Puts share one Pool, from any thread.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "client/connection.h"
+#include "statecache/client.h"
+
+namespace statecache::client {
+
+class Pool {
+ public:
+  explicit Pool(ClientOptions options);
+
+  Deadline lookup_deadline(Timeout timeout) const {
+    return Deadline(timeout.value_or(options_.lookup_timeout));
+  }
+  Deadline transfer_deadline(Timeout timeout) const {
+    return Deadline(timeout.value_or(options_.transfer_timeout));
+  }
+
+  // Never waits. If every connection is in use, the next one to come back carries the message.
+  void release_lease(const LeaseId& lease) noexcept;
+
+ private:
+  friend class Channel;
+
+  Result<std::unique_ptr<Connection>> open(const Deadline& deadline) const;
+  std::unique_ptr<Connection> take_idle();  // null if none is alive
+  void give_back(std::unique_ptr<Connection> connection) noexcept;
+  void forget_parents_releases();
+
+  ClientOptions options_;
+  Endpoint endpoint_;
+  wire::Hello hello_;
+
+  // Under lock_process().
+  std::vector<std::unique_ptr<Connection>> idle_;
+  std::vector<LeaseId> releases_;
+  uint64_t releases_generation_ = process_generation();
+};
+
+// A connection on loan, for one thread at a time. It goes back to the pool unless it is spoilt.
+class Channel {
+ public:
+  static Result<Channel> borrow(std::shared_ptr<Pool> pool, const Deadline& deadline);
+  Channel(Channel&&) noexcept = default;
+  Channel& operator=(Channel&&) = delete;
+  ~Channel();
+
+  // As Connection::call. An idle connection can die unnoticed, so the first request on one is sent again
+  // on a new connection if it breaks. No request that comes first changes the store.
+  template <class Request>
+  Result<typename Request::Reply> call(const Request& request, const Deadline& deadline,
+                                       PassedFds* passed = nullptr) {
+    auto reply = connection_->call(request, deadline, passed);
+    if (std::exchange(was_idle_, false) && !reply && reply.error().code == ErrorCode::Unavailable) {
+      SC_ASSIGN(connection_, pool_->open(deadline));
+      if (passed != nullptr) {
+        *passed = {};
+      }
+      return connection_->call(request, deadline, passed);
+    }
+    return reply;
+  }
+
+  Connection* operator->() const { return connection_.get(); }
+
+ private:
+  Channel(std::shared_ptr<Pool> pool, std::unique_ptr<Connection> connection, bool was_idle)
+      : pool_(std::move(pool)), connection_(std::move(connection)), was_idle_(was_idle) {}
+
+  std::shared_ptr<Pool> pool_;
+  std::unique_ptr<Connection> connection_;
+  bool was_idle_;
+};
+
+}  // namespace statecache::client

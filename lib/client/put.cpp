@@ -1,0 +1,368 @@
+// Puts: the plan, and the way from a source to Write frames.
+#include <algorithm>
+
+#include "client/layout.h"
+#include "client/range_set.h"
+#include "client/scratch.h"
+#include "client/state.h"
+
+namespace statecache {
+namespace client {
+namespace {
+
+using model::Range;
+
+// A piece becomes a segment, which a reader holds in its L2 cache from the read to the scatter.
+constexpr uint64_t kPieceBytes = 128 << 10;
+constexpr uint64_t kQuantizedPieceBytes = 256 << 10;  // before quantization
+constexpr uint64_t kFrameBytes = 512 << 10;
+constexpr size_t kMaxFramePieces = 1024;
+
+struct Source {
+  uint32_t tensor = 0;
+  Layout layout;
+};
+
+// Checked sources, in the manifest's order.
+Result<std::vector<Source>> check_sources(const Manifest& manifest, uint64_t tokens,
+                                          std::span<const TensorSource> views) {
+  std::vector<Source> sources;
+  for (const TensorSource& view : views) {
+    SC_ASSIGN(const uint32_t tensor, manifest.find_tensor(view.name));
+    SC_ASSIGN(Layout layout, Layout::of_source(view, manifest, tensor, tokens));
+    sources.push_back({tensor, std::move(layout)});
+  }
+  std::ranges::sort(sources, {}, &Source::tensor);
+  return sources;
+}
+
+// One put, from BeginPut to Commit or Abort.
+class Upload {
+ public:
+  Upload(std::shared_ptr<Pool> pool, const Manifest& manifest, const Prompt& prompt, bool sync)
+      : pool_(std::move(pool)), manifest_(manifest), sync_(sync), tensors_(manifest.tensors().size()) {
+    result_.tokens = prompt.length();
+  }
+  Upload(const Upload&) = delete;
+  Upload& operator=(const Upload&) = delete;
+  ~Upload() { abandon(); }
+
+  const Pool& pool() const { return *pool_; }
+  const Manifest& manifest() const { return manifest_; }
+  uint64_t tokens() const { return result_.tokens; }
+  const std::vector<MissingRows>& missing() const { return missing_; }
+
+  Status begin(const Prompt& prompt, std::span<const model::Offer> offers, const Deadline& deadline) {
+    wire::BeginPut request{.manifest = manifest_.id(), .prompt = prompt};
+    for (const model::Offer& offer : offers) {
+      SC_TRY(note_offer(offer));
+      if (!all_rows(manifest_, offer.tensor, tokens()).empty()) {
+        request.offers.push_back(offer);
+      }
+    }
+    SC_ASSIGN(Channel channel, Channel::borrow(pool_, deadline));
+    auto plan = channel.call(request, deadline);
+    if (!plan && plan.error().code == ErrorCode::UnknownManifest) {
+      request.manifest_json = manifest_.to_json();
+      plan = channel.call(request, deadline);
+    }
+    if (!plan) {
+      return plan.error();
+    }
+    channel_.emplace(std::move(channel));
+    return take_plan(*plan);
+  }
+
+  // Runs one call of the public Put. After a failure, or a commit, every further one fails.
+  template <class Function>
+  auto step(const Function& function) -> decltype(function()) {
+    if (generation_ != process_generation()) {
+      return util::fail(ErrorCode::LeaseGone, "the put belongs to the process that began it");
+    }
+    if (failure_) {
+      return *failure_;
+    }
+    if (!channel_) {
+      return util::fail(ErrorCode::LeaseGone, "the put is committed already");
+    }
+    auto result = without_exceptions(function);
+    if (!result) {
+      abandon();
+      failure_ = result.error();
+    }
+    return result;
+  }
+
+  Status write(std::span<const Source> sources, const Deadline& deadline) {
+    std::vector<Run> runs;
+    for (const Source& source : sources) {
+      SC_TRY(claim_rows(source, runs));
+    }
+    // Block by block, so that the daemon fills one file after another.
+    const auto is_sent = [](const Run& run) { return run.rows.empty(); };
+    for (; !runs.empty(); std::erase_if(runs, is_sent)) {
+      uint64_t block = UINT64_MAX;
+      for (const Run& run : runs) {
+        block = std::min(block, next_block(run));
+      }
+      for (Run& run : runs) {
+        if (next_block(run) == block) {
+          const Range rows = run.rows.clip(rows_in_block(run, block));
+          SC_TRY(add_rows(*run.source, rows, deadline));
+          run.rows.begin = rows.end;
+        }
+      }
+    }
+    return flush(deadline);
+  }
+
+  Result<PutResult> commit(const Deadline& deadline) {
+    for (uint32_t tensor = 0; tensor < tensors_.size(); ++tensor) {
+      for (const Range missing : tensors_[tensor].missing) {
+        if (const auto gaps = tensors_[tensor].sent.gaps(missing); !gaps.empty()) {
+          return util::invalid("tensor {}: rows {} to {} are missing and were never written", name_of(tensor),
+                               gaps.front().begin, gaps.front().end);
+        }
+      }
+    }
+    // Commit ends the put, whatever the answer.
+    Channel channel = std::move(*channel_);
+    channel_.reset();
+    SC_ASSIGN(const wire::Committed committed, channel.call(wire::Commit{sync_}, deadline));
+    result_.stored_bytes = committed.stored_bytes;
+    result_.exact_segments = committed.exact_segments;
+    return result_;
+  }
+
+ private:
+  struct TensorState {
+    std::optional<Range> offered;
+    uint64_t row_values = 0;
+    std::vector<Range> missing;
+    RangeSet sent;
+  };
+  struct Run {
+    const Source* source = nullptr;
+    Range rows;
+  };
+
+  std::string name_of(uint32_t tensor) const { return util::quote(manifest_.tensors()[tensor].name); }
+
+  Status note_offer(const model::Offer& offer) {
+    TensorState& state = tensors_[offer.tensor];
+    if (state.offered) {
+      return util::invalid("tensor {} is given twice", name_of(offer.tensor));
+    }
+    const uint64_t rows = all_rows(manifest_, offer.tensor, tokens()).end;
+    const uint64_t last_start = manifest_.tensors()[offer.tensor].role == Role::State ? 0 : rows;
+    if (offer.first_row > last_start) {
+      return util::invalid("tensor {}: first_row is {}, expected at most {}", name_of(offer.tensor),
+                           offer.first_row, last_start);
+    }
+    state.offered = Range{offer.first_row, rows};
+    SC_ASSIGN(state.row_values, model::row_values(manifest_, offer.tensor, tokens()));
+    return {};
+  }
+
+  Status take_plan(const wire::PutPlan& plan) {
+    const Channel& channel = *channel_;
+    if (plan.reused_tokens > tokens()) {
+      return channel->reject(fmt::format("the plan reuses {} tokens of {}", plan.reused_tokens, tokens()));
+    }
+    result_.reused_tokens = plan.reused_tokens;
+    for (const auto& [tensor, rows] : plan.missing) {
+      if (tensor >= tensors_.size() || !tensors_[tensor].offered) {
+        return channel->reject(fmt::format("the plan has tensor number {}, which wasn't offered", tensor));
+      }
+      TensorState& state = tensors_[tensor];
+      if (rows.empty() || !state.offered->contains(rows) ||
+          (!state.missing.empty() && rows.begin < state.missing.back().end)) {
+        return channel->reject(
+            fmt::format("the plan has rows {} to {} of tensor {}, expected new ones within {} to {}",
+                        rows.begin, rows.end, name_of(tensor), state.offered->begin, state.offered->end));
+      }
+      state.missing.push_back(rows);
+      missing_.push_back({manifest_.tensors()[tensor].name, rows.begin, rows.end});
+    }
+    return {};
+  }
+
+  // Adds the source's rows that are missing and that nothing before it supplied.
+  Status claim_rows(const Source& source, std::vector<Run>& runs) {
+    TensorState& state = tensors_[source.tensor];
+    if (!state.offered && !source.layout.rows().empty()) {
+      return util::invalid("tensor {} wasn't offered when the put began", name_of(source.tensor));
+    }
+    for (const Range missing : state.missing) {
+      for (const Range rows : state.sent.gaps(missing.clip(source.layout.rows()))) {
+        state.sent.insert(rows);
+        runs.push_back({&source, rows});
+      }
+    }
+    return {};
+  }
+
+  // State comes after every block.
+  uint64_t next_block(const Run& run) const {
+    const TensorSpec& spec = manifest_.tensors()[run.source->tensor];
+    if (spec.role == Role::State) {
+      return UINT64_MAX;
+    }
+    const uint64_t token = (run.rows.begin + 1) * spec.shape[model::token_axis(spec)].n() - 1;
+    return token / manifest_.block_tokens();
+  }
+
+  Range rows_in_block(const Run& run, uint64_t block) const {
+    const TensorSpec& spec = manifest_.tensors()[run.source->tensor];
+    const uint64_t size = manifest_.block_tokens();
+    return spec.role == Role::State ? run.rows : model::rows_of(spec, {block * size, (block + 1) * size});
+  }
+
+  // Cuts one block's rows into pieces.
+  Status add_rows(const Source& source, Range rows, const Deadline& deadline) {
+    const TensorSpec& spec = manifest_.tensors()[source.tensor];
+    const bool quantized = spec.storage.type && spec.storage.type->group_values() > 1;
+    // A power of two, so a cut within a row falls between groups.
+    const uint64_t piece_values = (quantized ? kQuantizedPieceBytes : kPieceBytes) / size_of(spec.dtype);
+    const uint64_t row_values = tensors_[source.tensor].row_values;
+    const uint64_t step = std::max<uint64_t>(piece_values / row_values, 1);
+    for (uint64_t row = rows.begin; row < rows.end; row += step) {
+      for (uint64_t value = 0; value < row_values; value += piece_values) {
+        SC_TRY(add_piece(
+            source,
+            {{row, std::min(row + step, rows.end)}, {value, std::min(value + piece_values, row_values)}},
+            deadline));
+      }
+    }
+    return {};
+  }
+
+  Status add_piece(const Source& source, const Region& region, const Deadline& deadline) {
+    const uint64_t bytes = region.rows.size() * region.values.size() * size_of(source.layout.dtype());
+    if (payload_bytes_ + bytes > kFrameBytes || frame_.pieces.size() == kMaxFramePieces) {
+      SC_TRY(flush(deadline));
+    }
+    source.layout.gather(region, payload_.get(kFrameBytes).data() + payload_bytes_);
+    payload_bytes_ += bytes;
+    frame_.pieces.push_back({.tensor = source.tensor,
+                             .first_row = static_cast<uint32_t>(region.rows.begin),
+                             .rows = static_cast<uint32_t>(region.rows.size()),
+                             .first_value = region.values.begin,
+                             .values = static_cast<uint32_t>(region.values.size())});
+    return {};
+  }
+
+  Status flush(const Deadline& deadline) {
+    if (frame_.pieces.empty()) {
+      return {};
+    }
+    SC_TRY(deadline.check("sending a put"));
+    const util::Bytes payload = payload_.get(kFrameBytes).first(payload_bytes_);
+    frame_.payload_checksum = util::checksum(payload);
+    SC_TRY((*channel_)->send(frame_, deadline, payload));
+    result_.sent_bytes += std::exchange(payload_bytes_, 0);
+    frame_.pieces.clear();
+    return {};
+  }
+
+  // If Abort can't be sent at once the connection is closed, which has the same effect. In a forked child
+  // the connection is closed already.
+  void abandon() {
+    if (channel_) {
+      (void)without_exceptions([&] { return (*channel_)->send(wire::Abort{}, Deadline::now()); });
+      channel_.reset();
+    }
+  }
+
+  std::shared_ptr<Pool> pool_;
+  Manifest manifest_;
+  bool sync_;
+  uint64_t generation_ = process_generation();
+  std::optional<Channel> channel_;  // while the daemon has the put open
+  std::optional<Error> failure_;
+  std::vector<TensorState> tensors_;
+  std::vector<MissingRows> missing_;
+  PutResult result_;
+
+  wire::Write frame_;
+  Scratch payload_;
+  uint64_t payload_bytes_ = 0;
+};
+
+Status check_put_prompt(const Manifest& manifest, const Prompt& prompt) {
+  SC_TRY(model::validate_prompt(prompt, manifest.batch()));
+  if (prompt.length() == 0) {
+    return util::invalid("the prompt is empty, expected at least one token to store");
+  }
+  SC_TRY(manifest.size(prompt.length()));
+  return {};
+}
+
+}  // namespace
+}  // namespace client
+
+struct Put::State : client::Upload {
+  using Upload::Upload;
+};
+
+Put::Put(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Put::Put(Put&&) noexcept = default;
+Put& Put::operator=(Put&&) noexcept = default;
+Put::~Put() = default;
+
+const std::vector<MissingRows>& Put::missing() const {
+  return state_->missing();
+}
+
+Status Put::write(std::span<const TensorSource> sources, Timeout timeout) {
+  return state_->step([&]() -> Status {
+    const client::Deadline deadline = state_->pool().transfer_deadline(timeout);
+    SC_ASSIGN(const auto checked, client::check_sources(state_->manifest(), state_->tokens(), sources));
+    return state_->write(checked, deadline);
+  });
+}
+
+Result<PutResult> Put::commit(Timeout timeout) {
+  return state_->step([&] { return state_->commit(state_->pool().transfer_deadline(timeout)); });
+}
+
+Result<Put> Client::begin_put(const Manifest& manifest, const Prompt& prompt,
+                              std::span<const TensorOffer> offers, const PutOptions& options) const {
+  return client::without_exceptions([&]() -> Result<Put> {
+    const client::Deadline deadline = state_->pool->transfer_deadline(options.timeout);
+    SC_TRY(client::check_put_prompt(manifest, prompt));
+    std::vector<model::Offer> numbered;
+    for (const TensorOffer& offer : offers) {
+      SC_ASSIGN(const uint32_t tensor, manifest.find_tensor(offer.name));
+      numbered.push_back({tensor, offer.first_row});
+    }
+    auto upload = std::make_unique<Put::State>(state_->pool, manifest, prompt, options.sync);
+    SC_TRY(upload->begin(prompt, numbered, deadline));
+    return Put(std::move(upload));
+  });
+}
+
+Result<PutResult> Client::put(const Manifest& manifest, const Prompt& prompt,
+                              std::span<const TensorSource> sources, const PutOptions& options) const {
+  return client::without_exceptions([&]() -> Result<PutResult> {
+    const client::Deadline deadline = state_->pool->transfer_deadline(options.timeout);
+    SC_TRY(client::check_put_prompt(manifest, prompt));
+    SC_ASSIGN(const auto checked, client::check_sources(manifest, prompt.length(), sources));
+    std::vector<model::Offer> offers;
+    for (const auto& [tensor, layout] : checked) {
+      const uint64_t end_row = client::all_rows(manifest, tensor, prompt.length()).end;
+      if (layout.rows().end != end_row) {
+        return util::invalid("tensor {}: its rows end at {}, expected {} for a prompt of {} tokens",
+                             util::quote(manifest.tensors()[tensor].name), layout.rows().end, end_row,
+                             prompt.length());
+      }
+      offers.push_back({tensor, layout.rows().begin});
+    }
+    client::Upload upload(state_->pool, manifest, prompt, options.sync);
+    SC_TRY(upload.begin(prompt, offers, deadline));
+    SC_TRY(upload.write(checked, deadline));
+    return upload.commit(deadline);
+  });
+}
+
+}  // namespace statecache

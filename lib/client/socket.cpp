@@ -1,0 +1,108 @@
+#include "client/socket.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cstring>
+
+#include "util/try.h"
+#include "wire/messages.h"
+
+namespace statecache::client {
+namespace {
+
+void take_fds(msghdr& message, PassedFds& passed) {
+  passed.truncated |= (message.msg_flags & MSG_CTRUNC) != 0;
+  for (cmsghdr* part = CMSG_FIRSTHDR(&message); part != nullptr; part = CMSG_NXTHDR(&message, part)) {
+    if (part->cmsg_level != SOL_SOCKET || part->cmsg_type != SCM_RIGHTS) {
+      continue;
+    }
+    for (size_t at = 0; CMSG_LEN(at + sizeof(int)) <= part->cmsg_len; at += sizeof(int)) {
+      int fd = -1;
+      std::memcpy(&fd, CMSG_DATA(part) + at, sizeof fd);
+      passed.fds.emplace_back(fd);
+    }
+  }
+}
+
+}  // namespace
+
+bool wait_for(int fd, short events, const Deadline& deadline) {
+  pollfd request{.fd = fd, .events = events};
+  while (!deadline.passed()) {
+    if (::poll(&request, 1, static_cast<int>(deadline.left().count())) > 0) {
+      return true;
+    }
+  }
+  return false;
+}
+
+Status Socket::await_retry(short events, const Deadline& deadline) const {
+  const int number = errno;
+  if (number != EAGAIN && number != EINTR) {
+    return util::os_error(ErrorCode::Unavailable,
+                          fmt::format("the connection to the daemon at {} broke", util::quote(address_)),
+                          number);
+  }
+  if (!wait_for(fd_.get(), events, deadline)) {
+    return deadline.error(fmt::format("waiting for the daemon at {}", util::quote(address_)));
+  }
+  return {};
+}
+
+Status Socket::send(util::Bytes head, util::Bytes tail, const Deadline& deadline) {
+  while (!head.empty() || !tail.empty()) {
+    std::array parts{iovec{const_cast<std::byte*>(head.data()), head.size()},
+                     iovec{const_cast<std::byte*>(tail.data()), tail.size()}};
+    const msghdr message{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
+    const ssize_t sent = ::sendmsg(fd_.get(), &message, MSG_NOSIGNAL);
+    if (sent < 0) {
+      SC_TRY(await_retry(POLLOUT, deadline));
+      continue;
+    }
+    const size_t of_head = std::min(head.size(), static_cast<size_t>(sent));
+    head = head.subspan(of_head);
+    tail = tail.subspan(static_cast<size_t>(sent) - of_head);
+  }
+  return {};
+}
+
+Result<size_t> Socket::receive_some(util::MutableBytes bytes, const Deadline& deadline, PassedFds* passed) {
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(wire::kMaxBatchFiles * sizeof(int))> control{};
+  while (true) {
+    iovec part{bytes.data(), bytes.size()};
+    msghdr message{.msg_iov = &part, .msg_iovlen = 1};
+    if (passed != nullptr) {
+      message.msg_control = control.data();
+      message.msg_controllen = control.size();
+    }
+    const ssize_t received = ::recvmsg(fd_.get(), &message, MSG_CMSG_CLOEXEC);
+    if (received == 0) {
+      return util::fail(ErrorCode::Unavailable, "the daemon at {} closed the connection",
+                        util::quote(address_));
+    }
+    if (received > 0) {
+      if (passed != nullptr) {
+        take_fds(message, *passed);
+      }
+      return static_cast<size_t>(received);
+    }
+    SC_TRY(await_retry(POLLIN, deadline));
+  }
+}
+
+Status Socket::receive(util::MutableBytes bytes, const Deadline& deadline, PassedFds* passed) {
+  while (!bytes.empty()) {
+    SC_ASSIGN(const size_t received, receive_some(bytes, deadline, passed));
+    bytes = bytes.subspan(received);
+  }
+  return {};
+}
+
+bool Socket::is_quiet() const {
+  std::byte next{};
+  return ::recv(fd_.get(), &next, 1, MSG_PEEK) < 0 && (errno == EAGAIN || errno == EINTR);
+}
+
+}  // namespace statecache::client

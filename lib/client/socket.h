@@ -1,0 +1,52 @@
+// A non-blocking stream socket whose every wait ends by a deadline. For one thread at a time.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "client/deadline.h"
+#include "client/process.h"
+#include "util/bytes.h"
+
+namespace statecache::client {
+
+struct Endpoint {
+  std::string address;
+  bool is_unix = true;
+  bool in_default_dir = false;  // which must then be private
+};
+
+// Descriptors that came with some bytes.
+struct PassedFds {
+  std::vector<ProcessFd> fds;
+  bool truncated = false;  // this process had no room for some
+};
+
+// Waits for poll events. False once the deadline has passed.
+bool wait_for(int fd, short events, const Deadline& deadline);
+
+// Connects. Name resolution and a full backlog count against the deadline.
+Result<ProcessFd> dial(const Endpoint& endpoint, const Deadline& deadline);
+
+class Socket {
+ public:
+  Socket(ProcessFd fd, std::string address) : fd_(std::move(fd)), address_(std::move(address)) {}
+
+  // These try once even if the deadline has passed.
+  Status send(util::Bytes head, util::Bytes tail, const Deadline& deadline);
+  Status receive(util::MutableBytes bytes, const Deadline& deadline, PassedFds* passed = nullptr);
+  Result<size_t> receive_some(util::MutableBytes bytes, const Deadline& deadline,
+                              PassedFds* passed = nullptr);
+
+  // Whether it is open in this process, with nothing to read and no hang-up.
+  bool is_quiet() const;
+
+ private:
+  // Waits if the call that set errno should be made again, and fails otherwise.
+  Status await_retry(short events, const Deadline& deadline) const;
+
+  ProcessFd fd_;
+  std::string address_;
+};
+
+}  // namespace statecache::client

@@ -1,0 +1,35 @@
+// What stands behind the public handles.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "client/pool.h"
+#include "statecache/client.h"
+
+namespace statecache {
+
+struct Client::State {
+  std::shared_ptr<client::Pool> pool;
+};
+
+namespace client {
+
+// What a Hit knows. Only `released` changes, so reads may share it.
+struct Lease {
+  std::shared_ptr<Pool> pool;
+  std::vector<Manifest> manifests;
+  std::vector<std::vector<uint32_t>> omitted;  // for each manifest
+  Match match;
+  LeaseId id{};
+  std::shared_ptr<const void> token;  // of the connection that took the lease; null if another owns it
+  uint64_t generation = process_generation();
+  std::atomic<bool> released = false;
+};
+
+}  // namespace client
+
+struct Hit::State : client::Lease {};
+
+}  // namespace statecache
