@@ -14,3 +14,8 @@ function(statecache_test name)
 endfunction()
 
 add_subdirectory(support)
+
+statecache_test(model
+  SOURCES model/geometry_test.cpp model/manifest_test.cpp model/values_test.cpp
+  LIBRARIES statecache_model)
+target_compile_definitions(model_test PRIVATE STATECACHE_CONFIG_DIR="${PROJECT_SOURCE_DIR}/config")

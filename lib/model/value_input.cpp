@@ -113,12 +113,15 @@ Result<StateTensorDimension> read_dimension(const JsonField& field) {
 }
 
 Result<ServePrecision> read_precision(const JsonField& field) {
-  if (field.is_string()) {
-    SC_TRY(field.word("precision", words("declared")));
-    return ServePrecision();
-  }
   if (!field.is_object()) {
-    return field.expected(R"("declared" or {"policy": ...})");
+    static constexpr auto kWords = words("declared");
+    const Result<std::string> word = field.text();
+    if (word && find_word("precision", *word, kWords)) {
+      return ServePrecision();
+    }
+    Error error = field.expected(R"("declared" or {"policy": ...})");
+    error.message += word ? util::suggestion(*word, kWords) : "";
+    return error;
   }
   SC_TRY(field.check_fields(words("policy")));
   SC_ASSIGN(const JsonField policy_field, field.require("policy"));
