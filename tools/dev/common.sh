@@ -1,0 +1,99 @@
+# What ./dev and its suites share: packages, builds and Python environments.
+# shellcheck shell=bash
+
+: "${root:?must be the root of the repository}"
+jobs=${STATECACHE_JOBS:-$(nproc)}
+cache_dir=${XDG_CACHE_HOME:-${HOME:-$root/build}/.cache}/statecache
+# shellcheck disable=SC2034  # used by the scripts that source this one
+programs=(bin/statecached bin/statecache)
+
+# Lets checkouts in different directories share compiled objects.
+export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+
+say() {
+  echo "dev: $*" >&2
+}
+
+refuse() {
+  say "$@"
+  exit 2
+}
+
+# install_packages PACKAGE...: installs those that are missing.
+install_packages() {
+  if ! command -v apt-get >/dev/null; then
+    say "this system has no apt-get; make sure that it has the equivalents of: $*"
+    return
+  fi
+  local installed package missing=() as_root=()
+  installed=$(dpkg-query --show --showformat='${db:Status-Status} ${Package}\n' "$@" 2>/dev/null || true)
+  for package in "$@"; do
+    grep -qxF "installed $package" <<<"$installed" || missing+=("$package")
+  done
+  [[ ${#missing[@]} -gt 0 ]] || return 0
+
+  if [[ $EUID -ne 0 ]]; then
+    command -v sudo >/dev/null || refuse "sudo is missing; as root, run: apt-get install ${missing[*]}"
+    as_root=(sudo)
+  fi
+  say "installing ${missing[*]}"
+  # One broken third-party source fails the update, and needn't stop the install.
+  "${as_root[@]}" apt-get update -qq >&2 || say "apt-get update failed; trying the package lists as they are"
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends -o DPkg::Lock::Timeout=300 "${missing[@]}" >&2
+}
+
+install_build_packages() {
+  local boost=libboost-dev
+  # Debian 12's default Boost is 1.74, whose Asio lacks cancellation.
+  if grep -qsx 'VERSION_CODENAME=bookworm' /etc/os-release; then
+    boost=libboost1.81-dev
+  fi
+  install_packages g++ cmake ninja-build ccache pkgconf "$boost" \
+    libcereal-dev libcli11-dev libfmt-dev libgmock-dev libgtest-dev libhwy-dev librocksdb-dev libspdlog-dev \
+    libssl-dev libsystemd-dev libtomlplusplus-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev
+}
+
+# configure PRESET: makes build/PRESET, or brings it up to date.
+configure() {
+  install_build_packages
+  cmake -S "$root" --preset "$1" --log-level=WARNING \
+    ${STATECACHE_WERROR:+"-DSTATECACHE_WERROR=$STATECACHE_WERROR"} >/dev/null
+}
+
+# build PRESET [TARGET...]: builds those targets, or all. Standard output is left to the programs.
+build() {
+  local preset=$1
+  shift
+  configure "$preset"
+  ninja -C "$root/build/$preset" -j "$jobs" "$@" >&2
+}
+
+# run_ctest PRESET [FLAG...]
+run_ctest() {
+  local preset=$1
+  shift
+  ctest --test-dir "$root/build/$preset" --parallel "$jobs" --output-on-failure --no-tests=error --progress "$@"
+}
+
+# use_python REQUIREMENTS: puts an environment with those pinned packages first on PATH. It is named
+# after the interpreter and the pins, so checkouts share it, and a changed pin makes a new one.
+use_python() {
+  local requirements=$1 key environment
+  if ! python3 -c 'import ensurepip, venv' 2>/dev/null; then
+    install_packages python3 python3-venv ca-certificates
+  fi
+  key=$({ python3 -c 'import sys; print(sys.base_prefix, sys.version)' && cat "$requirements"; } | sha256sum)
+  environment=$cache_dir/python/${key:0:16}
+  mkdir -p "$cache_dir/python"
+  (
+    flock 9
+    if [[ ! -e $environment/.complete ]]; then
+      say "installing ${requirements#"$root/"} into $environment"
+      python3 -m venv --clear "$environment"
+      "$environment/bin/pip" install --quiet --no-compile --disable-pip-version-check -r "$requirements" >&2
+      touch "$environment/.complete"
+    fi
+  ) 9>"$environment.lock"
+  export PATH=$environment/bin:$PATH
+}
