@@ -9,6 +9,7 @@ include(cmake/Options.cmake)
 
 add_subdirectory(lib/util)
 add_subdirectory(lib/model)
+add_subdirectory(lib/codec)
 add_subdirectory(lib/wire)
 add_subdirectory(lib/client)
 
