@@ -12,6 +12,7 @@ add_subdirectory(lib/model)
 add_subdirectory(lib/codec)
 add_subdirectory(lib/wire)
 add_subdirectory(lib/client)
+add_subdirectory(lib/store)
 
 if(STATECACHE_BUILD_TESTS)
   enable_testing()

@@ -12,3 +12,8 @@ target_include_directories(statecache_util PUBLIC ${PROJECT_SOURCE_DIR}/include 
 target_link_libraries(statecache_util
   PUBLIC cereal::cereal fmt::fmt Threads::Threads
   PRIVATE OpenSSL::Crypto PkgConfig::xxhash)
+
+# Apart, so that engines don't link spdlog.
+find_package(spdlog REQUIRED)
+add_library(statecache_log STATIC log.cpp)
+target_link_libraries(statecache_log PUBLIC statecache_util PRIVATE spdlog::spdlog)

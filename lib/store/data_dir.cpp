@@ -1,0 +1,160 @@
+#include "store/data_dir.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+
+#include <charconv>
+#include <filesystem>
+
+#include "util/fail.h"
+#include "util/text.h"
+#include "util/try.h"
+
+namespace statecache::store {
+namespace {
+
+constexpr std::string_view kFormatFile = "FORMAT";
+constexpr std::string_view kFormatPrefix = "statecache store ";
+
+std::optional<uint32_t> parse_version(std::string_view content) {
+  uint32_t version = 0;
+  if (!content.starts_with(kFormatPrefix) ||
+      std::from_chars(content.begin() + kFormatPrefix.size(), content.end(), version).ec != std::errc() ||
+      version == 0) {
+    return std::nullopt;
+  }
+  return version;
+}
+
+uint64_t disk_bytes_at(const std::string& path) {
+  struct stat status {};
+  return ::lstat(path.c_str(), &status) == 0 ? disk_bytes_of(status.st_size) : 0;
+}
+
+}  // namespace
+
+Result<DataDir> DataDir::open(const std::string& path) {
+  std::error_code error;
+  std::filesystem::path absolute = std::filesystem::absolute(path, error).lexically_normal();
+  if (!absolute.has_filename()) {
+    absolute = absolute.parent_path();
+  }
+  if (!std::filesystem::exists(absolute, error)) {
+    std::filesystem::create_directories(absolute.parent_path(), error);
+    if (error) {
+      return file_error("create", absolute.parent_path(), error.value());
+    }
+    SC_TRY(make_directory(absolute));
+    SC_TRY(sync_directory(absolute.parent_path()));
+  }
+  SC_ASSIGN(File directory, File::open(absolute, O_RDONLY | O_DIRECTORY));
+  // Locking the directory itself needs no write, so it works on a full disk and on a newer store.
+  if (::flock(directory.fd.get(), LOCK_EX | LOCK_NB) != 0) {
+    if (errno == EWOULDBLOCK) {
+      return util::fail(ErrorCode::Busy, "the data directory {} is in use by another statecached",
+                        util::quote(directory.path));
+    }
+    return file_error("lock", directory.path, errno);
+  }
+  DataDir dir(std::move(directory));
+  SC_TRY(dir.check_version());
+  SC_TRY(dir.create_layout());
+  return dir;
+}
+
+Status DataDir::check_version() const {
+  const std::string format_path = path_of(kFormatFile);
+  SC_ASSIGN(const auto content, read_small_file(format_path, 4096));
+  if (content) {
+    const auto version = parse_version(*content);
+    if (!version) {
+      return util::fail(
+          ErrorCode::Damaged,
+          "{} doesn't name a store version; if this release wrote the store, restore it as '{}{}'",
+          util::quote(format_path), kFormatPrefix, kFormatVersion);
+    }
+    if (*version > kFormatVersion) {
+      return util::fail(
+          ErrorCode::VersionMismatch,
+          "the store in {} has format version {}, newer than the {} that this statecached reads; upgrade it",
+          util::quote(path()), *version, kFormatVersion);
+    }
+    return {};
+  }
+  // Opening deletes files that it doesn't know, so it must never adopt someone else's directories.
+  for (const std::string_view name : {"blocks", "index", "manifests"}) {
+    if (::access(path_of(name).c_str(), F_OK) == 0) {
+      return util::invalid("{} holds '{}' but no {} file, so it isn't a store; choose an empty directory",
+                           util::quote(path()), name, kFormatFile);
+    }
+  }
+  return replace_small_file(format_path, fmt::format("{}{}\n", kFormatPrefix, kFormatVersion));
+}
+
+Status DataDir::create_layout() const {
+  SC_TRY(make_directory(index_path()));
+  SC_TRY(make_directory(manifests_path()));
+  SC_TRY(make_directory(path_of("blocks")));
+  for (uint32_t shard = 0; shard < kShards; ++shard) {
+    SC_TRY(make_directory(shard_path(shard)));
+  }
+  SC_TRY(sync_directory(path_of("blocks")));
+  return directory_.sync();
+}
+
+uint32_t DataDir::shard_of(uint64_t file_id) {
+  // Ids are nanoseconds, consecutive within a put. This keeps a put in one or two directories, so that
+  // syncing it is cheap.
+  return (file_id >> 20U) % kShards;
+}
+
+std::string DataDir::shard_path(uint32_t shard) const {
+  return fmt::format("{}/blocks/{:02x}", path(), shard);
+}
+
+std::string DataDir::block_path(uint64_t file_id) const {
+  return fmt::format("{}/{:016x}", shard_path(shard_of(file_id)), file_id);
+}
+
+Status DataDir::list_blocks(const std::function<void(uint64_t)>& visit) const {
+  for (uint32_t shard = 0; shard < kShards; ++shard) {
+    SC_TRY(list_directory(shard_path(shard), [&](std::string_view name) {
+      uint64_t file_id = 0;
+      if (name.size() == 16 && std::from_chars(name.begin(), name.end(), file_id, 16).ptr == name.end() &&
+          shard_of(file_id) == shard) {
+        visit(file_id);
+      }
+    }));
+  }
+  return {};
+}
+
+Status DataDir::sync_file_system() const {
+  if (::syncfs(directory_.fd.get()) != 0) {
+    return file_error("sync", path(), errno);
+  }
+  return {};
+}
+
+Result<DiskSpace> DataDir::space() const {
+  struct statvfs status {};
+  if (::fstatvfs(directory_.fd.get(), &status) != 0) {
+    return file_error("measure", path(), errno);
+  }
+  return DiskSpace{status.f_blocks * status.f_frsize, status.f_bavail * status.f_frsize};
+}
+
+uint64_t DataDir::measure_overhead_bytes() const {
+  uint64_t bytes = 0;
+  for (const std::string& directory : {index_path(), manifests_path(), path_of("blocks")}) {
+    // A directory that can't be listed just now counts as empty until the next measurement.
+    (void)list_directory(directory, [&](std::string_view name) {
+      bytes += disk_bytes_at(directory + "/" + std::string(name));
+    });
+  }
+  return bytes;
+}
+
+}  // namespace statecache::store

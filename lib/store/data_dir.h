@@ -1,0 +1,52 @@
+// The store's directory: its version, its lock and the names within it. Thread-safe.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "store/files.h"
+
+namespace statecache::store {
+
+constexpr uint32_t kFormatVersion = 1;
+
+struct DiskSpace {
+  uint64_t total_bytes = 0;
+  uint64_t free_bytes = 0;
+};
+
+class DataDir {
+ public:
+  static constexpr uint32_t kShards = 64;
+
+  // Creates the store if the directory is missing or empty, and locks it for the life of the result.
+  // A newer store, or a directory that holds something else, is refused and left untouched.
+  static Result<DataDir> open(const std::string& path);
+
+  const std::string& path() const { return directory_.path; }
+  std::string path_of(std::string_view name) const { return path() + "/" + std::string(name); }
+  std::string index_path() const { return path_of("index"); }
+  std::string manifests_path() const { return path_of("manifests"); }
+  std::string shard_path(uint32_t shard) const;
+  std::string block_path(uint64_t file_id) const;
+  static uint32_t shard_of(uint64_t file_id);
+
+  Status list_blocks(const std::function<void(uint64_t file_id)>& visit) const;
+
+  // Syncs everything on the file system at once.
+  Status sync_file_system() const;
+  Result<DiskSpace> space() const;
+  // What is on disk beside the block files: the index, the small files and the directories themselves.
+  uint64_t measure_overhead_bytes() const;
+
+ private:
+  explicit DataDir(File directory) : directory_(std::move(directory)) {}
+
+  Status check_version() const;
+  Status create_layout() const;
+
+  File directory_;
+};
+
+}  // namespace statecache::store

@@ -1,0 +1,103 @@
+#include "store/keys.h"
+
+#include <algorithm>
+
+#include "util/sha256.h"
+
+namespace statecache::store {
+namespace {
+
+util::Sha256& hasher() {
+  thread_local util::Sha256 sha;
+  return sha;
+}
+
+std::span<const MediaMark> marks_starting_in(std::span<const MediaMark> marks, Range tokens) {
+  return {std::ranges::lower_bound(marks, tokens.begin, {}, &MediaMark::position),
+          std::ranges::lower_bound(marks, tokens.end, {}, &MediaMark::position)};
+}
+
+}  // namespace
+
+Block::Block(const Digest& parent_key, uint64_t begin, uint32_t batch, std::span<const uint32_t> tokens,
+             std::span<const MediaMark> marks)
+    : parent_key_(parent_key),
+      range_{begin, begin + tokens.size() / batch},
+      batch_(batch),
+      tokens_(tokens),
+      marks_(marks_starting_in(marks, range_)),
+      end_key_(hash_to(range_.end)) {}
+
+Digest Block::key_at(uint64_t length) const {
+  return length == range_.begin ? parent_key_ : length == range_.end ? end_key_ : hash_to(length);
+}
+
+Digest Block::hash_to(uint64_t length) const {
+  const Range head{range_.begin, length};
+  const auto marks = marks_starting_in(marks_, head);
+  util::Sha256& sha = hasher();
+  sha.raw(std::as_bytes(std::span(parent_key_))).field(std::as_bytes(tokens_in(head))).number(marks.size());
+  for (const MediaMark& mark : marks) {
+    sha.number(mark.position).number(mark.length).field(mark.digest);
+  }
+  return sha.finish();
+}
+
+std::span<const uint32_t> Block::tokens_in(Range tokens) const {
+  return tokens_.subspan((tokens.begin - range_.begin) * batch_, tokens.size() * batch_);
+}
+
+Run Block::run(Range tokens) const {
+  const auto ids = tokens_in(tokens);
+  const auto marks = marks_starting_in(marks_, tokens);
+  return {{ids.begin(), ids.end()}, {marks.begin(), marks.end()}};
+}
+
+uint64_t Block::follow(const Run& other, uint64_t begin) const {
+  const Range rest{begin, range_.end};
+  const auto tokens = tokens_in(rest);
+  uint64_t end = begin + (std::ranges::mismatch(tokens, other.tokens).in1 - tokens.begin()) / batch_;
+  const auto marks = marks_starting_in(marks_, rest);
+  const auto [ours, theirs] = std::ranges::mismatch(marks, other.marks);
+  if (ours != marks.end()) {
+    end = std::min(end, ours->position);
+  }
+  if (theirs != other.marks.end()) {
+    end = std::min(end, theirs->position);
+  }
+  return end;
+}
+
+KeyedPrompt::KeyedPrompt(const ScopeKey& scope, const Manifest& manifest, const Prompt& prompt)
+    : block_tokens_(manifest.block_tokens()) {
+  const uint64_t length = prompt.length();
+  const uint32_t batch = manifest.batch();
+  if (length == 0) {
+    return;
+  }
+  std::span<const uint32_t> tokens = prompt.tokens.front();
+  if (batch > 1) {
+    interleaved_.resize(length * batch);
+    for (uint32_t sequence = 0; sequence < batch; ++sequence) {
+      const auto& source = prompt.tokens[sequence % prompt.tokens.size()];
+      for (uint64_t position = 0; position < length; ++position) {
+        interleaved_[position * batch + sequence] = source[position];
+      }
+    }
+    tokens = interleaved_;
+  }
+  Digest key = hasher()
+                   .field("prefix")
+                   .field(scope.namespace_name)
+                   .field(std::as_bytes(std::span(scope.manifest)))
+                   .field(prompt.salt)
+                   .finish();
+  blocks_.reserve((length + block_tokens_ - 1) / block_tokens_);
+  for (uint64_t begin = 0; begin < length; begin += block_tokens_) {
+    const uint64_t count = std::min<uint64_t>(block_tokens_, length - begin);
+    key = blocks_.emplace_back(key, begin, batch, tokens.subspan(begin * batch, count * batch), prompt.marks)
+              .key_at(begin + count);
+  }
+}
+
+}  // namespace statecache::store

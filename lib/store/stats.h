@@ -1,0 +1,65 @@
+// What the store holds, and what it has done since it was opened. Plain values.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+namespace statecache::store {
+
+// Of live entries.
+struct Totals {
+  uint64_t blocks = 0;
+  uint64_t windows = 0;
+  uint64_t checkpoints = 0;
+  uint64_t tokens = 0;
+  uint64_t stored_bytes = 0;  // tensor payload, after quantization
+  uint64_t raw_bytes = 0;     // and before
+  uint64_t disk_bytes = 0;    // block files
+
+  uint64_t files() const { return blocks + windows + checkpoints; }
+};
+
+constexpr size_t kStopReasons = 8;
+
+struct Counters {
+  uint64_t probes = 0;
+  uint64_t lookups = 0;  // without probes, like the four below
+  uint64_t hits = 0;
+  uint64_t lookup_tokens = 0;  // the most that they could have found
+  uint64_t hit_tokens = 0;
+  // By StopReason: lookups that found nothing, and hits shorter than their limit.
+  std::array<uint64_t, kStopReasons> misses{};
+  std::array<uint64_t, kStopReasons> short_hits{};
+  uint64_t read_bytes = 0;  // as stored
+  uint64_t puts = 0;
+  uint64_t refused_puts = 0;  // for lack of space
+  uint64_t put_raw_bytes = 0;
+  uint64_t put_stored_bytes = 0;
+  uint64_t exact_segments = 0;  // stored exact, because their type couldn't hold the values
+  uint64_t evicted_files = 0;
+  uint64_t evicted_bytes = 0;
+  uint64_t expired_files = 0;
+  uint64_t damaged_files = 0;
+  uint64_t expired_leases = 0;
+  uint64_t disk_errors = 0;
+};
+
+struct Stats {
+  Totals held;
+  uint64_t capacity_bytes = 0;
+  uint64_t used_bytes = 0;    // all that counts against the capacity
+  uint64_t leased_bytes = 0;  // what leases, pins and puts keep from eviction
+  uint64_t pinned_bytes = 0;
+  uint64_t unsynced_bytes = 0;
+  uint64_t free_bytes = 0;  // on the file system
+  uint64_t min_free_bytes = 0;
+  uint64_t manifests = 0;
+  uint64_t leases = 0;
+  uint64_t pins = 0;
+  bool loading = false;       // the index is still being read, so `held` is incomplete and puts wait
+  std::string write_failure;  // why puts are refused just now; empty if they aren't
+  Counters counters;
+};
+
+}  // namespace statecache::store
