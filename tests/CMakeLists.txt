@@ -19,3 +19,4 @@ statecache_test(model
   SOURCES model/geometry_test.cpp model/manifest_test.cpp model/values_test.cpp
   LIBRARIES statecache_model)
 target_compile_definitions(model_test PRIVATE STATECACHE_CONFIG_DIR="${PROJECT_SOURCE_DIR}/config")
+add_subdirectory(cli)

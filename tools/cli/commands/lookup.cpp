@@ -1,0 +1,23 @@
+#include "cli/request.h"
+#include "util/try.h"
+
+namespace statecache::cli {
+namespace {
+
+Result<Report> run_lookup(const Arguments& arguments) {
+  SC_ASSIGN(const Request request, load_request(arguments));
+  SC_ASSIGN(const Match match,
+            request.client.probe(request.manifest, request.prompt, request.lookup_options()));
+  return report_of(request, match);
+}
+
+}  // namespace
+
+Command lookup_command() {
+  return {"lookup",
+          "Tell how much of a prompt is stored, and why no more",
+          {kManifestFlag, kTokensFlag, kMaxTokensFlag, kSaltFlag},
+          run_lookup};
+}
+
+}  // namespace statecache::cli

@@ -1,0 +1,44 @@
+// What the commands that ask about a prompt have in common.
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+
+#include "cli/command.h"
+#include "statecache/client.h"
+
+namespace statecache::cli {
+
+inline constexpr Parameter kManifestFlag = {"--manifest", "FILE", "The manifest, as JSON", true};
+inline constexpr Parameter kTokensFlag = {"--tokens", "FILE", "The prompt's token ids; - for standard input",
+                                          true};
+inline constexpr Parameter kSaltFlag = {.name = "--salt",
+                                        .placeholder = "TEXT",
+                                        .help = "Prompts with different salts share nothing",
+                                        .may_be_empty = true};
+inline constexpr Parameter kMaxTokensFlag = {"--max-tokens", "N", "Find a prefix of at most N tokens"};
+
+Result<Manifest> load_manifest(const std::string& path);
+
+// For one thread at a time.
+struct Request {
+  Manifest manifest;
+  Prompt prompt;
+  Client client;
+  uint64_t max_tokens = 0;
+  std::optional<std::chrono::steady_clock::time_point> deadline;
+
+  // What is left of --timeout, which all of a command's calls share. Nothing without that flag.
+  Timeout time_left() const;
+  LookupOptions lookup_options() const { return {.max_tokens = max_tokens, .timeout = time_left()}; }
+};
+
+// Reads and checks the files and flags above. It doesn't connect, so bad input is told as such without a
+// daemon.
+Result<Request> load_request(const Arguments& arguments);
+
+// The hit or miss, as `lookup` and `get` print it. `json` has the fields that come first.
+Report report_of(const Request& request, const Match& match, JsonObject json = succeeded());
+
+}  // namespace statecache::cli
