@@ -20,3 +20,9 @@ statecache_test(model
   LIBRARIES statecache_model)
 target_compile_definitions(model_test PRIVATE STATECACHE_CONFIG_DIR="${PROJECT_SOURCE_DIR}/config")
 add_subdirectory(cli)
+
+statecache_test(codec
+  SOURCES codec/contract_test.cpp codec/vector_test.cpp
+  LIBRARIES statecache_codec)
+target_compile_definitions(codec_test PRIVATE
+  STATECACHE_GGML_VECTORS="${CMAKE_CURRENT_SOURCE_DIR}/codec/ggml-blocks.safetensors")

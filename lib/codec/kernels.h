@@ -31,6 +31,11 @@ struct KernelSet {
 // Plain scalar code, which defines the bytes that every other set must give.
 const KernelSet& reference_kernels();
 
+#if defined(__x86_64__)
+// Needs AVX2 and F16C.
+const KernelSet& avx2_kernels();
+#endif
+
 // The sets that this processor can run, from the reference to the fastest.
 std::span<const KernelSet> supported_kernels();
 
