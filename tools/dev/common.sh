@@ -76,10 +76,11 @@ run_ctest() {
   ctest --test-dir "$root/build/$preset" --parallel "$jobs" --output-on-failure --no-tests=error --progress "$@"
 }
 
-# use_python REQUIREMENTS: puts an environment with those pinned packages first on PATH. It is named
-# after the interpreter and the pins, so checkouts share it, and a changed pin makes a new one.
+# use_python REQUIREMENTS [PIP FLAG...]: puts an environment with those pinned packages first on PATH. It is
+# named after the interpreter and the pins, so checkouts share it, and a changed pin makes a new one.
 use_python() {
   local requirements=$1 key environment
+  shift
   if ! python3 -c 'import ensurepip, venv' 2>/dev/null; then
     install_packages python3 python3-venv ca-certificates
   fi
@@ -91,7 +92,7 @@ use_python() {
     if [[ ! -e $environment/.complete ]]; then
       say "installing ${requirements#"$root/"} into $environment"
       python3 -m venv --clear "$environment"
-      "$environment/bin/pip" install --quiet --no-compile --disable-pip-version-check -r "$requirements" >&2
+      "$environment/bin/pip" install --quiet --no-compile --disable-pip-version-check "$@" -r "$requirements" >&2
       touch "$environment/.complete"
     fi
   ) 9>"$environment.lock"
