@@ -14,6 +14,7 @@ function(statecache_test name)
 endfunction()
 
 add_subdirectory(support)
+add_subdirectory(client)
 
 statecache_test(model
   SOURCES model/geometry_test.cpp model/manifest_test.cpp model/values_test.cpp

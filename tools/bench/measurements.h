@@ -1,0 +1,12 @@
+// The measurements. To add one, give it a file, and a line here and in main.cpp. Failures throw.
+#pragma once
+
+#include "bench/report.h"
+
+namespace statecache::bench {
+
+void measure_reads(Report& report);
+void measure_puts(Report& report);
+void measure_codecs(Report& report);
+
+}  // namespace statecache::bench
