@@ -14,6 +14,7 @@ function(statecache_test name)
 endfunction()
 
 add_subdirectory(support)
+add_subdirectory(${PROJECT_SOURCE_DIR}/tools/bench bench)
 add_subdirectory(client)
 
 statecache_test(model

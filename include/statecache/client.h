@@ -18,6 +18,7 @@
 #include <string_view>
 #include <vector>
 
+#include "statecache/admission.h"
 #include "statecache/error.h"
 #include "statecache/manifest.h"
 #include "statecache/prompt.h"
@@ -180,6 +181,9 @@ class Client {
 
   // Opens one manifest's part of a lease that another client or process took.
   Result<Hit> attach(const LeaseId& lease, const Manifest& manifest, Timeout timeout = {}) const;
+
+  // Sizes a request before anything is computed, and tells whether its state would be taken.
+  Result<Admission> admit(const Manifest& manifest, const CaptureRequestShape& request, Timeout timeout = {}) const;
 
   // Stores the state of the whole prompt atomically, and sends only what is missing. Every tensor with
   // rows needs a source; the state tensors, which make a checkpoint, come together or not at all.

@@ -1,6 +1,7 @@
 // What state is keyed by, and how far a prompt matched. Plain values.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -49,8 +50,10 @@ std::string_view to_string(StopReason reason);
 
 struct Match {
   uint64_t tokens = 0;          // the prefix that can be restored; 0 on a miss. Never shorten it.
-  uint64_t matched_tokens = 0;  // how far the prompt follows any known prefix, up to the lookup's limit
+  uint64_t matched_tokens = 0;  // how far the prompt follows any known prefix, whatever the limit
   StopReason reason = StopReason::Diverged;
+  // Names the last block that the prompt follows, for the admin commands. Zeros if it follows none.
+  std::array<uint8_t, 32> prefix_id{};
 
   bool operator==(const Match&) const = default;
 };

@@ -30,20 +30,22 @@ Result<wire::Lookup> make_lookup(std::span<const Manifest> manifests, const Prom
   return request;
 }
 
-Result<Match> check_match(const Channel& channel, const wire::Found& found, uint64_t max_tokens,
-                          uint32_t align) {
+Result<Match> check_match(const Channel& channel, const wire::Found& found, uint64_t prompt_tokens,
+                          const LookupOptions& options) {
+  const uint64_t max_tokens = std::min(options.max_tokens, prompt_tokens);
+  const uint32_t align = options.align;
   if (found.tokens > max_tokens || found.tokens % align != 0) {
     return channel->reject(fmt::format("the hit has {} tokens, expected a multiple of {} up to {}",
                                        found.tokens, align, max_tokens));
   }
-  if (found.matched_tokens < found.tokens || found.matched_tokens > max_tokens) {
+  if (found.matched_tokens < found.tokens || found.matched_tokens > prompt_tokens) {
     return channel->reject(fmt::format("matched_tokens is {}, expected {} to {}", found.matched_tokens,
-                                       found.tokens, max_tokens));
+                                       found.tokens, prompt_tokens));
   }
   if (found.reason > StopReason::Damaged) {
     return channel->reject(fmt::format("stop reason {} is unknown", static_cast<int>(found.reason)));
   }
-  return Match{found.tokens, found.matched_tokens, found.reason};
+  return Match{found.tokens, found.matched_tokens, found.reason, found.prefix_id};
 }
 
 Status check_omitted(const Channel& channel, const wire::Found& found, std::span<const Manifest> manifests) {
@@ -89,7 +91,7 @@ Result<Hit> Client::lookup(std::span<const Manifest> manifests, const Prompt& pr
     SC_ASSIGN(Channel channel, Channel::borrow(state_->pool, deadline));
     SC_ASSIGN(wire::Found found, channel.call(request, deadline));
     SC_ASSIGN(hit->match,
-              check_match(channel, found, std::min(options.max_tokens, prompt.length()), options.align));
+              check_match(channel, found, prompt.length(), options));
     if (found.tokens > 0) {
       SC_TRY(check_omitted(channel, found, manifests));
       hit->omitted = std::move(found.omitted);
@@ -112,7 +114,18 @@ Result<Match> Client::probe(std::span<const Manifest> manifests, const Prompt& p
     SC_ASSIGN(const wire::Lookup request, make_lookup(manifests, prompt, options));
     SC_ASSIGN(Channel channel, Channel::borrow(state_->pool, deadline));
     SC_ASSIGN(const wire::Found found, channel.call(request, deadline));
-    return check_match(channel, found, std::min(options.max_tokens, prompt.length()), options.align);
+    return check_match(channel, found, prompt.length(), options);
+  });
+}
+
+Result<Admission> Client::admit(const Manifest& manifest, const CaptureRequestShape& request, Timeout timeout) const {
+  return client::without_exceptions([&]() -> Result<Admission> {
+    const client::Deadline deadline = state_->pool->lookup_deadline(timeout);
+    SC_TRY(manifest.peak_size(request));
+    SC_ASSIGN(Channel channel, Channel::borrow(state_->pool, deadline));
+    wire::Admit message{manifest.id(), {}, request.batch, request.prompt_tokens, request.max_predictions};
+    SC_ASSIGN(const wire::Admitted reply, channel.call_with_manifest(message, manifest, deadline));
+    return Admission{reply.admitted, {reply.raw_bytes, reply.stored_bytes}, reply.fitting_tokens, util::printable(reply.reason)};
   });
 }
 
@@ -126,7 +139,7 @@ Result<Hit> Client::attach(const LeaseId& lease, const Manifest& manifest, Timeo
 
     SC_ASSIGN(Channel channel, Channel::borrow(state_->pool, deadline));
     SC_ASSIGN(wire::Found found, channel.call(wire::Attach{lease, manifest.id()}, deadline));
-    SC_ASSIGN(hit->match, check_match(channel, found, model::kMaxPromptTokens, 1));
+    SC_ASSIGN(hit->match, check_match(channel, found, model::kMaxPromptTokens, {}));
     SC_TRY(check_omitted(channel, found, hit->manifests));
     hit->omitted = std::move(found.omitted);
     return Hit(std::move(hit));

@@ -65,6 +65,17 @@ class Channel {
     return reply;
   }
 
+  // For a request that carries the manifest's JSON only if the daemon doesn't know its id.
+  template <class Request>
+  Result<typename Request::Reply> call_with_manifest(Request& request, const Manifest& manifest, const Deadline& deadline) {
+    auto reply = call(request, deadline);
+    if (reply || reply.error().code != ErrorCode::UnknownManifest) {
+      return reply;
+    }
+    request.manifest_json = manifest.to_json();
+    return call(request, deadline);
+  }
+
   Connection* operator->() const { return connection_.get(); }
 
  private:

@@ -61,16 +61,9 @@ class Upload {
       }
     }
     SC_ASSIGN(Channel channel, Channel::borrow(pool_, deadline));
-    auto plan = channel.call(request, deadline);
-    if (!plan && plan.error().code == ErrorCode::UnknownManifest) {
-      request.manifest_json = manifest_.to_json();
-      plan = channel.call(request, deadline);
-    }
-    if (!plan) {
-      return plan.error();
-    }
+    SC_ASSIGN(const wire::PutPlan plan, channel.call_with_manifest(request, manifest_, deadline));
     channel_.emplace(std::move(channel));
-    return take_plan(*plan);
+    return take_plan(plan);
   }
 
   // Runs one call of the public Put. After a failure, or a commit, every further one fails.

@@ -13,7 +13,6 @@ namespace {
 
 constexpr uint32_t kBlockMagic = 0x4b424353;  // "SCBK"
 constexpr uint64_t kMaxFooterBytes = 128 << 20;
-constexpr uint64_t kMaxSegmentBytes = 2 * model::kMaxPieceBytes;  // f16 stored as f32
 
 struct Trailer {
   uint64_t footer_bytes = 0;

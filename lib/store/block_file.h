@@ -7,6 +7,8 @@
 
 namespace statecache::store {
 
+constexpr uint64_t kMaxSegmentBytes = 4 * model::kMaxPieceBytes;  // padding and wider types add to a piece
+
 // Appends the footer and the trailer at `offset`, the end of the segments.
 Result<FileInfo> finish_block_file(const File& file, uint64_t offset, const Footer& footer);
 

@@ -15,7 +15,6 @@
 namespace statecache::store {
 namespace {
 
-constexpr std::string_view kFormatFile = "FORMAT";
 constexpr std::string_view kFormatPrefix = "statecache store ";
 
 std::optional<uint32_t> parse_version(std::string_view content) {
@@ -148,7 +147,7 @@ Result<DiskSpace> DataDir::space() const {
 
 uint64_t DataDir::measure_overhead_bytes() const {
   uint64_t bytes = 0;
-  for (const std::string& directory : {index_path(), manifests_path(), path_of("blocks")}) {
+  for (const std::string& directory : {path(), index_path(), manifests_path(), path_of("blocks")}) {
     // A directory that can't be listed just now counts as empty until the next measurement.
     (void)list_directory(directory, [&](std::string_view name) {
       bytes += disk_bytes_at(directory + "/" + std::string(name));

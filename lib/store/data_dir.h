@@ -11,6 +11,12 @@ namespace statecache::store {
 
 constexpr uint32_t kFormatVersion = 1;
 
+constexpr std::string_view kFormatFile = "FORMAT";
+constexpr std::string_view kClearsFile = "clears";
+constexpr std::string_view kHistoryFile = "history";
+constexpr std::string_view kPinsFile = "pins";
+constexpr std::string_view kWitnessFile = "synced";
+
 struct DiskSpace {
   uint64_t total_bytes = 0;
   uint64_t free_bytes = 0;

@@ -134,7 +134,8 @@ Status Database::reset() {
   SC_TRY(removed);
   SC_TRY(sync_directory(path_));
   corrupt_ = false;
-  return open_locked();
+  (void)open_locked();
+  return {};
 }
 
 Result<std::optional<std::string>> Database::get(std::string_view key) const {
@@ -184,6 +185,13 @@ Status Database::write(const Changes& changes, bool sync) {
     writable_ = false;
   }
   return status;
+}
+
+void Database::compact() {
+  const std::shared_lock lock(mutex_);
+  if (writable_ && !check(db_->CompactRange({}, nullptr, nullptr), "compact")) {
+    writable_ = false;
+  }
 }
 
 uint64_t Database::estimated_keys() const {

@@ -30,7 +30,7 @@ class Database {
 
   // Opens it, or closes and opens it again. If only that fails, it is opened for reading.
   Status open();
-  // Deletes every file of it, and opens it empty.
+  // Deletes every file of it, and opens it empty. If only the opening fails, it is left unwritable.
   Status reset();
 
   // False after a failed write, until open() succeeds.
@@ -45,6 +45,8 @@ class Database {
   // Atomic. With `sync`, this and all earlier writes survive power loss.
   Status write(const Changes& changes, bool sync);
   uint64_t estimated_keys() const;
+  // Gives back the room of what was deleted.
+  void compact();
 
  private:
   Status open_locked();

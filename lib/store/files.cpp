@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <sys/sendfile.h>
 #include <sys/stat.h>
 
 #include <climits>
@@ -28,6 +29,21 @@ ErrorCode code_of(int number) {
     default:
       return ErrorCode::Io;
   }
+}
+
+Status send(const File& from, uint64_t offset, uint64_t bytes, int to, const std::string& blamed_path) {
+  auto position = static_cast<off_t>(offset);
+  while (bytes > 0) {
+    const ssize_t sent = ::sendfile(to, from.fd.get(), &position, bytes);
+    if (sent == 0) {
+      return util::fail(ErrorCode::Damaged, "{} ends at byte {}", util::printable(from.path), position);
+    }
+    if (sent < 0 && errno != EINTR) {
+      return file_error("transfer", blamed_path, errno);
+    }
+    bytes -= std::max<ssize_t>(sent, 0);
+  }
+  return {};
 }
 
 Status write_and_rename(const std::string& temporary, const std::string& path, std::string_view content) {
@@ -104,6 +120,20 @@ Status File::write_at(uint64_t offset, std::span<iovec> parts) const {
 Status File::write_at(uint64_t offset, std::string_view bytes) const {
   iovec part{const_cast<char*>(bytes.data()), bytes.size()};
   return write_at(offset, std::span(&part, 1));
+}
+
+Status File::bring_into_cache(uint64_t offset, uint64_t bytes) const {
+  // Sending the pages nowhere waits for them without copying them.
+  const util::UniqueFd nowhere(::open("/dev/null", O_WRONLY | O_CLOEXEC));
+  if (!nowhere) {
+    return util::os_error(ErrorCode::Busy, "can't open /dev/null", errno);
+  }
+  return send(*this, offset, bytes, nowhere.get(), path);
+}
+
+Status File::copy_to(const std::string& target, uint64_t bytes) const {
+  SC_ASSIGN(const File copy, open(target, O_WRONLY | O_CREAT | O_EXCL));
+  return send(*this, 0, bytes, copy.fd.get(), target);
 }
 
 Status File::sync() const {

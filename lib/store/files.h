@@ -31,6 +31,10 @@ struct File {
   Status write_at(uint64_t offset, std::span<iovec> parts) const;
   Status write_at(uint64_t offset, std::string_view bytes) const;
   Status sync() const;
+  // Returns once those bytes are in the page cache.
+  Status bring_into_cache(uint64_t offset, uint64_t bytes) const;
+  // Creates a file with the first `bytes` of this one.
+  Status copy_to(const std::string& target, uint64_t bytes) const;
 };
 
 Status make_directory(const std::string& path);  // succeeds if it exists

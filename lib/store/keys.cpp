@@ -1,6 +1,7 @@
 #include "store/keys.h"
 
 #include <algorithm>
+#include <charconv>
 
 #include "util/sha256.h"
 
@@ -18,6 +19,20 @@ std::span<const MediaMark> marks_starting_in(std::span<const MediaMark> marks, R
 }
 
 }  // namespace
+
+std::optional<Digest> parse_digest(std::string_view digits) {
+  Digest digest{};
+  if (digits.size() != 2 * digest.size()) {
+    return std::nullopt;
+  }
+  for (size_t i = 0; i < digest.size(); ++i) {
+    const char* pair = digits.data() + 2 * i;
+    if (std::from_chars(pair, pair + 2, digest[i], 16).ptr != pair + 2) {
+      return std::nullopt;
+    }
+  }
+  return digest;
+}
 
 Block::Block(const Digest& parent_key, uint64_t begin, uint32_t batch, std::span<const uint32_t> tokens,
              std::span<const MediaMark> marks)

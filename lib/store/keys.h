@@ -34,6 +34,9 @@ inline uint64_t short_key(const Digest& key) {
   return value;
 }
 
+// Nothing unless it is 64 hex digits.
+std::optional<Digest> parse_digest(std::string_view digits);
+
 // Consecutive positions of a prompt.
 struct Run {
   std::vector<uint32_t> tokens;  // position after position, each with its whole batch

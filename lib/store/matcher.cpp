@@ -16,8 +16,8 @@ std::span<const PathStep> steps_in(const Path& path, Range tokens) {
 // The lengths at which one manifest can supply every tensor.
 class Lengths {
  public:
-  explicit Lengths(const Candidate& candidate) : candidate_(candidate) {
-    for (const uint32_t window : window_sizes(candidate.manifest)) {
+  Lengths(const Manifest& manifest, const Path& path) : manifest_(manifest), path_(path) {
+    for (const uint32_t window : window_sizes(manifest)) {
       if (window > 1) {
         windows_.push_back({window, whole_window_lengths(window)});
       }
@@ -34,8 +34,8 @@ class Lengths {
   }
 
   uint64_t with_state(uint64_t length) const {
-    uint64_t best = model::last_length_without_checkpoint(candidate_.manifest, length);
-    for (const PathStep& step : steps_in(candidate_.path, {best, length}) | std::views::reverse) {
+    uint64_t best = model::last_length_without_checkpoint(manifest_, length);
+    for (const PathStep& step : steps_in(path_, {best, length}) | std::views::reverse) {
       if (step.reach <= best) {
         break;
       }
@@ -65,7 +65,7 @@ class Lengths {
         lengths.push_back(whole);
       }
     };
-    for (const Share& share : window_shares(candidate_.path, window, {0, candidate_.path.reach()})) {
+    for (const Share& share : window_shares(path_, window, {0, path_.reach()})) {
       if (share.tokens.begin > run.end) {
         close_run();
         run.begin = share.tokens.begin;
@@ -76,7 +76,8 @@ class Lengths {
     return lengths;
   }
 
-  const Candidate& candidate_;
+  const Manifest& manifest_;
+  const Path& path_;
   std::vector<Window> windows_;
 };
 
@@ -185,6 +186,11 @@ std::vector<Share> shares_of(const Manifest& manifest, const Path& path, uint64_
   return shares;
 }
 
+uint64_t longest_hit(const Manifest& manifest, const Path& path, uint64_t max_tokens) {
+  const Lengths lengths(manifest, path);
+  return settle(std::min(max_tokens, path.reach()), [&](uint64_t length) { return lengths.with_state(lengths.with_windows(length)); });
+}
+
 Match best_match(PrefixTree& tree, std::span<const Candidate> candidates, const Prompt& prompt,
                  uint64_t max_tokens, uint32_t align) {
   const auto allowed = [&](uint64_t length) { return model::outside_marks(prompt, length / align * align); };
@@ -193,8 +199,14 @@ Match best_match(PrefixTree& tree, std::span<const Candidate> candidates, const 
   const uint64_t limit = settle(std::min(max_tokens, prompt.length()), allowed);
   const uint64_t rows_limit = settle(std::min(limit, shortest.path.reach()), allowed);
 
-  const std::vector<Lengths> all_lengths(candidates.begin(), candidates.end());
+  std::vector<Lengths> all_lengths;
+  for (const Candidate& candidate : candidates) {
+    all_lengths.emplace_back(candidate.manifest, candidate.path);
+  }
   Match match{.matched_tokens = model::outside_marks(prompt, shortest.path.reach())};
+  if (const Entry* tail = candidates.front().path.tail()) {
+    match.prefix_id = tail->node;
+  }
   match.tokens = settle(rows_limit, [&](uint64_t length) {
     for (const Lengths& lengths : all_lengths) {
       length = lengths.with_state(lengths.with_windows(length));

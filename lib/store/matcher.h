@@ -34,6 +34,9 @@ Entry* checkpoint_at(const Path& path, uint64_t length);
 // What is stored of the prefix of that length: its nodes, its last window rows and its checkpoint.
 std::vector<Share> shares_of(const Manifest& manifest, const Path& path, uint64_t length);
 
+// The longest prefix of up to `max_tokens` that the path can supply, whatever its marks.
+uint64_t longest_hit(const Manifest& manifest, const Path& path, uint64_t max_tokens);
+
 // One manifest of a lookup.
 struct Candidate {
   ScopeKey scope;

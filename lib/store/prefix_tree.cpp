@@ -26,6 +26,14 @@ Entry& first_leaf(Entry& top) {
 
 }  // namespace
 
+void add_to(Totals& totals, const Entry& entry, int64_t sign) {
+  (entry.kind == EntryKind::Rows ? totals.blocks : entry.kind == EntryKind::Window ? totals.windows : totals.checkpoints) += sign;
+  totals.tokens += entry.kind == EntryKind::Rows ? sign * entry.tokens.size() : 0;
+  totals.stored_bytes += sign * entry.file.stored_bytes;
+  totals.raw_bytes += sign * entry.file.raw_bytes;
+  totals.disk_bytes += sign * disk_bytes_of(entry.file.bytes);
+}
+
 PrefixTree::PrefixTree(Index& index, std::unique_ptr<EvictionPolicy> policy, size_t max_history)
     : index_(index), queue_(std::move(policy)), history_(max_history) {}
 
@@ -170,15 +178,8 @@ void PrefixTree::move_branches(Entry& from, Entry& to) {
 }
 
 void PrefixTree::count(const Entry& entry, int64_t sign) {
-  for (Totals* totals : {&totals_, &entry.scope->totals}) {
-    (entry.kind == EntryKind::Rows     ? totals->blocks
-     : entry.kind == EntryKind::Window ? totals->windows
-                                       : totals->checkpoints) += sign;
-    totals->tokens += entry.kind == EntryKind::Rows ? sign * entry.tokens.size() : 0;
-    totals->stored_bytes += sign * entry.file.stored_bytes;
-    totals->raw_bytes += sign * entry.file.raw_bytes;
-    totals->disk_bytes += sign * disk_bytes_of(entry.file.bytes);
-  }
+  add_to(totals_, entry, sign);
+  add_to(entry.scope->totals, entry, sign);
 }
 
 Entry& PrefixTree::load(const EntryRecord& record) {
@@ -212,12 +213,25 @@ Entry& PrefixTree::load(const EntryRecord& record) {
 
 Entry& PrefixTree::insert(const EntryRecord& record, const Run& run) {
   Entry& entry = load(record);
+  restage(entry, run);
+  history_.forget(entry);
+  return entry;
+}
+
+void PrefixTree::restage(const Entry& entry, const Run& run) {
   index_.stage_entry(record_of(entry));
   if (entry.kind == EntryKind::Rows) {
     index_.stage_run(entry.node, run);
   }
-  history_.forget(entry);
-  return entry;
+}
+
+void PrefixTree::for_each(const std::function<void(Entry&)>& visit) const {
+  for (Entry* node : nodes_) {
+    if (node->state == EntryState::Live) {
+      visit(*node);
+      std::ranges::for_each(node->attachments, std::cref(visit));
+    }
+  }
 }
 
 void PrefixTree::remove(Entry& entry, StopReason reason) {

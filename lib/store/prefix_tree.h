@@ -13,6 +13,9 @@
 
 namespace statecache::store {
 
+// Counts an entry in, or with a sign of -1 out.
+void add_to(Totals& totals, const Entry& entry, int64_t sign);
+
 class PrefixTree {
  public:
   PrefixTree(Index& index, std::unique_ptr<EvictionPolicy> policy, size_t max_history);
@@ -39,6 +42,11 @@ class PrefixTree {
   Entry& load(const EntryRecord& record);
   // For a new record. A node comes with its tokens.
   Entry& insert(const EntryRecord& record, const Run& run);
+
+  // Stages a live entry again, for an index that lost it.
+  void restage(const Entry& entry, const Run& run);
+  // Visits every live entry. `visit` adds and removes none.
+  void for_each(const std::function<void(Entry&)>& visit) const;
 
   // Removes an entry and a node's attachments. Its branches stay, under a hole. Files become garbage once
   // nobody holds them. `reason` is what later lookups report; Diverged leaves no trace.

@@ -1,6 +1,8 @@
 #include "store/records.h"
 
 #include "model/prompt_archive.h"
+#include "store/clears.h"
+#include "store/history.h"
 #include "util/archive.h"
 
 namespace statecache::store {
@@ -38,5 +40,9 @@ SC_INSTANTIATE(Run);
 SC_INSTANTIATE(EntryRecord);
 SC_INSTANTIATE(JournalRecord);
 SC_INSTANTIATE(Footer);
+SC_INSTANTIATE(Clears);
+SC_INSTANTIATE(std::vector<PinRecord>);
+SC_INSTANTIATE(std::vector<Removal>);
+SC_INSTANTIATE(uint64_t);
 
 }  // namespace statecache::store

@@ -112,13 +112,27 @@ struct Footer {
   uint64_t raw_bytes = 0;
   std::vector<model::Segment> segments;
 
+  // It borrows the run.
+  Block block() const { return {parent_key, block_begin, batch, run.tokens, run.marks}; }
+
   template <class Archive>
   void serialize(Archive& archive) {
     archive(file_id, contents, parent_key, block_begin, batch, run, raw_bytes, segments);
   }
 };
 
-// A version byte, then the record. Defined for Run and the three records above. Decoding fails with Damaged.
+struct PinRecord {
+  Digest node{};  // the one that the prefix ends in
+  uint64_t tokens = 0;
+  int64_t expires_us = 0;  // since 1970; 0 for never
+
+  template <class Archive>
+  void serialize(Archive& archive) {
+    archive(node, tokens, expires_us);
+  }
+};
+
+// A version byte, then the record. Defined for each type that the store writes. Decoding fails with Damaged.
 template <class Record>
 std::string encode_record(const Record& record);
 template <class Record>

@@ -20,8 +20,15 @@ struct Settings {
   // The share of the capacity that pins may hold.
   double max_pinned_share = 0.5;
   std::chrono::milliseconds sync_interval{1000};
+  // Every file's checksums are checked once in this time, unless that takes more than the rate. Zero: never.
+  std::chrono::milliseconds scrub_interval = std::chrono::hours(24);
+  uint64_t scrub_rate_bytes = 32 << 20;  // a second
 
   bool operator==(const Settings&) const = default;
 };
+
+inline uint64_t max_pinned_bytes(const Settings& settings) {
+  return static_cast<uint64_t>(static_cast<double>(settings.capacity_bytes) * settings.max_pinned_share);
+}
 
 }  // namespace statecache::store

@@ -20,6 +20,12 @@ struct Totals {
   uint64_t files() const { return blocks + windows + checkpoints; }
 };
 
+struct Verified {
+  uint64_t files = 0;
+  uint64_t bytes = 0;
+  uint64_t damaged_files = 0;
+};
+
 constexpr size_t kStopReasons = 8;
 
 struct Counters {
@@ -43,6 +49,8 @@ struct Counters {
   uint64_t damaged_files = 0;
   uint64_t expired_leases = 0;
   uint64_t disk_errors = 0;
+  uint64_t index_rebuilds = 0;
+  uint64_t scrubbed_bytes = 0;
 };
 
 struct Stats {

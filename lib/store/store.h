@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "model/segment.h"
+#include "statecache/admission.h"
 #include "statecache/manifest.h"
 #include "statecache/prompt.h"
 #include "store/settings.h"
@@ -23,7 +24,12 @@ using LeaseId = std::array<uint8_t, 16>;
 constexpr std::chrono::milliseconds kMaxLeaseTime = std::chrono::hours(1);  // however often it is renewed
 constexpr size_t kMaxLeases = 65536;
 constexpr size_t kMaxConnectionLeases = 4096;
+constexpr size_t kMaxLeasedFiles = 1 << 20;  // counted once for each lease
 constexpr size_t kMaxManifests = 4096;
+constexpr size_t kMaxLookupBlocks = 1 << 20;  // over all of its manifests
+constexpr size_t kMaxPutFiles = 1 << 18;
+constexpr size_t kMaxWritePieces = 4096;
+constexpr size_t kMaxOpenSegments = 1 << 21;  // of one put, in files that aren't whole yet
 // Bounds on one ReadBatch.
 constexpr size_t kMaxBatchFiles = 32;
 constexpr size_t kMaxBatchSegments = 4096;
@@ -91,6 +97,8 @@ struct StoreOptions {
   bool background = true;
 };
 
+struct Parts;
+
 class Store {
  public:
   // Returns once it can serve lookups.
@@ -114,13 +122,17 @@ class Store {
   Result<std::unique_ptr<Put>> begin_put(const Caller& caller, const Manifest& manifest, Prompt prompt,
                                          std::span<const model::Offer> offers);
 
+  // Whether the state of such a request would be taken now. It evicts and reserves nothing.
+  Result<Admission> admit(const Manifest& manifest, const CaptureRequestShape& request);
+
+  // It touches no disk.
   Stats stats();
 
   // One round of background work.
   void maintain();
 
  private:
-  struct Parts;
+  friend class Control;
   explicit Store(std::unique_ptr<Parts> parts);
 
   std::unique_ptr<Parts> parts_;

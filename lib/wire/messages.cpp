@@ -36,5 +36,7 @@ SC_INSTANTIATE(Write);
 SC_INSTANTIATE(Commit);
 SC_INSTANTIATE(Committed);
 SC_INSTANTIATE(Abort);
+SC_INSTANTIATE(Admit);
+SC_INSTANTIATE(Admitted);
 
 }  // namespace statecache::wire

@@ -41,6 +41,8 @@ enum class MessageType : uint16_t {
   Commit = 15,
   Committed = 16,
   Abort = 17,
+  Admit = 18,
+  Admitted = 19,
 };
 
 using LeaseId = std::array<uint8_t, 16>;
@@ -91,7 +93,8 @@ struct Found {
   LeaseId lease{};  // zeros for a miss or a probe
   // With a lease, for each manifest: the optional tensors that its checkpoint left out.
   std::vector<std::vector<uint32_t>> omitted;
-  SC_MESSAGE(Found, tokens, matched_tokens, reason, lease, omitted)
+  Digest prefix_id{};
+  SC_MESSAGE(Found, tokens, matched_tokens, reason, lease, omitted, prefix_id)
 };
 
 struct Lookup {
@@ -189,6 +192,25 @@ struct Commit {
 struct Abort {
   uint8_t reserved = 0;
   SC_MESSAGE(Abort, reserved)
+};
+
+struct Admitted {
+  bool admitted = false;
+  uint64_t raw_bytes = 0;
+  uint64_t stored_bytes = 0;
+  uint64_t fitting_tokens = 0;
+  std::string reason;
+  SC_MESSAGE(Admitted, admitted, raw_bytes, stored_bytes, fitting_tokens, reason)
+};
+
+struct Admit {
+  using Reply = Admitted;
+  Digest manifest{};
+  std::string manifest_json;  // as in BeginPut
+  uint64_t batch = 0;
+  uint64_t prompt_tokens = 0;
+  uint64_t max_predictions = 0;
+  SC_MESSAGE(Admit, manifest, manifest_json, batch, prompt_tokens, max_predictions)
 };
 
 #undef SC_MESSAGE

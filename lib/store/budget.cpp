@@ -1,0 +1,147 @@
+#include "store/budget.h"
+
+#include "store/matcher.h"
+#include "util/fail.h"
+#include "util/text.h"
+#include "util/try.h"
+
+namespace statecache::store {
+namespace {
+
+uint64_t minus(uint64_t a, uint64_t b) {
+  return a - std::min(a, b);
+}
+
+// The capacity, or less where the file system would fall below its floor first.
+uint64_t limit_bytes(const Core& core, const DiskSpace& disk) {
+  const uint64_t on_disk = core.tree.disk_bytes() + core.overhead_bytes;
+  return std::min(core.settings.capacity_bytes,
+                  minus(on_disk + disk.free_bytes, min_free_bytes(core.settings, disk)));
+}
+
+bool evict_one(Core& core) {
+  Entry* victim = core.tree.next_victim();
+  if (victim == nullptr) {
+    return false;
+  }
+  ++core.counters.evicted_files;
+  core.counters.evicted_bytes += disk_bytes_of(victim->file.bytes);
+  core.tree.remove(*victim, StopReason::Evicted);
+  return true;
+}
+
+uint64_t early_window_bytes(const Manifest& manifest, uint64_t tokens) {
+  uint64_t bytes = 0;
+  for (uint32_t tensor = 0; tensor < manifest.tensors().size(); ++tensor) {
+    const TensorSpec& spec = manifest.tensors()[tensor];
+    if (const auto values = model::row_values(manifest, tensor, tokens); values && spec.window > 1) {
+      bytes += window_of(spec.window, tokens).begin * model::row_bytes(spec.dtype, spec.storage.type, *values);
+    }
+  }
+  return bytes;
+}
+
+}  // namespace
+
+uint64_t used_bytes(const Core& core) {
+  return core.tree.disk_bytes() + core.overhead_bytes + core.reserved_bytes;
+}
+
+uint64_t min_free_bytes(const Settings& settings, const DiskSpace& disk) {
+  return settings.min_free_bytes.value_or(std::min<uint64_t>(disk.total_bytes / 20, 1 << 30));
+}
+
+uint64_t largest_prefix_bytes(const Core& core, const DiskSpace& disk) {
+  return minus(limit_bytes(core, disk), core.overhead_bytes);
+}
+
+Status check_room(const Core& core, const DiskSpace& disk, uint64_t bytes) {
+  // Far below the floor someone else is filling the disk, and would only take what we gave up.
+  if (const uint64_t floor = min_free_bytes(core.settings, disk); disk.free_bytes < floor / 2) {
+    return util::fail(ErrorCode::NoSpace, "the disk has {} free, and min_free is {}",
+                      util::format_bytes(disk.free_bytes), util::format_bytes(floor));
+  }
+  const uint64_t kept = core.tree.held_bytes() + core.reserved_bytes;
+  const uint64_t largest = largest_prefix_bytes(core, disk);
+  if (bytes > minus(largest, kept)) {
+    return util::fail(ErrorCode::NoSpace,
+                      "it needs {}, but leases, pins and puts in flight hold {} of the store's {}",
+                      util::format_bytes(bytes), util::format_bytes(kept), util::format_bytes(largest));
+  }
+  return {};
+}
+
+Status reserve(Core& core, const DiskSpace& disk, uint64_t bytes) {
+  SC_TRY(check_room(core, disk, bytes));
+  const uint64_t limit = limit_bytes(core, disk);
+  while (used_bytes(core) + bytes > limit) {
+    if (!evict_one(core)) {
+      return util::fail(ErrorCode::NoSpace, "it needs {}, and nothing more can be evicted",
+                        util::format_bytes(bytes));
+    }
+  }
+  core.reserved_bytes += bytes;
+  return {};
+}
+
+bool evict_to_capacity(Core& core, size_t max_count) {
+  for (; max_count > 0; --max_count) {
+    if (used_bytes(core) <= core.settings.capacity_bytes || !evict_one(core)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool expire(Core& core, size_t max_count) {
+  const int64_t life_us = core.settings.time_to_live / std::chrono::microseconds(1);
+  const int64_t cutoff_us = core.now_us() - life_us;
+  for (; max_count > 0; --max_count) {
+    Entry* oldest = core.tree.longest_unused();
+    if (life_us == 0 || oldest == nullptr || oldest->usage.last_used_us > cutoff_us) {
+      return false;
+    }
+    ++core.counters.expired_files;
+    core.tree.remove(*oldest, StopReason::Expired);
+  }
+  return true;
+}
+
+uint64_t prefix_disk_bytes(const Manifest& manifest, uint64_t tokens, uint64_t stored_bytes) {
+  const uint64_t block_tokens = manifest.block_tokens();
+  uint64_t files = (tokens + block_tokens - 1) / block_tokens + 1;
+  for (const uint32_t window : window_sizes(manifest)) {
+    files += window_of(window, tokens).size() / block_tokens + 2;
+  }
+  const uint64_t token_bytes = sizeof(uint32_t) * manifest.batch() * std::min(tokens, block_tokens);
+  const uint64_t file_overhead =
+      disk_bytes_of(1) + kEntryRecordBytes + token_bytes + kSegmentRecordBytes * manifest.tensors().size();
+  return stored_bytes + stored_bytes / 512 + files * file_overhead;
+}
+
+uint64_t fitting_tokens(const Manifest& manifest, uint64_t tokens, uint64_t bytes, bool all_window_rows) {
+  const auto fits = [&](uint64_t length) {
+    const auto size = manifest.size(length);
+    if (!size) {
+      return false;
+    }
+    uint64_t needed = prefix_disk_bytes(manifest, length, size->stored_bytes);
+    if (all_window_rows) {
+      needed += window_sizes(manifest).size() * prefix_disk_bytes(manifest, length, 0) +
+                early_window_bytes(manifest, length);
+    }
+    return needed <= bytes;
+  };
+  uint64_t low = 0;
+  while (low < tokens) {
+    const uint64_t middle = low + (tokens - low + 1) / 2;
+    if (fits(middle)) {
+      low = middle;
+    } else {
+      tokens = middle - 1;
+    }
+  }
+  return low;
+}
+
+}  // namespace statecache::store

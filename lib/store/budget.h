@@ -1,0 +1,34 @@
+// Keeps the store within its capacity and above the free-space floor. For the holder of the tree's lock.
+#pragma once
+
+#include "store/core.h"
+
+namespace statecache::store {
+
+// About what a segment adds to a footer, and a node to the index beside its tokens.
+constexpr uint64_t kSegmentRecordBytes = 48;
+constexpr uint64_t kEntryRecordBytes = 1024;
+
+// All that counts against the capacity.
+uint64_t used_bytes(const Core& core);
+uint64_t min_free_bytes(const Settings& settings, const DiskSpace& disk);
+
+// What one prefix could take if nothing else were stored.
+uint64_t largest_prefix_bytes(const Core& core, const DiskSpace& disk);
+
+// Fails with NoSpace unless evicting could make room for that many more bytes. It changes nothing.
+Status check_room(const Core& core, const DiskSpace& disk, uint64_t bytes);
+// Evicts as needed and adds to Core::reserved_bytes. A refusal evicts nothing.
+Status reserve(Core& core, const DiskSpace& disk, uint64_t bytes);
+
+// Each removes up to `max_count` entries, and returns whether more are due.
+bool evict_to_capacity(Core& core, size_t max_count);
+bool expire(Core& core, size_t max_count);
+
+// An upper bound on the disk space of a prefix with that much payload.
+uint64_t prefix_disk_bytes(const Manifest& manifest, uint64_t tokens, uint64_t stored_bytes);
+// A length up to `tokens` whose prefix takes at most `bytes`, close to the greatest. With
+// `all_window_rows`, windows count from the first token.
+uint64_t fitting_tokens(const Manifest& manifest, uint64_t tokens, uint64_t bytes, bool all_window_rows);
+
+}  // namespace statecache::store

@@ -1,0 +1,290 @@
+#include "store/put.h"
+
+#include "store/budget.h"
+#include "store/placement.h"
+#include "store/put_files.h"
+#include "util/fail.h"
+#include "util/text.h"
+#include "util/try.h"
+
+namespace statecache::store {
+namespace {
+
+// Without a measurement, the write itself will tell.
+DiskSpace space_of(const Core& core) {
+  const auto space = core.dir.space();
+  return space ? *space : DiskSpace{UINT64_MAX / 4, UINT64_MAX / 4};
+}
+
+Status check_writable(const Core& core) {
+  if (!core.write_failure.empty()) {
+    return util::fail(ErrorCode::Io, "the store takes no puts just now: {}", core.write_failure);
+  }
+  return {};
+}
+
+Error too_large(const Core& core, uint64_t tokens, uint64_t bytes, uint64_t largest, uint64_t fitting) {
+  return util::fail(ErrorCode::NoSpace, "{} tokens need {}, and the store has room for {} (its capacity is {}); {} tokens would fit",
+                    tokens, util::format_bytes(bytes), util::format_bytes(largest),
+                    util::format_bytes(core.settings.capacity_bytes), fitting);
+}
+
+class StorePut final : public Put {
+ public:
+  StorePut(Core& core, Syncer& syncer, const Caller& caller, const Manifest& manifest, Prompt prompt)
+      : core_(core),
+        syncer_(syncer),
+        manifest_(manifest),
+        common_{.scope = {caller.namespace_name, manifest.id()}, .writer = caller.name},
+        prompt_(std::move(prompt)),
+        keyed_(common_.scope, manifest, prompt_) {}
+
+  ~StorePut() override {
+    files_.reset();
+    const TreeLock lock(core_);
+    core_.reserved_bytes -= reserved_bytes_;
+    for (Entry* entry : held_) {
+      core_.tree.release(*entry, false);
+    }
+  }
+
+  Status begin(std::span<const model::Offer> offers) {
+    {
+      TreeLock lock(core_);
+      SC_TRY(lock.wait_until_settled());
+      SC_TRY(check_writable(core_));
+      common_.generation = core_.clears.generation;
+      SC_ASSIGN(plan_, plan_put(manifest_, keyed_.length(), core_.tree.walk(keyed_), offers));
+      for (Entry* entry : plan_.reused) {
+        hold(*entry);
+      }
+    }
+    files_.emplace(core_.dir, manifest_, keyed_, plan_, common_, [this](uint64_t bytes) {
+      const DiskSpace disk = space_of(core_);
+      const TreeLock lock(core_);
+      return take_space(disk, bytes);
+    });
+    const uint64_t new_bytes = files_->nominal_disk_bytes();
+    if (new_bytes == 0) {
+      return {};
+    }
+    const DiskSpace disk = space_of(core_);
+    const TreeLock lock(core_);
+    files_->assign_ids(core_.take_file_ids(files_->files().size()));
+    uint64_t all_bytes = new_bytes;
+    for (const Entry* entry : held_) {
+      all_bytes += disk_bytes_of(entry->file.bytes);
+    }
+    if (const uint64_t largest = largest_prefix_bytes(core_, disk); all_bytes > largest && check_room(core_, disk, 0)) {
+      ++core_.counters.refused_puts;
+      return too_large(core_, keyed_.length(), all_bytes, largest,
+                       fitting_tokens(manifest_, keyed_.length() - 1, largest, plan_.has_early_window_rows));
+    }
+    return take_space(disk, new_bytes);
+  }
+
+  uint64_t reused_tokens() const override { return plan_.reused_tokens; }
+  const std::vector<model::TensorRows>& missing() const override { return plan_.missing; }
+
+  Status write(std::span<const model::Piece> pieces, util::Bytes payload) override {
+    return count_disk_error(files_->write(pieces, payload));
+  }
+
+  Result<Committed> commit(bool sync) override {
+    SC_TRY(count_disk_error(files_->finish()));
+    SC_ASSIGN(const ManifestRegistry::Claim claim, claim_manifest());
+    Committed committed{.exact_segments = files_->exact_segments(), .non_finite = files_->non_finite()};
+    JournalRecord put;
+    {
+      const TreeLock lock(core_);
+      SC_TRY(check_writable(core_));
+      SC_TRY(check_intact());
+      place(put, committed);
+    }
+    Status saved = core_.index.flush(false);
+    if (!saved) {
+      note_write_failure(core_, saved.error());
+    } else if (sync) {
+      saved = syncer_.sync(false);
+    }
+    const TreeLock lock(core_);
+    if (saved && sync) {
+      saved = check_intact();  // an earlier sync may have failed on these very files
+    }
+    if (!saved) {
+      remove_put(core_.tree, put, StopReason::Diverged);
+      return saved.error();
+    }
+    ++core_.counters.puts;
+    core_.counters.put_raw_bytes += raw_bytes_;
+    core_.counters.put_stored_bytes += committed.stored_bytes;
+    core_.counters.exact_segments += committed.exact_segments;
+    return committed;
+  }
+
+ private:
+  void hold(Entry& entry) {
+    held_.push_back(&entry);
+    core_.tree.hold(entry, false);
+  }
+
+  Status take_space(const DiskSpace& disk, uint64_t bytes) {
+    if (const Status reserved = reserve(core_, disk, bytes); !reserved) {
+      ++core_.counters.refused_puts;
+      return util::fail(ErrorCode::NoSpace, "no room for the put: {}", reserved.error().message);
+    }
+    reserved_bytes_ += bytes;
+    return {};
+  }
+
+  Status count_disk_error(Status status) {
+    if (status || status.error().code == ErrorCode::InvalidArgument) {
+      return status;
+    }
+    const TreeLock lock(core_);
+    ++core_.counters.disk_errors;
+    // To a writer, Damaged would mean stored bytes.
+    return status.error().code == ErrorCode::Damaged ? Error{ErrorCode::Io, status.error().message} : status;
+  }
+
+  Result<ManifestRegistry::Claim> claim_manifest() {
+    if (!core_.manifests.find(manifest_.id()) && core_.manifests.size() >= kMaxManifests) {
+      remove_unused_manifests(core_);
+      if (core_.manifests.size() >= kMaxManifests) {
+        return util::fail(ErrorCode::Busy, "the store holds state under {} manifests, which is the limit", kMaxManifests);
+      }
+    }
+    return core_.manifests.add(manifest_);
+  }
+
+  Status check_intact() const {
+    if (core_.clears.voids(common_.scope, common_.generation)) {
+      return util::fail(ErrorCode::Refused, "an operator cleared this state while the put was in flight");
+    }
+    if (std::ranges::any_of(held_, [](const Entry* entry) { return entry->state != EntryState::Live; })) {
+      return util::fail(ErrorCode::LeaseGone, "a part of the prefix was removed while the put was in flight; put it again");
+    }
+    return {};
+  }
+
+  // Other puts may have stored any of it since this one began.
+  void place(JournalRecord& put, Committed& committed) {
+    PrefixTree& tree = core_.tree;
+    const int64_t now_us = core_.now_us();
+    uint64_t disk_bytes = 0;
+    Path path;
+    size_t walked_blocks = 0;
+    const auto walk = [&] {
+      while (walked_blocks < keyed_.blocks().size() && tree.extend(path, keyed_.blocks()[walked_blocks])) {
+        ++walked_blocks;
+      }
+    };
+    walk();
+    for (PutFile& file : files_->files()) {
+      const EntryRecord record{.contents = file.contents, .file = file.info, .usage = {now_us, 1}};
+      const Range tokens = file.contents.tokens;
+      Entry* entry = nullptr;
+      if (file.contents.kind != EntryKind::Rows) {
+        entry = place_attachment(tree, record, path);
+      } else if (path.reach() < tokens.end) {
+        const Digest parent = path.tail() == nullptr ? Digest{} : path.tail()->node;
+        entry = &place_node(tree, record, keyed_.block_of(tokens.begin), path.reach(), parent);
+        walk();
+      }
+      if (entry != nullptr) {
+        file.kept = true;
+        hold(*entry);
+        put.entries.push_back(entry->ref());
+        disk_bytes += disk_bytes_of(file.info.bytes);
+        raw_bytes_ += file.info.raw_bytes;
+        committed.stored_bytes += file.info.stored_bytes;
+        core_.overhead_bytes += file.footer_base_bytes;  // the index's growth, until it is measured
+      }
+    }
+    for (const Share& share : shares_of(manifest_, path, keyed_.length())) {
+      if (share.entry->usage.last_used_us != now_us) {
+        hold(*share.entry);
+        tree.touch(*share.entry, now_us);
+      }
+    }
+    const uint64_t settled_bytes = std::min(reserved_bytes_, disk_bytes);
+    reserved_bytes_ -= settled_bytes;
+    core_.reserved_bytes -= settled_bytes;
+    if (!put.entries.empty()) {
+      syncer_.add(put, disk_bytes);
+    }
+  }
+
+  Core& core_;
+  Syncer& syncer_;
+  const Manifest manifest_;
+  Contents common_;
+  const Prompt prompt_;
+  const KeyedPrompt keyed_;
+  PutPlan plan_;
+  std::optional<PutFiles> files_;
+  std::vector<Entry*> held_;
+  uint64_t reserved_bytes_ = 0;  // under the tree's lock
+  uint64_t raw_bytes_ = 0;
+};
+
+}  // namespace
+
+Result<std::unique_ptr<Put>> begin_put(Core& core, Syncer& syncer, const Caller& caller, const Manifest& manifest,
+                                       Prompt prompt, std::span<const model::Offer> offers) {
+  SC_TRY(model::validate_prompt(prompt, manifest.batch()));
+  if (prompt.length() == 0) {
+    return util::invalid("the prompt is empty, expected at least one token to store");
+  }
+  SC_TRY(manifest.size(prompt.length()));
+  const uint64_t blocks = (prompt.length() + manifest.block_tokens() - 1) / manifest.block_tokens();
+  if (const uint64_t files = blocks * (1 + window_sizes(manifest).size()); files > kMaxPutFiles) {
+    return util::invalid("the put could take {} files, and the limit is {}; raise block_tokens", files, kMaxPutFiles);
+  }
+  bool must_sync = false;
+  {
+    const TreeLock lock(core);
+    must_sync = syncer.unsynced_bytes() > kMaxUnsyncedBytes;
+  }
+  if (must_sync) {
+    SC_TRY(syncer.sync(false));
+  }
+  auto put = std::make_unique<StorePut>(core, syncer, caller, manifest, std::move(prompt));
+  SC_TRY(put->begin(offers));
+  return std::unique_ptr<Put>(std::move(put));
+}
+
+Admission admit(Core& core, const Manifest& manifest, uint64_t tokens, PayloadSize size) {
+  const DiskSpace disk = space_of(core);
+  const uint64_t bytes = prefix_disk_bytes(manifest, tokens, size.stored_bytes);
+  const TreeLock lock(core);
+  const uint64_t largest = largest_prefix_bytes(core, disk);
+  const uint64_t room = largest - std::min(largest, core.tree.held_bytes() + core.reserved_bytes);
+  Admission admission{.size = size};
+  Status taken = check_writable(core);
+  if (taken) {
+    taken = check_room(core, disk, 0);
+  }
+  if (taken) {
+    admission.fitting_tokens = bytes <= room ? tokens : fitting_tokens(manifest, tokens - 1, room, false);
+    taken = bytes > largest ? too_large(core, tokens, bytes, largest, admission.fitting_tokens) : check_room(core, disk, bytes);
+  }
+  admission.admitted = taken.has_value();
+  admission.reason = taken ? "" : taken.error().message;
+  return admission;
+}
+
+void remove_unused_manifests(Core& core) {
+  core.manifests.remove_unused([&] {
+    const TreeLock lock(core);
+    std::set<Digest> used;
+    for (const auto& [key, scope] : core.tree.scopes()) {
+      if (scope.totals.files() > 0) {
+        used.insert(key.manifest);
+      }
+    }
+    return used;
+  });
+}
+
+}  // namespace statecache::store

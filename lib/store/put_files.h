@@ -1,0 +1,87 @@
+// The files of one put, from the first piece to their footers. write() may run on several threads at once;
+// nothing else may overlap it.
+#pragma once
+
+#include <functional>
+#include <mutex>
+
+#include "store/data_dir.h"
+#include "store/put_plan.h"
+#include "store/segment_encoder.h"
+#include "store/store.h"
+
+namespace statecache::store {
+
+struct PutFile {
+  const FileGroup* group = nullptr;
+  Contents contents;
+  FileInfo info;  // whole once it is finished
+  bool created = false;
+  bool finished = false;
+  bool kept = false;  // the tree owns it
+
+  uint64_t unclaimed_bytes = 0;  // raw
+  uint64_t end_offset = 0;
+  uint64_t reserved_bytes = 0;
+  uint64_t footer_base_bytes = 0;
+  uint32_t writers = 0;
+  std::vector<model::Segment> segments;
+};
+
+class PutFiles {
+ public:
+  // Asked for more disk space when files outgrow their nominal size.
+  using Reserve = std::function<Status(uint64_t bytes)>;
+
+  // It borrows the first four. `common` has the fields that all of the files share.
+  PutFiles(const DataDir& dir, const Manifest& manifest, const KeyedPrompt& prompt, const PutPlan& plan,
+           const Contents& common, Reserve reserve);
+  PutFiles(const PutFiles&) = delete;
+  PutFiles& operator=(const PutFiles&) = delete;
+  // Deletes the files that aren't kept.
+  ~PutFiles();
+
+  // In the plan's order.
+  std::vector<PutFile>& files() { return files_; }
+  uint64_t nominal_disk_bytes() const;
+  void assign_ids(uint64_t first);
+
+  Status write(std::span<const model::Piece> pieces, util::Bytes payload);
+  // Fails unless every value has come.
+  Status finish();
+
+  uint64_t exact_segments() const { return exact_segments_; }
+  bool non_finite() const { return non_finite_; }
+
+ private:
+  struct Part {
+    PutFile* file = nullptr;
+    model::Piece piece;
+    util::Bytes raw;
+  };
+  struct TensorPlace {
+    std::span<PutFile> files;  // none if the put doesn't need the tensor
+    uint64_t row_values = 0;
+  };
+
+  PutFile make_file(const FileGroup& group, Range tokens, const Contents& common) const;
+  Status check(const model::Piece& piece) const;
+  Result<std::vector<Part>> split(std::span<const model::Piece> pieces, util::Bytes payload) const;
+  Status append(std::span<const Part> parts);
+  Status check_tiling(PutFile& file) const;
+  Status finish(PutFile& file, const File& opened);
+
+  const DataDir& dir_;
+  const Manifest& manifest_;
+  const KeyedPrompt& prompt_;
+  Reserve reserve_;
+  std::vector<PutFile> files_;
+  std::vector<TensorPlace> tensors_;
+
+  std::mutex mutex_;  // guards the files' progress, and the rest
+  uint64_t open_segments_ = 0;
+  uint64_t exact_segments_ = 0;
+  bool non_finite_ = false;
+};
+
+}  // namespace statecache::store

@@ -1,0 +1,209 @@
+#include "store/store.h"
+
+#include "model/limits.h"
+#include "store/block_file.h"
+#include "store/budget.h"
+#include "store/parts.h"
+#include "store/put.h"
+#include "store/reader.h"
+#include "util/fail.h"
+#include "util/try.h"
+
+namespace statecache::store {
+namespace {
+
+Status check_lookup(const LookupRequest& request) {
+  if (request.manifests.empty() || request.manifests.size() > model::kMaxLookupManifests) {
+    return util::invalid("the lookup has {} manifests, expected 1 to {}", request.manifests.size(),
+                         model::kMaxLookupManifests);
+  }
+  if (request.align == 0) {
+    return util::invalid("align is 0, expected at least 1");
+  }
+  return {};
+}
+
+// None if any of the manifests is unknown.
+Result<std::vector<Candidate>> candidates_of(const Core& core, const Caller& caller, const LookupRequest& request) {
+  std::vector<Candidate> candidates;
+  uint64_t blocks = 0;
+  for (const Digest& id : request.manifests) {
+    const auto manifest = core.manifests.find(id);
+    if (!manifest) {
+      return std::vector<Candidate>();
+    }
+    SC_TRY(model::validate_prompt(request.prompt, manifest->batch()));
+    if ((blocks += request.prompt.length() / manifest->block_tokens()) > kMaxLookupBlocks) {
+      return util::invalid("the lookup spans more than {} blocks; raise block_tokens", kMaxLookupBlocks);
+    }
+    const ScopeKey scope{caller.namespace_name, id};
+    candidates.push_back({scope, *manifest, KeyedPrompt(scope, *manifest, request.prompt)});
+  }
+  return candidates;
+}
+
+void count_lookup(Counters& counters, const LookupRequest& request, const Match& match) {
+  ++counters.lookups;
+  counters.hits += match.tokens > 0 ? 1 : 0;
+  counters.lookup_tokens += std::min(request.max_tokens, request.prompt.length());
+  counters.hit_tokens += match.tokens;
+  if (match.reason != StopReason::Complete) {
+    ++(match.tokens == 0 ? counters.misses : counters.short_hits)[static_cast<size_t>(match.reason)];
+  }
+}
+
+}  // namespace
+
+Store::Store(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
+
+Store::~Store() = default;
+
+Result<std::unique_ptr<Store>> Store::open(const StoreOptions& options) {
+  SC_ASSIGN(DataDir dir, DataDir::open(options.data_dir));
+  auto parts = std::make_unique<Parts>(std::move(dir), options.settings);
+  SC_TRY(parts->upkeep.open(options.background));
+  return std::unique_ptr<Store>(new Store(std::move(parts)));
+}
+
+Result<Found> Store::lookup(const Caller& caller, const LookupRequest& request) {
+  Core& core = parts_->core;
+  SC_TRY(check_lookup(request));
+  SC_ASSIGN(std::vector<Candidate> candidates, candidates_of(core, caller, request));
+  const bool is_probe = request.lease.count() == 0;
+  SC_ASSIGN(const LeaseId id, is_probe ? LeaseId{} : make_lease_id());
+
+  const TreeLock lock(core);
+  Found found{.match = {.reason = StopReason::UnknownManifest}};
+  for (Candidate& candidate : candidates) {
+    candidate.path = core.tree.walk(candidate.prompt);
+  }
+  if (!candidates.empty()) {
+    found.match = best_match(core.tree, candidates, request.prompt, request.max_tokens, request.align);
+  }
+  if (is_probe) {
+    ++core.counters.probes;
+    return found;
+  }
+  if (found.match.tokens > 0) {
+    SC_ASSIGN(const Lease* lease, parts_->leases.take(id, caller, candidates, found.match, request.lease, core.now_us()));
+    found.lease = id;
+    for (const auto& part : lease->parts) {
+      found.omitted.push_back(part->omitted);
+    }
+  }
+  count_lookup(core.counters, request, found.match);
+  return found;
+}
+
+Result<Found> Store::attach(const Caller& caller, const LeaseId& lease, const Digest& manifest) {
+  const TreeLock lock(parts_->core);
+  SC_ASSIGN(const Lease* found, parts_->leases.renew(caller, lease));
+  SC_ASSIGN(const auto part, part_of(*found, manifest));
+  return Found{found->match, lease, {part->omitted}};
+}
+
+void Store::release(const Caller& caller, const LeaseId& lease) {
+  const TreeLock lock(parts_->core);
+  parts_->leases.release(caller, lease);
+}
+
+void Store::disconnect(const Caller& caller) {
+  const TreeLock lock(parts_->core);
+  parts_->leases.release_all(caller.connection);
+}
+
+Result<ReadBatch> Store::read(const Caller& caller, const ReadRequest& request) {
+  Core& core = parts_->core;
+  std::shared_ptr<const LeasePart> part;
+  {
+    const TreeLock lock(core);
+    SC_ASSIGN(const Lease* lease, parts_->leases.renew(caller, request.lease));
+    SC_ASSIGN(part, part_of(*lease, request.manifest));
+  }
+  const LeasePart::Source* culprit = nullptr;
+  auto batch = read_batch(core.dir, *part, request, culprit);
+  {
+    const TreeLock lock(core);
+    // A lease that ended meanwhile may have taken its files with it.
+    SC_TRY(parts_->leases.renew(caller, request.lease));
+    for (size_t i = 0; batch && i < batch->files.size(); ++i) {
+      for (const auto& item : batch->files[i].items) {
+        core.counters.read_bytes += item.segment.bytes;
+      }
+    }
+  }
+  if (!batch && culprit != nullptr && is_damage(batch.error())) {
+    drop_damaged(core, culprit->entry, batch.error());
+    return util::fail(ErrorCode::Damaged, "the stored state of tokens {} to {} is damaged, and was dropped",
+                      culprit->tokens.begin, culprit->tokens.end);
+  }
+  return batch;
+}
+
+Status Store::report_damage(const Caller& caller, const LeaseId& lease, uint64_t file_id) {
+  std::optional<LeasePart::Source> suspect;
+  {
+    const TreeLock lock(parts_->core);
+    SC_ASSIGN(const Lease* found, parts_->leases.renew(caller, lease));
+    for (const auto& part : found->parts) {
+      for (const LeasePart::Source& source : part->sources) {
+        suspect = source.file.id == file_id ? source : suspect;
+      }
+    }
+  }
+  if (!suspect) {
+    return util::invalid("the lease has no file {:016x}", file_id);
+  }
+  Status whole = verify_block_file(parts_->core.dir, suspect->file);
+  if (whole || !is_damage(whole.error())) {
+    return whole;
+  }
+  drop_damaged(parts_->core, suspect->entry, whole.error());
+  return {};
+}
+
+std::optional<Manifest> Store::find_manifest(const Caller& caller, const Digest& id) {
+  const TreeLock lock(parts_->core);
+  return parts_->core.tree.scopes().contains({caller.namespace_name, id}) ? parts_->core.manifests.find(id) : std::nullopt;
+}
+
+Result<std::unique_ptr<Put>> Store::begin_put(const Caller& caller, const Manifest& manifest, Prompt prompt,
+                                              std::span<const model::Offer> offers) {
+  return store::begin_put(parts_->core, parts_->syncer, caller, manifest, std::move(prompt), offers);
+}
+
+Result<Admission> Store::admit(const Manifest& manifest, const CaptureRequestShape& request) {
+  SC_ASSIGN(const PayloadSize size, manifest.peak_size(request));
+  const uint64_t tokens = request.prompt_tokens + request.max_predictions - 1;
+  if (const uint64_t max_tokens = model::kMaxPromptTokens / manifest.batch(); tokens > max_tokens) {
+    return Admission{.size = size,
+                     .reason = fmt::format("it reaches {} tokens, and the limit is {}", tokens, max_tokens)};
+  }
+  return store::admit(parts_->core, manifest, tokens, size);
+}
+
+Stats Store::stats() {
+  Core& core = parts_->core;
+  const TreeLock lock(core);
+  return {.held = core.tree.totals(),
+          .capacity_bytes = core.settings.capacity_bytes,
+          .used_bytes = used_bytes(core),
+          .leased_bytes = core.tree.held_bytes(),
+          .pinned_bytes = core.tree.pinned_bytes(),
+          .unsynced_bytes = parts_->syncer.unsynced_bytes(),
+          .free_bytes = core.disk.free_bytes,
+          .min_free_bytes = min_free_bytes(core.settings, core.disk),
+          .manifests = core.manifests.size(),
+          .leases = parts_->leases.size(),
+          .pins = parts_->pins.size(),
+          .loading = core.loading,
+          .write_failure = core.write_failure,
+          .counters = core.counters};
+}
+
+void Store::maintain() {
+  parts_->upkeep.run_round();
+  (void)parts_->syncer.sync(false);
+}
+
+}  // namespace statecache::store
