@@ -13,6 +13,7 @@ add_subdirectory(lib/codec)
 add_subdirectory(lib/wire)
 add_subdirectory(lib/client)
 add_subdirectory(lib/store)
+add_subdirectory(daemon)
 add_subdirectory(tools)
 
 if(STATECACHE_BUILD_TESTS)

@@ -34,7 +34,8 @@ struct ClientOptions {
   std::string address;
   // Empty: STATECACHE_NAMESPACE, or else "default".
   std::string namespace_name;
-  // Shown to operators, and recorded as the writer of what this client stores. Empty: the program's name.
+  // Shown to operators, and recorded as the writer of what this client stores. Give each replica its own.
+  // Empty: STATECACHE_CLIENT_NAME, or else the program's name.
   std::string name;
   std::chrono::milliseconds lookup_timeout{5'000};     // calls that move no tensors
   std::chrono::milliseconds transfer_timeout{60'000};  // reads and puts
@@ -183,7 +184,8 @@ class Client {
   Result<Hit> attach(const LeaseId& lease, const Manifest& manifest, Timeout timeout = {}) const;
 
   // Sizes a request before anything is computed, and tells whether its state would be taken.
-  Result<Admission> admit(const Manifest& manifest, const CaptureRequestShape& request, Timeout timeout = {}) const;
+  Result<Admission> admit(const Manifest& manifest, const CaptureRequestShape& request,
+                          Timeout timeout = {}) const;
 
   // Stores the state of the whole prompt atomically, and sends only what is missing. Every tensor with
   // rows needs a source; the state tensors, which make a checkpoint, come together or not at all.

@@ -90,8 +90,7 @@ Result<Hit> Client::lookup(std::span<const Manifest> manifests, const Prompt& pr
 
     SC_ASSIGN(Channel channel, Channel::borrow(state_->pool, deadline));
     SC_ASSIGN(wire::Found found, channel.call(request, deadline));
-    SC_ASSIGN(hit->match,
-              check_match(channel, found, prompt.length(), options));
+    SC_ASSIGN(hit->match, check_match(channel, found, prompt.length(), options));
     if (found.tokens > 0) {
       SC_TRY(check_omitted(channel, found, manifests));
       hit->omitted = std::move(found.omitted);
@@ -118,14 +117,18 @@ Result<Match> Client::probe(std::span<const Manifest> manifests, const Prompt& p
   });
 }
 
-Result<Admission> Client::admit(const Manifest& manifest, const CaptureRequestShape& request, Timeout timeout) const {
+Result<Admission> Client::admit(const Manifest& manifest, const CaptureRequestShape& request,
+                                Timeout timeout) const {
   return client::without_exceptions([&]() -> Result<Admission> {
     const client::Deadline deadline = state_->pool->lookup_deadline(timeout);
     SC_TRY(manifest.peak_size(request));
     SC_ASSIGN(Channel channel, Channel::borrow(state_->pool, deadline));
     wire::Admit message{manifest.id(), {}, request.batch, request.prompt_tokens, request.max_predictions};
     SC_ASSIGN(const wire::Admitted reply, channel.call_with_manifest(message, manifest, deadline));
-    return Admission{reply.admitted, {reply.raw_bytes, reply.stored_bytes}, reply.fitting_tokens, util::printable(reply.reason)};
+    return Admission{reply.admitted,
+                     {reply.raw_bytes, reply.stored_bytes},
+                     reply.fitting_tokens,
+                     util::printable(reply.reason)};
   });
 }
 

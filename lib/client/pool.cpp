@@ -27,7 +27,9 @@ Pool::Pool(ClientOptions options) : options_(std::move(options)) {
   endpoint_.is_unix = wire::is_socket_path(endpoint_.address);
   endpoint_.in_default_dir = endpoint_.address == wire::default_socket();
   hello_.features = endpoint_.is_unix ? wire::kFeatureDescriptors : 0;
-  hello_.client_name = or_else(options_.name, util::printable(program_invocation_short_name).substr(0, 64));
+  hello_.client_name = or_else(
+      options_.name, or_else(wire::environment("STATECACHE_CLIENT_NAME"),
+                             util::printable(std::string_view(program_invocation_short_name).substr(0, 32))));
   hello_.namespace_name = or_else(options_.namespace_name, wire::environment("STATECACHE_NAMESPACE"));
 }
 

@@ -67,7 +67,8 @@ class Channel {
 
   // For a request that carries the manifest's JSON only if the daemon doesn't know its id.
   template <class Request>
-  Result<typename Request::Reply> call_with_manifest(Request& request, const Manifest& manifest, const Deadline& deadline) {
+  Result<typename Request::Reply> call_with_manifest(Request& request, const Manifest& manifest,
+                                                     const Deadline& deadline) {
     auto reply = call(request, deadline);
     if (reply || reply.error().code != ErrorCode::UnknownManifest) {
       return reply;

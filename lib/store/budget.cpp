@@ -35,7 +35,8 @@ uint64_t early_window_bytes(const Manifest& manifest, uint64_t tokens) {
   for (uint32_t tensor = 0; tensor < manifest.tensors().size(); ++tensor) {
     const TensorSpec& spec = manifest.tensors()[tensor];
     if (const auto values = model::row_values(manifest, tensor, tokens); values && spec.window > 1) {
-      bytes += window_of(spec.window, tokens).begin * model::row_bytes(spec.dtype, spec.storage.type, *values);
+      bytes +=
+          window_of(spec.window, tokens).begin * model::row_bytes(spec.dtype, spec.storage.type, *values);
     }
   }
   return bytes;

@@ -20,8 +20,8 @@ Result<std::string> check_digits(std::string_view what, std::string_view text) {
   std::string digits = util::to_lower(text);
   if (digits.size() < kMinIdDigits || digits.size() > 2 * sizeof(Digest) ||
       digits.find_first_not_of("0123456789abcdef") != std::string::npos) {
-    return util::invalid("the {} id is {}, expected {} to {} hex digits", what, util::quote(text), kMinIdDigits,
-                         2 * sizeof(Digest));
+    return util::invalid("the {} id is {}, expected {} to {} hex digits", what, util::quote(text),
+                         kMinIdDigits, 2 * sizeof(Digest));
   }
   return digits;
 }
@@ -31,8 +31,8 @@ Result<Digest> only_one(std::string_view what, const std::string& digits, const 
     return util::invalid("no {} has an id that starts with {}", what, digits);
   }
   if (found.size() > 1) {
-    return util::invalid("the {} id {} is ambiguous: it starts both {} and {}", what, digits, to_hex(*found.begin()),
-                         to_hex(*found.rbegin()));
+    return util::invalid("the {} id {} is ambiguous: it starts both {} and {}", what, digits,
+                         to_hex(*found.begin()), to_hex(*found.rbegin()));
   }
   return *found.begin();
 }
@@ -58,8 +58,8 @@ std::optional<PrefixInfo> describe(const Entry& node, const Pins& pins, const Li
   }
   std::ranges::sort(info.checkpoints);
   std::ranges::transform(pins.records_of(node.node), std::back_inserter(info.pins), info_of);
-  const bool goes_on =
-      std::ranges::any_of(node.branches, [&](const Entry& branch) { return branch.tokens.begin == node.tokens.end; });
+  const bool goes_on = std::ranges::any_of(
+      node.branches, [&](const Entry& branch) { return branch.tokens.begin == node.tokens.end; });
   if (info.pins.empty() && (request.pinned_only || (goes_on && info.checkpoints.empty()))) {
     return std::nullopt;
   }
@@ -142,7 +142,8 @@ Result<Digest> Control::find_prefix(std::string_view digits) {
   return only_one("stored prefix", start, found);
 }
 
-Result<PinInfo> Control::pin(const Digest& prefix, uint64_t max_tokens, std::optional<std::chrono::milliseconds> life) {
+Result<PinInfo> Control::pin(const Digest& prefix, uint64_t max_tokens,
+                             std::optional<std::chrono::milliseconds> life) {
   SC_TRY(settle(parts_.core));
   SC_TRY(parts_.syncer.sync(false));  // a pin promises that the prefix stays
   SC_ASSIGN(const PinRecord record, parts_.pins.add(prefix, max_tokens, life));
@@ -199,7 +200,8 @@ Status Control::configure(const Settings& settings) {
     const TreeLock lock(core);
     const uint64_t allowed = max_pinned_bytes(settings);
     if (core.tree.pinned_bytes() > allowed && allowed < max_pinned_bytes(core.settings)) {
-      return util::fail(ErrorCode::Refused, "pins hold {}, and these settings allow them {}; unpin some first",
+      return util::fail(ErrorCode::Refused,
+                        "pins hold {}, and these settings allow them {}; unpin some first",
                         util::format_bytes(core.tree.pinned_bytes()), util::format_bytes(allowed));
     }
     core.settings = settings;

@@ -67,7 +67,8 @@ class Control {
   Result<Digest> find_manifest(std::string_view digits);
   Result<Digest> find_prefix(std::string_view digits);
 
-  Result<PinInfo> pin(const Digest& prefix, uint64_t max_tokens, std::optional<std::chrono::milliseconds> life);
+  Result<PinInfo> pin(const Digest& prefix, uint64_t max_tokens,
+                      std::optional<std::chrono::milliseconds> life);
   Result<size_t> unpin(const Digest& prefix);
 
   // Removes a block, all that goes on from it, and the blocks above it that serve nothing else. It refuses

@@ -55,7 +55,8 @@ class TreeLock {
   TreeLock& operator=(const TreeLock&) = delete;
   ~TreeLock();
 
-  // Waits for loading and any clear to end, and fails with Busy after kMaxSettleWait. Call it before any change.
+  // Waits for loading and any clear to end, and fails with Busy after kMaxSettleWait. Call it before any
+  // change.
   Status wait_until_settled();
 
  private:

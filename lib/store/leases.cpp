@@ -20,11 +20,13 @@ Leases::~Leases() {
   }
 }
 
-Result<const Lease*> Leases::take(const LeaseId& id, const Caller& caller, std::span<const Candidate> candidates,
-                                  const Match& match, std::chrono::milliseconds duration, int64_t now_us) {
+Result<const Lease*> Leases::take(const LeaseId& id, const Caller& caller,
+                                  std::span<const Candidate> candidates, const Match& match,
+                                  std::chrono::milliseconds duration, int64_t now_us) {
   const auto own = by_connection_.find(caller.connection);
   if (own != by_connection_.end() && own->second.size() >= kMaxConnectionLeases) {
-    return util::fail(ErrorCode::Busy, "the connection holds {} leases, which is the limit", kMaxConnectionLeases);
+    return util::fail(ErrorCode::Busy, "the connection holds {} leases, which is the limit",
+                      kMaxConnectionLeases);
   }
   if (leases_.size() >= kMaxLeases || held_entries_ >= kMaxLeasedFiles) {
     return util::fail(ErrorCode::Busy, "there are {} leases on {} files, and the limits are {} and {}",
@@ -61,8 +63,10 @@ Result<const Lease*> Leases::take(const LeaseId& id, const Caller& caller, std::
 Result<const Lease*> Leases::renew(const Caller& caller, const LeaseId& id) {
   const auto found = leases_.find(id);
   const auto now = std::chrono::steady_clock::now();
-  if (found == leases_.end() || found->second.namespace_name != caller.namespace_name || found->second.expires < now) {
-    return util::fail(ErrorCode::LeaseGone, "the lease has expired, was released or ended with its connection");
+  if (found == leases_.end() || found->second.namespace_name != caller.namespace_name ||
+      found->second.expires < now) {
+    return util::fail(ErrorCode::LeaseGone,
+                      "the lease has expired, was released or ended with its connection");
   }
   Lease& lease = found->second;
   lease.expires = std::min(now + lease.duration, lease.last_expiry);
@@ -90,7 +94,8 @@ void Leases::release(const Caller& caller, const LeaseId& id) {
 }
 
 void Leases::release_all(uint64_t connection) {
-  for (auto own = by_connection_.find(connection); own != by_connection_.end(); own = by_connection_.find(connection)) {
+  for (auto own = by_connection_.find(connection); own != by_connection_.end();
+       own = by_connection_.find(connection)) {
     end_lease(leases_.find(*own->second.begin()));
   }
 }

@@ -66,7 +66,8 @@ Status Loader::open() {
     return rebuild_all((opened ? watermark.error() : opened.error()).message);
   }
   if (!*watermark || **watermark < witness) {
-    return rebuild_all(*watermark ? "the index has lost synced writes" : "the index is missing or incomplete");
+    return rebuild_all(*watermark ? "the index has lost synced writes"
+                                  : "the index is missing or incomplete");
   }
   if (!opened) {
     note_write_failure(core_, opened.error());

@@ -1,4 +1,5 @@
-// Reads the index into the tree, while lookups already load the nodes that they need. For one thread at a time.
+// Reads the index into the tree, while lookups already load the nodes that they need. For one thread at a
+// time.
 #pragma once
 
 #include <set>

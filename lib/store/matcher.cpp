@@ -188,7 +188,8 @@ std::vector<Share> shares_of(const Manifest& manifest, const Path& path, uint64_
 
 uint64_t longest_hit(const Manifest& manifest, const Path& path, uint64_t max_tokens) {
   const Lengths lengths(manifest, path);
-  return settle(std::min(max_tokens, path.reach()), [&](uint64_t length) { return lengths.with_state(lengths.with_windows(length)); });
+  return settle(std::min(max_tokens, path.reach()),
+                [&](uint64_t length) { return lengths.with_state(lengths.with_windows(length)); });
 }
 
 Match best_match(PrefixTree& tree, std::span<const Candidate> candidates, const Prompt& prompt,

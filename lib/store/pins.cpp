@@ -12,7 +12,8 @@ std::optional<Path> path_to(Entry& node) {
   Path path;
   uint64_t reach = node.tokens.end;
   for (Entry* step = &node; reach > 0; step = step->parent) {
-    if (step == nullptr || step->state != EntryState::Live || reach > step->tokens.end || reach <= step->tokens.begin) {
+    if (step == nullptr || step->state != EntryState::Live || reach > step->tokens.end ||
+        reach <= step->tokens.begin) {
       return std::nullopt;
     }
     path.steps.push_back({step, std::exchange(reach, step->tokens.begin)});
@@ -94,7 +95,8 @@ Status Pins::load() {
   return {};
 }
 
-Result<PinRecord> Pins::add(const Digest& node, uint64_t max_tokens, std::optional<std::chrono::milliseconds> life) {
+Result<PinRecord> Pins::add(const Digest& node, uint64_t max_tokens,
+                            std::optional<std::chrono::milliseconds> life) {
   const std::lock_guard change_lock(change_mutex_);
   PinRecord record{.node = node, .tokens = max_tokens};
   std::optional<int64_t> earlier_expiry_us;
@@ -110,9 +112,10 @@ Result<PinRecord> Pins::add(const Digest& node, uint64_t max_tokens, std::option
       earlier_expiry_us = std::exchange(same->second.record.expires_us, record.expires_us);
     } else if (pinned > limit || pins_.size() >= kMaxPins) {
       release(pin);
-      return pinned > limit ? util::fail(ErrorCode::NoSpace, "pins would hold {}, and max_pinned_share allows {}",
-                                         util::format_bytes(pinned), util::format_bytes(limit))
-                            : util::fail(ErrorCode::Busy, "there are {} pins, which is the limit", kMaxPins);
+      return pinned > limit
+                 ? util::fail(ErrorCode::NoSpace, "pins would hold {}, and max_pinned_share allows {}",
+                              util::format_bytes(pinned), util::format_bytes(limit))
+                 : util::fail(ErrorCode::Busy, "there are {} pins, which is the limit", kMaxPins);
     } else {
       pins_.emplace(Key{record.node, record.tokens}, std::move(pin));
     }

@@ -24,7 +24,8 @@ class Pins {
 
   // Pins the longest hit of up to `max_tokens` that ends in that node or above it. Pinning it again sets the
   // expiry anew.
-  Result<PinRecord> add(const Digest& node, uint64_t max_tokens, std::optional<std::chrono::milliseconds> life);
+  Result<PinRecord> add(const Digest& node, uint64_t max_tokens,
+                        std::optional<std::chrono::milliseconds> life);
   // Removes the pins that were made through that node, and returns their count.
   Result<size_t> remove(const Digest& node);
   // Removes those that have expired or lost a file.

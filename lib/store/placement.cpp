@@ -4,7 +4,8 @@
 
 namespace statecache::store {
 
-Entry& place_node(PrefixTree& tree, EntryRecord record, const Block& block, uint64_t begin, const Digest& parent) {
+Entry& place_node(PrefixTree& tree, EntryRecord record, const Block& block, uint64_t begin,
+                  const Digest& parent) {
   record.contents.tokens.begin = begin;
   record.node = block.key_at(begin + 1);
   record.parent = parent;

@@ -27,7 +27,9 @@ Entry& first_leaf(Entry& top) {
 }  // namespace
 
 void add_to(Totals& totals, const Entry& entry, int64_t sign) {
-  (entry.kind == EntryKind::Rows ? totals.blocks : entry.kind == EntryKind::Window ? totals.windows : totals.checkpoints) += sign;
+  (entry.kind == EntryKind::Rows     ? totals.blocks
+   : entry.kind == EntryKind::Window ? totals.windows
+                                     : totals.checkpoints) += sign;
   totals.tokens += entry.kind == EntryKind::Rows ? sign * entry.tokens.size() : 0;
   totals.stored_bytes += sign * entry.file.stored_bytes;
   totals.raw_bytes += sign * entry.file.raw_bytes;

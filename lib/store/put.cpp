@@ -24,9 +24,11 @@ Status check_writable(const Core& core) {
 }
 
 Error too_large(const Core& core, uint64_t tokens, uint64_t bytes, uint64_t largest, uint64_t fitting) {
-  return util::fail(ErrorCode::NoSpace, "{} tokens need {}, and the store has room for {} (its capacity is {}); {} tokens would fit",
-                    tokens, util::format_bytes(bytes), util::format_bytes(largest),
-                    util::format_bytes(core.settings.capacity_bytes), fitting);
+  return util::fail(
+      ErrorCode::NoSpace,
+      "{} tokens need {}, and the store has room for {} (its capacity is {}); {} tokens would fit", tokens,
+      util::format_bytes(bytes), util::format_bytes(largest),
+      util::format_bytes(core.settings.capacity_bytes), fitting);
 }
 
 class StorePut final : public Put {
@@ -75,7 +77,8 @@ class StorePut final : public Put {
     for (const Entry* entry : held_) {
       all_bytes += disk_bytes_of(entry->file.bytes);
     }
-    if (const uint64_t largest = largest_prefix_bytes(core_, disk); all_bytes > largest && check_room(core_, disk, 0)) {
+    if (const uint64_t largest = largest_prefix_bytes(core_, disk);
+        all_bytes > largest && check_room(core_, disk, 0)) {
       ++core_.counters.refused_puts;
       return too_large(core_, keyed_.length(), all_bytes, largest,
                        fitting_tokens(manifest_, keyed_.length() - 1, largest, plan_.has_early_window_rows));
@@ -151,7 +154,8 @@ class StorePut final : public Put {
     if (!core_.manifests.find(manifest_.id()) && core_.manifests.size() >= kMaxManifests) {
       remove_unused_manifests(core_);
       if (core_.manifests.size() >= kMaxManifests) {
-        return util::fail(ErrorCode::Busy, "the store holds state under {} manifests, which is the limit", kMaxManifests);
+        return util::fail(ErrorCode::Busy, "the store holds state under {} manifests, which is the limit",
+                          kMaxManifests);
       }
     }
     return core_.manifests.add(manifest_);
@@ -162,7 +166,8 @@ class StorePut final : public Put {
       return util::fail(ErrorCode::Refused, "an operator cleared this state while the put was in flight");
     }
     if (std::ranges::any_of(held_, [](const Entry* entry) { return entry->state != EntryState::Live; })) {
-      return util::fail(ErrorCode::LeaseGone, "a part of the prefix was removed while the put was in flight; put it again");
+      return util::fail(ErrorCode::LeaseGone,
+                        "a part of the prefix was removed while the put was in flight; put it again");
     }
     return {};
   }
@@ -230,8 +235,9 @@ class StorePut final : public Put {
 
 }  // namespace
 
-Result<std::unique_ptr<Put>> begin_put(Core& core, Syncer& syncer, const Caller& caller, const Manifest& manifest,
-                                       Prompt prompt, std::span<const model::Offer> offers) {
+Result<std::unique_ptr<Put>> begin_put(Core& core, Syncer& syncer, const Caller& caller,
+                                       const Manifest& manifest, Prompt prompt,
+                                       std::span<const model::Offer> offers) {
   SC_TRY(model::validate_prompt(prompt, manifest.batch()));
   if (prompt.length() == 0) {
     return util::invalid("the prompt is empty, expected at least one token to store");
@@ -239,7 +245,8 @@ Result<std::unique_ptr<Put>> begin_put(Core& core, Syncer& syncer, const Caller&
   SC_TRY(manifest.size(prompt.length()));
   const uint64_t blocks = (prompt.length() + manifest.block_tokens() - 1) / manifest.block_tokens();
   if (const uint64_t files = blocks * (1 + window_sizes(manifest).size()); files > kMaxPutFiles) {
-    return util::invalid("the put could take {} files, and the limit is {}; raise block_tokens", files, kMaxPutFiles);
+    return util::invalid("the put could take {} files, and the limit is {}; raise block_tokens", files,
+                         kMaxPutFiles);
   }
   bool must_sync = false;
   {
@@ -267,7 +274,8 @@ Admission admit(Core& core, const Manifest& manifest, uint64_t tokens, PayloadSi
   }
   if (taken) {
     admission.fitting_tokens = bytes <= room ? tokens : fitting_tokens(manifest, tokens - 1, room, false);
-    taken = bytes > largest ? too_large(core, tokens, bytes, largest, admission.fitting_tokens) : check_room(core, disk, bytes);
+    taken = bytes > largest ? too_large(core, tokens, bytes, largest, admission.fitting_tokens)
+                            : check_room(core, disk, bytes);
   }
   admission.admitted = taken.has_value();
   admission.reason = taken ? "" : taken.error().message;

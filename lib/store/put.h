@@ -6,8 +6,9 @@
 
 namespace statecache::store {
 
-Result<std::unique_ptr<Put>> begin_put(Core& core, Syncer& syncer, const Caller& caller, const Manifest& manifest,
-                                       Prompt prompt, std::span<const model::Offer> offers);
+Result<std::unique_ptr<Put>> begin_put(Core& core, Syncer& syncer, const Caller& caller,
+                                       const Manifest& manifest, Prompt prompt,
+                                       std::span<const model::Offer> offers);
 
 // Whether a put of that many tokens and bytes would be taken now. It evicts nothing.
 Admission admit(Core& core, const Manifest& manifest, uint64_t tokens, PayloadSize size);

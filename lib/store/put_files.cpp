@@ -24,8 +24,8 @@ uint64_t stored_bytes_of(const TensorSpec& tensor, uint64_t rows, uint64_t value
 
 }  // namespace
 
-PutFiles::PutFiles(const DataDir& dir, const Manifest& manifest, const KeyedPrompt& prompt, const PutPlan& plan,
-                   const Contents& common, Reserve reserve)
+PutFiles::PutFiles(const DataDir& dir, const Manifest& manifest, const KeyedPrompt& prompt,
+                   const PutPlan& plan, const Contents& common, Reserve reserve)
     : dir_(dir),
       manifest_(manifest),
       prompt_(prompt),
@@ -63,7 +63,8 @@ PutFile PutFiles::make_file(const FileGroup& group, Range tokens, const Contents
     stored_bytes += stored_bytes_of(spec, rows, tensors_[tensor].row_values);
   }
   file.info.raw_bytes = file.unclaimed_bytes;
-  file.footer_base_bytes = kEntryRecordBytes + sizeof(uint32_t) * block.batch() * (tokens.end - block.range().begin);
+  file.footer_base_bytes =
+      kEntryRecordBytes + sizeof(uint32_t) * block.batch() * (tokens.end - block.range().begin);
   const uint64_t segments = group.tensors.size() + stored_bytes / kNominalSegmentBytes;
   file.reserved_bytes = disk_bytes_of(stored_bytes + file.footer_base_bytes + segments * kSegmentRecordBytes);
   return file;
@@ -101,34 +102,39 @@ Status PutFiles::check(const model::Piece& piece) const {
   if (tensors_[piece.tensor].files.empty()) {
     return util::invalid("tensor {} is written, but isn't missing", util::quote(spec.name));
   }
-  const bool in_row = piece.values > 0 && piece.first_value < row_values && piece.values <= row_values - piece.first_value;
+  const bool in_row =
+      piece.values > 0 && piece.first_value < row_values && piece.values <= row_values - piece.first_value;
   const bool on_groups = piece.first_value % kGroupValues == 0 &&
                          (piece.values % kGroupValues == 0 || piece.first_value + piece.values == row_values);
   if (piece.rows == 0 || !in_row || !on_groups || (piece.rows > 1 && piece.values != row_values)) {
     return util::invalid(
-        "tensor {}: a piece has {} rows of {} values from value {}, expected whole rows of {} or whole groups of one",
+        "tensor {}: a piece has {} rows of {} values from value {}, expected whole rows of {} or whole "
+        "groups of one",
         util::quote(spec.name), piece.rows, piece.values, piece.first_value, row_values);
   }
   const Range rows = piece.row_range();
   const uint64_t all_rows = rows_in_file(spec, {0, prompt_.length()}).end;
   const uint64_t block_tokens = manifest_.block_tokens();
-  if (rows.end > all_rows || (spec.role != Role::State && last_token_of(spec, rows.begin) / block_tokens !=
-                                                              last_token_of(spec, rows.end - 1) / block_tokens)) {
+  if (rows.end > all_rows ||
+      (spec.role != Role::State &&
+       last_token_of(spec, rows.begin) / block_tokens != last_token_of(spec, rows.end - 1) / block_tokens)) {
     return util::invalid("tensor {}: a piece has rows {} to {}, expected some of one block, below {}",
                          util::quote(spec.name), rows.begin, rows.end, all_rows);
   }
   return {};
 }
 
-Result<std::vector<PutFiles::Part>> PutFiles::split(std::span<const model::Piece> pieces, util::Bytes payload) const {
+Result<std::vector<PutFiles::Part>> PutFiles::split(std::span<const model::Piece> pieces,
+                                                    util::Bytes payload) const {
   std::vector<Part> parts;
   for (model::Piece piece : pieces) {
     SC_TRY(check(piece));
     const TensorSpec& spec = manifest_.tensors()[piece.tensor];
     const uint64_t row_bytes = uint64_t{piece.values} * size_of(spec.dtype);
     if (piece.rows > std::min<uint64_t>(payload.size(), model::kMaxPieceBytes) / row_bytes) {
-      return util::invalid("tensor {}: a piece of {} rows of {} bytes passes the payload's end or the limit of {}",
-                           util::quote(spec.name), piece.rows, row_bytes, model::kMaxPieceBytes);
+      return util::invalid(
+          "tensor {}: a piece of {} rows of {} bytes passes the payload's end or the limit of {}",
+          util::quote(spec.name), piece.rows, row_bytes, model::kMaxPieceBytes);
     }
     // A block's window rows may be spread over several files.
     const std::span<PutFile> files = tensors_[piece.tensor].files;
@@ -137,7 +143,8 @@ Result<std::vector<PutFiles::Part>> PutFiles::split(std::span<const model::Piece
       const auto file = std::ranges::upper_bound(files, rows.begin, {},
                                                  [&](const PutFile& each) { return rows_of(each).end; });
       if (file == files.end() || rows_of(*file).begin > rows.begin) {
-        return util::invalid("tensor {}: row {} is written, but isn't missing", util::quote(spec.name), rows.begin);
+        return util::invalid("tensor {}: row {} is written, but isn't missing", util::quote(spec.name),
+                             rows.begin);
       }
       piece.first_row = static_cast<uint32_t>(rows.begin);
       piece.rows = static_cast<uint32_t>(rows.clip(rows_of(*file)).size());
@@ -157,7 +164,8 @@ Status PutFiles::write(std::span<const model::Piece> pieces, util::Bytes payload
   }
   SC_ASSIGN(const std::vector<Part> parts, split(pieces, payload));
   for (auto first = parts.begin(); first != parts.end();) {
-    const auto last = std::find_if(first, parts.end(), [&](const Part& part) { return part.file != first->file; });
+    const auto last =
+        std::find_if(first, parts.end(), [&](const Part& part) { return part.file != first->file; });
     SC_TRY(append({first, last}));
     first = last;
   }
@@ -173,8 +181,9 @@ Status PutFiles::append(std::span<const Part> parts) {
     const TensorSpec& spec = manifest_.tensors()[part.piece.tensor];
     const uint64_t bytes = stored_bytes_of(spec, part.piece.rows, part.piece.values);
     if (bytes > kMaxSegmentBytes) {
-      return util::invalid("tensor {}: a piece would take {} bytes once padded and encoded, and the limit is {}",
-                           util::quote(spec.name), bytes, kMaxSegmentBytes);
+      return util::invalid(
+          "tensor {}: a piece would take {} bytes once padded and encoded, and the limit is {}",
+          util::quote(spec.name), bytes, kMaxSegmentBytes);
     }
     raw_bytes += part.raw.size();
     nominal_bytes += spec.storage.type ? bytes : 0;
@@ -184,7 +193,8 @@ Status PutFiles::append(std::span<const Part> parts) {
   std::vector<EncodedSegment> encoded;
   std::vector<iovec> vectors;
   for (const Part& part : parts) {
-    encoded.push_back(encoder.encode(manifest_.tensors()[part.piece.tensor], file.contents.end_key, part.piece, part.raw));
+    encoded.push_back(
+        encoder.encode(manifest_.tensors()[part.piece.tensor], file.contents.end_key, part.piece, part.raw));
     vectors.push_back({const_cast<std::byte*>(encoded.back().stored.data()), encoded.back().stored.size()});
   }
 
@@ -194,11 +204,13 @@ Status PutFiles::append(std::span<const Part> parts) {
                          file.contents.tokens.end);
   }
   if ((open_segments_ += parts.size()) > kMaxOpenSegments) {
-    return util::invalid("the put has more than {} pieces in unfinished blocks; write larger ones, or block by block",
-                         kMaxOpenSegments);
+    return util::invalid(
+        "the put has more than {} pieces in unfinished blocks; write larger ones, or block by block",
+        kMaxOpenSegments);
   }
   // Opened for each write, since a put may have more unfinished files than a process has descriptors.
-  SC_ASSIGN(const File opened, File::open(dir_.block_path(file.info.id), O_WRONLY | (file.created ? 0 : O_CREAT | O_EXCL)));
+  SC_ASSIGN(const File opened,
+            File::open(dir_.block_path(file.info.id), O_WRONLY | (file.created ? 0 : O_CREAT | O_EXCL)));
   file.created = true;
   file.unclaimed_bytes -= raw_bytes;
   const uint64_t offset = file.end_offset;

@@ -137,7 +137,8 @@ class Planner {
   Status plan_checkpoint() {
     FileGroup group{.kind = EntryKind::Checkpoint, .files = {{tokens_ - 1, tokens_}}};
     std::optional<uint32_t> lacking;
-    for (const uint32_t tensor : tensors_where([](const TensorSpec& each) { return each.role == Role::State; })) {
+    for (const uint32_t tensor :
+         tensors_where([](const TensorSpec& each) { return each.role == Role::State; })) {
       const bool has_values = !model::rows_of_hit(manifest_, tensor, tokens_).empty();
       if (first_rows_[tensor] && tokens_ < spec(tensor).due_at_tokens) {
         return util::invalid("tensor {} isn't due until {} tokens, and the prompt has {}", name(tensor),
@@ -155,8 +156,8 @@ class Planner {
       return {};
     }
     if (lacking) {
-      return util::invalid("tensor {} is missing from the put: a checkpoint needs it beside {}", name(*lacking),
-                           name(group.tensors.front()));
+      return util::invalid("tensor {} is missing from the put: a checkpoint needs it beside {}",
+                           name(*lacking), name(group.tensors.front()));
     }
     if (Entry* stored = path_.reach() == tokens_ ? checkpoint_at(path_, tokens_) : nullptr) {
       plan_.reused.push_back(stored);

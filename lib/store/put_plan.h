@@ -1,4 +1,5 @@
-// Works out which files a put needs, from what it offers and what is stored. For the holder of the tree's lock.
+// Works out which files a put needs, from what it offers and what is stored. For the holder of the tree's
+// lock.
 #pragma once
 
 #include <span>
@@ -21,7 +22,7 @@ struct PutPlan {
   uint64_t reused_tokens = 0;
   std::vector<FileGroup> groups;  // rows first
   std::vector<model::TensorRows> missing;
-  std::vector<Entry*> reused;    // what the put builds on
+  std::vector<Entry*> reused;          // what the put builds on
   bool has_early_window_rows = false;  // more than its own hit needs
 };
 

@@ -38,7 +38,8 @@ class BatchBuilder {
 
   Result<ReadBatch> build(const DataDir& dir, const LeasePart::Source*& culprit) {
     SC_TRY(note_tensors());
-    for (model::ReadCursor at = request_.cursor; at.file < part_.sources.size() && !batch_.next; at = {at.file + 1, 0}) {
+    for (model::ReadCursor at = request_.cursor; at.file < part_.sources.size() && !batch_.next;
+         at = {at.file + 1, 0}) {
       const LeasePart::Source& source = part_.sources[at.file];
       if (!is_wanted(source)) {
         continue;
@@ -67,7 +68,8 @@ class BatchBuilder {
   Status note_tensors() {
     for (const uint32_t tensor : request_.tensors) {
       if (tensor >= wanted_.size()) {
-        return util::invalid("the read has tensor number {}, and the manifest has {} tensors", tensor, wanted_.size());
+        return util::invalid("the read has tensor number {}, and the manifest has {} tensors", tensor,
+                             wanted_.size());
       }
       wanted_[tensor] = true;
       const TensorSpec& spec = part_.manifest.tensors()[tensor];
@@ -98,7 +100,8 @@ class BatchBuilder {
         continue;
       }
       const TensorSpec& spec = part_.manifest.tensors()[segment.piece.tensor];
-      const Range rows = segment.piece.row_range().clip(spec.role == Role::State ? Range{0, 1} : model::rows_of(spec, tokens));
+      const Range rows = segment.piece.row_range().clip(
+          spec.role == Role::State ? Range{0, 1} : model::rows_of(spec, tokens));
       if (rows.empty()) {
         continue;
       }

@@ -28,7 +28,8 @@ Status restage(Core& core, const std::vector<EntryRef>& entries) {
       continue;
     }
     const TreeLock lock(core);
-    if (Entry* entry = core.tree.find(ref); entry != nullptr && entry->file.footer_checksum == file->info.footer_checksum) {
+    if (Entry* entry = core.tree.find(ref);
+        entry != nullptr && entry->file.footer_checksum == file->info.footer_checksum) {
       core.tree.restage(*entry, file->footer.block().run(entry->tokens));
     } else if (entry != nullptr) {
       core.tree.remove(*entry, StopReason::Damaged);
@@ -93,7 +94,8 @@ class Adoption {
     const Block block = file.footer.block();
     const TreeLock lock(core_);
     core_.clears.generation = std::max(core_.clears.generation, contents.generation);
-    if (core_.clears.voids(contents.scope, contents.generation) || block.key_at(contents.tokens.end) != contents.end_key) {
+    if (core_.clears.voids(contents.scope, contents.generation) ||
+        block.key_at(contents.tokens.end) != contents.end_key) {
       return false;
     }
     // A file's id is the time of its put, which is all that is left of its recency.
@@ -144,7 +146,9 @@ Status rebuild_index(Core& core, Syncer& syncer, std::string_view why, bool adop
   SC_TRY(restage(core, entries));
   if (adopt) {
     std::ranges::sort(entries, {}, &EntryRef::file_id);
-    std::erase_if(file_ids, [&](uint64_t id) { return std::ranges::binary_search(entries, id, {}, &EntryRef::file_id); });
+    std::erase_if(file_ids, [&](uint64_t id) {
+      return std::ranges::binary_search(entries, id, {}, &EntryRef::file_id);
+    });
     SC_TRY(Adoption(core).run(std::move(file_ids)));
   }
   // The journal went with the old index, so nothing may be left unsynced.

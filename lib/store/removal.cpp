@@ -59,12 +59,13 @@ Result<Removed> Remover::evict(const Digest& prefix) {
       return removed_;
     }
     if (node->pins > 0) {
-      return util::fail(ErrorCode::Refused, "that prefix is pinned, or a part of a pinned one; unpin it first");
+      return util::fail(ErrorCode::Refused,
+                        "that prefix is pinned, or a part of a pinned one; unpin it first");
     }
     // A parent whose tokens go on past this branch ends a prompt of its own.
     const auto serves_only = [](const Entry& parent, const Entry& child) {
-      return parent.state == EntryState::Live && parent.pins == 0 && parent.tokens.end == child.tokens.begin &&
-             &parent.branches.front() == &parent.branches.back();
+      return parent.state == EntryState::Live && parent.pins == 0 &&
+             parent.tokens.end == child.tokens.begin && &parent.branches.front() == &parent.branches.back();
     };
     while (node->parent != nullptr && serves_only(*node->parent, *node)) {
       node = node->parent;

@@ -58,8 +58,10 @@ void Scrubber::run() {
     if (settings.scrub_interval.count() == 0) {
       return;
     }
-    const double even_rate = static_cast<double>(core_.tree.totals().disk_bytes) / Seconds(settings.scrub_interval).count();
-    credit_bytes_ = std::min(credit_bytes_, 0.0) + elapsed * std::min(even_rate, static_cast<double>(settings.scrub_rate_bytes));
+    const double even_rate =
+        static_cast<double>(core_.tree.totals().disk_bytes) / Seconds(settings.scrub_interval).count();
+    credit_bytes_ = std::min(credit_bytes_, 0.0) +
+                    elapsed * std::min(even_rate, static_cast<double>(settings.scrub_rate_bytes));
   }
   uint64_t checked_bytes = 0;
   for (bool wrapped = false; credit_bytes_ > 0 && !core_.stopping;) {

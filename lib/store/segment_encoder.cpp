@@ -22,7 +22,8 @@ EncodedSegment SegmentEncoder::encode(const TensorSpec& tensor, const Digest& ke
     if (tensor.storage.allows_overflow) {
       codec::convert(tensor.dtype, raw.data(), count, DType::F16, output.data());
     } else {
-      encoded.fell_back = !codec::encode(*type, tensor.dtype, raw.data(), {piece.rows, piece.values}, output.data());
+      encoded.fell_back =
+          !codec::encode(*type, tensor.dtype, raw.data(), {piece.rows, piece.values}, output.data());
     }
     if (!encoded.fell_back) {
       used_ += output.size();

@@ -17,7 +17,8 @@ struct EncodedSegment {
 class SegmentEncoder {
  public:
   // `stored` is `raw` itself, or memory of this encoder that lasts until reset().
-  EncodedSegment encode(const TensorSpec& tensor, const Digest& key, const model::Piece& piece, util::Bytes raw);
+  EncodedSegment encode(const TensorSpec& tensor, const Digest& key, const model::Piece& piece,
+                        util::Bytes raw);
   // Makes room for the next pieces, whose encoded bytes add up to at most `bytes`.
   void reset(size_t bytes);
 

@@ -33,7 +33,8 @@ class Moment {
     SC_TRY(lock.wait_until_settled());
     core_.tree.for_each([&](Entry& entry) {
       const Entry* parent = entry.parent;
-      items_.push_back({&entry, parent == nullptr ? Digest{} : parent->node, parent == nullptr ? 0 : parent->file.id, entry.usage});
+      items_.push_back({&entry, parent == nullptr ? Digest{} : parent->node,
+                        parent == nullptr ? 0 : parent->file.id, entry.usage});
     });
     // Tails are copied first, so that puts can evict again soon.
     std::ranges::sort(items_, {}, [](const Item& item) { return item.entry->tokens.end; });
@@ -95,7 +96,8 @@ class Moment {
     }
     SC_TRY(file->file.copy_to(dir.block_path(entry.file.id), entry.file.bytes));
     const Footer& footer = file->footer;
-    EntryRecord record{.contents = footer.contents, .node = entry.node, .file = entry.file, .usage = item.usage};
+    EntryRecord record{
+        .contents = footer.contents, .node = entry.node, .file = entry.file, .usage = item.usage};
     record.contents.tokens = entry.tokens;
     if (entry.kind == EntryKind::Rows) {
       record.parent = item.parent;

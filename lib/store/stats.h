@@ -56,8 +56,8 @@ struct Counters {
 struct Stats {
   Totals held;
   uint64_t capacity_bytes = 0;
-  uint64_t used_bytes = 0;    // all that counts against the capacity
-  uint64_t leased_bytes = 0;  // what leases, pins and puts keep from eviction
+  uint64_t used_bytes = 0;  // all that counts against the capacity
+  uint64_t held_bytes = 0;  // what leases, pins and puts keep from eviction
   uint64_t pinned_bytes = 0;
   uint64_t unsynced_bytes = 0;
   uint64_t free_bytes = 0;  // on the file system

@@ -24,7 +24,8 @@ Status check_lookup(const LookupRequest& request) {
 }
 
 // None if any of the manifests is unknown.
-Result<std::vector<Candidate>> candidates_of(const Core& core, const Caller& caller, const LookupRequest& request) {
+Result<std::vector<Candidate>> candidates_of(const Core& core, const Caller& caller,
+                                             const LookupRequest& request) {
   std::vector<Candidate> candidates;
   uint64_t blocks = 0;
   for (const Digest& id : request.manifests) {
@@ -85,7 +86,8 @@ Result<Found> Store::lookup(const Caller& caller, const LookupRequest& request) 
     return found;
   }
   if (found.match.tokens > 0) {
-    SC_ASSIGN(const Lease* lease, parts_->leases.take(id, caller, candidates, found.match, request.lease, core.now_us()));
+    SC_ASSIGN(const Lease* lease,
+              parts_->leases.take(id, caller, candidates, found.match, request.lease, core.now_us()));
     found.lease = id;
     for (const auto& part : lease->parts) {
       found.omitted.push_back(part->omitted);
@@ -164,7 +166,8 @@ Status Store::report_damage(const Caller& caller, const LeaseId& lease, uint64_t
 
 std::optional<Manifest> Store::find_manifest(const Caller& caller, const Digest& id) {
   const TreeLock lock(parts_->core);
-  return parts_->core.tree.scopes().contains({caller.namespace_name, id}) ? parts_->core.manifests.find(id) : std::nullopt;
+  return parts_->core.tree.scopes().contains({caller.namespace_name, id}) ? parts_->core.manifests.find(id)
+                                                                          : std::nullopt;
 }
 
 Result<std::unique_ptr<Put>> Store::begin_put(const Caller& caller, const Manifest& manifest, Prompt prompt,
@@ -188,7 +191,7 @@ Stats Store::stats() {
   return {.held = core.tree.totals(),
           .capacity_bytes = core.settings.capacity_bytes,
           .used_bytes = used_bytes(core),
-          .leased_bytes = core.tree.held_bytes(),
+          .held_bytes = core.tree.held_bytes(),
           .pinned_bytes = core.tree.pinned_bytes(),
           .unsynced_bytes = parts_->syncer.unsynced_bytes(),
           .free_bytes = core.disk.free_bytes,

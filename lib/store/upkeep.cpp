@@ -64,13 +64,15 @@ Status Upkeep::open(bool background) {
   return {};
 }
 
-void Upkeep::repeat(const std::function<std::chrono::milliseconds()>& interval, const std::function<void()>& work) {
+void Upkeep::repeat(const std::function<std::chrono::milliseconds()>& interval,
+                    const std::function<void()>& work) {
   threads_.emplace_back([this, interval, work] {
     while (!core_.stopping) {
       const auto started = std::chrono::steady_clock::now();
       work();
       std::unique_lock lock(core_.mutex);
-      while (!core_.stopping && core_.changed.wait_until(lock, started + interval()) == std::cv_status::no_timeout) {
+      while (!core_.stopping &&
+             core_.changed.wait_until(lock, started + interval()) == std::cv_status::no_timeout) {
       }
     }
   });
@@ -80,7 +82,8 @@ Status Upkeep::finish_loading() {
   SC_TRY(loader_.finish());
   SC_TRY(pins_.load());
   measure_overhead();
-  in_steps(core_, [&] { return expire(core_, kEntriesPerStep) || evict_to_capacity(core_, kEntriesPerStep); });
+  in_steps(core_,
+           [&] { return expire(core_, kEntriesPerStep) || evict_to_capacity(core_, kEntriesPerStep); });
   loaded_ = true;
   {
     const TreeLock lock(core_);
@@ -157,7 +160,8 @@ void Upkeep::measure_overhead() {
     const Totals& totals = core_.tree.totals();
     files = totals.files();
     const uint64_t needed_bytes = files * kEntryRecordBytes + totals.tokens * sizeof(uint32_t);
-    is_bloated = bytes > core_.settings.capacity_bytes / 8 && bytes > 2 * needed_bytes + kMinCapacityBytes / 2;
+    is_bloated =
+        bytes > core_.settings.capacity_bytes / 8 && bytes > 2 * needed_bytes + kMinCapacityBytes / 2;
   }
   // Directories never shrink, so compacting again helps only after a change.
   if (is_bloated && (bytes > last_compaction_.overhead_bytes * 3 / 2 || files < last_compaction_.files / 2)) {

@@ -10,6 +10,8 @@ namespace statecache::log {
 
 enum class Level { Debug, Info, Warning, Error };
 
+void set_level(Level level);
+
 // To spdlog's default logger, whose headers are slow to compile.
 void write(Level level, fmt::string_view format, fmt::format_args arguments);
 

@@ -5,6 +5,4 @@ add_library(statecache_test_support STATIC daemon.cpp files.cpp process.cpp tens
 target_include_directories(statecache_test_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_compile_definitions(statecache_test_support PRIVATE STATECACHE_BIN_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 target_link_libraries(statecache_test_support PUBLIC statecache::client statecache_util PRIVATE statecache_codec nlohmann_json::nlohmann_json)
-if(TARGET statecached)
-  add_dependencies(statecache_test_support statecached)
-endif()
+add_dependencies(statecache_test_support statecached)

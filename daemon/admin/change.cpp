@@ -1,0 +1,151 @@
+// The admin commands that change the store or the daemon.
+#include <unistd.h>
+
+#include <csignal>
+
+#include "daemon/admin/handlers.h"
+#include "util/fail.h"
+#include "util/text.h"
+#include "util/try.h"
+#include "util/units.h"
+
+namespace statecache::daemon::admin {
+namespace {
+
+Json report(std::string_view what, const store::Removed& removed) {
+  log::info("{}: {} files, {}", what, removed.files, util::format_bytes(removed.disk_bytes));
+  return {{"removed_files", removed.files}, {"removed_bytes", removed.disk_bytes}};
+}
+
+// Runs a long call of the store, whose progress `status` shows meanwhile.
+template <class Call>
+auto as_job(Service& service, const Request& request, const Call& call) {
+  std::optional<decltype(call(store::Progress()))> result;
+  service.run_job(request.command->name, [&](const store::Progress& progress) { result = call(progress); });
+  return *std::move(result);
+}
+
+}  // namespace
+
+Result<Json> pin(Service& service, const Request& request) {
+  SC_ASSIGN(const uint64_t max_tokens, count_of(request, "--max-tokens", UINT64_MAX, UINT64_MAX));
+  std::optional<std::chrono::milliseconds> life;
+  if (request.has("--for")) {
+    const auto parsed = util::parse_duration(request.text("--for"));
+    if (!parsed || parsed->count() == 0) {
+      return util::invalid("--for is {}: {}", util::quote(request.text("--for")),
+                           parsed ? "expected more than zero" : parsed.error().message);
+    }
+    life = *parsed;
+  }
+  SC_ASSIGN(const Digest id, service.control().find_prefix(request.words.front()));
+  SC_ASSIGN(const store::PinInfo pinned, service.control().pin(id, max_tokens, life));
+  log::info("pinned {} tokens at {}", pinned.tokens, to_hex(pinned.id));
+  Json fields = json_of(pinned);
+  fields["pinned_bytes"] = service.store().stats().pinned_bytes;
+  return fields;
+}
+
+Result<Json> unpin(Service& service, const Request& request) {
+  SC_ASSIGN(const Digest id, service.control().find_prefix(request.words.front()));
+  SC_ASSIGN(const size_t removed, service.control().unpin(id));
+  if (removed == 0) {
+    return util::invalid("prefix {} isn't pinned; `list --pinned` shows those that are", to_hex(id));
+  }
+  log::info("unpinned {}", to_hex(id));
+  return Json{{"removed_pins", removed}, {"pinned_bytes", service.store().stats().pinned_bytes}};
+}
+
+Result<Json> evict(Service& service, const Request& request) {
+  if (request.has("--writer") == !request.words.empty()) {
+    return usage_error(*request.command, "expected either a prefix or a writer");
+  }
+  if (request.has("--writer")) {
+    SC_ASSIGN(const store::Removed removed, service.control().evict_writer(request.text("--writer")));
+    return report("evicted writer " + util::quote(request.text("--writer")), removed);
+  }
+  SC_ASSIGN(const Digest id, service.control().find_prefix(request.words.front()));
+  SC_ASSIGN(const store::Removed removed, service.control().evict(id));
+  return report("evicted prefix " + to_hex(id), removed);
+}
+
+Result<Json> clear(Service& service, const Request& request) {
+  if (request.flags.empty() || (request.has("--all") && request.flags.size() > 1)) {
+    return usage_error(*request.command,
+                       request.flags.empty() ? "say what to clear" : "--all goes with no other flag");
+  }
+  SC_ASSIGN(const store::ScopeFilter filter, filter_of(service, request));
+  SC_ASSIGN(const store::Removed removed, service.control().clear(filter));
+  return report(
+      fmt::format(
+          "cleared {} in {}", filter.manifest ? "manifest " + to_hex(*filter.manifest) : "every manifest",
+          filter.namespace_name ? "namespace " + util::quote(*filter.namespace_name) : "every namespace"),
+      removed);
+}
+
+Result<Json> verify(Service& service, const Request& request) {
+  SC_ASSIGN(const store::Verified verified, as_job(service, request, [&](const auto& progress) {
+              return service.control().verify(progress);
+            }));
+  return Json{{"checked_files", verified.files},
+              {"checked_bytes", verified.bytes},
+              {"damaged_files", verified.damaged_files}};
+}
+
+Result<Json> flush(Service& service, const Request&) {
+  SC_TRY(service.control().flush());
+  return Json::object();
+}
+
+Result<Json> snapshot(Service& service, const Request& request) {
+  const std::string& directory = request.words.front();
+  SC_ASSIGN(const store::Totals copied, as_job(service, request, [&](const auto& progress) {
+              return service.control().snapshot(directory, progress);
+            }));
+  log::info("wrote a snapshot of {} to {}", util::format_bytes(copied.disk_bytes),
+            util::printable(directory));
+  return Json{{"directory", directory},
+              {"files", copied.files()},
+              {"tokens", copied.tokens},
+              {"disk_bytes", copied.disk_bytes}};
+}
+
+Result<Json> set(Service& service, const Request& request) {
+  // Also as `set capacity 20 GiB` and `set capacity=20G`.
+  std::string line;
+  for (const std::string& word : request.words) {
+    line += (line.empty() ? "" : " ") + word;
+  }
+  const size_t key_end = line.find_first_of(" =");
+  const size_t value_begin = line.find_first_not_of(" =", key_end);
+  if (value_begin == std::string::npos) {
+    return usage_error(*request.command, "the value is missing");
+  }
+  SC_ASSIGN(const Setting* setting, service.set(line.substr(0, key_end), line.substr(value_begin)));
+  return Json{{"key", setting->key}, {"value", setting->print(*service.config())}};
+}
+
+Result<Json> reload(Service& service, const Request&) {
+  SC_ASSIGN(const Reloaded reloaded, service.reload());
+  return Json{{"changed", reloaded.changed}, {"needs_restart", reloaded.needs_restart}};
+}
+
+Result<Json> drain(Service& service, const Request&) {
+  service.draining = true;
+  log::info("draining: new puts are refused");
+  return Json{{"draining", true}, {"puts_in_flight", service.puts_in_flight.load()}};
+}
+
+Result<Json> resume(Service& service, const Request&) {
+  service.draining = false;
+  log::info("taking puts again");
+  return Json{{"draining", false}};
+}
+
+Result<Json> shutdown(Service&, const Request&) {
+  // The main thread waits for it, and lets this answer go out first.
+  ::kill(::getpid(), SIGTERM);
+  return Json{{"pid", ::getpid()}};
+}
+
+}  // namespace statecache::daemon::admin

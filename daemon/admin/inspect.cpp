@@ -1,0 +1,231 @@
+// The admin commands that change nothing.
+#include <unistd.h>
+
+#include <cmath>
+
+#include "daemon/admin/handlers.h"
+#include "daemon/figures.h"
+#include "store/data_dir.h"
+#include "util/fail.h"
+#include "util/text.h"
+#include "util/try.h"
+#include "util/units.h"
+#include "wire/admin_line.h"
+#include "wire/messages.h"
+
+namespace statecache::daemon::admin {
+namespace {
+
+Json text_or_null(const std::string& text) {
+  return text.empty() ? Json() : Json(text);
+}
+
+double rounded(double value) {
+  return std::round(value * 10000) / 10000;
+}
+
+double share_of(uint64_t part, uint64_t whole) {
+  return whole == 0 ? 0 : rounded(static_cast<double>(part) / static_cast<double>(whole));
+}
+
+Json by_reason(const std::array<uint64_t, store::kStopReasons>& counts) {
+  Json fields;
+  for (size_t reason = 1; reason < counts.size(); ++reason) {
+    fields[std::string(to_string(static_cast<StopReason>(reason)))] = counts[reason];
+  }
+  return fields;
+}
+
+Json json_of(const store::ScopeInfo& scope) {
+  const store::Totals& totals = scope.totals;
+  return {{"id", to_hex(scope.key.manifest)},
+          {"namespace", scope.key.namespace_name},
+          {"label", scope.manifest ? scope.manifest->label() : ""},
+          {"weights", scope.manifest ? scope.manifest->identity().weights : ""},
+          {"tokens", totals.tokens},
+          {"blocks", totals.blocks},
+          {"windows", totals.windows},
+          {"checkpoints", totals.checkpoints},
+          {"raw_bytes", totals.raw_bytes},
+          {"stored_bytes", totals.stored_bytes},
+          {"disk_bytes", totals.disk_bytes}};
+}
+
+Json json_of(const store::PrefixInfo& prefix) {
+  Json pins = Json::array();
+  for (const store::PinInfo& pin : prefix.pins) {
+    pins.push_back(admin::json_of(pin));
+  }
+  return {{"id", to_hex(prefix.id)},
+          {"namespace", prefix.scope.namespace_name},
+          {"manifest", to_hex(prefix.scope.manifest)},
+          {"tokens", prefix.tokens},
+          {"checkpoints", prefix.checkpoints},
+          {"pins", pins},
+          {"writer", prefix.writer},
+          {"uses", prefix.uses},
+          {"last_used", util::format_time(prefix.last_used_us)}};
+}
+
+}  // namespace
+
+Json json_of(const store::PinInfo& pin) {
+  return {{"id", to_hex(pin.id)},
+          {"tokens", pin.tokens},
+          {"expires", pin.expires_us == 0 ? Json() : Json(util::format_time(pin.expires_us))}};
+}
+
+Result<store::ScopeFilter> filter_of(Service& service, const Request& request) {
+  store::ScopeFilter filter;
+  if (request.has("--manifest")) {
+    SC_ASSIGN(filter.manifest, service.control().find_manifest(request.text("--manifest")));
+  }
+  if (request.has("--namespace")) {
+    filter.namespace_name = request.text("--namespace");
+  }
+  return filter;
+}
+
+Result<uint64_t> count_of(const Request& request, std::string_view flag, uint64_t fallback,
+                          uint64_t maximum) {
+  auto count = request.has(flag) ? util::parse_count(request.text(flag), 1, maximum) : fallback;
+  return count ? count
+               : util::invalid("{} is {}: {}", flag, util::quote(request.text(flag)), count.error().message);
+}
+
+Result<Json> help(Service&, const Request& request) {
+  Json all = Json::array();
+  for (const Command& command : commands()) {
+    if (request.words.empty() || command.name == util::to_lower(request.words.front())) {
+      all.push_back({{"name", command.name}, {"arguments", command.arguments}, {"summary", command.summary}});
+    }
+  }
+  if (all.empty()) {
+    return parse_request(wire::quote_admin_word(request.words.front())).error();
+  }
+  return Json{{"commands", all}};
+}
+
+Result<Json> status(Service& service, const Request&) {
+  const store::Stats stats = service.store().stats();
+  const Addresses& addresses = service.addresses();
+  Json jobs = Json::array();
+  for (const Job& job : service.jobs()) {
+    jobs.push_back(
+        {{"command", job.command}, {"done_bytes", job.done_bytes}, {"total_bytes", job.total_bytes}});
+  }
+  const char* state = service.draining               ? "draining"
+                      : !stats.write_failure.empty() ? "read_only"
+                      : stats.loading                ? "loading"
+                                                     : "serving";
+  return Json{{"state", state},
+              {"write_failure", text_or_null(stats.write_failure)},
+              {"version", STATECACHE_VERSION},
+              {"protocol_version", wire::kProtocolVersion},
+              {"store_version", store::kFormatVersion},
+              {"pid", ::getpid()},
+              {"uptime_seconds", static_cast<uint64_t>(service.uptime().count())},
+              {"data_dir", service.config()->data_dir},
+              {"socket", text_or_null(addresses.socket)},
+              {"admin_socket", addresses.admin_socket},
+              {"listen", text_or_null(addresses.listen)},
+              {"metrics_listen", text_or_null(addresses.metrics_listen)},
+              {"used_bytes", stats.used_bytes},
+              {"capacity_bytes", stats.capacity_bytes},
+              {"connections", service.connections.load()},
+              {"puts_in_flight", service.puts_in_flight.load()},
+              {"jobs", jobs}};
+}
+
+Result<Json> stats(Service& service, const Request&) {
+  const store::Stats all = service.store().stats();
+  Json fields;
+  for (const Figure& figure : figures_of(service, all)) {
+    fields[std::string(figure.name)] = figure.value;
+  }
+  fields["token_hit_rate"] = share_of(all.counters.hit_tokens, all.counters.lookup_tokens);
+  fields["misses"] = by_reason(all.counters.misses);
+  fields["short_hits"] = by_reason(all.counters.short_hits);
+  for (size_t call = 0; call < kCallNames.size(); ++call) {
+    const Latency::Summary summary = service.latency(static_cast<Call>(call)).summary();
+    fields["latency"][std::string(kCallNames[call])] = {{"count", summary.count},
+                                                        {"p50_ms", rounded(summary.p50_seconds * 1000)},
+                                                        {"p99_ms", rounded(summary.p99_seconds * 1000)}};
+  }
+  return fields;
+}
+
+Result<Json> manifests(Service& service, const Request& request) {
+  std::optional<Digest> wanted;
+  if (!request.words.empty()) {
+    SC_ASSIGN(wanted, service.control().find_manifest(request.words.front()));
+  }
+  std::vector<store::ScopeInfo> scopes = service.control().scopes();
+  std::ranges::stable_sort(scopes, std::greater(),
+                           [](const store::ScopeInfo& scope) { return scope.totals.disk_bytes; });
+  Json fields = {{"manifests", Json::array()}};
+  for (const store::ScopeInfo& scope : scopes) {
+    if (!wanted || wanted == scope.key.manifest) {
+      fields["manifests"].push_back(json_of(scope));
+    }
+    if (wanted == scope.key.manifest && scope.manifest && !fields.contains("manifest")) {
+      fields["manifest"] = Json::parse(scope.manifest->to_json());
+    }
+  }
+  if (wanted && fields["manifests"].empty()) {
+    return util::invalid("nothing is stored under manifest {}", to_hex(*wanted));
+  }
+  return fields;
+}
+
+Result<Json> list(Service& service, const Request& request) {
+  store::ListRequest wanted{.pinned_only = request.has("--pinned")};
+  SC_ASSIGN(wanted.filter, filter_of(service, request));
+  SC_ASSIGN(wanted.limit, count_of(request, "--limit", wanted.limit, kMaxListLimit));
+  if (request.has("--after")) {
+    // What it names may be gone by now, so it isn't looked up.
+    const std::string& digits = request.text("--after");
+    wanted.after = store::parse_digest(digits + std::string(64 - std::min<size_t>(64, digits.size()), 'f'));
+    if (!wanted.after) {
+      return util::invalid("--after is {}, expected up to 64 hex digits", util::quote(digits));
+    }
+  }
+  SC_ASSIGN(const store::ListPage page, service.control().list(wanted));
+  Json prefixes = Json::array();
+  for (const store::PrefixInfo& prefix : page.prefixes) {
+    prefixes.push_back(json_of(prefix));
+  }
+  return Json{{"prefixes", prefixes}, {"next", page.next ? Json(to_hex(*page.next)) : Json()}};
+}
+
+Result<Json> clients(Service& service, const Request&) {
+  Json all = Json::array();
+  for (const ClientRecord& client : service.clients().all()) {
+    all.push_back({{"name", client.name},
+                   {"namespace", client.namespace_name},
+                   {"connections", client.connections},
+                   {"lookups", client.lookups},
+                   {"hits", client.hits},
+                   {"token_hit_rate", share_of(client.hit_tokens, client.lookup_tokens)},
+                   {"read_bytes", client.read_bytes},
+                   {"puts", client.puts},
+                   {"put_bytes", client.put_bytes},
+                   {"non_finite_puts", client.non_finite_puts},
+                   {"errors", client.errors},
+                   {"last_seen", util::format_time(client.last_seen_us)}});
+  }
+  return Json{{"clients", all}};
+}
+
+Result<Json> config(Service& service, const Request&) {
+  const auto current = service.config();
+  Json fields = {{"file", text_or_null(service.config_file())}};
+  for (const Setting& setting : settings()) {
+    const std::string key(setting.key);
+    fields["settings"][key] = setting.print(*current);
+    fields["origins"][key] = current->origins.contains(key) ? current->origins.at(key) : "default";
+  }
+  return fields;
+}
+
+}  // namespace statecache::daemon::admin

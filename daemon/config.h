@@ -1,0 +1,67 @@
+// The daemon's settings, and where they come from. docs/configuration.md lists them. Plain values.
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+
+#include "statecache/error.h"
+#include "store/settings.h"
+#include "util/log.h"
+
+namespace statecache::daemon {
+
+struct Config {
+  std::string data_dir;
+  std::string socket;
+  uint32_t socket_mode = 0600;
+  std::string socket_group;
+  std::string admin_socket;
+  std::string listen;
+  std::string metrics_listen;
+  store::Settings store;
+  uint64_t max_connections = 1024;
+  std::chrono::milliseconds stall_timeout{60'000};
+  uint64_t threads = 0;
+  log::Level log_level = log::Level::Info;
+  bool log_json = false;
+
+  // For each key that isn't at its default: "flag", "environment", "file" or "set".
+  std::map<std::string, std::string, std::less<>> origins;
+};
+
+// One row of the table of settings. Its flag is --KEY with dashes, and its variable STATECACHE_KEY.
+struct Setting {
+  enum class Change { AtStart, WhileRunning };
+
+  std::string_view key;
+  std::string_view placeholder;  // "PATH" and "DIR" in a file are relative to it
+  std::string_view help;
+  Change change = Change::AtStart;
+  Status (*parse)(std::string_view text, Config& config) = nullptr;
+  std::string (*print)(const Config& config) = nullptr;
+
+  std::string flag() const;
+  std::string variable() const;
+};
+
+std::span<const Setting> settings();
+// Whatever its letter case, and with dashes for underscores. The error names the nearest key.
+Result<const Setting*> find_setting(std::string_view key);
+// `name` is how the user wrote the key.
+Status apply_setting(const Setting& setting, std::string_view name, std::string_view text,
+                     std::string_view origin, Config& config);
+
+// Where the default store lies for a user without a home. Anyone can create that name, so check its owner.
+std::string fallback_data_parent();
+
+// What the command line gave.
+struct ConfigSources {
+  std::string file;                                       // empty for none
+  std::map<std::string, std::string, std::less<>> flags;  // by key
+};
+
+// Flags override the environment, which overrides the file. Safe to call from any thread.
+Result<Config> load_config(const ConfigSources& sources);
+
+}  // namespace statecache::daemon

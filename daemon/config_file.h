@@ -1,0 +1,24 @@
+// Reads a TOML file of top-level keys. Safe to call from any thread.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "statecache/error.h"
+
+namespace statecache::daemon {
+
+constexpr size_t kMaxConfigBytes = 256 << 10;
+constexpr size_t kMaxConfigLineBytes = 4096;
+
+struct ConfigLine {
+  size_t number = 0;
+  std::string key;
+  std::optional<std::string> value;  // as a flag would have it; nothing for a table, a list or a date
+};
+
+// In the file's order.
+Result<std::vector<ConfigLine>> read_config_file(const std::string& path);
+
+}  // namespace statecache::daemon

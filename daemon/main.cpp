@@ -1,0 +1,66 @@
+#include <cstdio>
+#include <vector>
+
+#include "daemon/command_line.h"
+#include "daemon/logging.h"
+#include "daemon/serve.h"
+#include "util/text.h"
+
+namespace statecache::daemon {
+namespace {
+
+constexpr int kBadInput = 2;
+constexpr int kFailed = 3;
+
+int refuse(const Error& error) {
+  fmt::print(stderr, "statecached: {}\n", error.message);
+  return kBadInput;
+}
+
+void print_settings(const Config& config) {
+  for (const Setting& setting : settings()) {
+    const auto origin = config.origins.find(setting.key);
+    fmt::print("{:<56} # {}\n",
+               fmt::format("{} = \"{}\"", setting.key, util::printable(setting.print(config))),
+               origin == config.origins.end() ? "default" : origin->second);
+  }
+}
+
+int run(std::span<const std::string> words) {
+  const auto invocation = parse_command_line(words);
+  if (!invocation) {
+    return refuse(invocation.error());
+  }
+  if (invocation->action == Invocation::Action::Print) {
+    fmt::print("{}", invocation->text);
+    return 0;
+  }
+  const auto config = load_config(invocation->sources);
+  if (!config) {
+    return refuse(config.error());
+  }
+  if (invocation->action == Invocation::Action::CheckConfig) {
+    print_settings(*config);
+    return 0;
+  }
+  configure_logging(*config);
+  const Status served = serve(invocation->sources, *config);
+  if (!served) {
+    log::error("{}", served.error().message);
+    return served.error().code == ErrorCode::InvalidArgument ? kBadInput : kFailed;
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace statecache::daemon
+
+int main(int argc, char** argv) {
+  statecache::daemon::start_logging();
+  try {
+    return statecache::daemon::run(std::vector<std::string>(argv + std::min(argc, 1), argv + argc));
+  } catch (const std::exception& error) {
+    statecache::log::error("{}", statecache::util::printable(error.what()));
+    return statecache::daemon::kFailed;
+  }
+}

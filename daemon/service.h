@@ -1,0 +1,80 @@
+// The running daemon's state, which its sockets share. Thread-safe.
+#pragma once
+
+#include <atomic>
+#include <list>
+#include <memory>
+
+#include "daemon/activity.h"
+#include "daemon/config.h"
+#include "store/control.h"
+
+namespace statecache::daemon {
+
+// Where the daemon really listens, with the ports that the system chose. Empty for nowhere.
+struct Addresses {
+  std::string socket;
+  std::string admin_socket;
+  std::string listen;
+  std::string metrics_listen;
+};
+
+// A long admin command that is running.
+struct Job {
+  std::string command;
+  uint64_t done_bytes = 0;
+  uint64_t total_bytes = 0;
+};
+
+struct Reloaded {
+  std::vector<std::string> changed;
+  std::vector<std::string> needs_restart;  // keys that differ, and keep their old values
+};
+
+class Service {
+ public:
+  Service(ConfigSources sources, Config config, std::unique_ptr<store::Store> store, Addresses addresses);
+
+  store::Store& store() { return *store_; }
+  store::Control& control() { return control_; }
+  Clients& clients() { return clients_; }
+  Latency& latency(Call call) { return latencies_[static_cast<size_t>(call)]; }
+  const Addresses& addresses() const { return addresses_; }
+  const std::string& config_file() const { return sources_.file; }
+  std::chrono::duration<double> uptime() const { return std::chrono::steady_clock::now() - started_; }
+
+  std::shared_ptr<const Config> config() const;
+  // Reads the sources again, which undoes set(). After a failure nothing has changed.
+  Result<Reloaded> reload();
+  Result<const Setting*> set(std::string_view key, std::string_view text);
+
+  // Runs `work`, and lists it among the jobs meanwhile.
+  void run_job(std::string_view command, const std::function<void(const store::Progress&)>& work);
+  std::vector<Job> jobs() const;
+
+  std::atomic<bool> draining = false;
+  std::atomic<uint64_t> connections = 0;
+  std::atomic<uint64_t> refused_connections = 0;
+  std::atomic<uint64_t> puts_in_flight = 0;
+  std::atomic<uint64_t> non_finite_puts = 0;
+  std::atomic<uint64_t> failed_reloads = 0;
+
+ private:
+  Status adopt(Config config);
+  Result<Reloaded> reload_sources();
+
+  const ConfigSources sources_;
+  const std::unique_ptr<store::Store> store_;
+  store::Control control_;
+  const Addresses addresses_;
+  const std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
+  Clients clients_;
+  std::array<Latency, kCallNames.size()> latencies_;
+
+  std::mutex change_mutex_;   // held through a reload or a set
+  mutable std::mutex mutex_;  // guards the two below
+  std::shared_ptr<const Config> config_;
+  std::list<Job> jobs_;
+};
+
+}  // namespace statecache::daemon

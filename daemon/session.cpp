@@ -1,0 +1,306 @@
+#include "daemon/session.h"
+
+#include "model/words.h"
+#include "util/fail.h"
+#include "util/text.h"
+#include "util/try.h"
+#include "wire/address.h"
+
+namespace statecache::daemon {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using wire::MessageType;
+
+constexpr std::string_view kDrainingMessage = "the daemon is draining, and takes no puts";
+
+static_assert(store::kMaxBatchFiles <= wire::kMaxBatchFiles &&
+              store::kMaxBatchSegments <= wire::kMaxBatchSegments);
+
+uint64_t next_connection() {
+  static std::atomic<uint64_t> last = 0;
+  return ++last;
+}
+
+// Another version's Hello may have other fields.
+Status check_version(util::Bytes hello) {
+  uint32_t version = wire::kProtocolVersion;
+  if (hello.size() >= sizeof version) {
+    std::memcpy(&version, hello.data(), sizeof version);
+  }
+  if (version != wire::kProtocolVersion) {
+    return util::fail(ErrorCode::VersionMismatch,
+                      "the client speaks protocol version {}, and this daemon version {}", version,
+                      wire::kProtocolVersion);
+  }
+  return {};
+}
+
+Result<std::string> name_or(std::string_view fallback, std::string_view what, const std::string& name) {
+  if (const Status valid = name.empty() ? Status() : model::validate_name(name); !valid) {
+    return util::invalid("the {}: {}", what, valid.error().message);
+  }
+  return name.empty() ? std::string(fallback) : name;
+}
+
+wire::Found to_wire(store::Found found) {
+  const Match& match = found.match;
+  return {match.tokens, match.matched_tokens,     match.reason,
+          found.lease,  std::move(found.omitted), match.prefix_id};
+}
+
+}  // namespace
+
+Reply failure_reply(const Error& error, uint32_t request_id) {
+  return {.frame = wire::make_frame(wire::Failure{error.code, error.message}, request_id),
+          .closes = error.code == ErrorCode::Protocol};
+}
+
+Session::Session(Service& service, bool is_local)
+    : service_(service),
+      store_(service.store()),
+      caller_{.connection = next_connection()},
+      is_local_(is_local) {}
+
+Reply Session::handle(const wire::FrameHeader& header, util::Bytes message) {
+  auto reply = dispatch(header, message);
+  if (reply) {
+    return *std::move(reply);
+  }
+  const Error& error = reply.error();
+  // The message may quote a prompt's marks, so only the code is logged.
+  log::debug("a request of type {} from {} failed with {}", static_cast<int>(header.type),
+             util::quote(caller_.name), to_string(error.code));
+  if (is_greeted() && error.code != ErrorCode::UnknownManifest) {
+    service_.clients().update(*client_, [](ClientRecord& client) { ++client.errors; });
+  }
+  Reply failure = failure_reply(error, header.request_id);
+  failure.closes |= !is_greeted();
+  return failure;
+}
+
+template <class Request>
+Result<Reply> Session::answer(uint32_t request_id, util::Bytes message) {
+  SC_ASSIGN(Request request, wire::decode<Request>(message));
+  SC_ASSIGN(const auto reply, serve(std::move(request)));
+  return Reply{.frame = wire::make_frame(reply, request_id)};
+}
+
+Result<Reply> Session::dispatch(const wire::FrameHeader& header, util::Bytes message) {
+  const uint32_t id = header.request_id;
+  if (is_greeted() == (header.type == MessageType::Hello)) {
+    return util::fail(ErrorCode::Protocol, "a connection starts with Hello, and has only one");
+  }
+  switch (header.type) {
+    case MessageType::Hello:
+      SC_TRY(check_version(message));
+      return answer<wire::Hello>(id, message);
+    case MessageType::Lookup:
+      return answer<wire::Lookup>(id, message);
+    case MessageType::Attach:
+      return answer<wire::Attach>(id, message);
+    case MessageType::Read:
+      return read(id, message);
+    case MessageType::ReportDamage:
+      return answer<wire::ReportDamage>(id, message);
+    case MessageType::Admit:
+      return answer<wire::Admit>(id, message);
+    case MessageType::BeginPut:
+      return answer<wire::BeginPut>(id, message);
+    case MessageType::Commit:
+      return answer<wire::Commit>(id, message);
+    case MessageType::Release: {
+      SC_ASSIGN(const auto release, wire::decode<wire::Release>(message));
+      store_.release(caller_, release.lease);
+      return Reply{};
+    }
+    case MessageType::Abort:
+      SC_TRY(wire::decode<wire::Abort>(message));
+      end_put();
+      return Reply{};
+    default:
+      return util::fail(ErrorCode::Protocol, "malformed frame: its type is {}, expected a request",
+                        static_cast<int>(header.type));
+  }
+}
+
+Result<wire::Welcome> Session::serve(const wire::Hello& hello) {
+  SC_ASSIGN(caller_.namespace_name, name_or(wire::kDefaultNamespace, "namespace", hello.namespace_name));
+  SC_ASSIGN(caller_.name, name_or("unnamed", "client name", hello.client_name));
+  features_ = hello.features & (is_local_ ? wire::kFeatureDescriptors : 0);
+  client_ = &service_.clients().join(caller_.namespace_name, caller_.name);
+  return wire::Welcome{.features = features_};
+}
+
+Result<wire::Found> Session::serve(wire::Lookup&& lookup) {
+  const auto started = Clock::now();
+  const store::LookupRequest request{std::move(lookup.manifests), std::move(lookup.prompt), lookup.max_tokens,
+                                     lookup.align, std::chrono::milliseconds(lookup.lease_ms)};
+  SC_ASSIGN(store::Found found, store_.lookup(caller_, request));
+  service_.latency(Call::Lookup).add(started);
+  if (lookup.lease_ms > 0) {
+    service_.clients().update(*client_, [&](ClientRecord& client) {
+      ++client.lookups;
+      client.hits += found.match.tokens > 0 ? 1 : 0;
+      client.lookup_tokens += std::min(request.max_tokens, request.prompt.length());
+      client.hit_tokens += found.match.tokens;
+    });
+  }
+  return to_wire(std::move(found));
+}
+
+Result<wire::Found> Session::serve(const wire::Attach& attach) {
+  SC_ASSIGN(store::Found found, store_.attach(caller_, attach.lease, attach.manifest));
+  return to_wire(std::move(found));
+}
+
+Result<Reply> Session::read(uint32_t request_id, util::Bytes message) {
+  const auto started = Clock::now();
+  SC_ASSIGN(wire::Read request, wire::decode<wire::Read>(message));
+  const bool passes_files = request.delivery != wire::Delivery::Inline;
+  if (request.delivery > wire::Delivery::Inline ||
+      (passes_files && (features_ & wire::kFeatureDescriptors) == 0)) {
+    return util::invalid("this connection has no delivery {}", static_cast<int>(request.delivery));
+  }
+  // An inline payload is sent by a thread that must not wait for the disk.
+  SC_ASSIGN(store::ReadBatch batch,
+            store_.read(caller_, {request.lease, request.manifest, request.tokens, std::move(request.tensors),
+                                  request.cursor, request.delivery != wire::Delivery::Descriptors}));
+  Reply reply{.files = std::move(batch.descriptors), .passes_files = passes_files};
+  uint64_t bytes = 0;
+  for (size_t file = 0; file < batch.files.size(); ++file) {
+    for (const auto& [segment, rows] : batch.files[file].items) {
+      bytes += segment.bytes;
+      Reply::Extent* last = reply.payload.empty() ? nullptr : &reply.payload.back();
+      if (last != nullptr && last->file == file && last->offset + last->bytes == segment.offset) {
+        last->bytes += segment.bytes;
+      } else if (!passes_files) {
+        reply.payload.push_back({file, segment.offset, segment.bytes});
+      }
+    }
+  }
+  reply.frame = wire::make_frame(wire::ReadBatch{std::move(batch.files), batch.next}, request_id,
+                                 passes_files ? 0 : bytes,
+                                 static_cast<uint16_t>(passes_files ? reply.files.size() : 0));
+  service_.latency(Call::Read).add(started);
+  service_.clients().update(*client_, [&](ClientRecord& client) { client.read_bytes += bytes; });
+  return reply;
+}
+
+Result<wire::Done> Session::serve(const wire::ReportDamage& report) {
+  SC_TRY(store_.report_damage(caller_, report.lease, report.file_id));
+  return wire::Done{};
+}
+
+Result<Manifest> Session::manifest_of(const Digest& id, const std::string& json) {
+  if (!json.empty()) {
+    SC_ASSIGN(last_manifest_, Manifest::parse(json));
+    if (last_manifest_->id() != id) {
+      return util::invalid("the manifest's id is {}, and the request has {}", to_hex(last_manifest_->id()),
+                           to_hex(id));
+    }
+  } else if (!last_manifest_ || last_manifest_->id() != id) {
+    last_manifest_ = store_.find_manifest(caller_, id);
+  }
+  if (!last_manifest_) {
+    return util::fail(ErrorCode::UnknownManifest, "the namespace holds nothing under manifest {}",
+                      to_hex(id));
+  }
+  return *last_manifest_;
+}
+
+Result<wire::Admitted> Session::serve(const wire::Admit& admit) {
+  SC_ASSIGN(const Manifest manifest, manifest_of(admit.manifest, admit.manifest_json));
+  SC_ASSIGN(Admission admission,
+            store_.admit(manifest, {admit.batch, admit.prompt_tokens, admit.max_predictions}));
+  if (service_.draining) {
+    admission = {.size = admission.size, .reason = std::string(kDrainingMessage)};
+  }
+  return wire::Admitted{admission.admitted, admission.size.raw_bytes, admission.size.stored_bytes,
+                        admission.fitting_tokens, admission.reason};
+}
+
+Result<wire::PutPlan> Session::serve(wire::BeginPut&& begin) {
+  if (put_) {
+    return util::fail(ErrorCode::Protocol,
+                      "a connection has one put at a time, and this one's is still open");
+  }
+  put_began_ = Clock::now();
+  SC_ASSIGN(const Manifest manifest, manifest_of(begin.manifest, begin.manifest_json));
+  // Counted first, so that a drain that has seen none in flight is never followed by one.
+  ++service_.puts_in_flight;
+  auto put = service_.draining ? Error{ErrorCode::Refused, std::string(kDrainingMessage)}
+                               : store_.begin_put(caller_, manifest, std::move(begin.prompt), begin.offers);
+  if (!put) {
+    --service_.puts_in_flight;
+    return put.error();
+  }
+  put_ = *std::move(put);
+  return wire::PutPlan{put_->reused_tokens(), put_->missing()};
+}
+
+Status Session::write_checked(util::Bytes message, util::Bytes payload) {
+  SC_ASSIGN(const auto write, wire::decode<wire::Write>(message));
+  if (util::checksum(payload) != write.payload_checksum) {
+    return util::fail(ErrorCode::Protocol, "malformed Write: its payload fails its checksum");
+  }
+  return put_->write(write.pieces, payload);
+}
+
+void Session::write(util::Bytes message, util::Bytes payload) {
+  std::unique_lock lock(write_mutex_);
+  if (!written_) {
+    return;
+  }
+  lock.unlock();
+  Status status;
+  try {
+    status = write_checked(message, payload);
+  } catch (const std::exception& exception) {
+    status = Error{ErrorCode::Internal, exception.what()};
+  }
+  lock.lock();
+  if (written_) {
+    written_ = std::move(status);
+  }
+}
+
+Result<wire::Committed> Session::serve(const wire::Commit& commit) {
+  if (!put_) {
+    return util::fail(ErrorCode::Protocol, "there is no put to commit");
+  }
+  const auto committed = written_ ? put_->commit(commit.sync) : written_.error();
+  end_put();
+  SC_TRY(committed);
+  service_.latency(Call::Put).add(put_began_);
+  bool is_first_non_finite = false;
+  service_.non_finite_puts += committed->non_finite ? 1 : 0;
+  service_.clients().update(*client_, [&](ClientRecord& client) {
+    ++client.puts;
+    client.put_bytes += committed->stored_bytes;
+    is_first_non_finite = committed->non_finite && client.non_finite_puts++ == 0;
+  });
+  if (is_first_non_finite) {
+    log::warning("client {} stored NaN or infinity; `evict --writer` removes what it stored",
+                 util::quote(caller_.name));
+  }
+  return wire::Committed{committed->stored_bytes, committed->exact_segments};
+}
+
+void Session::end_put() {
+  if (put_) {
+    put_.reset();
+    --service_.puts_in_flight;
+  }
+  written_ = {};
+}
+
+void Session::close() {
+  end_put();
+  if (is_greeted()) {
+    store_.disconnect(caller_);
+    service_.clients().leave(*std::exchange(client_, nullptr));
+  }
+}
+
+}  // namespace statecache::daemon

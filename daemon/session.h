@@ -1,0 +1,79 @@
+// What one data connection's messages mean. It knows nothing of sockets, and any call may wait for the disk.
+// Calls to write() may overlap each other; no other calls overlap.
+#pragma once
+
+#include "daemon/service.h"
+#include "wire/frame.h"
+
+namespace statecache::daemon {
+
+struct Reply {
+  // A run of the payload, from one of the files.
+  struct Extent {
+    size_t file = 0;
+    uint64_t offset = 0;
+    uint64_t bytes = 0;
+  };
+
+  std::string frame;  // empty for a request that isn't answered
+  std::vector<util::UniqueFd> files;
+  bool passes_files = false;
+  std::vector<Extent> payload;
+  bool closes = false;  // the stream can't be followed any further
+};
+
+// It closes the connection after a fault in the protocol.
+Reply failure_reply(const Error& error, uint32_t request_id);
+
+class Session {
+ public:
+  Session(Service& service, bool is_local);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+
+  // For every message but Write.
+  Reply handle(const wire::FrameHeader& header, util::Bytes message);
+  // A fault is kept for Commit to report.
+  void write(util::Bytes message, util::Bytes payload);
+  // Ends the put and the leases.
+  void close();
+
+  bool is_greeted() const { return client_ != nullptr; }
+  // Nothing unless a put is open.
+  std::optional<std::chrono::steady_clock::time_point> put_began() const {
+    return put_ ? std::optional(put_began_) : std::nullopt;
+  }
+
+ private:
+  Result<Reply> dispatch(const wire::FrameHeader& header, util::Bytes message);
+  template <class Request>
+  Result<Reply> answer(uint32_t request_id, util::Bytes message);
+
+  Result<wire::Welcome> serve(const wire::Hello& hello);
+  Result<wire::Found> serve(wire::Lookup&& lookup);
+  Result<wire::Found> serve(const wire::Attach& attach);
+  Result<wire::Done> serve(const wire::ReportDamage& report);
+  Result<wire::Admitted> serve(const wire::Admit& admit);
+  Result<wire::PutPlan> serve(wire::BeginPut&& begin);
+  Result<wire::Committed> serve(const wire::Commit& commit);
+  Result<Reply> read(uint32_t request_id, util::Bytes message);
+
+  Result<Manifest> manifest_of(const Digest& id, const std::string& json);
+  Status write_checked(util::Bytes message, util::Bytes payload);
+  void end_put();
+
+  Service& service_;
+  store::Store& store_;
+  store::Caller caller_;
+  bool is_local_;
+  uint64_t features_ = 0;
+  ClientRecord* client_ = nullptr;
+  std::optional<Manifest> last_manifest_;
+
+  std::unique_ptr<store::Put> put_;
+  std::chrono::steady_clock::time_point put_began_;
+  std::mutex write_mutex_;
+  Status written_;
+};
+
+}  // namespace statecache::daemon

@@ -1,0 +1,186 @@
+// The table of settings.
+#include <array>
+#include <charconv>
+
+#include "daemon/config.h"
+#include "model/words.h"
+#include "util/fail.h"
+#include "util/text.h"
+#include "util/try.h"
+#include "util/units.h"
+#include "wire/address.h"
+
+namespace statecache::daemon {
+namespace {
+
+using namespace std::chrono_literals;
+using Text = std::string_view;
+using enum Setting::Change;
+
+constexpr auto kLevelWords = model::words("debug", "info", "warning", "error");
+constexpr auto kFormatWords = model::words("text", "json");
+
+bool is_off(Text text) {
+  const std::string word = util::to_lower(text);
+  return word.empty() || word == "off" || word == "never" || word == "none" || word == "false";
+}
+
+Status parse_socket(Text text, std::string& target) {
+  SC_TRY(wire::check_socket_path(text));
+  target = text;
+  return {};
+}
+
+Status parse_address(Text text, std::string& target) {
+  if (!is_off(text)) {
+    SC_TRY(wire::parse_tcp_address(text));
+  }
+  target = is_off(text) ? "" : text;
+  return {};
+}
+
+std::string or_off(const std::string& text) {
+  return text.empty() ? "off" : text;
+}
+
+Status parse_size(Text text, uint64_t minimum, uint64_t& target) {
+  SC_ASSIGN(target, util::parse_size(text));
+  return target >= minimum ? Status() : util::invalid("expected at least {}", util::exact_size(minimum));
+}
+
+Status parse_time(Text text, std::chrono::milliseconds minimum, std::chrono::milliseconds maximum,
+                  std::chrono::milliseconds& target) {
+  SC_ASSIGN(target, util::parse_duration(text));
+  if (target < minimum || target > maximum) {
+    return util::invalid("expected a duration from {} to {}", util::exact_duration(minimum),
+                         util::exact_duration(maximum));
+  }
+  return {};
+}
+
+Status parse_time_or_never(Text text, std::chrono::milliseconds& target) {
+  SC_ASSIGN(target, is_off(text) ? 0ms : util::parse_duration(text));
+  return {};
+}
+
+std::string time_or_never(std::chrono::milliseconds time) {
+  return time == 0ms ? "never" : util::exact_duration(time);
+}
+
+Status parse_mode(Text text, Config& config) {
+  const auto parsed = std::from_chars(text.begin(), text.end(), config.socket_mode, 8);
+  if (parsed.ec != std::errc() || parsed.ptr != text.end() || config.socket_mode > 0777 ||
+      (config.socket_mode & 0600) != 0600) {
+    return util::invalid("expected octal permissions that let the owner read and write, such as 0660");
+  }
+  return {};
+}
+
+Status parse_share(Text text, Config& config) {
+  const bool is_percent = text.ends_with('%');
+  text.remove_suffix(is_percent ? 1 : 0);
+  double share = -1;
+  const auto parsed = std::from_chars(text.begin(), text.end(), share, std::chars_format::fixed);
+  share /= is_percent ? 100 : 1;
+  if (parsed.ptr != text.end() || !(share >= 0 && share <= 0.9)) {
+    return util::invalid("expected a share from 0 to 0.9, or from 0% to 90%");
+  }
+  config.store.max_pinned_share = share;
+  return {};
+}
+
+const Setting kSettings[] = {
+    {"data_dir", "DIR", "The store's directory", AtStart,
+     [](Text text, Config& config) -> Status {
+       config.data_dir = text;
+       return text.empty() || text.find('\0') != Text::npos ? util::invalid("expected a path") : Status();
+     },
+     [](const Config& config) { return config.data_dir; }},
+    {"socket", "PATH", "The Unix socket for engines", AtStart,
+     [](Text text, Config& config) { return parse_socket(text, config.socket); },
+     [](const Config& config) { return config.socket; }},
+    {"socket_mode", "MODE", "That socket's permissions", AtStart, parse_mode,
+     [](const Config& config) { return fmt::format("{:04o}", config.socket_mode); }},
+    {"socket_group", "GROUP", "That socket's group, by name or number", AtStart,
+     [](Text text, Config& config) -> Status {
+       config.socket_group = text;
+       return {};
+     },
+     [](const Config& config) { return config.socket_group; }},
+    {"admin_socket", "PATH", "The Unix socket for operators", AtStart,
+     [](Text text, Config& config) { return parse_socket(text, config.admin_socket); },
+     [](const Config& config) { return config.admin_socket; }},
+    {"listen", "HOST:PORT", "Also serve engines over TCP, without authentication", AtStart,
+     [](Text text, Config& config) { return parse_address(text, config.listen); },
+     [](const Config& config) { return or_off(config.listen); }},
+    {"metrics_listen", "HOST:PORT", "Serve /metrics, /healthz and /readyz over HTTP", AtStart,
+     [](Text text, Config& config) { return parse_address(text, config.metrics_listen); },
+     [](const Config& config) { return or_off(config.metrics_listen); }},
+    {"capacity", "SIZE", "The most that the store takes on disk", WhileRunning,
+     [](Text text, Config& config) {
+       return parse_size(text, store::kMinCapacityBytes, config.store.capacity_bytes);
+     },
+     [](const Config& config) { return util::exact_size(config.store.capacity_bytes); }},
+    {"min_free", "SIZE", "Free space to leave on the disk; auto is 5%, at most 1 GiB", WhileRunning,
+     [](Text text, Config& config) -> Status {
+       config.store.min_free_bytes.reset();
+       return util::to_lower(text) == "auto" ? Status()
+                                             : parse_size(text, 0, config.store.min_free_bytes.emplace());
+     },
+     [](const Config& config) {
+       return config.store.min_free_bytes ? util::exact_size(*config.store.min_free_bytes) : "auto";
+     }},
+    {"time_to_live", "DURATION", "Remove what nobody has used for this long", WhileRunning,
+     [](Text text, Config& config) { return parse_time_or_never(text, config.store.time_to_live); },
+     [](const Config& config) { return time_or_never(config.store.time_to_live); }},
+    {"max_pinned_share", "SHARE", "The share of the capacity that pins may hold", WhileRunning, parse_share,
+     [](const Config& config) { return fmt::format("{}", config.store.max_pinned_share); }},
+    {"sync_interval", "DURATION", "How often puts are synced to the disk", WhileRunning,
+     [](Text text, Config& config) { return parse_time(text, 10ms, 1h, config.store.sync_interval); },
+     [](const Config& config) { return util::exact_duration(config.store.sync_interval); }},
+    {"scrub_interval", "DURATION", "Check every file's checksums once in this time", WhileRunning,
+     [](Text text, Config& config) { return parse_time_or_never(text, config.store.scrub_interval); },
+     [](const Config& config) { return time_or_never(config.store.scrub_interval); }},
+    {"scrub_rate", "SIZE", "The most that those checks read in a second", WhileRunning,
+     [](Text text, Config& config) { return parse_size(text, 4096, config.store.scrub_rate_bytes); },
+     [](const Config& config) { return util::exact_size(config.store.scrub_rate_bytes); }},
+    {"max_connections", "N", "The most connections from engines", WhileRunning,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(config.max_connections, util::parse_count(text, 1, 65536));
+       return {};
+     },
+     [](const Config& config) { return std::to_string(config.max_connections); }},
+    {"stall_timeout", "DURATION", "Close a connection that stalls this long in a call or a put", WhileRunning,
+     [](Text text, Config& config) { return parse_time(text, 100ms, 1h, config.stall_timeout); },
+     [](const Config& config) { return util::exact_duration(config.stall_timeout); }},
+    {"threads", "N", "Threads that quantize and write; auto is one a core, at most 16", AtStart,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(config.threads,
+                 util::to_lower(text) == "auto" ? uint64_t{0} : util::parse_count(text, 1, 256));
+       return {};
+     },
+     [](const Config& config) { return config.threads == 0 ? "auto" : std::to_string(config.threads); }},
+    {"log_level", "LEVEL", "debug, info, warning or error", WhileRunning,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(const size_t level,
+                 model::find_word("level", util::to_lower(text) == "warn" ? "warning" : text, kLevelWords));
+       config.log_level = static_cast<log::Level>(level);
+       return {};
+     },
+     [](const Config& config) { return std::string(model::word_for(config.log_level, kLevelWords)); }},
+    {"log_format", "FORMAT", "text or json", WhileRunning,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(const size_t format, model::find_word("format", text, kFormatWords));
+       config.log_json = format == 1;
+       return {};
+     },
+     [](const Config& config) { return std::string(model::word_for(config.log_json, kFormatWords)); }},
+};
+
+}  // namespace
+
+std::span<const Setting> settings() {
+  return kSettings;
+}
+
+}  // namespace statecache::daemon

@@ -1,0 +1,89 @@
+#include "daemon/sockets.h"
+
+#include <systemd/sd-daemon.h>
+
+#include "util/text.h"
+#include "util/try.h"
+#include "wire/address.h"
+
+namespace statecache::daemon {
+namespace {
+
+// Empty if there is none of that kind.
+std::string address_of(const std::vector<Listener>& listeners, bool is_unix) {
+  const auto found = std::ranges::find(listeners, is_unix, &Listener::is_unix);
+  return found == listeners.end() ? "" : found->address();
+}
+
+Status add(std::vector<Listener>& listeners, Result<Listener> listener) {
+  if (!listener) {
+    return listener.error();
+  }
+  listeners.push_back(*std::move(listener));
+  return {};
+}
+
+// A socket unit names its sockets "data", "admin" or "metrics". Without a name, the path decides.
+Status inherit(const Config& config, Sockets& sockets) {
+  char** raw_names = nullptr;
+  const int count = ::sd_listen_fds_with_names(0, &raw_names);
+  std::vector<std::string> names;
+  for (int i = 0; i < count; ++i) {
+    names.emplace_back(raw_names[i]);
+    std::free(raw_names[i]);
+  }
+  std::free(raw_names);
+  for (int i = 0; i < count; ++i) {
+    SC_ASSIGN(Listener listener, Listener::inherit(util::UniqueFd(SD_LISTEN_FDS_START + i)));
+    const bool is_admin = names[i] == "admin" || listener.address() == config.admin_socket;
+    if (is_admin && !listener.is_unix()) {
+      return Error{ErrorCode::InvalidArgument, "the inherited admin socket isn't a Unix socket"};
+    }
+    (is_admin                ? sockets.admin
+     : names[i] == "metrics" ? sockets.http
+                             : sockets.data)
+        .push_back(std::move(listener));
+  }
+  return {};
+}
+
+}  // namespace
+
+Result<Sockets> Sockets::prepare(const Config& config) {
+  Sockets sockets;
+  SC_TRY(inherit(config, sockets));
+  if (address_of(sockets.data, true).empty()) {
+    SC_TRY(Listener::check_path_is_free(config.socket));
+  }
+  if (sockets.admin.empty()) {
+    SC_TRY(Listener::check_path_is_free(config.admin_socket));
+  }
+  if (sockets.http.empty() && !config.metrics_listen.empty()) {
+    SC_TRY(add(sockets.http, Listener::on_tcp(config.metrics_listen)));
+  }
+  return sockets;
+}
+
+Status Sockets::open(const Config& config) {
+  if (address_of(data, false).empty() && !config.listen.empty()) {
+    SC_TRY(add(data, Listener::on_tcp(config.listen)));
+  }
+  if (address_of(data, true).empty()) {
+    SC_TRY(add(data, Listener::on_path(config.socket, config.socket_mode, config.socket_group)));
+  }
+  if (admin.empty()) {
+    SC_TRY(add(admin, Listener::on_path(config.admin_socket, 0600, "")));
+  }
+  for (const Listener& listener : data) {
+    if (!listener.is_unix() && !listener.is_loopback()) {
+      log::warning("anyone who can reach {} can read and write every namespace", listener.address());
+    }
+  }
+  return {};
+}
+
+Addresses Sockets::addresses() const {
+  return {address_of(data, true), address_of(admin, true), address_of(data, false), address_of(http, false)};
+}
+
+}  // namespace statecache::daemon
