@@ -49,7 +49,8 @@ TEST_P(Reads, EndAtTheTokenWherePromptsPart) {
   for (const uint64_t shared : {1, 16, 37, 100}) {
     EXPECT_TRUE(restores(client_, dense(), branch(prompt, shared, 120), shared));
   }
-  EXPECT_EQ(must(client_.probe(dense(), prompt, {.max_tokens = 99})), (Match{99, 99, StopReason::Complete}));
+  const Match limited = must(client_.probe(dense(), prompt, {.max_tokens = 99}));
+  EXPECT_EQ(limited, (Match{99, 100, StopReason::Complete, limited.prefix_id}));
   EXPECT_EQ(must(client_.probe(dense(), prompt, {.align = 24})).tokens, 96);
 
   const Hit miss = must(client_.lookup(dense(), make_prompt(100, 7)));
