@@ -16,6 +16,7 @@ endfunction()
 add_subdirectory(support)
 add_subdirectory(${PROJECT_SOURCE_DIR}/tools/bench bench)
 add_subdirectory(client)
+add_subdirectory(operate)
 
 statecache_test(model
   SOURCES model/geometry_test.cpp model/manifest_test.cpp model/values_test.cpp

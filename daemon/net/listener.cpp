@@ -52,12 +52,19 @@ Status make_parent(const std::string& path) {
   if (parent == wire::default_runtime_dir()) {
     return make_private_dir(parent);
   }
-  std::error_code error;
-  // Others must be able to pass through it, if the socket's mode lets them in.
-  if (!parent.empty() && std::filesystem::create_directories(parent, error)) {
-    ::chmod(parent.c_str(), 0755);
+  std::filesystem::path directory;
+  for (const std::filesystem::path& name : parent) {
+    directory /= name;
+    std::error_code error;
+    // Others must be able to pass through each, if the socket's mode lets them in.
+    if (std::filesystem::create_directory(directory, error)) {
+      ::chmod(directory.c_str(), 0755);
+    }
+    if (error) {
+      return cant_listen(path, error.value());
+    }
   }
-  return error ? cant_listen(path, error.value()) : Status();
+  return {};
 }
 
 }  // namespace
