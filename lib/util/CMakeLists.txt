@@ -14,6 +14,9 @@ target_link_libraries(statecache_util
   PRIVATE OpenSSL::Crypto PkgConfig::xxhash)
 
 # Apart, so that engines don't link spdlog.
+if(NOT STATECACHE_BUILD_PROGRAMS)
+  return()
+endif()
 find_package(spdlog REQUIRED)
 add_library(statecache_log STATIC log.cpp)
 target_link_libraries(statecache_log PUBLIC statecache_util PRIVATE spdlog::spdlog)

@@ -43,6 +43,8 @@ install_packages() {
     apt-get install -y -qq --no-install-recommends -o DPkg::Lock::Timeout=300 "${missing[@]}" >&2
 }
 
+# install_build_packages [PACKAGE...]: what a build needs, and those.
+# shellcheck disable=SC2120
 install_build_packages() {
   local boost=libboost-dev
   # Debian 12's default Boost is 1.74, whose Asio lacks cancellation.
@@ -51,7 +53,7 @@ install_build_packages() {
   fi
   install_packages g++ cmake ninja-build ccache pkgconf "$boost" \
     libcereal-dev libcli11-dev libfmt-dev libgmock-dev libgtest-dev libhwy-dev librocksdb-dev libspdlog-dev \
-    libssl-dev libsystemd-dev libtomlplusplus-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev
+    libssl-dev libsystemd-dev libtomlplusplus-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev "$@"
 }
 
 # configure PRESET: makes build/PRESET, or brings it up to date.
