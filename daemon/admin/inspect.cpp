@@ -28,6 +28,10 @@ double share_of(uint64_t part, uint64_t whole) {
   return whole == 0 ? 0 : rounded(static_cast<double>(part) / static_cast<double>(whole));
 }
 
+bool is_shown(const Request& request, const std::string& namespace_name) {
+  return !request.has("--namespace") || request.text("--namespace") == namespace_name;
+}
+
 Json by_reason(const std::array<uint64_t, store::kStopReasons>& counts) {
   Json fields;
   for (size_t reason = 1; reason < counts.size(); ++reason) {
@@ -161,6 +165,8 @@ Result<Json> manifests(Service& service, const Request& request) {
     SC_ASSIGN(wanted, service.control().find_manifest(request.words.front()));
   }
   std::vector<store::ScopeInfo> scopes = service.control().scopes();
+  std::erase_if(scopes,
+                [&](const store::ScopeInfo& scope) { return !is_shown(request, scope.key.namespace_name); });
   std::ranges::stable_sort(scopes, std::greater(),
                            [](const store::ScopeInfo& scope) { return scope.totals.disk_bytes; });
   Json fields = {{"manifests", Json::array()}};
@@ -198,9 +204,12 @@ Result<Json> list(Service& service, const Request& request) {
   return Json{{"prefixes", prefixes}, {"next", page.next ? Json(to_hex(*page.next)) : Json()}};
 }
 
-Result<Json> clients(Service& service, const Request&) {
+Result<Json> clients(Service& service, const Request& request) {
   Json all = Json::array();
   for (const ClientRecord& client : service.clients().all()) {
+    if (!is_shown(request, client.namespace_name)) {
+      continue;
+    }
     all.push_back({{"name", client.name},
                    {"namespace", client.namespace_name},
                    {"connections", client.connections},

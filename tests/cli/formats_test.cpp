@@ -181,7 +181,8 @@ TEST(AdminAnswer, IsLaidOutForPeople) {
   const std::string answer =
       R"({"ok":true,"state":"serving\u001b","stored_bytes":1572864,"few_bytes":12,"tcp":null,)"
       R"("misses":{"diverged":3},"ports":[1,2],"clients":[{"name":"a"}]})";
-  const cli::Report report = must(cli::report_of_answer(answer));
+  const cli::Answer parsed = must(cli::Answer::parse(answer));
+  const cli::Report report = cli::report_of(parsed, parsed.as_fields());
   EXPECT_EQ(report.json, answer);
   EXPECT_EQ(report.text,
             "state         serving\\x1b\n"
@@ -198,11 +199,11 @@ TEST(AdminAnswer, IsLaidOutForPeople) {
 
 TEST(AdminAnswer, ThatIsNotOkIsAnError) {
   EXPECT_TRUE(
-      fails(cli::report_of_answer(R"({"ok":false,"error":"draining"})"), ErrorCode::Refused, "draining"));
+      fails(cli::Answer::parse(R"({"ok":false,"error":"draining"})"), ErrorCode::Refused, "draining"));
   for (const std::string& answer :
        {"hello"s, "[]"s, "{}"s,
         R"({"ok":true,"a":)" + std::string(9999, '[') + std::string(9999, ']') + "}"}) {
-    EXPECT_TRUE(fails(cli::report_of_answer(answer), ErrorCode::Protocol));
+    EXPECT_TRUE(fails(cli::Answer::parse(answer), ErrorCode::Protocol));
   }
 }
 

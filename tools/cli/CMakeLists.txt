@@ -3,13 +3,18 @@ find_package(CLI11 2.1 REQUIRED)
 # All but main(), so that tests and fuzzers can call the parsers.
 file(GLOB commands CONFIGURE_DEPENDS commands/*.cpp)
 add_library(statecache_cli STATIC
-  admin.cpp arguments.cpp command_line.cpp commands.cpp files.cpp put_input.cpp report.cpp request.cpp
-  safetensors.cpp tokens.cpp ${commands})
+  admin.cpp answer.cpp arguments.cpp command_line.cpp commands.cpp dashboard.cpp files.cpp hf_config.cpp
+  hf_families.cpp nearest_manifest.cpp progress.cpp put_input.cpp report.cpp request.cpp safetensors.cpp table.cpp
+  terminal.cpp tokens.cpp ${commands})
 target_include_directories(statecache_cli PUBLIC ${PROJECT_SOURCE_DIR}/tools)
 target_link_libraries(statecache_cli PUBLIC statecache_client statecache_model PRIVATE CLI11::CLI11)
 # Optimizing CLI11 takes long, and gains nothing on one command line.
 set_source_files_properties(command_line.cpp PROPERTIES
   COMPILE_OPTIONS -O0 COMPILE_DEFINITIONS STATECACHE_VERSION="${PROJECT_VERSION}")
+
+# These move no tensors, and compile sooner this way.
+set(light ${commands} answer.cpp dashboard.cpp hf_config.cpp hf_families.cpp nearest_manifest.cpp)
+set_source_files_properties(${light} PROPERTIES COMPILE_OPTIONS -O1)
 
 add_executable(statecache main.cpp)
 target_link_libraries(statecache PRIVATE statecache_cli)

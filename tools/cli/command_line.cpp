@@ -50,8 +50,8 @@ class Parser {
     root_.get_formatter()->column_width(kHelpColumn);
     root_.get_formatter()->label("SUBCOMMAND", "COMMAND");
     root_.footer(
-        "Exit status: 0 done or hit, 1 miss or manifests differ, 2 bad usage or input,\n"
-        "3 the daemon is unreachable, refused or failed.");
+        "Exit status: 0 done or hit, 1 miss, manifests differ or fsck found faults,\n"
+        "2 bad usage or input, 3 the daemon is unreachable, refused or failed.");
     root_.set_version_flag("--version", "statecache " STATECACHE_VERSION, "Print the version and exit");
     declare(root_, global_flags());
 
@@ -59,7 +59,7 @@ class Parser {
     for (const Parameter& flag : global_flags()) {
       footer += fmt::format(" {}", flag.name);
     }
-    footer += " (see statecache --help)";
+    footer += "\n(see statecache --help)";
 
     apps_[""] = &root_;
     for (const Command& command : commands()) {
@@ -213,6 +213,24 @@ class Parser {
 };
 
 }  // namespace
+
+Result<std::string> help_of(std::string_view name) {
+  std::vector<std::string> words;
+  std::vector<std::string_view> names;
+  for (const Command& command : commands()) {
+    names.push_back(command.name);
+  }
+  if (!name.empty() && std::find(names.begin(), names.end(), name) == names.end()) {
+    return util::invalid("unknown command {}{}", util::quote(name), util::suggestion(name, names));
+  }
+  for (const std::string_view word : {group_of(name), last_word(name), std::string_view("--help")}) {
+    if (!word.empty()) {
+      words.emplace_back(word);
+    }
+  }
+  SC_ASSIGN(const Invocation invocation, Parser().parse(words));
+  return invocation.text;
+}
 
 Result<Invocation> parse_command_line(std::span<const std::string> words) {
   return Parser().parse(words);

@@ -14,6 +14,9 @@ struct Invocation {
   std::string text;
 };
 
+// The help of the command or group with that name; of the program if it is empty.
+Result<std::string> help_of(std::string_view name);
+
 // `words` are without the program's name.
 Result<Invocation> parse_command_line(std::span<const std::string> words);
 

@@ -54,6 +54,20 @@ std::string_view explain(StopReason reason) {
 
 }  // namespace
 
+Client client_of(const Arguments& arguments) {
+  return Client({.address = arguments.text("--connect"),
+                 .namespace_name = arguments.text("--namespace"),
+                 .name = arguments.text("--client-name")});
+}
+
+Result<CaptureRequestShape> request_shape_of(const Arguments& arguments) {
+  CaptureRequestShape request;
+  request.batch = 1;
+  SC_ASSIGN(request.prompt_tokens, arguments.number(kPromptTokensFlag.name, 1, 1));
+  SC_ASSIGN(request.max_predictions, arguments.number(kMaxPredictionsFlag.name, 1, 1));
+  return request;
+}
+
 Result<Manifest> load_manifest(const std::string& path) {
   // UTF-16 takes up to twice the bytes.
   SC_ASSIGN(const std::string content, read_small_file(path, 2 * model::kMaxManifestBytes));
@@ -84,8 +98,7 @@ Result<Request> load_request(const Arguments& arguments) {
   return Request{
       .manifest = manifest,
       .prompt = std::move(prompt),
-      .client =
-          Client({.address = arguments.text("--connect"), .namespace_name = arguments.text("--namespace")}),
+      .client = client_of(arguments),
       .max_tokens = max_tokens,
       .deadline = timeout ? std::optional(Clock::now() + *timeout) : std::nullopt,
   };
@@ -99,12 +112,14 @@ Report report_of(const Request& request, const Match& match, JsonObject json) {
       .text = fmt::format("{}: {} of {}\nmatched {}; {}: {}\n", hit ? "hit" : "miss", match.tokens,
                           count_of(length, "token"), count_of(match.matched_tokens, "token"),
                           to_string(match.reason), explain(match.reason)),
-      .json = json.boolean("hit", hit)
-                  .number("tokens", match.tokens)
-                  .number("matched_tokens", match.matched_tokens)
-                  .number("prompt_tokens", length)
-                  .text("reason", to_string(match.reason))
-                  .dump(),
+      .json =
+          json.boolean("hit", hit)
+              .number("tokens", match.tokens)
+              .number("matched_tokens", match.matched_tokens)
+              .number("prompt_tokens", length)
+              .text("reason", to_string(match.reason))
+              .raw("prefix_id", match.prefix_id == Digest{} ? "null" : '"' + to_hex(match.prefix_id) + '"')
+              .dump(),
   };
 }
 

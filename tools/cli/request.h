@@ -19,6 +19,15 @@ inline constexpr Parameter kSaltFlag = {.name = "--salt",
                                         .may_be_empty = true};
 inline constexpr Parameter kMaxTokensFlag = {"--max-tokens", "N", "Find a prefix of at most N tokens"};
 
+inline constexpr Parameter kPromptTokensFlag = {"--prompt-tokens", "N", "The prompt's length", true};
+inline constexpr Parameter kMaxPredictionsFlag = {"--max-predictions", "N",
+                                                  "Size the peak over N predictions; default 1"};
+
+// From the global flags. It connects on first use.
+Client client_of(const Arguments& arguments);
+// From --prompt-tokens and --max-predictions, with a batch of 1.
+Result<CaptureRequestShape> request_shape_of(const Arguments& arguments);
+
 Result<Manifest> load_manifest(const std::string& path);
 
 // For one thread at a time.

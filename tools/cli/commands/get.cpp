@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "cli/files.h"
+#include "cli/progress.h"
 #include "cli/request.h"
 #include "cli/safetensors.h"
 #include "util/fail.h"
@@ -46,6 +47,8 @@ Status copy_tensors(const Request& request, const Hit& hit, std::span<const safe
     total_bytes += tensor.bytes;
     capacity = std::max({capacity, tensor.bytes, std::min(total_bytes, kMaxReadBytes)});
   }
+  Progress progress("fetching");
+  progress.total_bytes = total_bytes;
   const auto memory = std::make_unique_for_overwrite<std::byte[]>(capacity);
   while (!tensors.empty()) {
     std::vector<TensorBuffer> buffers;
@@ -60,6 +63,7 @@ Status copy_tensors(const Request& request, const Hit& hit, std::span<const safe
     if (!buffers.empty()) {
       SC_TRY(hit.read(buffers, {.timeout = request.time_left()}));
       SC_TRY(output.append({memory.get(), used}));
+      progress.done_bytes += used;
     }
   }
   return {};

@@ -8,7 +8,11 @@ Result<Report> run_lookup(const Arguments& arguments) {
   SC_ASSIGN(const Request request, load_request(arguments));
   SC_ASSIGN(const Match match,
             request.client.probe(request.manifest, request.prompt, request.lookup_options()));
-  return report_of(request, match);
+  Report report = report_of(request, match);
+  if (match.prefix_id != Digest{}) {
+    report.text += "prefix " + to_hex(match.prefix_id) + "\n";
+  }
+  return report;
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "cli/files.h"
+#include "cli/progress.h"
 #include "cli/put_input.h"
 #include "cli/request.h"
 #include "util/fail.h"
@@ -28,7 +29,7 @@ Result<std::vector<InputTensor>> read_inputs(const InputFile& file, const Reques
 
 // Holds one tensor at a time, and doesn't read those that the store has in full.
 Status send_missing(const Request& request, const std::string& path, const InputFile& file,
-                    std::vector<InputTensor> inputs, Put& put) {
+                    std::vector<InputTensor> inputs, Put& put, Progress& progress) {
   std::set<std::string> missing;
   for (const MissingRows& rows : put.missing()) {
     missing.insert(rows.name);
@@ -36,6 +37,7 @@ Status send_missing(const Request& request, const std::string& path, const Input
   std::erase_if(inputs, [&](const InputTensor& input) { return !missing.contains(input.tensor.name); });
   uint64_t largest_bytes = 0;
   for (const InputTensor& input : inputs) {
+    progress.total_bytes += input.tensor.bytes;
     largest_bytes = std::max(largest_bytes, input.tensor.bytes);
   }
   const auto buffer = std::make_unique_for_overwrite<std::byte[]>(largest_bytes);
@@ -46,6 +48,7 @@ Status send_missing(const Request& request, const std::string& path, const Input
     }
     const std::array<TensorSource, 1> source = {{{tensor.name, buffer.get(), tensor.dtype, tensor.shape}}};
     SC_TRY(put.write(source, request.time_left()));
+    progress.done_bytes += tensor.bytes;
   }
   if (const Status unchanged = file.check_unchanged(); !unchanged) {
     return in_file(path, unchanged.error());
@@ -85,8 +88,9 @@ Result<Report> run_put(const Arguments& arguments) {
     offers.push_back({input.tensor.name, input.first_row});
   }
   const PutOptions options = {.sync = arguments.has(kSyncFlag.name), .timeout = request.time_left()};
+  Progress progress("storing");
   SC_ASSIGN(Put put, request.client.begin_put(request.manifest, request.prompt, offers, options));
-  SC_TRY(send_missing(request, path, file, *inputs, put));
+  SC_TRY(send_missing(request, path, file, *inputs, put, progress));
   SC_ASSIGN(const PutResult result, put.commit(request.time_left()));
   return report_of(result);
 }

@@ -8,14 +8,8 @@
 namespace statecache::cli {
 namespace {
 
-constexpr Parameter kPromptTokensFlag = {"--prompt-tokens", "N", "The prompt's length", true};
-constexpr Parameter kMaxPredictionsFlag = {"--max-predictions", "N",
-                                           "Size the peak over N predictions; the default is 1, the prefill"};
-
 Result<Report> run_size(const Arguments& arguments) {
-  CaptureRequestShape request;
-  SC_ASSIGN(request.prompt_tokens, arguments.number(kPromptTokensFlag.name, 1, 1));
-  SC_ASSIGN(request.max_predictions, arguments.number(kMaxPredictionsFlag.name, 1, 1));
+  SC_ASSIGN(CaptureRequestShape request, request_shape_of(arguments));
   SC_ASSIGN(const Manifest manifest, load_manifest(arguments.text(kManifestFlag.name)));
   request.batch = manifest.batch();
   SC_ASSIGN(const PayloadSize size, manifest.peak_size(request));

@@ -1,0 +1,194 @@
+#include <fmt/core.h>
+
+#include "cli/admin.h"
+#include "cli/nearest_manifest.h"
+#include "cli/request.h"
+#include "cli/table.h"
+#include "util/text.h"
+#include "util/try.h"
+#include "wire/address.h"
+
+namespace statecache::cli {
+namespace {
+
+constexpr size_t kMaxShownDifferences = 10;
+
+struct Explanation {
+  std::string cause;
+  std::string advice;
+  std::string details;  // whole lines, between the two
+};
+
+std::string namespace_of(const Arguments& arguments) {
+  const std::string name = arguments.has("--namespace") ? arguments.text("--namespace")
+                                                        : wire::environment("STATECACHE_NAMESPACE");
+  return name.empty() ? "default" : util::printable(name);
+}
+
+// Such as " (now 20 GiB)", or nothing without the admin socket.
+std::string current(const Arguments& arguments, std::string_view setting) {
+  const Result<Answer> config = ask(arguments, "config");
+  return config ? fmt::format(" (now {})", (*config)["settings"][setting].text()) : "";
+}
+
+std::string describe(const NearManifest& near) {
+  const std::string& label = near.manifest.label();
+  std::string text = wrap(fmt::format(
+      "The nearest is {}{} in namespace '{}'. It differs in:", short_id(to_hex(near.manifest.id())),
+      label.empty() ? "" : " (" + util::quote(label) + ")", near.namespace_name));
+  const auto value = [](const std::string& json) {
+    return json.empty() ? "(absent)" : util::printable(json);
+  };
+  const std::vector<DifferenceGroup> groups = group_differences(near.differences);
+  for (size_t i = 0; i < std::min(groups.size(), kMaxShownDifferences); ++i) {
+    const auto& [first, count] = groups[i];
+    text += fmt::format("  {}{}\n    yours   {}\n    stored  {}\n", util::printable(first.field),
+                        count > 1 ? fmt::format(", and {} more like it", count - 1) : "", value(first.left),
+                        value(first.right));
+  }
+  if (groups.size() > kMaxShownDifferences) {
+    text += fmt::format("  and {} more, which --json lists\n", groups.size() - kMaxShownDifferences);
+  }
+  return text;
+}
+
+JsonObject json_of(const NearManifest& near) {
+  std::vector<JsonObject> differences;
+  for (const ManifestDifference& difference : near.differences) {
+    differences.push_back(JsonObject()
+                              .text("field", difference.field)
+                              .raw("given", difference.left.empty() ? "null" : difference.left)
+                              .raw("stored", difference.right.empty() ? "null" : difference.right));
+  }
+  return JsonObject()
+      .text("id", to_hex(near.manifest.id()))
+      .text("label", near.manifest.label())
+      .text("namespace", near.namespace_name)
+      .objects("differences", differences);
+}
+
+Explanation explain_manifest(const Arguments& arguments, const Manifest& manifest, JsonObject& json) {
+  const std::string name = namespace_of(arguments);
+  Explanation result = {.cause = fmt::format("Namespace '{}' holds nothing under manifest {}.", name,
+                                             short_id(to_hex(manifest.id()))),
+                        .advice = "Put a prompt under this manifest first."};
+  const Result<Neighbours> found = find_neighbours(arguments, manifest, name);
+  if (!found) {
+    json.text("admin_error", found.error().message);
+    result.details =
+        wrap("Stored manifests can't be compared with it: " + util::printable(found.error().message));
+    result.advice =
+        "Give --admin-socket to see the nearest one, or run `statecache manifest diff` on this manifest and "
+        "the "
+        "writer's. Check the namespace too.";
+    return result;
+  }
+  std::vector<JsonObject> elsewhere;
+  for (const std::string& other : found->other_namespaces) {
+    elsewhere.push_back(JsonObject().text("namespace", other));
+  }
+  json.objects("elsewhere", elsewhere)
+      .raw("nearest", found->nearest ? json_of(*found->nearest).dump() : "null");
+  if (!elsewhere.empty()) {
+    result.details =
+        wrap(fmt::format("The same manifest is stored in namespace '{}'{}.", found->other_namespaces[0],
+                         elsewhere.size() > 1 ? fmt::format(" and {} more", elsewhere.size() - 1) : ""));
+    result.advice = "Namespaces share nothing. Give the reader and the writer the same --namespace.";
+  } else if (found->nearest) {
+    result.details = describe(*found->nearest);
+    result.advice =
+        "If both describe the same state, give the reader and the writer one manifest. Otherwise put the "
+        "prompt "
+        "under this one.";
+  } else {
+    result.details = "The store is empty.\n";
+  }
+  return result;
+}
+
+Explanation explain_divergence(const Request& request, const Match& match) {
+  if (match.matched_tokens == 0) {
+    return {fmt::format(
+                "The prompt diverged at token 0: under this manifest, no stored prompt {} starts as it does.",
+                request.prompt.salt.empty() ? "without a salt" : "with this salt"),
+            "Check that the writer used the same salt, tokenizer and first token. Otherwise put the prompt."};
+  }
+  return {
+      fmt::format("The prompt diverged at token {}, counting from 0: stored prompts end there, or go on with "
+                  "another token.",
+                  match.matched_tokens),
+      "Put this prompt to store the rest. If it should match further, look there for a date, a name or a "
+      "changed template, and move what varies to the end."};
+}
+
+Explanation explain(const Arguments& arguments, const Request& request, const Match& match,
+                    JsonObject& json) {
+  const uint64_t reach = std::min(match.matched_tokens, request.max_tokens);
+  switch (match.reason) {
+    case StopReason::Complete:
+      return {match.tokens < request.prompt.length() ? "That is all that --max-tokens allows."
+                                                     : "The whole prompt is stored."};
+    case StopReason::UnknownManifest:
+      return explain_manifest(arguments, request.manifest, json);
+    case StopReason::Diverged:
+      json.number("diverged_at", match.matched_tokens);
+      return explain_divergence(request, match);
+    case StopReason::Evicted:
+      return {fmt::format("State past token {} was stored, and then evicted, for room or by an operator.",
+                          match.tokens),
+              fmt::format("Put it again. To keep it, pin it with `statecache pin`, or raise capacity{}.",
+                          current(arguments, "capacity"))};
+    case StopReason::Expired:
+      return {
+          fmt::format("State past token {} was stored, and expired because nothing used it.", match.tokens),
+          fmt::format("Put it again. To keep it, pin it with `statecache pin`, or raise time_to_live{}.",
+                      current(arguments, "time_to_live"))};
+    case StopReason::NoCheckpoint:
+      return {
+          fmt::format("The prompt matches up to token {}, but there is no checkpoint after token {}. Fixed "
+                      "state is valid only at the length that it was saved at.",
+                      reach, match.tokens),
+          fmt::format("Have the writer put the state tensors where prompts part, here at {}.",
+                      count_of(reach, "token"))};
+    case StopReason::IncompleteWindow:
+      return {
+          fmt::format(
+              "The prompt matches up to token {}, but the sliding window that ends there is incomplete: "
+              "no put gave all of its rows.",
+              reach),
+          fmt::format("Have the writer also put where prompts part, here at {}, or give more than the last "
+                      "window's rows.",
+                      count_of(reach, "token"))};
+    case StopReason::Damaged:
+      break;
+  }
+  return {fmt::format("State past token {} was stored, but a file was damaged or missing, and was dropped.",
+                      match.tokens),
+          "Put it again. Run `statecache verify`, and check the disk and the daemon's log."};
+}
+
+Result<Report> run_explain(const Arguments& arguments) {
+  SC_ASSIGN(const Request request, load_request(arguments));
+  SC_ASSIGN(const Match match,
+            request.client.probe(request.manifest, request.prompt, request.lookup_options()));
+  JsonObject json = succeeded().text("manifest", to_hex(request.manifest.id()));
+  const Explanation explanation = explain(arguments, request, match, json);
+  Report report =
+      report_of(request, match, json.text("cause", explanation.cause).text("advice", explanation.advice));
+  report.text = fmt::format("{}: {} of {} ({})\n{}{}{}", match.tokens > 0 ? "hit" : "miss", match.tokens,
+                            count_of(request.prompt.length(), "token"), to_string(match.reason),
+                            wrap(explanation.cause), explanation.details,
+                            explanation.advice.empty() ? "" : "\n" + wrap(explanation.advice));
+  return report;
+}
+
+}  // namespace
+
+Command explain_command() {
+  return {"explain",
+          "Say why a prompt misses, and what to do about it",
+          {kManifestFlag, kTokensFlag, kMaxTokensFlag, kSaltFlag},
+          run_explain};
+}
+
+}  // namespace statecache::cli

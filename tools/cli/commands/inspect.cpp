@@ -1,0 +1,183 @@
+// The admin commands that change nothing.
+#include <fmt/core.h>
+
+#include "cli/admin.h"
+#include "cli/command_line.h"
+#include "cli/dashboard.h"
+#include "cli/table.h"
+#include "util/text.h"
+#include "util/try.h"
+
+namespace statecache::cli {
+namespace {
+
+using enum Column::Kind;
+
+Result<Report> run_help(const Arguments& arguments) {
+  const std::string subcommand = arguments.has("subcommand") ? " " + arguments.text("subcommand") : "";
+  SC_ASSIGN(const std::string text, help_of(arguments.text("command") + subcommand));
+  std::vector<JsonObject> all;
+  for (const Command& command : commands()) {
+    if (!arguments.has("command") || command.name == arguments.text("command") + subcommand) {
+      all.push_back(JsonObject().text("name", command.name).text("summary", command.summary));
+    }
+  }
+  return Report{.text = text, .json = succeeded().objects("commands", all).text("text", text).dump()};
+}
+
+Result<Report> run_status(const Arguments& arguments) {
+  SC_ASSIGN(const Answer status, ask(arguments, "status"));
+  std::string text;
+  const auto add = [&](std::string_view name, const std::string& value) {
+    text += value.empty() ? "" : fmt::format("{:<14}{}\n", name, value);
+  };
+  const uint64_t used = status["used_bytes"].number();
+  const uint64_t capacity = status["capacity_bytes"].number();
+  add("state", status["state"].text());
+  add("write failure", status["write_failure"].text());
+  add("version", fmt::format("{} (protocol {}, store {})", status["version"].text(),
+                             status["protocol_version"].text(), status["store_version"].text()));
+  add("pid", status["pid"].text());
+  add("uptime", short_duration(status["uptime_seconds"].number()));
+  add("space", fmt::format("{} of {} ({})", util::format_bytes(used), util::format_bytes(capacity),
+                           percent(used, capacity)));
+  add("engines", fmt::format("{}, {} in flight", count_of(status["connections"].number(), "connection"),
+                             count_of(status["puts_in_flight"].number(), "put")));
+  add("data dir", status["data_dir"].text());
+  add("socket", status["socket"].text());
+  add("admin socket", status["admin_socket"].text());
+  add("listen", status["listen"].text());
+  add("metrics", status["metrics_listen"].text());
+  for (const Answer& job : status["jobs"].items()) {
+    add("running",
+        fmt::format("{}: {} of {}", job["command"].text(), util::format_bytes(job["done_bytes"].number()),
+                    util::format_bytes(job["total_bytes"].number())));
+  }
+  return report_of(status, text);
+}
+
+Result<Report> run_stats(const Arguments& arguments) {
+  SC_ASSIGN(const Answer stats, ask(arguments, "stats"));
+  return report_of(stats, stats.as_fields());
+}
+
+Result<Report> run_manifests(const Arguments& arguments) {
+  const std::string id = arguments.has("id") ? admin_word(arguments.text("id")) : "";
+  SC_ASSIGN(const Answer answer, ask(arguments, "manifests" + id + admin_flags(arguments, {"--namespace"}),
+                                     id.empty() ? kQuickWait : kIndexWait));
+  const std::vector<Answer> manifests = answer["manifests"].items();
+  std::string text = manifests.empty() ? "nothing is stored\n" : manifest_table(manifests).text();
+  if (const Answer manifest = answer["manifest"]; !manifest.is_null()) {
+    text += fmt::format("\nid        {}\ntensors   {} (--json has them)\nbatch     {}\nblock     {} tokens\n",
+                        manifests.at(0)["id"].text(), manifest["tensors"].items().size(),
+                        manifest["batch"].text(), manifest["block_tokens"].text());
+    text += "\n" + manifest["identity"].as_fields() + manifest["storage"].as_fields();
+  }
+  return report_of(answer, text);
+}
+
+Result<Report> run_list(const Arguments& arguments) {
+  SC_ASSIGN(const std::string filter, admin_filter(arguments));
+  SC_ASSIGN(const Answer page, ask(arguments,
+                                   "list" + filter + admin_flags(arguments, {"--limit", "--after"}) +
+                                       (arguments.has("--pinned") ? " --pinned" : ""),
+                                   kIndexWait));
+  Table table({{"PREFIX"},
+               {"MANIFEST"},
+               {"NAMESPACE", Name},
+               {"TOKENS", Number},
+               {"PINNED", Number},
+               {"USES", Number},
+               {"IDLE", Number},
+               {"WRITER", Name}});
+  const std::vector<Answer> prefixes = page["prefixes"].items();
+  for (const Answer& prefix : prefixes) {
+    const std::vector<Answer> pins = prefix["pins"].items();
+    table.add({short_id(prefix["id"].text()), prefix["manifest"].text().substr(0, 8),
+               prefix["namespace"].text(), prefix["tokens"].text(),
+               pins.empty() ? "-" : pins.back()["tokens"].text(), short_count(prefix["uses"].real()),
+               short_age(prefix["last_used"].text()), prefix["writer"].text()});
+  }
+  std::string text = prefixes.empty() ? "no prefixes\n" : table.text();
+  if (!page["next"].is_null()) {
+    text += fmt::format("more follow: add --after {}\n", short_id(page["next"].text()));
+  }
+  return report_of(page, text);
+}
+
+Result<Report> run_clients(const Arguments& arguments) {
+  SC_ASSIGN(const Answer answer, ask(arguments, "clients" + admin_flags(arguments, {"--namespace"})));
+  Table table({{"NAME", Name},
+               {"NAMESPACE", Name},
+               {"CONNS", Number},
+               {"LOOKUPS", Number},
+               {"HIT", Number},
+               {"PUTS", Number},
+               {"NAN/INF", Number},
+               {"ERRORS", Number},
+               {"IDLE", Number}});
+  const std::vector<Answer> clients = answer["clients"].items();
+  for (const Answer& client : clients) {
+    table.add({client["name"].text(), client["namespace"].text(), client["connections"].text(),
+               short_count(client["lookups"].real()), client_hit_rate(client),
+               short_count(client["puts"].real()), short_count(client["non_finite_puts"].real()),
+               short_count(client["errors"].real()), short_age(client["last_seen"].text())});
+  }
+  return report_of(answer, clients.empty() ? "no client has connected\n" : table.text());
+}
+
+Result<Report> run_config(const Arguments& arguments) {
+  SC_ASSIGN(const Answer config, ask(arguments, "config"));
+  Table table({{"SETTING"}, {"VALUE", Name}, {"FROM", Name}});
+  for (const std::string& key : config["settings"].names()) {
+    const std::string value = config["settings"][key].text();
+    table.add({util::printable(key), value.empty() ? "-" : value, config["origins"][key].text()});
+  }
+  return report_of(
+      config, fmt::format("config file: {}\n{}", config["file"].is_null() ? "none" : config["file"].text(),
+                          table.text()));
+}
+
+}  // namespace
+
+Command help_command() {
+  return {"help",
+          "List the commands, or describe one",
+          {{"command", "COMMAND", "The command to describe"}, {"subcommand", "COMMAND", "One of its own"}},
+          run_help};
+}
+
+Command status_command() {
+  return {"status", "Show whether the daemon is serving, and where", {}, run_status};
+}
+
+Command stats_command() {
+  return {"stats", "Show what the store holds, and its counters", {}, run_stats};
+}
+
+Command manifests_command() {
+  return {"manifests",
+          "Show the space that each manifest takes",
+          {{"id", "ID", "Show this manifest in more detail"}},
+          run_manifests};
+}
+
+Command list_command() {
+  return {"list",
+          "List a page of stored prefixes",
+          {kManifestFilterFlag,
+           {"--pinned", "", "Only those that are pinned"},
+           {"--limit", "N", "At most N, up to 10000; default 100"},
+           {"--after", "ID", "Go on after this prefix"}},
+          run_list};
+}
+
+Command clients_command() {
+  return {"clients", "Show each client's connections and counters", {}, run_clients};
+}
+
+Command config_command() {
+  return {"config", "Show the settings, and where each came from", {}, run_config};
+}
+
+}  // namespace statecache::cli

@@ -1,0 +1,155 @@
+// The admin commands that decide what is kept: pin, unpin, evict and clear.
+#include "cli/admin.h"
+#include "cli/progress.h"
+#include "cli/request.h"
+#include "cli/table.h"
+#include "util/fail.h"
+#include "util/text.h"
+#include "util/try.h"
+
+namespace statecache::cli {
+namespace {
+
+constexpr Parameter kWriterFlag = {"--writer", "NAME", "Remove all that this client stored instead"};
+
+// The parameters that name a prefix, and then `others`.
+std::vector<Parameter> with_prefix(std::initializer_list<Parameter> others) {
+  std::vector<Parameter> all = {{"id", "ID", "The prefix's id, or its first 4 or more digits"},
+                                {"--manifest", "FILE", "With --tokens, names a prompt in place of an id"},
+                                {kTokensFlag.name, kTokensFlag.placeholder, kTokensFlag.help},
+                                kSaltFlag};
+  all.insert(all.end(), others);
+  return all;
+}
+
+bool names_prompt(const Arguments& arguments) {
+  return arguments.has(kManifestFlag.name) || arguments.has(kTokensFlag.name) ||
+         arguments.has(kSaltFlag.name);
+}
+
+// A prefix as the user named it.
+struct Target {
+  std::string id;
+  std::optional<Match> match;  // if it was named by a prompt
+  uint64_t prompt_tokens = 0;
+};
+
+Result<Target> find_target(const Arguments& arguments) {
+  if (arguments.has("id") && !names_prompt(arguments)) {
+    return Target{.id = arguments.text("id")};
+  }
+  if (arguments.has("id") || !arguments.has(kManifestFlag.name) || !arguments.has(kTokensFlag.name)) {
+    return util::invalid("expected either a prefix id, or --manifest and --tokens");
+  }
+  SC_ASSIGN(const Request request, load_request(arguments));
+  SC_ASSIGN(const Match match,
+            request.client.probe(request.manifest, request.prompt, request.lookup_options()));
+  return Target{to_hex(match.prefix_id), match, request.prompt.length()};
+}
+
+Report missed(const Target& target, std::string_view outcome) {
+  const Match match = target.match.value_or(Match());
+  return {.status = ExitStatus::Miss,
+          .text = fmt::format("miss: matched {} of {} ({}); nothing was {}\n", match.matched_tokens,
+                              count_of(target.prompt_tokens, "token"), to_string(match.reason), outcome),
+          .json = succeeded()
+                      .boolean("hit", false)
+                      .number("tokens", 0)
+                      .number("matched_tokens", match.matched_tokens)
+                      .number("prompt_tokens", target.prompt_tokens)
+                      .text("reason", to_string(match.reason))
+                      .dump()};
+}
+
+Result<Report> remove(const Arguments& arguments, const std::string& line) {
+  const Progress progress("removing");
+  SC_ASSIGN(const Answer removed, ask(arguments, line, kDiskWait));
+  return report_of(removed,
+                   fmt::format("removed {} ({})\n", count_of(removed["removed_files"].number(), "file"),
+                               util::format_bytes(removed["removed_bytes"].number())));
+}
+
+Result<Report> run_pin(const Arguments& arguments) {
+  SC_ASSIGN(uint64_t max_tokens, arguments.number(kMaxTokensFlag.name, UINT64_MAX, 1));
+  SC_ASSIGN(const Target target, find_target(arguments));
+  if (target.match) {
+    if (target.match->tokens == 0) {
+      return missed(target, "pinned");
+    }
+    // The block may go on with another prompt's tokens.
+    max_tokens = std::min(max_tokens, target.match->matched_tokens);
+  }
+  SC_ASSIGN(const Answer pin, ask(arguments,
+                                  fmt::format("pin{} --max-tokens {}{}", admin_word(target.id), max_tokens,
+                                              admin_flags(arguments, {"--for"})),
+                                  kIndexWait));
+  return report_of(
+      pin,
+      fmt::format("pinned {}{} at {}{}\npins hold {}\n", count_of(pin["tokens"].number(), "token"),
+                  target.match ? fmt::format(" of {}", target.prompt_tokens) : "", short_id(pin["id"].text()),
+                  pin["expires"].is_null() ? "" : " until " + pin["expires"].text(),
+                  util::format_bytes(pin["pinned_bytes"].number())));
+}
+
+Result<Report> run_unpin(const Arguments& arguments) {
+  SC_ASSIGN(const Target target, find_target(arguments));
+  if (target.match && target.match->matched_tokens == 0) {
+    return missed(target, "unpinned");
+  }
+  SC_ASSIGN(const Answer answer, ask(arguments, "unpin" + admin_word(target.id), kIndexWait));
+  return report_of(answer,
+                   fmt::format("removed {}\npins hold {}\n", count_of(answer["removed_pins"].number(), "pin"),
+                               util::format_bytes(answer["pinned_bytes"].number())));
+}
+
+Result<Report> run_evict(const Arguments& arguments) {
+  if (arguments.has(kWriterFlag.name) == (arguments.has("id") || names_prompt(arguments))) {
+    return util::invalid("expected one of a prefix id, --manifest with --tokens, or --writer");
+  }
+  if (arguments.has(kWriterFlag.name)) {
+    if (arguments.has("--namespace")) {
+      return util::invalid("--writer removes from every namespace, so it doesn't go with --namespace");
+    }
+    return remove(arguments, "evict" + admin_flags(arguments, {kWriterFlag.name}));
+  }
+  SC_ASSIGN(const Target target, find_target(arguments));
+  // Otherwise the id names a block of some other prompt.
+  if (target.match && target.match->matched_tokens < target.prompt_tokens) {
+    return missed(target, "evicted");
+  }
+  return remove(arguments, "evict" + admin_word(target.id));
+}
+
+Result<Report> run_clear(const Arguments& arguments) {
+  SC_ASSIGN(const std::string filter, admin_filter(arguments));
+  if (arguments.has("--all") != filter.empty()) {
+    return util::invalid("say what to clear: --all alone, or --manifest ID, --namespace NAME or both");
+  }
+  return remove(arguments, "clear" + (filter.empty() ? " --all" : filter));
+}
+
+}  // namespace
+
+Command pin_command() {
+  return {"pin", "Keep a prefix from eviction and expiry",
+          with_prefix({{kMaxTokensFlag.name, "N", "Pin at most N tokens"},
+                       {"--for", "DURATION", "End the pin after this long, such as 12h or 7d"}}),
+          run_pin};
+}
+
+Command unpin_command() {
+  return {"unpin", "Remove a prefix's pins", with_prefix({}), run_unpin};
+}
+
+Command evict_command() {
+  return {"evict", "Remove a prefix, or what one client stored", with_prefix({kWriterFlag}), run_evict};
+}
+
+Command clear_command() {
+  return {"clear",
+          "Remove a manifest, a --namespace or all, for good",
+          {{"--all", "", "Everything, in every namespace"}, kManifestFilterFlag},
+          run_clear};
+}
+
+}  // namespace statecache::cli
