@@ -5,6 +5,7 @@
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 
+#include "model/words.h"
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/try.h"
@@ -49,6 +50,8 @@ Result<Invocation> parse_command_line(std::span<const std::string> words) {
   const CLI::Option* file = add("--config", "FILE", "Read settings from this TOML file [STATECACHE_CONFIG]");
   const CLI::Option* check =
       app.add_flag("--check-config")->description("Check the settings, print them and exit");
+  const CLI::Option* fsck = add("--fsck", "MODE", "check or repair a stopped store, and exit");
+  const CLI::Option* json = app.add_flag("--json")->description("With --fsck, print one JSON object");
   for (const Setting& setting : settings()) {
     add(setting.flag(), setting.placeholder, setting.help)->group("Settings");
   }
@@ -66,6 +69,14 @@ Result<Invocation> parse_command_line(std::span<const std::string> words) {
 
   Invocation invocation{.action =
                             check->count() > 0 ? Invocation::Action::CheckConfig : Invocation::Action::Serve};
+  if (fsck->count() > 0) {
+    SC_ASSIGN(const size_t mode,
+              model::find_word("mode of --fsck", fsck->results().back(), model::words("check", "repair")));
+    invocation.action = mode == 0 ? Invocation::Action::CheckStore : Invocation::Action::RepairStore;
+    invocation.as_json = json->count() > 0;
+  } else if (json->count() > 0) {
+    return usage_error("--json goes with --fsck; for the log, use --log-format json");
+  }
   invocation.sources.file =
       file->count() > 0 ? file->results().back() : wire::environment("STATECACHE_CONFIG");
   if (file->count() > 0 && invocation.sources.file.empty()) {

@@ -8,11 +8,12 @@
 namespace statecache::daemon {
 
 struct Invocation {
-  enum class Action { Serve, Print, CheckConfig };
+  enum class Action { Serve, Print, CheckConfig, CheckStore, RepairStore };
 
   Action action = Action::Serve;
   std::string text;  // the help or the version
   ConfigSources sources;
+  bool as_json = false;
 };
 
 // `words` are without the program's name.

@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "daemon/command_line.h"
+#include "daemon/fsck.h"
 #include "daemon/logging.h"
 #include "daemon/serve.h"
 #include "util/text.h"
@@ -42,6 +43,10 @@ int run(std::span<const std::string> words) {
   if (invocation->action == Invocation::Action::CheckConfig) {
     print_settings(*config);
     return 0;
+  }
+  if (invocation->action != Invocation::Action::Serve) {
+    return run_fsck(config->data_dir, invocation->action == Invocation::Action::RepairStore,
+                    invocation->as_json);
   }
   configure_logging(*config);
   const Status served = serve(invocation->sources, *config);

@@ -17,6 +17,9 @@ add_subdirectory(support)
 add_subdirectory(${PROJECT_SOURCE_DIR}/tools/bench bench)
 add_subdirectory(client)
 add_subdirectory(operate)
+add_subdirectory(faults EXCLUDE_FROM_ALL)
+add_subdirectory(fuzz)
+add_subdirectory(store)
 
 statecache_test(model
   SOURCES model/geometry_test.cpp model/manifest_test.cpp model/values_test.cpp

@@ -9,6 +9,7 @@
 #include <filesystem>
 
 #include "util/fail.h"
+#include "util/log.h"
 #include "util/text.h"
 #include "util/try.h"
 
@@ -48,7 +49,23 @@ Result<DataDir> DataDir::open(const std::string& path) {
     SC_TRY(make_directory(absolute));
     SC_TRY(sync_directory(absolute.parent_path()));
   }
-  SC_ASSIGN(File directory, File::open(absolute, O_RDONLY | O_DIRECTORY));
+  SC_ASSIGN(DataDir dir, lock(absolute));
+  const Status known = dir.check_version();
+  SC_TRY(known || known.error().code != ErrorCode::Damaged ? known : dir.write_version());
+  SC_TRY(dir.create_layout());
+  return dir;
+}
+
+Result<DataDir> DataDir::open_existing(const std::string& path) {
+  auto dir = lock(path);
+  if (dir ? !dir->has(kFormatFile) && !dir->has_layout() : dir.error().code == ErrorCode::Damaged) {
+    return util::invalid("there is no store in {}", util::quote(path));
+  }
+  return dir;
+}
+
+Result<DataDir> DataDir::lock(const std::string& path) {
+  SC_ASSIGN(File directory, File::open(path, O_RDONLY | O_DIRECTORY));
   // Locking the directory itself needs no write, so it works on a full disk and on a newer store.
   if (::flock(directory.fd.get(), LOCK_EX | LOCK_NB) != 0) {
     if (errno == EWOULDBLOCK) {
@@ -57,39 +74,48 @@ Result<DataDir> DataDir::open(const std::string& path) {
     }
     return file_error("lock", directory.path, errno);
   }
-  DataDir dir(std::move(directory));
-  SC_TRY(dir.check_version());
-  SC_TRY(dir.create_layout());
-  return dir;
+  return DataDir(std::move(directory));
+}
+
+bool DataDir::has(std::string_view name) const {
+  return ::access(path_of(name).c_str(), F_OK) == 0;
+}
+
+bool DataDir::has_layout() const {
+  return has("manifests") && ::access(shard_path(0).c_str(), F_OK) == 0 &&
+         ::access(shard_path(kShards - 1).c_str(), F_OK) == 0 &&
+         ::access(shard_path(kShards).c_str(), F_OK) != 0;
 }
 
 Status DataDir::check_version() const {
-  const std::string format_path = path_of(kFormatFile);
-  SC_ASSIGN(const auto content, read_small_file(format_path, 4096));
-  if (content) {
-    const auto version = parse_version(*content);
-    if (!version) {
-      return util::fail(
-          ErrorCode::Damaged,
-          "{} doesn't name a store version; if this release wrote the store, restore it as '{}{}'",
-          util::quote(format_path), kFormatPrefix, kFormatVersion);
-    }
-    if (*version > kFormatVersion) {
-      return util::fail(
-          ErrorCode::VersionMismatch,
-          "the store in {} has format version {}, newer than the {} that this statecached reads; upgrade it",
-          util::quote(path()), *version, kFormatVersion);
-    }
-    return {};
+  SC_ASSIGN(const auto content, read_small_file(path_of(kFormatFile), 4096));
+  const auto version = parse_version(content.value_or(""));
+  if (!version) {
+    return util::fail(ErrorCode::Damaged, "{} is missing, or names no store version",
+                      util::printable(path_of(kFormatFile)));
   }
-  // Opening deletes files that it doesn't know, so it must never adopt someone else's directories.
-  for (const std::string_view name : {"blocks", "index", "manifests"}) {
-    if (::access(path_of(name).c_str(), F_OK) == 0) {
-      return util::invalid("{} holds '{}' but no {} file, so it isn't a store; choose an empty directory",
-                           util::quote(path()), name, kFormatFile);
+  if (*version > kFormatVersion) {
+    return util::fail(
+        ErrorCode::VersionMismatch,
+        "the store in {} has format version {}, newer than the {} that this statecached reads; upgrade it",
+        util::quote(path()), *version, kFormatVersion);
+  }
+  return {};
+}
+
+// Opening deletes files that it doesn't know, so it must never adopt someone else's directories.
+Status DataDir::write_version() const {
+  if (has_layout()) {
+    log::warning("restoring {}, which is missing or damaged", util::printable(path_of(kFormatFile)));
+  } else {
+    for (const std::string_view name : {std::string_view("blocks"), {"index"}, {"manifests"}, kFormatFile}) {
+      if (has(name)) {
+        return util::invalid("{} holds '{}', and isn't a store; choose an empty directory",
+                             util::quote(path()), name);
+      }
     }
   }
-  return replace_small_file(format_path, fmt::format("{}{}\n", kFormatPrefix, kFormatVersion));
+  return replace_small_file(path_of(kFormatFile), fmt::format("{}{}\n", kFormatPrefix, kFormatVersion));
 }
 
 Status DataDir::create_layout() const {
@@ -100,6 +126,7 @@ Status DataDir::create_layout() const {
     SC_TRY(make_directory(shard_path(shard)));
   }
   SC_TRY(sync_directory(path_of("blocks")));
+  SC_TRY(sync_directory(manifests_path()));  // a kill may have come between a manifest's rename and its sync
   return directory_.sync();
 }
 

@@ -30,6 +30,12 @@ class DataDir {
   // A newer store, or a directory that holds something else, is refused and left untouched.
   static Result<DataDir> open(const std::string& path);
 
+  // Locks a store, and changes nothing.
+  static Result<DataDir> open_existing(const std::string& path);
+
+  // Fails with Damaged if the version can't be read, and with VersionMismatch if it is newer.
+  Status check_version() const;
+
   const std::string& path() const { return directory_.path; }
   std::string path_of(std::string_view name) const { return path() + "/" + std::string(name); }
   std::string index_path() const { return path_of("index"); }
@@ -49,7 +55,10 @@ class DataDir {
  private:
   explicit DataDir(File directory) : directory_(std::move(directory)) {}
 
-  Status check_version() const;
+  static Result<DataDir> lock(const std::string& path);
+  bool has(std::string_view name) const;
+  bool has_layout() const;
+  Status write_version() const;
   Status create_layout() const;
 
   File directory_;

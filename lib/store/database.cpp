@@ -103,16 +103,25 @@ Status Database::open() {
   return open_locked();
 }
 
+Status Database::open_for_reading() {
+  const std::unique_lock lock(mutex_);
+  return open_read_only();
+}
+
+Status Database::open_read_only() {
+  rocksdb::Options options = make_options(write_buffer_bytes_);
+  options.create_if_missing = false;
+  return check(open_db(options, path_, true, db_), "open");
+}
+
 Status Database::open_locked() {
   writable_ = false;
   db_.reset();
-  rocksdb::Options options = make_options(write_buffer_bytes_);
-  Status status = check(open_db(options, path_, false, db_), "open");
+  Status status = check(open_db(make_options(write_buffer_bytes_), path_, false, db_), "open");
   if (status) {
     writable_ = true;
   } else if (!corrupt_) {
-    options.create_if_missing = false;
-    open_db(options, path_, true, db_).PermitUncheckedError();
+    (void)open_read_only();
   }
   return status;
 }

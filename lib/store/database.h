@@ -30,6 +30,7 @@ class Database {
 
   // Opens it, or closes and opens it again. If only that fails, it is opened for reading.
   Status open();
+  Status open_for_reading();
   // Deletes every file of it, and opens it empty. If only the opening fails, it is left unwritable.
   Status reset();
 
@@ -50,6 +51,7 @@ class Database {
 
  private:
   Status open_locked();
+  Status open_read_only();
   Status check(const rocksdb::Status& status, std::string_view action) const;
 
   const std::string path_;

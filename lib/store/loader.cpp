@@ -48,6 +48,18 @@ class FileList {
   std::vector<bool> known_;
 };
 
+bool has_windows_on_older_nodes(const JournalRecord& put) {
+  std::set<Digest> own_nodes;  // which come first
+  for (const EntryRef& entry : put.entries) {
+    if (entry.kind == EntryKind::Rows) {
+      own_nodes.insert(entry.node);
+    } else if (entry.kind == EntryKind::Window && !own_nodes.contains(entry.node)) {
+      return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 Status Loader::open() {
@@ -94,17 +106,23 @@ Status Loader::open() {
 
 Status Loader::check_unsynced_puts(uint64_t watermark) {
   SC_ASSIGN(std::vector<JournalRecord> puts, core_.index.journal_after(watermark));
+  // Later puts may count on a dropped one's window rows without building on its blocks.
+  std::set<ScopeKey> unsound;
   for (JournalRecord& put : puts) {
     std::vector<FileInfo> files;
+    std::optional<ScopeKey> scope;
     {
       const TreeLock lock(core_);
       for (const EntryRef& ref : put.entries) {
         if (const Entry* entry = core_.tree.find(ref)) {
           files.push_back(entry->file);
+          scope = entry->scope->key;
         }
       }
     }
-    Status whole;
+    Status whole = scope && unsound.contains(*scope)
+                       ? Error{ErrorCode::Damaged, "it followed one that was lost"}
+                       : Status();
     uint64_t bytes = 0;
     for (size_t i = 0; whole && i < files.size(); ++i) {
       whole = verify_block_file(core_.dir, files[i]);
@@ -117,6 +135,9 @@ Status Loader::check_unsynced_puts(uint64_t watermark) {
     if (!whole) {
       log::warning("dropped a put that hadn't reached the disk: {}", whole.error().message);
       remove_put(core_.tree, put, StopReason::Diverged);
+      if (has_windows_on_older_nodes(put)) {
+        unsound.insert(*scope);
+      }
     }
     syncer_.add(std::move(put), bytes);
   }

@@ -1,6 +1,6 @@
 #include "store/matcher.h"
 
-#include <ranges>
+#include <boost/range/iterator_range_core.hpp>
 
 namespace statecache::store {
 namespace {
@@ -11,6 +11,11 @@ std::span<const PathStep> steps_in(const Path& path, Range tokens) {
     return {};
   }
   return {&path.step_of(tokens.begin), &path.step_of(tokens.end - 1) + 1};
+}
+
+// clang before 16 can't compile libstdc++'s views.
+auto backwards(std::span<const PathStep> steps) {
+  return boost::make_iterator_range(steps.rbegin(), steps.rend());
 }
 
 // The lengths at which one manifest can supply every tensor.
@@ -35,7 +40,7 @@ class Lengths {
 
   uint64_t with_state(uint64_t length) const {
     uint64_t best = model::last_length_without_checkpoint(manifest_, length);
-    for (const PathStep& step : steps_in(path_, {best, length}) | std::views::reverse) {
+    for (const PathStep& step : backwards(steps_in(path_, {best, length}))) {
       if (step.reach <= best) {
         break;
       }
@@ -104,7 +109,7 @@ StopReason why_rows_end(PrefixTree& tree, const Candidate& candidate) {
 
 // Why an attachment that ended within `tokens` was removed, if one is known to have been.
 std::optional<StopReason> why_removed(PrefixTree& tree, const Path& path, EntryKind kind, Range tokens) {
-  for (const PathStep& step : steps_in(path, tokens) | std::views::reverse) {
+  for (const PathStep& step : backwards(steps_in(path, tokens))) {
     const auto removal = tree.history().find(step.node->node, kind);
     if (removal && removal->end_token > tokens.begin &&
         removal->end_token <= std::min(tokens.end, step.reach)) {

@@ -1,7 +1,6 @@
 #include "store/snapshot.h"
 
 #include <filesystem>
-#include <ranges>
 
 #include "store/block_file.h"
 #include "store/state_file.h"

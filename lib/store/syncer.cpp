@@ -2,16 +2,22 @@
 
 #include <fcntl.h>
 
-#include <ranges>
 #include <set>
 
 #include "store/state_file.h"
 
 namespace statecache::store {
 
+namespace {
+
+// Each fsync waits for the device. Beyond this many, syncing the whole file system is quicker.
+constexpr size_t kMaxSeparateSyncs = 512;
+
+}  // namespace
+
 void remove_put(PrefixTree& tree, const JournalRecord& put, StopReason reason) {
-  for (const EntryRef& ref : put.entries | std::views::reverse) {
-    if (Entry* entry = tree.find(ref)) {
+  for (auto ref = put.entries.rbegin(); ref != put.entries.rend(); ++ref) {
+    if (Entry* entry = tree.find(*ref)) {
       tree.remove(*entry, reason);
     }
   }
@@ -94,6 +100,14 @@ Status Syncer::sync_locked(bool always) {
 }
 
 Status Syncer::sync_files(const std::vector<JournalRecord>& puts) {
+  size_t files = 0;
+  for (const JournalRecord& put : puts) {
+    files += put.entries.size();
+  }
+  // If that fails, the files' own syncs tell which are lost.
+  if (files > kMaxSeparateSyncs && core_.dir.sync_file_system()) {
+    return {};
+  }
   std::set<uint32_t> shards;
   // With all of the writes under way first, the file system can commit them together.
   for (const JournalRecord& put : puts) {

@@ -11,29 +11,37 @@
 namespace statecache::test {
 
 Daemon::Daemon(DaemonOptions options) : options_(std::move(options)) {
-  start();
+  if (options_.started) {
+    start();
+  }
 }
 
-void Daemon::start() {
-  std::vector<std::string> arguments = {program_path("statecached"),
-                                        "--data-dir",
-                                        data_dir(),
-                                        "--socket",
-                                        socket(),
-                                        "--admin-socket",
-                                        admin_socket()};
+void Daemon::launch() {
+  std::vector<std::string> arguments = {options_.program, "--data-dir",     data_dir(),    "--socket",
+                                        socket(),         "--admin-socket", admin_socket()};
   if (options_.tcp) {
     arguments.insert(arguments.end(), {"--listen", tcp_address_.empty() ? "127.0.0.1:0" : tcp_address_});
   }
   arguments.insert(arguments.end(), options_.arguments.begin(), options_.arguments.end());
-  process_.emplace(std::move(arguments));
+  process_.emplace(std::move(arguments), ProcessOptions{.environment = options_.environment});
+}
+
+void Daemon::start() {
+  if (!try_start()) {
+    throw std::runtime_error("statecached didn't start; it said: " + process().errors());
+  }
+}
+
+bool Daemon::try_start() {
+  launch();
   const auto answers = [&] { return admin_command("status", {.socket = admin_socket()}).has_value(); };
   if (!eventually([&] { return !process().is_running() || answers(); }) || !process().is_running()) {
-    throw std::runtime_error("statecached didn't start; it said: " + process().errors());
+    return false;
   }
   if (options_.tcp) {
     tcp_address_ = nlohmann::json::parse(admin("status")).at("listen").get<std::string>();
   }
+  return true;
 }
 
 ProcessResult Daemon::stop() {

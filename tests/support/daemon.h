@@ -14,6 +14,9 @@ namespace statecache::test {
 struct DaemonOptions {
   bool tcp = false;  // also listen on a free loopback port, which a restart keeps
   std::vector<std::string> arguments;
+  std::vector<std::string> environment;
+  std::string program = program_path("statecached");
+  bool started = true;
 };
 
 class Daemon {
@@ -22,9 +25,12 @@ class Daemon {
   explicit Daemon(DaemonOptions options = {});
 
   void start();
-  ProcessResult stop();  // SIGTERM
-  void kill();           // SIGKILL, which leaves its sockets behind
-  void pause();          // SIGSTOP, and waits until every thread has stopped
+  bool try_start();                              // false if it exits instead
+  void launch();                                 // without waiting for it
+  DaemonOptions& options() { return options_; }  // for the next start
+  ProcessResult stop();                          // SIGTERM
+  void kill();                                   // SIGKILL, which leaves its sockets behind
+  void pause();                                  // SIGSTOP, and waits until every thread has stopped
   void resume();
 
   const TempDir& dir() const { return dir_; }

@@ -1,0 +1,134 @@
+// Kills and power loss at random moments of a concurrent workload, and of recovery from the one before.
+#include "faults/ledger.h"
+#include "faults/power_loss.h"
+
+namespace statecache::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kCrashesPerStore = 20;
+
+class Crashes : public ::testing::Test {
+ protected:
+  // Every other store is small, so that it evicts all the time.
+  void crash_repeatedly(int crashes, bool loses_power) {
+    for (bool evicts = false; crashes_ < crashes && !HasFailure(); evicts = !evicts) {
+      DaemonOptions options{.arguments = {"--capacity", evicts ? "2M" : "1G", "--sync-interval", "40ms"},
+                            .started = false};
+      if (const std::string mutant = wire::environment("FAULTS_DAEMON"); !mutant.empty()) {
+        options.program = mutant;
+      }
+      Daemon daemon(options);
+      crash_one_store(daemon, std::min(crashes, crashes_ + kCrashesPerStore), evicts, loses_power);
+    }
+    fmt::print(
+        "{} crashes, {} of them at a start; {} rebuilds; {} reads verified; {} checks of a put that was "
+        "owed\n",
+        crashes_, crashes_at_start_, rebuilds_, reads_, owed_);
+    EXPECT_GT(owed_, 0);
+    EXPECT_GT(reads_, 0);
+  }
+
+ private:
+  void sleep_up_to(std::chrono::steady_clock::duration limit) {
+    std::this_thread::sleep_for(limit * (random_() % 1000) / 1000);
+  }
+
+  void crash_one_store(Daemon& daemon, int last_crash, bool evicts, bool loses_power) {
+    std::optional<FaultyDisk> shim;
+    std::optional<SimulatedDisk> disk;
+    if (loses_power) {
+      shim.emplace(daemon, true);
+      disk.emplace(daemon.data_dir());
+    }
+    Aftermath aftermath{.lost_power = loses_power};
+    const auto note_rebuild = [&] {
+      aftermath.rebuilt |= contains(daemon.process().errors(), "rebuilding the index");
+    };
+    const auto settle = [&] {
+      ++crashes_;
+      if (loses_power) {
+        disk->replay(shim->take_trace());
+        fs::remove_all(daemon.data_dir());
+        disk->write_image(daemon.data_dir(), std::array{0.0, 0.5, 0.9, 0.98}[random_() % 4], random_);
+      }
+      if (random_() % 12 == 0) {
+        fs::remove_all(daemon.data_dir() + "/index");
+      }
+      if (loses_power) {
+        disk.emplace(daemon.data_dir());
+      }
+    };
+    const auto kill = [&] {
+      EXPECT_TRUE(daemon.process().is_running()) << daemon.process().errors();
+      daemon.kill();
+    };
+
+    daemon.start();
+    Ledger ledger(daemon, random_(), evicts);
+    while (crashes_ < last_crash && !HasFailure()) {
+      SCOPED_TRACE(fmt::format("crash {} of seed {}", crashes_, fault_seed()));
+      ledger.run_during([&] {
+        sleep_up_to(std::chrono::milliseconds(100));
+        kill();
+      });
+      settle();
+      while (crashes_ < last_crash && random_() % 4 == 0) {
+        daemon.launch();
+        sleep_up_to(start_time_);
+        kill();
+        note_rebuild();
+        ++crashes_at_start_;
+        settle();
+      }
+      const auto started = std::chrono::steady_clock::now();
+      daemon.start();
+      start_time_ = std::chrono::steady_clock::now() - started;
+      note_rebuild();
+      ledger.audit(aftermath);
+      rebuilds_ += std::exchange(aftermath.rebuilt, false) ? 1 : 0;
+      EXPECT_FALSE(HasFailure()) << daemon.process().errors();
+    }
+    reads_ += ledger.reads();
+    owed_ += ledger.owed_puts_checked();
+  }
+
+  std::mt19937_64 random_{fault_seed()};
+  std::chrono::steady_clock::duration start_time_ = std::chrono::milliseconds(50);
+  int crashes_ = 0;
+  int crashes_at_start_ = 0;
+  int rebuilds_ = 0;
+  uint64_t reads_ = 0;
+  uint64_t owed_ = 0;
+};
+
+TEST_F(Crashes, Kills) {
+  crash_repeatedly(is_long_run() ? 1000 : 40, false);
+}
+
+TEST_F(Crashes, PowerLoss) {
+  crash_repeatedly(is_long_run() ? 400 : 40, true);
+}
+
+// Otherwise a call that the shim misses would go unsimulated.
+TEST(SimulatedDisk, FollowsEveryChangeThatTheDaemonMakes) {
+  Daemon daemon({.arguments = {"--capacity", "2M"}, .started = false});
+  const FaultyDisk shim(daemon, true);
+  for (int run = 0; run < 2; ++run) {
+    SimulatedDisk disk(daemon.data_dir());
+    daemon.start();
+    Ledger(daemon, run, true).run_during([&] {
+      eventually([&] { return daemon.stat("evicted_files") > 500; });
+    });
+    ASSERT_EQ(daemon.stop().status, 0);
+    disk.replay(shim.take_trace());
+    const TempDir image;
+    std::mt19937_64 random;
+    disk.write_image(image.path(), 1, random);
+    EXPECT_TRUE(content_of(image.path()) == content_of(daemon.data_dir()));
+  }
+}
+
+}  // namespace
+}  // namespace statecache::test

@@ -1,0 +1,34 @@
+set(libraries statecache_cli statecache_daemon)
+statecache_test(fuzz SOURCES seeds_test.cpp targets.cpp LIBRARIES ${libraries})
+
+# The fuzzer needs clang. Only the parsers are compiled with it; they come first on the link line, and so
+# replace their namesakes in the libraries.
+find_program(CLANGXX clang++)
+add_library(fuzz_entry OBJECT EXCLUDE_FROM_ALL entry.cpp)  # for the linter
+target_include_directories(fuzz_entry PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(fuzz_entry PRIVATE statecache_util)
+if(NOT CLANGXX)
+  return()
+endif()
+
+file(GLOB model RELATIVE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/lib/model/*.cpp)
+set(flags -std=c++20 -O1 -gline-tables-only -fsanitize=fuzzer,address,undefined -fno-sanitize=vptr
+  -fno-sanitize-recover=all -DCEREAL_THREAD_SAFE=1)
+foreach(source IN ITEMS ${model}
+    lib/util/text.cpp lib/util/units.cpp lib/wire/admin_line.cpp lib/wire/frame.cpp lib/wire/messages.cpp
+    lib/store/block_file.cpp lib/store/keys.cpp lib/store/records.cpp daemon/admin/commands.cpp
+    tools/cli/safetensors.cpp tools/cli/tokens.cpp tests/fuzz/entry.cpp tests/fuzz/targets.cpp)
+  string(REPLACE / _ object ${source}.o)
+  list(APPEND objects ${object})
+  add_custom_command(OUTPUT ${object} DEPENDS ${PROJECT_SOURCE_DIR}/${source} DEPFILE ${object}.d
+    COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${CLANGXX} ${flags} -MD -MF ${object}.d
+      -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/lib
+      -I${PROJECT_SOURCE_DIR}/tools -I${PROJECT_SOURCE_DIR}/tests -c ${PROJECT_SOURCE_DIR}/${source} -o ${object})
+endforeach()
+
+set(archives statecache_daemon statecache_store statecache_codec statecache_wire statecache_log statecache_util)
+list(TRANSFORM archives REPLACE "(.+)" "$<TARGET_FILE:\\1>" OUTPUT_VARIABLE archive_files)
+add_custom_command(OUTPUT statecache-fuzz DEPENDS ${objects} ${archives}
+  COMMAND ${CLANGXX} ${flags} ${objects} ${archive_files} -lrocksdb -lspdlog -lfmt -lcrypto -lxxhash
+    -ltomlplusplus -o statecache-fuzz)
+add_custom_target(fuzzer DEPENDS statecache-fuzz)

@@ -1,0 +1,244 @@
+#include "fuzz/targets.h"
+
+#include "cli/safetensors.h"
+#include "cli/tokens.h"
+#include "daemon/admin/commands.h"
+#include "store/block_file.h"
+#include "store/clears.h"
+#include "store/history.h"
+#include "support/must.h"
+#include "util/text.h"
+#include "util/units.h"
+#include "wire/admin_line.h"
+#include "wire/frame.h"
+
+namespace statecache::test {
+namespace {
+
+using Seeds = std::vector<std::string>;
+
+void require(bool condition, const char* what) {
+  if (!condition) {
+    throw std::logic_error(what);
+  }
+}
+
+// Errors reach logs and terminals.
+template <class T>
+bool taken(const Result<T>& result) {
+  if (!result) {
+    const std::string& message = result.error().message;
+    require(!message.empty() && util::is_utf8(message) &&
+                std::ranges::none_of(message, [](char c) { return c >= 0 && c < ' '; }),
+            "an error's message isn't plain text");
+  }
+  return result.has_value();
+}
+
+Prompt sample_prompt() {
+  Prompt prompt({1, 2, 3, 4, 5});
+  prompt.salt = "salt";
+  prompt.marks = {{1, 2, "digest"}};
+  return prompt;
+}
+
+template <class Message>
+bool parse_message(wire::MessageType type, util::Bytes bytes) {
+  const auto message =
+      type == Message::kType ? wire::decode<Message>(bytes) : Error{.message = "another type"};
+  if (!taken(message)) {
+    return false;
+  }
+  require(wire::encode(*message) == util::as_text(bytes), "a message has two encodings");
+  if constexpr (std::is_same_v<Message, wire::Lookup> || std::is_same_v<Message, wire::BeginPut>) {
+    taken(model::validate_prompt(message->prompt, 2));
+  }
+  return true;
+}
+
+template <class... Messages>
+bool parse_any(wire::MessageType type, util::Bytes bytes) {
+  return (parse_message<Messages>(type, bytes) || ...);
+}
+
+// A fuzzer can't guess a checksum, so the message is decoded whether or not it matches.
+bool parse_frame(util::Bytes input) {
+  using namespace wire;
+  FrameHeader header;
+  if (input.size() < sizeof header) {
+    return false;
+  }
+  std::memcpy(&header, input.data(), sizeof header);
+  const util::Bytes message = input.subspan(sizeof header);
+  taken(check_message(header, message));
+  return taken(check_header(header)) &&
+         parse_any<Failure, Done, Hello, Welcome, Lookup, Found, Attach, Release, Read, ReadBatch,
+                   ReportDamage, BeginPut, PutPlan, Write, Commit, Committed, Abort, Admit, Admitted>(
+             header.type, message);
+}
+
+Seeds frame_seeds() {
+  using namespace wire;
+  return {make_frame(Hello{.client_name = "name"}, 1),
+          make_frame(Failure{ErrorCode::Busy, "busy"}, 1),
+          make_frame(Lookup{.manifests = {{}}, .prompt = sample_prompt()}, 1),
+          make_frame(Found{.omitted = {{1, 2}}}, 1),
+          make_frame(Read{.tensors = {0, 1}}, 1),
+          make_frame(ReadBatch{.files = {{.items = {{}, {}}}}, .next = model::ReadCursor{}}, 1),
+          make_frame(BeginPut{.manifest_json = "{}", .prompt = sample_prompt(), .offers = {{}}}, 1),
+          make_frame(PutPlan{.missing = {{}}}, 1),
+          make_frame(Write{.pieces = {{}, {}}}, 1),
+          make_frame(Admit{}, 1)};
+}
+
+template <class... Records>
+bool parse_as(util::Bytes input) {
+  const auto parse = [&](const auto& record) {
+    require(!record || store::encode_record(*record) == util::as_text(input), "a record has two encodings");
+    return taken(record) ? 1 : 0;
+  };
+  return (parse(store::decode_record<Records>(input)) + ...) > 0;
+}
+
+bool parse_record(util::Bytes input) {
+  using namespace store;
+  return parse_as<EntryRecord, JournalRecord, Run, Clears, std::vector<PinRecord>, std::vector<Removal>>(
+      input);
+}
+
+Seeds record_seeds() {
+  using namespace store;
+  Clears clears;
+  clears.add({"default", Digest{}});
+  return {encode_record(EntryRecord{.contents = {.scope = {"default"}, .omitted = {1}, .writer = "writer"}}),
+          encode_record(JournalRecord{1, {{}, {}}}),
+          encode_record(Run{{1, 2, 3}, sample_prompt().marks}),
+          encode_record(clears),
+          encode_record(std::vector<PinRecord>(2)),
+          encode_record(std::vector<Removal>(2))};
+}
+
+// Goes on as a rebuild of the index would.
+bool parse_block_footer(util::Bytes input) {
+  const auto footer = store::parse_footer(input, 4096);
+  if (!taken(footer)) {
+    return false;
+  }
+  const store::Block block = footer->block();
+  const model::Range tokens = footer->contents.tokens;
+  block.key_at(tokens.begin + 1);
+  require(block.follow(block.run(tokens), tokens.begin) == tokens.end, "a block parts from its own tokens");
+  return true;
+}
+
+Seeds footer_seeds() {
+  return {store::encode_record(
+      store::Footer{.contents = {.scope = {"default"}, .tokens = {1, 5}, .writer = "writer"},
+                    .run = {sample_prompt().tokens.front(), sample_prompt().marks},
+                    .segments = {{.bytes = 64}, {.offset = 64, .bytes = 64}}})};
+}
+
+bool parse_manifest(util::Bytes input) {
+  const auto manifest = Manifest::parse(util::as_text(input));
+  if (!taken(manifest)) {
+    return false;
+  }
+  const Manifest again = must(Manifest::parse(manifest->to_json()));
+  require(again == *manifest && diff(again, *manifest).empty(), "a manifest changes when it is written out");
+  taken(manifest->size(1000));
+  taken(manifest->peak_size({manifest->batch(), 100, 50}));
+  return true;
+}
+
+Seeds manifest_seeds() {
+  return {R"({"version": 1, "label": "x", "batch": 2, "block_tokens": 16,
+    "identity": {"weights": "w", "engine": "e", "adapter": "a", "extra": {"k": "v"},
+      "topology": {"tensor": {"size": 2, "rank": 1}},
+      "precision": {"policy": {"tier": "nvfp4", "caps": ["c"],
+        "engine": [{"match": "*.q", "weight": "fp8/block128x128", "activation": "nvfp4/g16"}]}}},
+    "storage": {"kv_storage": "f16", "cache_type_k": "q8_0", "cache_type_v": "iq4_nl"},
+    "tensors": [
+      {"name": "k.{layer}", "layers": [1, 3], "role": "key", "dtype": "bf16", "window": 8,
+       "shape": ["batch", {"fixed": 2}, "prefix_tokens", 32]},
+      {"name": "v.{layer}", "layers": 2, "role": "value", "dtype": "f16", "shape": ["prefix_tokens", 32]},
+      {"name": "p", "role": "rows", "dtype": "f32", "store": "q4_0", "shape": [{"prefix_tokens_div": 4}, 8]},
+      {"name": "r", "role": "state", "dtype": "u8", "presence": "optional", "shape": [{"prefix_tokens_rem": 4}]},
+      {"name": "s", "role": "state", "dtype": "i32", "presence": {"prefix_at_least": 3}, "shape": ["scalar"]}]})"};
+}
+
+bool parse_safetensors(util::Bytes input) {
+  const auto end = cli::safetensors::header_end(
+      input.first(std::min(input.size(), cli::safetensors::kLengthBytes)), input.size());
+  const auto tensors = end ? cli::safetensors::parse(input.first(*end), input.size()) : end.error();
+  if (!taken(tensors)) {
+    return false;
+  }
+  for (const auto& tensor : *tensors) {
+    require(tensor.offset >= *end && tensor.offset <= input.size() &&
+                tensor.bytes <= input.size() - tensor.offset,
+            "a tensor lies outside its file");
+  }
+  return true;
+}
+
+Seeds safetensors_seeds() {
+  std::vector<cli::safetensors::Tensor> tensors = {
+      {"a", DType::F32, {2, 2}}, {"b", DType::U8, {3}}, {"c", DType::BF16, {0, 4}}};
+  return {must(cli::safetensors::lay_out(tensors, {{"key", "value"}})) + std::string(19, 'x')};
+}
+
+bool parse_token_file(util::Bytes input) {
+  const auto lists = cli::parse_tokens(input);
+  require(!lists || (!lists->empty() && !lists->front().empty()), "a token file gives no tokens");
+  return taken(lists);
+}
+
+Seeds token_seeds() {
+  return {"[1, 2, 4294967295]", "[[1, 2], [3, 4]]",
+          "\xef\xbb\xbf"
+          "1, 2\r\n3 4\n",
+          std::string("\xff\xfe"
+                      "1\0 \0"
+                      "2\0",
+                      8)};
+}
+
+bool parse_admin_line(util::Bytes input) {
+  const auto words = wire::split_admin_line(util::as_text(input));
+  for (size_t i = 0; words && i < words->size() && input.size() < wire::kMaxAdminLineBytes / 4; ++i) {
+    const std::string& word = (*words)[i];
+    require(must(wire::split_admin_line(wire::quote_admin_word(word))) == std::vector{word},
+            "quoting changes a word");
+    if (const auto size = util::parse_size(word); taken(size)) {
+      require(must(util::parse_size(util::exact_size(*size))) == *size, "printing changes a size");
+    }
+    if (const auto time = util::parse_duration(word); taken(time)) {
+      require(must(util::parse_duration(util::exact_duration(*time))) == *time,
+              "printing changes a duration");
+    }
+  }
+  return taken(daemon::admin::parse_request(util::as_text(input)));
+}
+
+Seeds admin_seeds() {
+  return {"stats\r", "clear --manifest=9f2c --namespace 'a b'", "pin 9f2c --for 1h30m --max-tokens 5",
+          "set capacity \"1.5 GiB\"", "list --pinned"};
+}
+
+constexpr FuzzTarget kTargets[] = {
+    {"frames", parse_frame, frame_seeds},
+    {"records", parse_record, record_seeds},
+    {"block_footers", parse_block_footer, footer_seeds},
+    {"manifests", parse_manifest, manifest_seeds},
+    {"safetensors", parse_safetensors, safetensors_seeds},
+    {"token_files", parse_token_file, token_seeds},
+    {"admin_lines", parse_admin_line, admin_seeds},
+};
+
+}  // namespace
+
+std::span<const FuzzTarget> fuzz_targets() {
+  return kTargets;
+}
+
+}  // namespace statecache::test

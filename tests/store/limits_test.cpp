@@ -1,0 +1,129 @@
+// Input past a limit is refused, and a stalled or idle client starves nobody.
+#include "client/raw_socket.h"
+#include "store/support.h"
+
+namespace statecache::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+RawSocket greeted(const Daemon& daemon) {
+  RawSocket socket = RawSocket::connect(daemon.socket());
+  socket.call(wire::Hello{}).as<wire::Welcome>();
+  return socket;
+}
+
+// `count` clients that have each sent the start of the largest request.
+std::vector<RawSocket> stalled_in_a_request(const Daemon& daemon, int count) {
+  const wire::FrameHeader header{
+      .type = wire::MessageType::Lookup, .request_id = 1, .message_bytes = wire::kMaxMessageBytes};
+  std::vector<RawSocket> sockets;
+  for (int i = 0; i < count; ++i) {
+    sockets.push_back(greeted(daemon));
+    sockets.back().send(std::string(reinterpret_cast<const char*>(&header), sizeof header) + "x");
+  }
+  return sockets;
+}
+
+TEST(Connections, PastTheLimitAreRefusedUntilOthersHaveIdled) {
+  const Daemon daemon({.arguments = {"--max-connections", "3"}});
+  const Client first = daemon.client();
+  must(put_state(first, dense(), make_prompt(20)));
+  const RawSocket others[] = {greeted(daemon), greeted(daemon)};
+  EXPECT_TRUE(fails(daemon.client().probe(dense(), make_prompt(20)), ErrorCode::Busy, "3 connections"));
+  EXPECT_EQ(daemon.stat("refused_connections"), 1);
+
+  order(daemon, "set stall_timeout 100ms");
+  must(first.probe(dense(), make_prompt(20)));
+  EXPECT_TRUE(eventually([&] { return daemon.client().probe(dense(), make_prompt(20)).has_value(); }));
+  EXPECT_TRUE(eventually([&] { return first.probe(dense(), make_prompt(20)).has_value(); }));
+}
+
+TEST(Connections, ThatNeverSpeakGiveWay) {
+  const Daemon daemon({.arguments = {"--max-connections", "3"}});
+  const RawSocket silent[] = {RawSocket::connect(daemon.socket()), RawSocket::connect(daemon.socket()),
+                              RawSocket::connect(daemon.socket())};
+  EXPECT_TRUE(eventually([&] { return daemon.client().probe(dense(), make_prompt(20)).has_value(); }));
+  EXPECT_FALSE(silent[0].receive());
+}
+
+TEST(StalledClients, HoldUpOnlyLargeRequests) {
+  const Daemon daemon;
+  const Client client = daemon.client();
+  const Prompt large = make_prompt(1 << 20);
+  std::vector<RawSocket> stalled = stalled_in_a_request(daemon, 50);
+  EXPECT_TRUE(eventually([&] { return fails(client.probe(dense(), large), ErrorCode::Busy, "192"); }));
+  must(put_state(client, dense(), make_prompt(100)));
+  EXPECT_TRUE(restores(client, dense(), make_prompt(100), 100));
+  stalled.clear();
+  EXPECT_TRUE(eventually([&] { return client.probe(dense(), large).has_value(); }));
+}
+
+TEST(StalledClients, AreClosedAndGiveBackTheirSpace) {
+  const Daemon daemon({.arguments = {"--stall-timeout", "1s"}});
+  const std::vector<RawSocket> stalled = stalled_in_a_request(daemon, 1);
+  const RawSocket writer = greeted(daemon);
+  writer.call(wire::BeginPut{dense().id(), dense().to_json(), make_prompt(100000), {{0}, {1}, {2}, {3}}})
+      .as<wire::PutPlan>();
+  EXPECT_FALSE(stalled.front().receive());
+  EXPECT_FALSE(writer.receive());
+  EXPECT_TRUE(eventually([&] { return daemon.stat("used_bytes") < 1 << 20; }));
+}
+
+TEST(StalledClients, ThatNeverReadTheirReplyAreClosed) {
+  const Daemon daemon;
+  must(put_state(daemon.client(), dense(), make_prompt(2000)));
+  const RawSocket reader = greeted(daemon);
+  const auto found =
+      reader.call(wire::Lookup{{dense().id()}, make_prompt(2000), 2000, 1, 3'600'000}).as<wire::Found>();
+  order(daemon, "set stall_timeout 200ms");
+  reader.call(wire::Attach{found.lease, dense().id()});
+  reader.send(wire::make_frame(wire::Read{found.lease, dense().id(), {0, 2000}, {0, 1, 2, 3}}, 2));
+  EXPECT_TRUE(eventually([&] { return daemon.stat("leases") == 0; }));
+}
+
+TEST(Leases, PastAConnectionsLimitAreRefused) {
+  const Daemon daemon;
+  const Client client = daemon.client();
+  const Manifest manifest = dense();
+  must(put_state(client, manifest, make_prompt(4)));
+  std::vector<Hit> hits;
+  while (hits.size() < 4096) {
+    hits.push_back(must(client.lookup(manifest, make_prompt(4), {.lease = 1h})));
+  }
+  EXPECT_TRUE(fails(client.lookup(manifest, make_prompt(4)), ErrorCode::Busy, "4096 leases"));
+  EXPECT_TRUE(restores(daemon.client(), manifest, make_prompt(4), 4));
+}
+
+TEST(Puts, PastALimitAreRefusedBeforeAnyByte) {
+  const Daemon daemon;
+  const auto begin = [&](const std::string& json, const Prompt& prompt) -> Status {
+    const auto manifest = Manifest::parse(json);
+    const auto failure = greeted(daemon)
+                             .call(wire::BeginPut{manifest ? manifest->id() : Digest{}, json, prompt, {{0}}})
+                             .as<wire::Failure>();
+    return Error{failure.code, failure.message};
+  };
+  const auto of_shape = [](const std::string& shape, int block_tokens) {
+    return manifest_of(R"({"name": "t", "role": "rows", "dtype": "u8", "shape": )" + shape + "}",
+                       fmt::format(R"("block_tokens": {},)", block_tokens))
+        .to_json();
+  };
+  Prompt salted = make_prompt(1);
+  salted.salt.resize(1025);
+  EXPECT_TRUE(fails(begin(std::string(33, '['), make_prompt(1)), ErrorCode::InvalidArgument, "32"));
+  EXPECT_TRUE(fails(begin(std::string(5 << 20, ' '), make_prompt(1)), ErrorCode::InvalidArgument, "4.0 MiB"));
+  EXPECT_TRUE(fails(begin(dense().to_json(), salted), ErrorCode::InvalidArgument, "1024"));
+  EXPECT_TRUE(
+      fails(begin(dense().to_json(), make_prompt((1 << 23) + 1)), ErrorCode::InvalidArgument, "8388608"));
+  EXPECT_TRUE(fails(begin(of_shape(R"(["prefix_tokens"])", 1), make_prompt(300000)),
+                    ErrorCode::InvalidArgument, "262144"));
+  EXPECT_TRUE(fails(begin(of_shape(R"(["prefix_tokens", 2000000000, 1000])", 256), make_prompt(1000)),
+                    ErrorCode::InvalidArgument, "overflow"));
+  EXPECT_TRUE(fails(begin(of_shape(R"(["prefix_tokens", 2000000000])", 256), make_prompt(1000)),
+                    ErrorCode::NoSpace, "would fit"));
+  EXPECT_TRUE(daemon.block_files().empty());
+}
+
+}  // namespace
+}  // namespace statecache::test

@@ -1,0 +1,198 @@
+// Lost indexes, damaged blocks, fsck and snapshots, through the real daemon.
+#include <thread>
+
+#include "store/support.h"
+
+namespace statecache::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Ids rise within a put, so these are in the prompt's order.
+std::vector<std::string> files_by_age(const Daemon& daemon) {
+  std::vector<std::string> files = daemon.block_files();
+  std::ranges::sort(files, {}, [](const std::string& path) { return fs::path(path).filename(); });
+  return files;
+}
+
+ProcessResult fsck(const std::string& directory, const std::string& mode) {
+  return run_program({program_path("statecached"), "--fsck", mode, "--data-dir", directory});
+}
+
+TEST(LostIndex, IsRebuiltWithPinsAndWithoutWhatWasCleared) {
+  Daemon daemon;
+  const Client client = daemon.client();
+  must(put_state(client, hybrid(), make_prompt(50)));
+  must(put_state(client, dense(), make_prompt(50)));
+  order(daemon, "pin " + id_of(client, hybrid(), make_prompt(50)));
+  // The lease keeps the cleared files on the disk for the rebuild to find.
+  const Hit hit = must(client.lookup(dense(), make_prompt(50)));
+  order(daemon, "clear --manifest " + to_hex(dense().id()));
+  must(put_state(client, dense(), make_prompt(20, 2)));
+  daemon.kill();
+  fs::remove_all(daemon.data_dir() + "/index");
+  daemon.start();
+  EXPECT_TRUE(contains(daemon.process().errors(), "rebuilding the index"));
+  EXPECT_EQ(daemon.stat("index_rebuilds"), 1);
+  EXPECT_EQ(daemon.stat("pins"), 1);
+  EXPECT_TRUE(restores(client, hybrid(), make_prompt(50), 50));
+  EXPECT_TRUE(restores(client, dense(), make_prompt(20, 2), 20));
+  EXPECT_EQ(must(client.probe(dense(), make_prompt(50))).matched_tokens, 0);
+}
+
+TEST(OlderIndex, IsKnownForWhatItIs) {
+  Daemon daemon;
+  must(put_state(daemon.client(), dense(), make_prompt(20)));
+  daemon.stop();
+  fs::copy(daemon.data_dir() + "/index", daemon.dir().path("older"));
+  daemon.start();
+  must(put_state(daemon.client(), dense(), make_prompt(50)));
+  daemon.stop();
+  fs::remove_all(daemon.data_dir() + "/index");
+  fs::rename(daemon.dir().path("older"), daemon.data_dir() + "/index");
+  daemon.start();
+  EXPECT_TRUE(restores(daemon.client(), dense(), make_prompt(50), 50));
+}
+
+TEST(LargeStore, ServesWhileItLoadsAndReconciles) {
+  Daemon daemon;
+  const Manifest tiny =
+      manifest_of(R"({"name": "rows", "role": "rows", "dtype": "u8", "shape": ["prefix_tokens"]})",
+                  R"("block_tokens": 1,)");
+  for (uint32_t seed = 1; seed <= 6; ++seed) {
+    must(put_state(daemon.client(), tiny, make_prompt(1000, seed)));
+  }
+  daemon.stop();
+  const std::vector<std::string> files = files_by_age(daemon);
+  fs::remove(files[500]);
+  const std::string stray = daemon.data_dir() + "/blocks/00/0000000000000001";
+  write_file(stray, "the start of a put");
+  daemon.start();
+  EXPECT_TRUE(restores(daemon.client(), tiny, make_prompt(1000, 6), 1000));
+  must(put_state(daemon.client(), tiny, make_prompt(10, 7)));  // it waits for the load
+  EXPECT_EQ(daemon.stat("blocks"), 6009);
+  EXPECT_TRUE(restores(daemon.client(), tiny, make_prompt(1000, 1), 500));
+  EXPECT_FALSE(fs::exists(stray));
+}
+
+TEST(DamagedBlock, LeavesItsDescendantsForAPutThatFillsTheGap) {
+  Daemon daemon;
+  const Client client = daemon.client();
+  must(put_state(client, dense(), make_prompt(80)));
+  flip_bit(files_by_age(daemon)[1], 100);
+  EXPECT_TRUE(
+      fails(read_like(must(client.lookup(dense(), make_prompt(80))), make_state(dense(), make_prompt(80))),
+            ErrorCode::Damaged));
+  EXPECT_EQ(daemon.stat("damaged_files"), 1);
+  EXPECT_TRUE(contains(daemon.process().errors(), "dropped a damaged rows file"));
+  daemon.kill();
+  daemon.start();
+  EXPECT_EQ(must(client.probe(dense(), make_prompt(80))).reason, StopReason::Damaged);
+  EXPECT_TRUE(restores(client, dense(), make_prompt(80), 16));
+  EXPECT_EQ(must(put_state(client, dense(), make_prompt(32))).sent_bytes, 16 * kDenseTokenBytes);
+  EXPECT_TRUE(restores(client, dense(), make_prompt(80), 80));
+}
+
+TEST(DamagedBlock, HasItsDescendantsEvictedFirst) {
+  const Daemon daemon({.arguments = {"--capacity", "2M"}});
+  const Client client = daemon.client();
+  must(put_state(client, dense(), make_prompt(160, 1)));
+  must(put_state(client, dense(), make_prompt(800, 2)));
+  flip_bit(files_by_age(daemon)[10], 100);
+  EXPECT_TRUE(contains(order(daemon, "verify"), R"("damaged_files":1)"));
+  for (uint32_t seed = 3; daemon.stat("evicted_files") < 30; ++seed) {
+    must(put_state(client, dense(), make_prompt(64, seed)));
+  }
+  EXPECT_TRUE(restores(client, dense(), make_prompt(160, 1), 160));
+}
+
+TEST(Scrubber, FindsRotBeforeAReaderDoes) {
+  const Daemon daemon;
+  must(put_state(daemon.client(), dense(), make_prompt(80)));
+  flip_bit(files_by_age(daemon)[3], 100);
+  order(daemon, "set scrub_interval 100ms");
+  EXPECT_TRUE(eventually([&] { return daemon.stat("damaged_files") == 1; }));
+  EXPECT_TRUE(restores(daemon.client(), dense(), make_prompt(80), 48));
+}
+
+TEST(NewerStore, IsRefusedAndLeftUntouched) {
+  Daemon daemon;
+  must(put_state(daemon.client(), dense(), make_prompt(20)));
+  daemon.stop();
+  write_file(daemon.data_dir() + "/FORMAT", "statecache store 2\n");
+  const auto before = content_of(daemon.data_dir());
+  EXPECT_FALSE(daemon.try_start());
+  EXPECT_TRUE(contains(daemon.process().errors(), "format version 2"));
+  EXPECT_EQ(fsck(daemon.data_dir(), "repair").status, 3);
+  EXPECT_EQ(content_of(daemon.data_dir()), before);
+}
+
+TEST(Fsck, ChecksWithoutAChangeAndRepairs) {
+  Daemon daemon;
+  must(put_state(daemon.client(), dense(), make_prompt(80)));
+  EXPECT_TRUE(contains(fsck(daemon.data_dir(), "check").err, "in use"));
+  daemon.stop();
+  EXPECT_EQ(fsck(daemon.data_dir(), "check").status, 0);
+  EXPECT_EQ(fsck(daemon.dir().path("nothing"), "repair").status, 2);
+  EXPECT_FALSE(fs::exists(daemon.dir().path("nothing")));
+
+  const std::vector<std::string> files = files_by_age(daemon);
+  const std::function<void()> faults[] = {
+      [&] { flip_bit(files[4], 7); },
+      [&] { fs::remove(files[3]); },
+      [&] { write_file(daemon.data_dir() + "/index/CURRENT", "nonsense"); },
+      [&] { fs::remove_all(daemon.data_dir() + "/index"); },
+      [&] { write_file(daemon.data_dir() + "/pins", "nonsense"); },
+      [&] { fs::remove(daemon.data_dir() + "/FORMAT"); },
+  };
+  for (const auto& fault : faults) {
+    SCOPED_TRACE(&fault - faults);
+    fault();
+    const auto before = content_of(daemon.data_dir());
+    EXPECT_EQ(fsck(daemon.data_dir(), "check").status, 1);
+    EXPECT_EQ(content_of(daemon.data_dir()), before);
+    EXPECT_TRUE(contains(fsck(daemon.data_dir(), "repair").out, "repaired 1 fault"));
+    EXPECT_EQ(fsck(daemon.data_dir(), "check").status, 0);
+  }
+  daemon.start();
+  EXPECT_TRUE(restores(daemon.client(), dense(), make_prompt(80), 48));
+}
+
+TEST(Snapshot, TakenUnderLoadOpensAsItIs) {
+  Daemon source({.arguments = {"--capacity", "8M"}});
+  const Client client = source.client();
+  must(put_state(client, hybrid(), make_prompt(50)));
+  order(source, "pin " + id_of(client, hybrid(), make_prompt(50)));
+  std::atomic<uint32_t> last_seed = 1;
+  std::jthread writer([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      last_seed += put_state(client, hybrid(), make_prompt(70, last_seed + 1)) ? 1 : 0;
+    }
+  });
+  ASSERT_TRUE(eventually([&] { return last_seed > 10; }));
+  Daemon copy;
+  copy.stop();
+  EXPECT_TRUE(contains(source.admin("snapshot " + copy.data_dir()), "isn't an empty directory"));
+  EXPECT_TRUE(contains(source.admin("snapshot " + source.data_dir() + "/copy"), "within the store"));
+  fs::remove_all(copy.data_dir());
+  const uint32_t before = last_seed;
+  order(source, "snapshot " + copy.data_dir());
+  writer = {};
+  source.kill();
+  fs::remove_all(source.data_dir());
+
+  EXPECT_EQ(fsck(copy.data_dir(), "check").status, 0);
+  copy.start();
+  EXPECT_EQ(copy.stat("index_rebuilds"), 0);
+  EXPECT_EQ(copy.stat("pins"), 1);
+  EXPECT_TRUE(restores(copy.client(), hybrid(), make_prompt(50), 50));
+  EXPECT_TRUE(restores(copy.client(), hybrid(), make_prompt(70, before), 70));
+  for (uint32_t seed = before; seed <= last_seed; ++seed) {
+    if (must(copy.client().probe(hybrid(), make_prompt(70, seed))).matched_tokens > 0) {
+      EXPECT_TRUE(restores(copy.client(), hybrid(), make_prompt(70, seed), 70));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace statecache::test

@@ -1,0 +1,69 @@
+// What the tests of the budget, of recovery and of faults share.
+#pragma once
+
+#include <sys/stat.h>
+
+#include <filesystem>
+#include <map>
+
+#include "client/fixture.h"
+
+namespace statecache::test {
+
+// A put of it makes files of every kind.
+inline Manifest hybrid() {
+  return manifest_of(R"(
+      {"name": "key", "role": "key", "dtype": "f16", "shape": ["batch", 2, "prefix_tokens", 64]},
+      {"name": "near", "role": "value", "dtype": "f16", "window": 9, "shape": ["batch", "prefix_tokens", 64]},
+      {"name": "recurrent", "role": "state", "dtype": "f32", "shape": ["batch", 2048]})");
+}
+
+inline bool is_ok(const std::string& answer) {
+  return answer.starts_with(R"({"ok":true)");
+}
+
+inline bool contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
+
+// Runs an admin command that has to succeed.
+inline std::string order(const Daemon& daemon, const std::string& line) {
+  std::string answer = daemon.admin(line);
+  if (!is_ok(answer)) {
+    throw std::runtime_error(line + ": " + answer);
+  }
+  return answer;
+}
+
+inline std::string id_of(const Client& client, const Manifest& manifest, const Prompt& prompt) {
+  return to_hex(must(client.probe(manifest, prompt)).prefix_id);
+}
+
+// As du counts. Files may come and go meanwhile.
+inline uint64_t disk_usage(const std::string& directory) {
+  uint64_t bytes = 0;
+  std::error_code error;
+  for (std::filesystem::recursive_directory_iterator item(directory, error), end; item != end;
+       item.increment(error)) {
+    struct stat status {};
+    bytes += ::lstat(item->path().c_str(), &status) == 0 ? status.st_blocks * 512 : 0;
+  }
+  return bytes;
+}
+
+// By the path within the directory.
+inline std::map<std::string, std::string> content_of(const std::string& directory) {
+  std::map<std::string, std::string> content;
+  for (const std::string& path : files_under(directory)) {
+    content[path.substr(directory.size())] = read_file(path);
+  }
+  return content;
+}
+
+inline void flip_bit(const std::string& path, uint64_t offset) {
+  std::string content = read_file(path);
+  content.at(offset % content.size()) ^= 0x10;
+  write_file(path, content);
+}
+
+}  // namespace statecache::test

@@ -1,0 +1,64 @@
+# kills, power loss, failing and rotten disks, stalls, fuzzing: [--long] [crashes|mutants|fuzz|tsan]...
+# shellcheck disable=SC2154  # common.sh sets root and jobs
+tests=$root/build/release/tests
+fuzz_seconds=5
+parts=()
+for word in "$@"; do
+  case $word in
+    --long) export FAULTS_LONG=1 && fuzz_seconds=600 ;;
+    crashes | mutants | fuzz | tsan) parts+=("$word") ;;
+    *) refuse "the faults suite takes --long, crashes, mutants, fuzz and tsan, and not '$word'" ;;
+  esac
+done
+[[ ${#parts[@]} -gt 0 ]] || parts=(crashes mutants fuzz ${FAULTS_LONG:+tsan})
+
+faults_crashes() {
+  build release faults_test
+  "$tests/faults_test"
+}
+
+# caught FINDING COMMAND...: the command must fail, with that finding.
+caught() {
+  local finding=$1 output
+  shift
+  if output=$("$@" 2>&1) || ! grep -qF "$finding" <<<"$output"; then
+    echo "$output"
+    refuse "a mutant wasn't caught: $*"
+  fi
+  say "a mutant was caught: $finding"
+}
+
+faults_mutants() {
+  build release faults_test statecached_without_sync faults_test_without_checksum
+  caught "a put that was owed is lost" \
+    env FAULTS_DAEMON="$tests/statecached_without_sync" "$tests/faults_test" --gtest_filter=Crashes.PowerLoss
+  caught "wrong bytes" "$tests/faults_test_without_checksum" '--gtest_filter=Damage.*'
+}
+
+faults_fuzz() {
+  install_packages clang libclang-rt-dev
+  build release fuzzer
+  local work=$tests/fuzz target
+  for target in $("$work/statecache-fuzz"); do
+    mkdir -p "$work/corpus/$target"
+    if ! FUZZ_TARGET=$target FUZZ_CORPUS=$work/corpus/$target "$work/statecache-fuzz" "$work/corpus/$target" \
+      -max_total_time="$fuzz_seconds" -seed="${FAULTS_SEED:-1}" -timeout=30 -rss_limit_mb=1024 -malloc_limit_mb=128 \
+      -artifact_prefix="$work/$target-" 2>"$work/$target.log"; then
+      tail -n 60 "$work/$target.log"
+      refuse "the fuzzer has a finding in $target"
+    fi
+    say "$target: $(tail -n 1 "$work/$target.log")"
+  done
+}
+
+faults_tsan() {
+  build tsan client_test store_test faults_test
+  export TSAN_OPTIONS=halt_on_error=1:exitcode=99:suppressions=$root/tests/suites/faults/tsan.supp
+  # It can't follow threads that a forked child starts.
+  run_ctest tsan -R '^(client|store)\.' -E 'Fork|AChild'
+  FAULTS_LONG='' "$root/build/tsan/tests/faults_test" '--gtest_filter=Crashes.Kills:Daemon.*:Soak.*:CorruptIndex.*'
+}
+
+for part in "${parts[@]}"; do
+  "faults_$part"
+done
