@@ -1,5 +1,6 @@
 // The largest inputs that must work, and a soak.
 #include "faults/ledger.h"
+#include "util/bytes.h"
 
 namespace statecache::test {
 namespace {
