@@ -26,6 +26,7 @@ statecache_test(model
   LIBRARIES statecache_model)
 target_compile_definitions(model_test PRIVATE STATECACHE_CONFIG_DIR="${PROJECT_SOURCE_DIR}/config")
 add_subdirectory(cli)
+add_subdirectory(admin)
 
 statecache_test(codec
   SOURCES codec/contract_test.cpp codec/vector_test.cpp

@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include "cli/request.h"
+#include "cli/table.h"
 #include "util/text.h"
 #include "util/try.h"
 
@@ -20,8 +21,7 @@ Result<Report> run_admit(const Arguments& arguments) {
                                  util::format_bytes(admission.size.stored_bytes));
   JsonObject json = JsonObject().boolean("ok", admission.admitted);
   if (!admission.admitted) {
-    text += fmt::format("{}\n{} would be taken\n", util::printable(admission.reason),
-                        count_of(admission.fitting_tokens, "token"));
+    text += wrap(util::printable(admission.reason));
     json.text("error", admission.reason).text("code", to_string(ErrorCode::Refused));
   }
   return Report{.status = admission.admitted ? ExitStatus::Done : ExitStatus::Failed,

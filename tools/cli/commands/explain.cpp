@@ -101,7 +101,7 @@ Explanation explain_manifest(const Arguments& arguments, const Manifest& manifes
         "prompt "
         "under this one.";
   } else {
-    result.details = "The store is empty.\n";
+    result.details = "The store holds no other manifest.\n";
   }
   return result;
 }
@@ -124,6 +124,8 @@ Explanation explain_divergence(const Request& request, const Match& match) {
 Explanation explain(const Arguments& arguments, const Request& request, const Match& match,
                     JsonObject& json) {
   const uint64_t reach = std::min(match.matched_tokens, request.max_tokens);
+  const std::string lost =
+      match.tokens == 0 ? "This prompt's state" : fmt::format("State past token {}", match.tokens);
   switch (match.reason) {
     case StopReason::Complete:
       return {match.tokens < request.prompt.length() ? "That is all that --max-tokens allows."
@@ -134,15 +136,13 @@ Explanation explain(const Arguments& arguments, const Request& request, const Ma
       json.number("diverged_at", match.matched_tokens);
       return explain_divergence(request, match);
     case StopReason::Evicted:
-      return {fmt::format("State past token {} was stored, and then evicted, for room or by an operator.",
-                          match.tokens),
+      return {fmt::format("{} was stored, and then evicted, for room or by an operator.", lost),
               fmt::format("Put it again. To keep it, pin it with `statecache pin`, or raise capacity{}.",
                           current(arguments, "capacity"))};
     case StopReason::Expired:
-      return {
-          fmt::format("State past token {} was stored, and expired because nothing used it.", match.tokens),
-          fmt::format("Put it again. To keep it, pin it with `statecache pin`, or raise time_to_live{}.",
-                      current(arguments, "time_to_live"))};
+      return {fmt::format("{} was stored, and expired because nothing used it.", lost),
+              fmt::format("Put it again. To keep it, pin it with `statecache pin`, or raise time_to_live{}.",
+                          current(arguments, "time_to_live"))};
     case StopReason::NoCheckpoint:
       return {
           fmt::format("The prompt matches up to token {}, but there is no checkpoint after token {}. Fixed "
@@ -162,8 +162,7 @@ Explanation explain(const Arguments& arguments, const Request& request, const Ma
     case StopReason::Damaged:
       break;
   }
-  return {fmt::format("State past token {} was stored, but a file was damaged or missing, and was dropped.",
-                      match.tokens),
+  return {fmt::format("{} was stored, but a file was damaged or missing, and was dropped.", lost),
           "Put it again. Run `statecache verify`, and check the disk and the daemon's log."};
 }
 

@@ -68,10 +68,10 @@ Result<Report> run_manifests(const Arguments& arguments) {
   const std::vector<Answer> manifests = answer["manifests"].items();
   std::string text = manifests.empty() ? "nothing is stored\n" : manifest_table(manifests).text();
   if (const Answer manifest = answer["manifest"]; !manifest.is_null()) {
-    text += fmt::format("\nid        {}\ntensors   {} (--json has them)\nbatch     {}\nblock     {} tokens\n",
-                        manifests.at(0)["id"].text(), manifest["tensors"].items().size(),
+    text += fmt::format("\nid {}\n{} (--json has them), batch {}, {} tokens a block\n",
+                        manifests.at(0)["id"].text(), count_of(manifest["tensors"].items().size(), "tensor"),
                         manifest["batch"].text(), manifest["block_tokens"].text());
-    text += "\n" + manifest["identity"].as_fields() + manifest["storage"].as_fields();
+    text += "\n" + manifest["identity"].as_fields() + "\n" + manifest["storage"].as_fields();
   }
   return report_of(answer, text);
 }
