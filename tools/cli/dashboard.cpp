@@ -15,6 +15,7 @@ using enum Column::Kind;
 using Lines = std::vector<std::string>;
 
 constexpr size_t kBarCells = 20;
+constexpr size_t kMinTableRows = 3;  // the titles, a row, and the count of the others
 
 // How the counters of one JSON object grew. A daemon that has restarted counts from 0 again.
 class Growth {
@@ -144,7 +145,7 @@ Table client_table(const Sample& before, const Sample& now, const Growth& growth
 
 // A blank line, then as much of the table as `rows` more lines hold.
 void append(Lines& lines, Lines table, size_t rows) {
-  if (rows < 2) {
+  if (rows < std::min(table.size(), kMinTableRows)) {
     return;
   }
   if (table.size() > rows) {
@@ -186,8 +187,9 @@ Lines frame_lines(const Sample& before, const Sample& now, const std::string& pr
   const Lines clients = client_table(before, now, growth).lines(size.columns);
   // Each table has half of the rest, and whatever the other doesn't need.
   const size_t room = size.rows - std::min(size.rows, lines.size() + 2);
-  const size_t client_rows =
-      std::min(clients.size(), std::max(room / 2, room - std::min(room, manifests.size())));
+  const size_t spare =
+      std::max(room < 2 * kMinTableRows ? 0 : room / 2, room - std::min(room, manifests.size()));
+  const size_t client_rows = std::min(clients.size(), spare);
   append(lines, manifests, room - client_rows);
   append(lines, clients, client_rows);
   lines.resize(std::min(lines.size(), size.rows));

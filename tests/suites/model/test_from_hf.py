@@ -118,7 +118,7 @@ def built(model, tokens):
 
 @pytest.mark.parametrize(("model_type", "fields"), CASES, ids=[model_type for model_type, _ in CASES])
 def test_the_manifest_describes_the_real_cache(model_type, fields, tmp_path):
-    # One config has only the fields above, like an old or a nested one. The other is as transformers saves it.
+    # One config has only the fields above, like an old one. The other is as transformers saves it.
     sparse = tmp_path / "sparse.json"
     sparse.write_text(json.dumps({"model_type": model_type, "torch_dtype": "bfloat16"} | fields))
     config = CONFIG_MAPPING[model_type].from_json_file(sparse)
