@@ -79,6 +79,7 @@ TEST_F(FromHf, RefusesWhatItCannotDescribe) {
       {config_of("llama", R"("dtype": "int8", )"), "dtype is 'int8'"},
       {R"({"model_type": "qwen3", "num_hidden_layers": 1, "layer_types": ["sparse"]})", "'sparse'"},
       {R"({"model_type": "llama"})", "num_hidden_layers is missing"},
+      {config_of("llama", R"("head_dim": NaN, )"), R"(head_dim is '"NaN"')"},
       {"[]", "model_type is missing"},
       {"{", "config.json"},
   };

@@ -45,22 +45,23 @@ std::string word(const Json& value) {
   return value.is_string() ? util::to_lower(value.get_ref<const std::string&>()) : "";
 }
 
-// Python writes Infinity and NaN, which JSON lacks. No shape depends on one.
-std::string without_non_finite(std::string text) {
-  bool in_string = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    in_string ^= text[i] == '"';
-    if (in_string) {
-      i += text[i] == '\\' ? 1 : 0;
-      continue;
-    }
-    for (const std::string_view name : {"Infinity", "NaN"}) {
-      if (text.compare(i, name.size(), name) == 0) {
-        text.replace(i, name.size(), "0" + std::string(name.size() - 1, ' '));
+// Python writes Infinity and NaN, which JSON lacks. They become strings.
+std::string without_non_finite(std::string_view text) {
+  std::string json;
+  for (bool in_string = false; !text.empty();) {
+    in_string ^= text.front() == '"';
+    std::string_view piece = text.substr(0, in_string && text.front() == '\\' ? 2 : 1);
+    std::string_view mark;
+    for (const std::string_view name : {"Infinity", "-Infinity", "NaN"}) {
+      if (!in_string && text.starts_with(name)) {
+        piece = name;
+        mark = "\"";
       }
     }
+    json.append(mark).append(piece).append(mark);
+    text.remove_prefix(piece.size());
   }
-  return text;
+  return json;
 }
 
 // The language model's fields, with its family's defaults.
@@ -357,8 +358,8 @@ Result<DType> parse_hf_dtype(std::string_view place, std::string_view name) {
 }
 
 Result<std::string> manifest_from_hf(std::string_view content, const HfOptions& options) {
-  SC_ASSIGN(std::string text, util::decode_text(content));
-  SC_ASSIGN(const Json config, model::parse_json(without_non_finite(std::move(text))));
+  SC_ASSIGN(const std::string text, util::decode_text(content));
+  SC_ASSIGN(const Json config, model::parse_json(without_non_finite(text)));
   SC_ASSIGN(const Model model, find_model(config));
   DType dtype = options.dtype.value_or(DType::F32);
   if (!options.dtype && !model.at("dtype").is_null()) {
