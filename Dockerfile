@@ -8,9 +8,12 @@ WORKDIR /src
 COPY tools/dev/common.sh tools/dev/
 RUN root=/src bash -ec 'source tools/dev/common.sh; install_build_packages dpkg-dev'
 COPY . .
-ARG CCACHE_DIR=/var/cache/ccache
 ARG STATECACHE_JOBS
+# To share a host's ccache, mount it and give these the host's values.
+ARG CCACHE_DIR=/var/cache/ccache
 ARG STATECACHE_WERROR
+ARG LANG
+ARG LC_ALL
 RUN --mount=type=cache,target=/var/cache/ccache ./dev package
 
 FROM ${RUNTIME_IMAGE}

@@ -29,6 +29,7 @@ build_package() (
   local stage=$out/work/statecache
   rm -rf "$out"
   stage_package "$stage"
+  mkdir "$stage/DEBIAN"
 
   version=$("$stage/usr/bin/statecached" --version)
   version=${version##* }
@@ -43,7 +44,6 @@ build_package() (
   control=${control/@libraries@/"$libraries"}
   control=${control/@size@/$(du -sk "$stage" | cut -f 1)}
 
-  mkdir "$stage/DEBIAN"
   echo "$control" >"$stage/DEBIAN/control"
   install -m 0644 "$root"/packaging/debian/{conffiles,triggers} "$stage/DEBIAN"
   install -m 0755 "$root"/packaging/debian/{postinst,prerm,postrm} "$stage/DEBIAN"

@@ -9,10 +9,14 @@ container=$("${buildah[@]}" from scratch)
 quietly "${buildah[@]}" add "$container" "$base_tar" /
 quietly "${buildah[@]}" commit --rm "$container" base
 
-# With the flags of build/release and this machine's ccache, nothing is compiled twice.
+# With this machine's ccache and the flags of build/release, nothing is compiled twice. ccache also hashes the locale.
+locale=()
+for name in LANG LC_ALL; do
+  [[ ! -v $name ]] || locale+=(--build-arg "$name=${!name}")
+done
 quietly "${buildah[@]}" build --isolation chroot --pull=never --format docker --tag statecache \
   --build-arg BUILD_IMAGE=localhost/base --build-arg RUNTIME_IMAGE=localhost/base \
-  --build-arg STATECACHE_JOBS="$jobs" \
+  --build-arg STATECACHE_JOBS="$jobs" "${locale[@]}" \
   --build-arg STATECACHE_WERROR="$(sed -n 's/^STATECACHE_WERROR:BOOL=//p' build/release/CMakeCache.txt)" \
   --build-arg CCACHE_DIR=/ccache --volume "$(ccache --get-config cache_dir):/ccache" .
 

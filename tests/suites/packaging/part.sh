@@ -35,7 +35,10 @@ quietly() {
 
 # Sets base_tar to a minimal root of this machine's Debian or Ubuntu release. It is kept for a week.
 make_base() {
-  base_tar=$cache_dir/packaging/base.tar
+  # Where the mirror still has them, it gets this machine's compiler and system headers, so that ccache hits there.
+  dpkg-query --show --showformat='Package: src:${source:Package}\nPin: version ${Version}\nPin-Priority: 1001\n\n' \
+    libc6-dev linux-libc-dev libssl-dev libsystemd-dev libstdc++6 >"$work/pins"
+  base_tar=$cache_dir/packaging/base-$(sha256sum <"$work/pins" | cut -c 1-16).tar
   [[ -z $(find "$base_tar" -mtime -7 2>/dev/null) ]] || return 0
   install_packages mmdebstrap
   local file sources=()
@@ -43,8 +46,10 @@ make_base() {
     if grep -qsE '^(deb |Types:)' "$file"; then sources+=("$file"); fi
   done
   say "making a clean root"
-  quietly mmdebstrap --variant=apt "$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)" "$work/base.tar" "${sources[@]}"
-  mkdir -p "$(dirname "$base_tar")"
+  quietly mmdebstrap --variant=apt --setup-hook="upload $work/pins /etc/apt/preferences.d/host" \
+    "$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)" "$work/base.tar" "${sources[@]}"
+  mkdir -p "$cache_dir/packaging"
+  find "$cache_dir/packaging" -name 'base*' -mtime +7 -delete
   mv "$work/base.tar" "$base_tar.$$"
   mv "$base_tar.$$" "$base_tar"
 }
