@@ -3,8 +3,7 @@
 source /suite/checks.sh
 
 apt_get() {
-  expect "" env DEBIAN_FRONTEND=noninteractive apt-get -y -qq --no-install-recommends \
-    -o Dpkg::Options::=--force-unsafe-io "$@"
+  expect "" env DEBIAN_FRONTEND=noninteractive apt-get -y -qq --no-install-recommends "$@"
 }
 as() {
   setpriv --reuid "$1" --regid "$1" --init-groups --reset-env "${@:2}"

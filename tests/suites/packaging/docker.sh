@@ -36,6 +36,8 @@ for volume in $(image '.Volumes | keys[]'); do
   mkdir -p "$(dirname "$work/volumes$volume")"
   cp -a "$files$volume" "$work/volumes$volume"
   volumes+=(--volume "$work/volumes$volume:$volume")
+  # Or else buildah may mount a volume of its own over this one.
+  quietly "${buildah[@]}" config --volume "$volume-" "$container"
 done
 in_daemon=("${run[@]}" "${volumes[@]}" "$container" --)
 expect "(statecache)" "${in_daemon[@]}" id
@@ -52,6 +54,8 @@ in_engine() {
 }
 lookup=(statecache lookup --manifest "$work/example/manifest.json" --tokens "$work/example/next-prompt.json")
 
+# Killing buildah would leave the daemon running.
+trap '"${in_daemon[@]}" statecache shutdown >/dev/null 2>&1 || true; clean_up' EXIT
 start_container() {
   "${in_daemon[@]}" "${entry_point[@]}" --log-level warning &
   eventually "${in_daemon[@]}" "${health_check[@]}"

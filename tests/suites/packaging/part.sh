@@ -46,7 +46,7 @@ make_base() {
     if grep -qsE '^(deb |Types:)' "$file"; then sources+=("$file"); fi
   done
   say "making a clean root"
-  quietly mmdebstrap --variant=apt --setup-hook="upload $work/pins /etc/apt/preferences.d/host" \
+  quietly mmdebstrap --variant=apt --dpkgopt=force-unsafe-io --setup-hook="upload $work/pins /etc/apt/preferences.d/host" \
     "$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)" "$work/base.tar" "${sources[@]}"
   mkdir -p "$cache_dir/packaging"
   find "$cache_dir/packaging" -name 'base*' -mtime +7 -delete
