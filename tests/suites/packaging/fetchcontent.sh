@@ -15,15 +15,23 @@ absent=()
 for package in Boost CLI11 GTest RocksDB spdlog; do
   absent+=("-DCMAKE_DISABLE_FIND_PACKAGE_$package=ON")
 done
-export CCACHE_BASEDIR=$work
-quietly cmake -S "$here/engine" -B "$work/engine" -G Ninja -DCMAKE_CXX_COMPILER_LAUNCHER=ccache \
-  -DSTATECACHE_URL="file://$work/origin" "${absent[@]}"
-quietly cmake --build "$work/engine" --parallel "$jobs"
-ninja -C "$work/engine" -t commands CMakeFiles/engine.dir/engine.cpp.o >"$work/command"
+configure_engine() {
+  quietly cmake -S "$here/engine" -B "$1" -G Ninja -DSTATECACHE_URL="file://$work/origin" "${absent[@]}" \
+    -DFETCHCONTENT_BASE_DIR="$work/fetched" "${as_release[@]}"
+}
+# With the flags of build/release, and in that place within the fetched sources, the client comes from ccache.
+mapfile -t as_release < <(sed -nE \
+  's/^(CMAKE_BUILD_TYPE|CMAKE_CXX_FLAGS_RELEASE|CMAKE_CXX_COMPILER_LAUNCHER|STATECACHE_WERROR):/-D&/p' build/release/CMakeCache.txt)
+export CCACHE_BASEDIR=$work/fetched/statecache-src
+engine=$CCACHE_BASEDIR/build/release
+configure_engine "$work/first" # this one clones
+configure_engine "$engine"
+quietly cmake --build "$engine" --parallel "$jobs"
+ninja -C "$engine" -t commands CMakeFiles/engine.dir/engine.cpp.o >"$work/command"
 expect statecache-src/include cat "$work/command"
 ! grep -F statecache-src/lib "$work/command" || fail "the project sees statecache's private headers"
-quietly cmake --install "$work/engine" --prefix "$work/prefix"
+quietly cmake --install "$engine" --prefix "$work/prefix"
 [[ ! -e $work/prefix ]] || fail "statecache installs files with its parent project"
 
 start_daemon "$bin/statecached"
-expect "restored 3 tokens" "$work/engine/engine"
+expect "restored 3 tokens" "$engine/engine"
