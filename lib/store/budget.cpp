@@ -123,7 +123,7 @@ uint64_t prefix_disk_bytes(const Manifest& manifest, uint64_t tokens, uint64_t s
 uint64_t fitting_tokens(const Manifest& manifest, uint64_t tokens, uint64_t bytes, bool all_window_rows) {
   const auto fits = [&](uint64_t length) {
     const auto size = manifest.size(length);
-    if (!size) {
+    if (!size || size->stored_bytes > bytes) {
       return false;
     }
     uint64_t needed = prefix_disk_bytes(manifest, length, size->stored_bytes);

@@ -35,13 +35,13 @@ class ForwardingLogger final : public rocksdb::Logger {
   }
 };
 
-rocksdb::Options make_options(uint64_t write_buffer_bytes) {
+rocksdb::Options make_options(uint64_t write_buffer_bytes, bool may_create) {
   rocksdb::BlockBasedTableOptions table;
   table.format_version = 5;
   table.block_cache = rocksdb::NewLRUCache(16 << 20);
   rocksdb::Options options;
   options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
-  options.create_if_missing = true;
+  options.create_if_missing = may_create;
   options.info_log = std::make_shared<ForwardingLogger>();
   options.compression = rocksdb::kNoCompression;  // mostly hashes; and every build of RocksDB has it
   options.max_bgerror_resume_count = 0;           // a write after automatic recovery aborts
@@ -105,23 +105,19 @@ Status Database::open() {
 
 Status Database::open_for_reading() {
   const std::unique_lock lock(mutex_);
-  return open_read_only();
-}
-
-Status Database::open_read_only() {
-  rocksdb::Options options = make_options(write_buffer_bytes_);
-  options.create_if_missing = false;
-  return check(open_db(options, path_, true, db_), "open");
+  return check(open_db(make_options(write_buffer_bytes_, false), path_, true, db_), "open");
 }
 
 Status Database::open_locked() {
   writable_ = false;
   db_.reset();
-  Status status = check(open_db(make_options(write_buffer_bytes_), path_, false, db_), "open");
+  Status status = check(open_db(make_options(write_buffer_bytes_, may_create_), path_, false, db_), "open");
   if (status) {
     writable_ = true;
+    may_create_ = false;
   } else if (!corrupt_) {
-    (void)open_read_only();
+    // Its failure is no sign of corruption: a full disk may have kept the index from being created.
+    open_db(make_options(write_buffer_bytes_, false), path_, true, db_).PermitUncheckedError();
   }
   return status;
 }
@@ -143,6 +139,7 @@ Status Database::reset() {
   SC_TRY(removed);
   SC_TRY(sync_directory(path_));
   corrupt_ = false;
+  may_create_ = true;
   (void)open_locked();
   return {};
 }

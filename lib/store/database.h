@@ -51,13 +51,13 @@ class Database {
 
  private:
   Status open_locked();
-  Status open_read_only();
   Status check(const rocksdb::Status& status, std::string_view action) const;
 
   const std::string path_;
   const uint64_t write_buffer_bytes_;
   mutable std::shared_mutex mutex_;  // exclusive only to replace db_
   std::unique_ptr<rocksdb::DB> db_;
+  bool may_create_ = true;  // an index that vanishes later must not come back empty
   std::atomic<bool> writable_ = false;
   mutable std::atomic<bool> corrupt_ = false;
 };

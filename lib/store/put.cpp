@@ -16,6 +16,17 @@ DiskSpace space_of(const Core& core) {
   return space ? *space : DiskSpace{UINT64_MAX / 4, UINT64_MAX / 4};
 }
 
+// Within these limits no sum of a put's sizes overflows.
+Status check_sizes(const Manifest& manifest, uint64_t tokens) {
+  for (uint32_t tensor = 0; tensor < manifest.tensors().size(); ++tensor) {
+    SC_TRY(model::row_values(manifest, tensor, tokens));
+  }
+  SC_ASSIGN(const PayloadSize size, manifest.size(tokens));
+  return size.stored_bytes < uint64_t{1} << 62
+             ? Status()
+             : util::invalid("at {} tokens the stored size overflows", tokens);
+}
+
 Status check_writable(const Core& core) {
   if (!core.write_failure.empty()) {
     return util::fail(ErrorCode::Io, "the store takes no puts just now: {}", core.write_failure);
@@ -242,7 +253,7 @@ Result<std::unique_ptr<Put>> begin_put(Core& core, Syncer& syncer, const Caller&
   if (prompt.length() == 0) {
     return util::invalid("the prompt is empty, expected at least one token to store");
   }
-  SC_TRY(manifest.size(prompt.length()));
+  SC_TRY(check_sizes(manifest, prompt.length()));
   const uint64_t blocks = (prompt.length() + manifest.block_tokens() - 1) / manifest.block_tokens();
   if (const uint64_t files = blocks * (1 + window_sizes(manifest).size()); files > kMaxPutFiles) {
     return util::invalid("the put could take {} files, and the limit is {}; raise block_tokens", files,
@@ -268,7 +279,10 @@ Admission admit(Core& core, const Manifest& manifest, uint64_t tokens, PayloadSi
   const uint64_t largest = largest_prefix_bytes(core, disk);
   const uint64_t room = largest - std::min(largest, core.tree.held_bytes() + core.reserved_bytes);
   Admission admission{.size = size};
-  Status taken = check_writable(core);
+  Status taken = check_sizes(manifest, tokens);
+  if (taken) {
+    taken = check_writable(core);
+  }
   if (taken) {
     taken = check_room(core, disk, 0);
   }

@@ -29,7 +29,7 @@ struct PutPlan {
 // The rows of a tensor that a file with those tokens holds.
 Range rows_in_file(const TensorSpec& tensor, Range tokens);
 
-// `path` is the prompt's. The manifest's size at the prompt's length is known not to overflow.
+// `path` is the prompt's. Every tensor's size at the prompt's length is known to be within its limit.
 Result<PutPlan> plan_put(const Manifest& manifest, uint64_t tokens, const Path& path,
                          std::span<const model::Offer> offers);
 

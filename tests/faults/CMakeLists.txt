@@ -8,11 +8,11 @@ add_library(fault_tests OBJECT
 target_compile_definitions(fault_tests PRIVATE FAULT_SHIM="$<TARGET_FILE:fault_shim>")
 target_compile_options(fault_tests PRIVATE -O0)
 target_link_libraries(fault_tests PUBLIC statecache_test_support statecache_wire GTest::gtest_main)
-add_dependencies(fault_tests fault_shim)
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 add_executable(faults_test)
 target_link_libraries(faults_test PRIVATE fault_tests)
+add_dependencies(faults_test fault_shim)
 
 # A mutant has one safeguard taken out of its copy of one source, which replaces the library's. The suite
 # passes only if the tests catch it.

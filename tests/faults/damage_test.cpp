@@ -67,6 +67,7 @@ class Damage : public ::testing::TestWithParam<bool> {
   // Returns false once there is no file of that number.
   bool run_case(size_t file, Harm how) {
     Daemon daemon({.tcp = true, .started = false});
+    const FaultyDisk without_real_syncs(daemon);
     const std::string root = daemon.data_dir();
     fs::copy(prepared_.path(), root, fs::copy_options::recursive);
     std::vector<Hit> leases;
@@ -78,6 +79,10 @@ class Damage : public ::testing::TestWithParam<bool> {
         leases.push_back(must(client.lookup(manifest, prompt)));
       }
     }
+    // Paused, so that the index's files hold still while one is chosen.
+    if (GetParam()) {
+      daemon.pause();
+    }
     const std::vector<std::string> files = files_under(root);
     if (file >= files.size()) {
       return false;
@@ -86,6 +91,9 @@ class Damage : public ::testing::TestWithParam<bool> {
     SCOPED_TRACE(fmt::format("harm {} to {}", static_cast<int>(how), files[file]));
     kinds_.insert(kind);
     harm(files[file], how, files, root);
+    if (GetParam()) {
+      daemon.resume();
+    }
     for (size_t i = 0; i < leases.size(); ++i) {
       const Tensors expected = make_state(stored_[i].first, stored_[i].second);
       const auto actual = read_like(leases[i], expected);

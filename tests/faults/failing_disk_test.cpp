@@ -17,6 +17,10 @@ struct Scenario {
   bool stays_full = false;
 };
 
+void PrintTo(const Scenario& scenario, std::ostream* stream) {
+  *stream << scenario.name;
+}
+
 class FailingCall : public ::testing::TestWithParam<Scenario> {
  protected:
   // A store with a synced put, an unsynced one, a pin, a clear, and the files of a put that never ended.
@@ -58,7 +62,7 @@ class FailingCall : public ::testing::TestWithParam<Scenario> {
         const auto match = read_checked(client, hybrid(), prompt);
         EXPECT_TRUE(!GetParam().stays_full || disk->failed_on_block ||
                     (match && match->tokens == prompt.length()))
-            << "a full disk stops reads";
+            << "a full disk stops reads: " << daemon.process().errors();
       }
       disk->fail_at = 0;
       owed.push_back(make_prompt(30, 9));

@@ -16,6 +16,7 @@ TEST(StalledDisk, CostsOnlyTheDeadline) {
   daemon.start();
   const Prompt prompt = make_prompt(100);
   must(put_state(daemon.client(), hybrid(), prompt));
+  uint32_t seed = 1;
   for (const std::string& address : {daemon.socket(), daemon.tcp_address()}) {
     const Client client(Daemon::client_options(address));
     const Hit hit = must(client.lookup(hybrid(), prompt));
@@ -23,8 +24,8 @@ TEST(StalledDisk, CostsOnlyTheDeadline) {
     EXPECT_TRUE(
         fails(read_like(hit, make_state(hybrid(), prompt), {.timeout = 100ms}), ErrorCode::DeadlineExceeded));
     // More of each than the daemon has threads for.
-    for (uint32_t seed = 2; seed < 12; ++seed) {
-      EXPECT_TRUE(fails(put_state(client, hybrid(), make_prompt(100, seed), {.timeout = 50ms}),
+    for (int put = 0; put < 10; ++put) {
+      EXPECT_TRUE(fails(put_state(client, hybrid(), make_prompt(100, ++seed), {.timeout = 50ms}),
                         ErrorCode::DeadlineExceeded));
     }
     EXPECT_TRUE(is_ok(daemon.admin("stats")));
@@ -33,7 +34,8 @@ TEST(StalledDisk, CostsOnlyTheDeadline) {
     EXPECT_TRUE(restores(client, hybrid(), prompt, 100));
     EXPECT_TRUE(eventually([&] { return daemon.stat("puts_in_flight") == 0; }));
   }
-  EXPECT_EQ(daemon.stat("tokens"), 100);
+  // A put that timed out may have been sent in full, and is then stored whole.
+  EXPECT_EQ(daemon.stat("tokens") % 100, 0);
 }
 
 TEST(Daemon, IsKilledStoppedOrReplacedInMidCall) {

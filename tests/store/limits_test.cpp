@@ -112,7 +112,7 @@ TEST(Puts, PastALimitAreRefusedBeforeAnyByte) {
   Prompt salted = make_prompt(1);
   salted.salt.resize(1025);
   EXPECT_TRUE(fails(begin(std::string(33, '['), make_prompt(1)), ErrorCode::InvalidArgument, "32"));
-  EXPECT_TRUE(fails(begin(std::string(5 << 20, ' '), make_prompt(1)), ErrorCode::InvalidArgument, "4.0 MiB"));
+  EXPECT_TRUE(fails(begin(std::string(5 << 20, ' '), make_prompt(1)), ErrorCode::InvalidArgument, "4194304"));
   EXPECT_TRUE(fails(begin(dense().to_json(), salted), ErrorCode::InvalidArgument, "1024"));
   EXPECT_TRUE(
       fails(begin(dense().to_json(), make_prompt((1 << 23) + 1)), ErrorCode::InvalidArgument, "8388608"));

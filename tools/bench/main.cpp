@@ -25,6 +25,7 @@ const std::vector<Measurement> kMeasurements = {
     {"read", measure_reads, {"read_one_thread", "read_memcpy", "read_q8_one_thread", "read_q8_memcpy"}},
     {"put", measure_puts, {"put_memcpy", "put_q8_memcpy"}},
     {"codec", measure_codecs, {}},
+    {"restart", measure_restarts, {"restart_scale"}},
 };
 
 void print_usage(std::FILE* stream) {

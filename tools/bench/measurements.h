@@ -8,5 +8,6 @@ namespace statecache::bench {
 void measure_reads(Report& report);
 void measure_puts(Report& report);
 void measure_codecs(Report& report);
+void measure_restarts(Report& report);
 
 }  // namespace statecache::bench

@@ -35,17 +35,6 @@ double machine_cpu_seconds() {
   return (user + nice + system) / static_cast<double>(::sysconf(_SC_CLK_TCK));
 }
 
-double peak_rss_mib(test::Daemon& daemon) {
-  constexpr std::string_view kField = "VmHWM:";
-  const std::string status = test::read_file(fmt::format("/proc/{}/status", daemon.process().pid()));
-  return std::stod(status.substr(status.find(kField) + kField.size())) / 1024;
-}
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
-}
-
 struct Timings {
   const Side* side = nullptr;
   std::vector<double> wall_s;
@@ -68,6 +57,22 @@ struct Timings {
 };
 
 }  // namespace
+
+double peak_rss_mib(test::Daemon& daemon) {
+  constexpr std::string_view kField = "VmHWM:";
+  const std::string status = test::read_file(fmt::format("/proc/{}/status", daemon.process().pid()));
+  return std::stod(status.substr(status.find(kField) + kField.size())) / 1024;
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+void Report::add_ratio(const std::string& name, double ratio) {
+  ratios_[name] = ratio;
+  fmt::print("  {:.2f} {}\n", ratio, name);
+}
 
 void Report::compare(std::string_view title, uint64_t bytes, const Side& baseline,
                      const std::vector<Side>& sides) {

@@ -20,6 +20,9 @@ struct Side {
   std::function<void()> verify;  // not timed; throws
 };
 
+double median(std::vector<double> values);
+double peak_rss_mib(test::Daemon& daemon);
+
 class Report {
  public:
   // `only` is the one ratio that is wanted, or empty.
@@ -29,6 +32,9 @@ class Report {
 
   // Runs the sides in turn, five times over, and prints each one's median. Each run moves `bytes`.
   void compare(std::string_view title, uint64_t bytes, const Side& baseline, const std::vector<Side>& sides);
+
+  // For a measurement that prints its own table.
+  void add_ratio(const std::string& name, double ratio);
 
   // {"ratios": {NAME: number}}
   std::string json() const;
