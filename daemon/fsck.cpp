@@ -1,14 +1,18 @@
 #include "daemon/fsck.h"
 
 #include <fmt/core.h>
+#include <grp.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <nlohmann/json.hpp>
 
 #include "daemon/admin/commands.h"
 #include "store/fsck.h"
+#include "util/fail.h"
 #include "util/log.h"
 #include "util/text.h"
+#include "util/try.h"
 
 namespace statecache::daemon {
 namespace {
@@ -35,12 +39,29 @@ void print_for_people(const std::string& data_dir, const store::Findings& found,
   }
 }
 
+// Files that root created would keep the store's own daemon from starting.
+Status become_owner(const std::string& data_dir) {
+  struct stat status {};
+  if (::geteuid() != 0 || ::stat(data_dir.c_str(), &status) != 0 || status.st_uid == 0) {
+    return {};
+  }
+  if (::setgroups(0, nullptr) != 0 || ::setgid(status.st_gid) != 0 || ::setuid(status.st_uid) != 0) {
+    return util::os_error(ErrorCode::Refused, "can't become the store's owner", errno);
+  }
+  return {};
+}
+
+Result<store::Findings> examine(const std::string& data_dir, bool repair) {
+  SC_TRY(repair ? become_owner(data_dir) : Status());
+  return repair ? store::repair_store(data_dir) : store::check_store(data_dir);
+}
+
 }  // namespace
 
 int run_fsck(const std::string& data_dir, bool repair, bool as_json) {
   ::umask(0077);
   log::set_level(log::Level::Error);  // the report says it all
-  const auto found = repair ? store::repair_store(data_dir) : store::check_store(data_dir);
+  const auto found = examine(data_dir, repair);
   if (!found) {
     fmt::print(as_json ? stdout : stderr, "{}",
                as_json ? admin::error_answer(found.error())

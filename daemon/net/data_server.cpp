@@ -72,6 +72,7 @@ struct Shared {
       : service(served),
         lookups(std::max<size_t>(2, threads)),
         reads(2 * threads + 2),
+        begins(threads + 2),
         writes(threads),
         commits(2 * threads + 2) {}
 
@@ -79,9 +80,10 @@ struct Shared {
     if (type == MessageType::Read || type == MessageType::ReportDamage) {
       return reads;
     }
-    const bool may_write =
-        type == MessageType::BeginPut || type == MessageType::Commit || type == MessageType::Abort;
-    return may_write ? commits : lookups;
+    if (type == MessageType::BeginPut) {
+      return begins;  // it may wait for a load or a clear
+    }
+    return type == MessageType::Commit || type == MessageType::Abort ? commits : lookups;
   }
 
   Service& service;
@@ -90,6 +92,7 @@ struct Shared {
   Allowance extra_writes{kSharedWriteBytes};
   asio::thread_pool lookups;
   asio::thread_pool reads;
+  asio::thread_pool begins;
   asio::thread_pool writes;
   asio::thread_pool commits;
 };
@@ -145,7 +148,9 @@ class Connection {
       seat_.yields_at = Clock::time_point::max();
       socket_.expire_after(stall_timeout_);
     }
-    const util::MutableBytes rest = header_bytes.subspan(first);
+    // Whoever speaks another protocol may never send a whole header.
+    const util::MutableBytes rest =
+        header_bytes.subspan(header.magic == wire::kFrameMagic ? first : sizeof header);
     bool open = co_await socket_.read(rest);
     if (!open) {
       co_return false;

@@ -28,14 +28,16 @@ class Avx2 {
   template <DType kDType>
   static Floats load(const std::byte* from) {
     if constexpr (kDType == DType::F64) {
-      return _mm256_set_m128(_mm256_cvtpd_ps(__m256d(load256(from + 32))), _mm256_cvtpd_ps(__m256d(load256(from))));
+      return _mm256_set_m128(_mm256_cvtpd_ps(__m256d(load256(from + 32))),
+                             _mm256_cvtpd_ps(__m256d(load256(from))));
     } else if constexpr (kDType == DType::F32) {
       return Floats(load256(from));
     } else if constexpr (kDType == DType::F16) {
       return _mm256_cvtph_ps(load128(from));
     } else {
-      const __m256i to_high_halves = _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7,  //
-                                                      -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
+      const __m256i to_high_halves =
+          _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7,  //
+                           -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
       return Floats(_mm256_shuffle_epi8(load_twice(from), to_high_halves));
     }
   }

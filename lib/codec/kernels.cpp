@@ -17,7 +17,8 @@ bool has_avx2_and_f16c() {
   unsigned ebx = 0;
   unsigned ecx = 0;
   unsigned edx = 0;
-  return __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+  return __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 &&
+         (ecx & bit_F16C) != 0;
 }
 #endif
 

@@ -124,7 +124,8 @@ class BatchEncoder {
     const Floats either = highest_ > -lowest_ ? highest_ : lowest_;
     const Ints nonzero = either != 0.0F;
     const Floats peak = nonzero ? either : Floats{};
-    return kType == Quant::Q8_0 ? magnitude_of(peak) : with_first_sign(peak, nonzero & (highest_ == -lowest_));
+    return kType == Quant::Q8_0 ? magnitude_of(peak)
+                                : with_first_sign(peak, nonzero & (highest_ == -lowest_));
   }
 
   // Truncating the result gives the code.

@@ -64,11 +64,13 @@ class VectorKernels {
 
   static bool convert(DType from, const std::byte* input, size_t count, DType to, std::byte* output) {
     const auto kernel = with_float_dtype(from, [to](auto source) {
-      return with_float_dtype(to, [](auto target) { return &convert_groups<decltype(source)::value, target.value>; });
+      return with_float_dtype(
+          to, [](auto target) { return &convert_groups<decltype(source)::value, target.value>; });
     });
     const size_t whole = count - count % kGroupValues;
-    const bool rest_fits = whole == count || reference_kernels().convert(from, input + whole * size_of(from), count - whole, to,
-                                                       output + whole * size_of(to));
+    const bool rest_fits =
+        whole == count || reference_kernels().convert(from, input + whole * size_of(from), count - whole, to,
+                                                      output + whole * size_of(to));
     return kernel != nullptr && kernel(input, whole / kGroupValues, output) && rest_fits;
   }
 
@@ -100,7 +102,8 @@ class VectorKernels {
 
   static constexpr size_t kParts = kGroupValues / Isa::kLanes;
 
-  [[gnu::noinline]] static bool decodes_finite(CacheQuantType type, const std::byte* batch, size_t groups, DType dtype) {
+  [[gnu::noinline]] static bool decodes_finite(CacheQuantType type, const std::byte* batch, size_t groups,
+                                               DType dtype) {
     std::byte decoded[Isa::kLanes * kGroupValues * size_of(DType::F64)];
     decode_groups(type, batch, groups, dtype, decoded);
     return all_finite(dtype, decoded, groups * kGroupValues);
@@ -166,7 +169,8 @@ class VectorKernels {
   static void store_group(std::byte* output, const Floats (&values)[kParts]) {
     STATECACHE_UNROLL
     for (size_t part = 0; part < kParts; part += 2) {
-      Isa::template store<kDType>(output + part * Isa::kLanes * size_of(kDType), values[part], values[part + 1]);
+      Isa::template store<kDType>(output + part * Isa::kLanes * size_of(kDType), values[part],
+                                  values[part + 1]);
     }
   }
 

@@ -12,7 +12,8 @@
 #define STATECACHE_END_VECTOR_CODE
 #elif defined(__clang__)
 #define STATECACHE_BEGIN_VECTOR_CODE \
-  STATECACHE_PRAGMA(clang attribute push(__attribute__((target(STATECACHE_VECTOR_TARGET))), apply_to = function))
+  STATECACHE_PRAGMA(                 \
+      clang attribute push(__attribute__((target(STATECACHE_VECTOR_TARGET))), apply_to = function))
 #define STATECACHE_END_VECTOR_CODE STATECACHE_PRAGMA(clang attribute pop)
 #else
 #define STATECACHE_BEGIN_VECTOR_CODE \

@@ -14,7 +14,7 @@ uint64_t minus(uint64_t a, uint64_t b) {
 
 // The capacity, or less where the file system would fall below its floor first.
 uint64_t limit_bytes(const Core& core, const DiskSpace& disk) {
-  const uint64_t on_disk = core.tree.disk_bytes() + core.overhead_bytes;
+  const uint64_t on_disk = core.tree.disk_bytes() + core.overhead_bytes + core.written_bytes;
   return std::min(core.settings.capacity_bytes,
                   minus(on_disk + disk.free_bytes, min_free_bytes(core.settings, disk)));
 }

@@ -1,7 +1,9 @@
 #include "store/core.h"
 
+#include "store/block_file.h"
 #include "util/fail.h"
 #include "util/log.h"
+#include "util/try.h"
 
 namespace statecache::store {
 namespace {
@@ -22,7 +24,12 @@ Core::Core(DataDir directory, const Settings& initial)
       index(dir.index_path(), write_buffer_bytes(initial)),
       manifests(dir.manifests_path()),
       settings(initial),
-      tree(index, make_lru_policy(), max_history(initial)) {}
+      tree(index, make_lru_policy(), max_history(initial)) {
+  tree.set_run_source([this](const Entry& node) -> Result<Run> {
+    SC_ASSIGN(const BlockFile file, BlockFile::open(dir, node.file));
+    return file.footer.block().run(node.tokens);
+  });
+}
 
 int64_t Core::now_us() {
   const auto now = std::chrono::system_clock::now().time_since_epoch();

@@ -20,7 +20,8 @@ struct Core {
   const DataDir dir;
   Index index;
   ManifestRegistry manifests;
-  std::atomic<bool> stopping = false;  // long work gives up
+  std::atomic<uint64_t> written_bytes = 0;  // the part of reserved_bytes that is on the disk already
+  std::atomic<bool> stopping = false;       // long work gives up
 
   // The rest is for the holder of a TreeLock.
   std::mutex mutex;

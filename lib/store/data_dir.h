@@ -44,6 +44,9 @@ class DataDir {
   std::string block_path(uint64_t file_id) const;
   static uint32_t shard_of(uint64_t file_id);
 
+  // Creates the directories that are missing.
+  Status create_layout() const;
+
   Status list_blocks(const std::function<void(uint64_t file_id)>& visit) const;
 
   // Syncs everything on the file system at once.
@@ -59,7 +62,6 @@ class DataDir {
   bool has(std::string_view name) const;
   bool has_layout() const;
   Status write_version() const;
-  Status create_layout() const;
 
   File directory_;
 };

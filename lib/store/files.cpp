@@ -194,7 +194,12 @@ Result<std::optional<std::string>> read_small_file(const std::string& path, uint
                       max_bytes);
   }
   std::string content(size, '\0');
-  SC_TRY(file->read_at(0, std::as_writable_bytes(std::span(content))));
+  const util::MutableBytes bytes = std::as_writable_bytes(std::span(content));
+  // Failing twice, it is a bad sector, which must not keep the whole store from opening.
+  if (const Status read = file->read_at(0, bytes) ? Status() : file->read_at(0, bytes); !read) {
+    return Error{read.error().code == ErrorCode::Io ? ErrorCode::Damaged : read.error().code,
+                 read.error().message};
+  }
   return content;
 }
 

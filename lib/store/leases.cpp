@@ -24,9 +24,11 @@ Result<const Lease*> Leases::take(const LeaseId& id, const Caller& caller,
                                   std::span<const Candidate> candidates, const Match& match,
                                   std::chrono::milliseconds duration, int64_t now_us) {
   const auto own = by_connection_.find(caller.connection);
-  if (own != by_connection_.end() && own->second.size() >= kMaxConnectionLeases) {
-    return util::fail(ErrorCode::Busy, "the connection holds {} leases, which is the limit",
-                      kMaxConnectionLeases);
+  if (own != by_connection_.end() &&
+      (own->second.leases.size() >= kMaxConnectionLeases || own->second.files >= kMaxConnectionLeasedFiles)) {
+    return util::fail(
+        ErrorCode::Busy, "the connection holds {} leases on {} files, and the limits are {} and {}",
+        own->second.leases.size(), own->second.files, kMaxConnectionLeases, kMaxConnectionLeasedFiles);
   }
   if (leases_.size() >= kMaxLeases || held_entries_ >= kMaxLeasedFiles) {
     return util::fail(ErrorCode::Busy, "there are {} leases on {} files, and the limits are {} and {}",
@@ -40,7 +42,8 @@ Result<const Lease*> Leases::take(const LeaseId& id, const Caller& caller,
                                 .duration = duration,
                                 .expires = now + duration,
                                 .last_expiry = now + kMaxLeaseTime};
-  by_connection_[caller.connection].insert(id);
+  Owned& owned = by_connection_[caller.connection];
+  owned.leases.insert(id);
   for (const Candidate& candidate : candidates) {
     LeasePart part{.manifest = candidate.manifest};
     const std::vector<Share> shares = shares_of(candidate.manifest, candidate.path, match.tokens);
@@ -57,6 +60,7 @@ Result<const Lease*> Leases::take(const LeaseId& id, const Caller& caller,
     lease.parts.push_back(std::make_shared<const LeasePart>(std::move(part)));
   }
   held_entries_ += lease.held.size();
+  owned.files += lease.held.size();
   return &lease;
 }
 
@@ -79,8 +83,9 @@ Leases::Table::iterator Leases::end_lease(Table::iterator lease) {
   }
   held_entries_ -= lease->second.held.size();
   const auto own = by_connection_.find(lease->second.connection);
-  own->second.erase(lease->first);
-  if (own->second.empty()) {
+  own->second.leases.erase(lease->first);
+  own->second.files -= lease->second.held.size();
+  if (own->second.leases.empty()) {
     by_connection_.erase(own);
   }
   return leases_.erase(lease);
@@ -96,7 +101,7 @@ void Leases::release(const Caller& caller, const LeaseId& id) {
 void Leases::release_all(uint64_t connection) {
   for (auto own = by_connection_.find(connection); own != by_connection_.end();
        own = by_connection_.find(connection)) {
-    end_lease(leases_.find(*own->second.begin()));
+    end_lease(leases_.find(*own->second.leases.begin()));
   }
 }
 

@@ -62,12 +62,17 @@ class Leases {
  private:
   using Table = std::map<LeaseId, Lease>;
 
+  struct Owned {
+    std::set<LeaseId> leases;
+    uint64_t files = 0;
+  };
+
   Table::iterator end_lease(Table::iterator lease);
 
   PrefixTree& tree_;
   Counters& counters_;
   Table leases_;
-  std::map<uint64_t, std::set<LeaseId>> by_connection_;
+  std::map<uint64_t, Owned> by_connection_;
   uint64_t held_entries_ = 0;
 };
 

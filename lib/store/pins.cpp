@@ -8,6 +8,27 @@
 
 namespace statecache::store {
 
+namespace {
+
+void find_moved_nodes(PrefixTree& tree, std::vector<PinRecord>& records) {
+  std::multimap<Digest, PinRecord*> by_end_key;
+  for (PinRecord& record : records) {
+    if (const Entry* node = tree.find(record.node); node == nullptr || node->end_key != record.end_key) {
+      by_end_key.emplace(record.end_key, &record);
+    }
+  }
+  if (by_end_key.empty()) {
+    return;
+  }
+  tree.for_each([&](const Entry& entry) {
+    for (auto [moved, end] = by_end_key.equal_range(entry.end_key); moved != end; ++moved) {
+      moved->second->node = entry.node;
+    }
+  });
+}
+
+}  // namespace
+
 std::optional<Path> path_to(Entry& node) {
   Path path;
   uint64_t reach = node.tokens.end;
@@ -40,7 +61,9 @@ Result<Pins::Pin> Pins::hold(PinRecord record) {
     core_.tree.hold(*share.entry, true);
   }
   // The pin is known by the node that it ends in, which it holds.
-  pin.record.node = path->step_of(record.tokens - 1).node->node;
+  const Entry& last = *path->step_of(record.tokens - 1).node;
+  pin.record.node = last.node;
+  pin.record.end_key = last.end_key;
   return pin;
 }
 
@@ -80,8 +103,9 @@ Status Pins::save() {
 
 Status Pins::load() {
   const std::lock_guard change_lock(change_mutex_);
-  SC_ASSIGN(const auto saved, load_state<std::vector<PinRecord>>(core_.dir.path_of(kPinsFile)));
+  SC_ASSIGN(auto saved, load_state<std::vector<PinRecord>>(core_.dir.path_of(kPinsFile)));
   const TreeLock lock(core_);
+  find_moved_nodes(core_.tree, saved);
   for (const PinRecord& record : saved) {
     const auto pin = hold(record);
     if (pin && !pins_.try_emplace({pin->record.node, pin->record.tokens}, *pin).second) {

@@ -94,8 +94,11 @@ bool PrefixTree::extend(Path& path, const Block& block) {
     }
     uint64_t reach = node->tokens.end;
     if (reach > end || block.key_at(reach) != node->end_key) {
-      // The node's key vouches for its first token, even if the index can't be read.
-      const auto run = index_.run(node->node);
+      auto run = index_.run(node->node);
+      if (!run && run_source_) {
+        run = run_source_(*node);
+      }
+      // The node's key vouches for its first token, even if nothing can be read.
       reach = std::clamp(run ? block.follow(*run, position) : 0, position + 1, reach);
     }
     if (Entry* parent = path.tail(); parent != nullptr && node->parent != parent) {

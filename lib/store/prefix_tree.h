@@ -26,6 +26,11 @@ class PrefixTree {
   // While the index is still being loaded, this is asked for each node that isn't in memory.
   void set_loader(std::function<void(const Digest& node)> loader) { loader_ = std::move(loader); }
 
+  // Asked for a node's tokens when the index can't give them.
+  void set_run_source(std::function<Result<Run>(const Entry& node)> source) {
+    run_source_ = std::move(source);
+  }
+
   // Live entries only.
   Entry* find_loaded(const Digest& node) const;
   Entry* find(const Digest& node);
@@ -94,6 +99,7 @@ class PrefixTree {
 
   Index& index_;
   std::function<void(const Digest&)> loader_;
+  std::function<Result<Run>(const Entry&)> run_source_;
   std::unordered_set<Entry*, ByKey, ByKey> nodes_;  // live ones and holes
   std::map<ScopeKey, Scope> scopes_;
   std::map<std::string, uint64_t> writers_;  // with the number of entries that name each

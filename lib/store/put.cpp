@@ -72,7 +72,7 @@ class StorePut final : public Put {
         hold(*entry);
       }
     }
-    files_.emplace(core_.dir, manifest_, keyed_, plan_, common_, [this](uint64_t bytes) {
+    files_.emplace(core_.dir, manifest_, keyed_, plan_, common_, core_.written_bytes, [this](uint64_t bytes) {
       const DiskSpace disk = space_of(core_);
       const TreeLock lock(core_);
       return take_space(disk, bytes);
@@ -106,29 +106,23 @@ class StorePut final : public Put {
 
   Result<Committed> commit(bool sync) override {
     SC_TRY(count_disk_error(files_->finish()));
-    SC_ASSIGN(const ManifestRegistry::Claim claim, claim_manifest());
+    const auto claim = claim_manifest();
+    SC_TRY(claim ? Status() : count_disk_error(claim.error()));
     Committed committed{.exact_segments = files_->exact_segments(), .non_finite = files_->non_finite()};
-    JournalRecord put;
     {
       const TreeLock lock(core_);
       SC_TRY(check_writable(core_));
       SC_TRY(check_intact());
-      place(put, committed);
+      SC_TRY(place(committed));
     }
-    Status saved = core_.index.flush(false);
-    if (!saved) {
+    // From here on a failure leaves the put in place, since others may have built on it already.
+    if (const Status saved = core_.index.flush(false); !saved) {
       note_write_failure(core_, saved.error());
-    } else if (sync) {
-      saved = syncer_.sync(false);
-    }
-    const TreeLock lock(core_);
-    if (saved && sync) {
-      saved = check_intact();  // an earlier sync may have failed on these very files
-    }
-    if (!saved) {
-      remove_put(core_.tree, put, StopReason::Diverged);
       return saved.error();
     }
+    SC_TRY(sync ? syncer_.sync(false) : Status());
+    const TreeLock lock(core_);
+    SC_TRY(sync ? check_intact() : Status());  // an earlier sync may have failed on these very files
     ++core_.counters.puts;
     core_.counters.put_raw_bytes += raw_bytes_;
     core_.counters.put_stored_bytes += committed.stored_bytes;
@@ -152,8 +146,12 @@ class StorePut final : public Put {
   }
 
   Status count_disk_error(Status status) {
-    if (status || status.error().code == ErrorCode::InvalidArgument) {
+    if (status || status.error().code == ErrorCode::InvalidArgument ||
+        status.error().code == ErrorCode::Busy) {
       return status;
+    }
+    if (status.error().code == ErrorCode::Damaged) {
+      (void)core_.dir.create_layout();  // someone has deleted a directory, and the next put needn't fail too
     }
     const TreeLock lock(core_);
     ++core_.counters.disk_errors;
@@ -184,7 +182,8 @@ class StorePut final : public Put {
   }
 
   // Other puts may have stored any of it since this one began.
-  void place(JournalRecord& put, Committed& committed) {
+  Status place(Committed& committed) {
+    JournalRecord put;
     PrefixTree& tree = core_.tree;
     const int64_t now_us = core_.now_us();
     uint64_t disk_bytes = 0;
@@ -196,6 +195,10 @@ class StorePut final : public Put {
       }
     };
     walk();
+    if (path.reach() < plan_.reused_tokens) {
+      return util::fail(ErrorCode::LeaseGone, "a part of the prefix can't be read any more; put it again");
+    }
+    files_->stop_counting();
     for (PutFile& file : files_->files()) {
       const EntryRecord record{.contents = file.contents, .file = file.info, .usage = {now_us, 1}};
       const Range tokens = file.contents.tokens;
@@ -227,8 +230,9 @@ class StorePut final : public Put {
     reserved_bytes_ -= settled_bytes;
     core_.reserved_bytes -= settled_bytes;
     if (!put.entries.empty()) {
-      syncer_.add(put, disk_bytes);
+      syncer_.add(std::move(put), disk_bytes);
     }
+    return {};
   }
 
   Core& core_;

@@ -25,10 +25,12 @@ uint64_t stored_bytes_of(const TensorSpec& tensor, uint64_t rows, uint64_t value
 }  // namespace
 
 PutFiles::PutFiles(const DataDir& dir, const Manifest& manifest, const KeyedPrompt& prompt,
-                   const PutPlan& plan, const Contents& common, Reserve reserve)
+                   const PutPlan& plan, const Contents& common, std::atomic<uint64_t>& written_bytes,
+                   Reserve reserve)
     : dir_(dir),
       manifest_(manifest),
       prompt_(prompt),
+      written_bytes_(written_bytes),
       reserve_(std::move(reserve)),
       tensors_(manifest.tensors().size()) {
   size_t count = 0;
@@ -71,6 +73,7 @@ PutFile PutFiles::make_file(const FileGroup& group, Range tokens, const Contents
 }
 
 PutFiles::~PutFiles() {
+  stop_counting();
   for (const PutFile& file : files_) {
     if (file.created && !file.kept) {
       (void)remove_file(dir_.block_path(file.info.id));  // or else at the next start
@@ -227,11 +230,14 @@ Status PutFiles::append(std::span<const Part> parts) {
     file.reserved_bytes = needed;
   }
   ++file.writers;
+  const uint64_t bytes = file.end_offset - offset;
   lock.unlock();
 
   SC_TRY(opened.write_at(offset, vectors));
 
   lock.lock();
+  counted_bytes_ += bytes;
+  written_bytes_ += bytes;
   if (--file.writers > 0 || file.unclaimed_bytes > 0) {
     return {};
   }

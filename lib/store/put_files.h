@@ -2,6 +2,7 @@
 // nothing else may overlap it.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <mutex>
 
@@ -33,9 +34,10 @@ class PutFiles {
   // Asked for more disk space when files outgrow their nominal size.
   using Reserve = std::function<Status(uint64_t bytes)>;
 
-  // It borrows the first four. `common` has the fields that all of the files share.
+  // `common` has the fields that all of the files share; the other references are borrowed. `written_bytes`
+  // counts what is written, until stop_counting() or the end.
   PutFiles(const DataDir& dir, const Manifest& manifest, const KeyedPrompt& prompt, const PutPlan& plan,
-           const Contents& common, Reserve reserve);
+           const Contents& common, std::atomic<uint64_t>& written_bytes, Reserve reserve);
   PutFiles(const PutFiles&) = delete;
   PutFiles& operator=(const PutFiles&) = delete;
   // Deletes the files that aren't kept.
@@ -49,6 +51,8 @@ class PutFiles {
   Status write(std::span<const model::Piece> pieces, util::Bytes payload);
   // Fails unless every value has come.
   Status finish();
+
+  void stop_counting() { written_bytes_ -= std::exchange(counted_bytes_, 0); }
 
   uint64_t exact_segments() const { return exact_segments_; }
   bool non_finite() const { return non_finite_; }
@@ -74,11 +78,13 @@ class PutFiles {
   const DataDir& dir_;
   const Manifest& manifest_;
   const KeyedPrompt& prompt_;
+  std::atomic<uint64_t>& written_bytes_;
   Reserve reserve_;
   std::vector<PutFile> files_;
   std::vector<TensorPlace> tensors_;
 
   std::mutex mutex_;  // guards the files' progress, and the rest
+  uint64_t counted_bytes_ = 0;
   uint64_t open_segments_ = 0;
   uint64_t exact_segments_ = 0;
   bool non_finite_ = false;

@@ -125,10 +125,11 @@ struct PinRecord {
   Digest node{};  // the one that the prefix ends in
   uint64_t tokens = 0;
   int64_t expires_us = 0;  // since 1970; 0 for never
+  Digest end_key{};        // that node's. After racing puts, a rebuilt index may start the node elsewhere.
 
   template <class Archive>
   void serialize(Archive& archive) {
-    archive(node, tokens, expires_us);
+    archive(node, tokens, expires_us, end_key);
   }
 };
 

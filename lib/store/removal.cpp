@@ -38,6 +38,7 @@ void Remover::remove_subtree(const EntryRef& top) {
 
 // Otherwise power loss could bring back the entries, or the files for a rebuild to find.
 Status Remover::make_durable() {
+  SC_TRY(core_.dir.create_layout());
   SC_TRY(parts_.pins.sweep());
   if (!core_.index.database().writable()) {
     SC_TRY(core_.index.reopen());
@@ -62,10 +63,12 @@ Result<Removed> Remover::evict(const Digest& prefix) {
       return util::fail(ErrorCode::Refused,
                         "that prefix is pinned, or a part of a pinned one; unpin it first");
     }
-    // A parent whose tokens go on past this branch ends a prompt of its own.
+    // A parent with a checkpoint, or whose tokens go on past this branch, ends a prompt of its own.
     const auto serves_only = [](const Entry& parent, const Entry& child) {
       return parent.state == EntryState::Live && parent.pins == 0 &&
-             parent.tokens.end == child.tokens.begin && &parent.branches.front() == &parent.branches.back();
+             parent.tokens.end == child.tokens.begin && &parent.branches.front() == &parent.branches.back() &&
+             std::ranges::find(parent.attachments, EntryKind::Checkpoint, &Entry::kind) ==
+                 parent.attachments.end();
     };
     while (node->parent != nullptr && serves_only(*node->parent, *node)) {
       node = node->parent;

@@ -25,6 +25,7 @@ constexpr std::chrono::milliseconds kMaxLeaseTime = std::chrono::hours(1);  // h
 constexpr size_t kMaxLeases = 65536;
 constexpr size_t kMaxConnectionLeases = 4096;
 constexpr size_t kMaxLeasedFiles = 1 << 20;  // counted once for each lease
+constexpr size_t kMaxConnectionLeasedFiles = kMaxLeasedFiles / 8;
 constexpr size_t kMaxManifests = 4096;
 constexpr size_t kMaxLookupBlocks = 1 << 20;  // over all of its manifests
 constexpr size_t kMaxPutFiles = 1 << 18;

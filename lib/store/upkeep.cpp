@@ -1,6 +1,7 @@
 #include "store/upkeep.h"
 
 #include "store/budget.h"
+#include "store/put.h"
 #include "store/rebuild.h"
 #include "store/state_file.h"
 #include "util/log.h"
@@ -12,6 +13,13 @@ namespace {
 constexpr std::chrono::milliseconds kRoundInterval{500};
 constexpr uint64_t kRoundsPerUsageSave = 20;
 constexpr size_t kEntriesPerStep = 256;  // under one hold of the lock
+
+constexpr size_t kMaxUnusedManifests = 16;
+
+size_t scope_count(Core& core) {
+  const TreeLock lock(core);
+  return core.tree.scopes().size();
+}
 
 template <class Step>
 void in_steps(Core& core, const Step& step) {
@@ -111,6 +119,10 @@ void Upkeep::run_round() {
     return;
   }
   (void)pins_.sweep();  // it tries again in the next round
+  // A few are kept, so that a miss under one can still say that its state was evicted or expired.
+  if (core_.manifests.size() > scope_count(core_) + kMaxUnusedManifests) {
+    remove_unused_manifests(core_);
+  }
   measure_overhead();
   in_steps(core_, [&] { return expire(core_, kEntriesPerStep); });
   enforce_capacity();
@@ -140,7 +152,7 @@ void Upkeep::repair_index() {
       return;
     }
   }
-  if (database.writable() && syncer_.sync(true)) {
+  if (core_.dir.create_layout() && database.writable() && syncer_.sync(true)) {
     log::info("the disk takes writes again");
     const TreeLock lock(core_);
     core_.write_failure.clear();

@@ -50,19 +50,23 @@ Bytes halves(uint16_t bits) {
 }
 
 class Contract : public KernelTest {};
-INSTANTIATE_TEST_SUITE_P(Kernels, Contract, testing::Range<size_t>(0, supported_kernels().size()), KernelTest::name);
+INSTANTIATE_TEST_SUITE_P(Kernels, Contract, testing::Range<size_t>(0, supported_kernels().size()),
+                         KernelTest::name);
 
 TEST_P(Contract, EncodesAsGgmlDoes) {
   constexpr size_t kGroupsExactInF16 = 192;
   const Bytes input = ggml_tensor("input");
   ASSERT_EQ(input.size(), 256 * kGroup * sizeof(float));
   const Bytes doubles = codec_.convert(DType::F32, input, DType::F64);
-  const Bytes f16 = codec_.convert(DType::F32, slice(input, 0, kGroupsExactInF16 * kGroup * sizeof(float)), DType::F16);
+  const Bytes f16 =
+      codec_.convert(DType::F32, slice(input, 0, kGroupsExactInF16 * kGroup * sizeof(float)), DType::F16);
   for (const Type type : kGroupedTypes) {
     const Bytes expected = ggml_tensor(to_string(type));
     EXPECT_TRUE(same_bytes(codec_.encode(type, DType::F32, input), expected)) << type;
     EXPECT_TRUE(same_bytes(codec_.encode(type, DType::F64, doubles), expected)) << type;
-    EXPECT_TRUE(same_bytes(codec_.encode(type, DType::F16, f16), slice(expected, 0, kGroupsExactInF16 * type.group_bytes()))) << type;
+    EXPECT_TRUE(same_bytes(codec_.encode(type, DType::F16, f16),
+                           slice(expected, 0, kGroupsExactInF16 * type.group_bytes())))
+        << type;
   }
 }
 
@@ -71,7 +75,8 @@ TEST_P(Contract, DecodesAsGgmlDoes) {
     const Bytes encoded = ggml_tensor(to_string(type));
     const Bytes expected = ggml_tensor(std::string(to_string(type)) + ".decoded");
     for (const DType dtype : kFloatDTypes) {
-      EXPECT_TRUE(same_bytes(codec_.decode(type, encoded, dtype), reference().convert(DType::F32, expected, dtype)))
+      EXPECT_TRUE(
+          same_bytes(codec_.decode(type, encoded, dtype), reference().convert(DType::F32, expected, dtype)))
           << type << " to " << to_string(dtype);
     }
   }
@@ -81,7 +86,8 @@ TEST_P(Contract, RoundsF64ThroughF32) {
   const Bytes input = repeated(DType::F64, 1 + 0x1p-11 + 0x1p-30);
   EXPECT_EQ(codec_.convert(DType::F64, input, DType::F16), halves(0x3C00));
   EXPECT_EQ(codec_.encode(Type::F16, DType::F64, input), halves(0x3C00));
-  EXPECT_EQ(codec_.convert(DType::F64, repeated(DType::F64, 1 + 0x1p-8 + 0x1p-30), DType::BF16), halves(0x3F80));
+  EXPECT_EQ(codec_.convert(DType::F64, repeated(DType::F64, 1 + 0x1p-8 + 0x1p-30), DType::BF16),
+            halves(0x3F80));
 }
 
 TEST_P(Contract, NarrowsToNearestWithTiesToEven) {
@@ -129,7 +135,8 @@ TEST_P(Contract, WidensEveryFiniteF16Exactly) {
     const int exponent = bits >> 10;
     const int fraction = bits & 0x3FF;
     input.push_back(bits);
-    expected.push_back(exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(1024 + fraction, exponent - 25));
+    expected.push_back(exponent == 0 ? std::ldexp(fraction, -24)
+                                     : std::ldexp(1024 + fraction, exponent - 25));
   }
   EXPECT_TRUE(same_bytes(codec_.convert(DType::F16, bytes_of(input), DType::F64), bytes_of(expected)));
   EXPECT_TRUE(same_bytes(codec_.convert(DType::F64, bytes_of(expected), DType::F16), bytes_of(input)));
@@ -143,30 +150,24 @@ TEST_P(Contract, RefusesWhatWouldNotComeBackFinite) {
     bool held;
   } cases[] = {
       {Type::Q8_0, DType::F16, 65504, false},  // comes back as 516 * 127
-      {Type::Q8_0, DType::F32, 65504, true},
-      {Type::Q8_0, DType::F16, 60000, true},
-      {Type::Q4_0, DType::F16, 65504, true},
-      {Type::Q8_0, DType::F32, 8e6, true},
+      {Type::Q8_0, DType::F32, 65504, true},       {Type::Q8_0, DType::F16, 60000, true},
+      {Type::Q4_0, DType::F16, 65504, true},       {Type::Q8_0, DType::F32, 8e6, true},
       {Type::Q8_0, DType::F32, 9e6, false},  // the scale overflows
-      {Type::Q5_0, DType::BF16, 2e6, false},
-      {Type::Q4_1, DType::F32, 7e4, true},
+      {Type::Q5_0, DType::BF16, 2e6, false},       {Type::Q4_1, DType::F32, 7e4, true},
       {Type::Q4_1, DType::F32, -7e4, false},  // the minimum overflows
-      {Type::Iq4Nl, DType::F32, 1e30, false},
-      {Type::Q5_1, DType::F64, 1e300, false},
-      {Type::F16, DType::F32, 65519, true},
-      {Type::F16, DType::F32, -65520, false},
-      {Type::F16, DType::BF16, 65536, false},
-      {Type::BF16, DType::F16, 65376, true},
-      {Type::BF16, DType::F16, 65408, false},
-      {Type::BF16, DType::F32, 0x1.FEFFFEp127, true},
-      {Type::BF16, DType::F32, 0x1.FFp127, false},
-      {Type::F32, DType::F64, 3e38, true},
+      {Type::Iq4Nl, DType::F32, 1e30, false},      {Type::Q5_1, DType::F64, 1e300, false},
+      {Type::F16, DType::F32, 65519, true},        {Type::F16, DType::F32, -65520, false},
+      {Type::F16, DType::BF16, 65536, false},      {Type::BF16, DType::F16, 65376, true},
+      {Type::BF16, DType::F16, 65408, false},      {Type::BF16, DType::F32, 0x1.FEFFFEp127, true},
+      {Type::BF16, DType::F32, 0x1.FFp127, false}, {Type::F32, DType::F64, 3e38, true},
       {Type::F32, DType::F64, 1e39, false},
   };
   constexpr size_t kCount = 9 * kGroup + 5;
   for (const auto& known : cases) {
     for (size_t place = 0; place < kCount; place += 29) {
-      EXPECT_EQ(codec_.encode(known.type, known.dtype, ones_but(known.dtype, kCount, place, known.value)).has_value(), known.held)
+      EXPECT_EQ(codec_.encode(known.type, known.dtype, ones_but(known.dtype, kCount, place, known.value))
+                    .has_value(),
+                known.held)
           << known.value << " as " << known.type << " from " << to_string(known.dtype) << " at " << place;
     }
   }
@@ -197,7 +198,8 @@ TEST_P(Contract, FindsOneValueThatIsNotFinite) {
     EXPECT_TRUE(codec_.all_finite(dtype, repeated(dtype, -value))) << to_string(dtype);
     for (size_t place = 0; place < kRepeats; ++place) {
       for (const double bad : {kInfinity, -kInfinity, kNan}) {
-        EXPECT_FALSE(codec_.all_finite(dtype, ones_but(dtype, kRepeats, place, bad))) << to_string(dtype) << " at " << place;
+        EXPECT_FALSE(codec_.all_finite(dtype, ones_but(dtype, kRepeats, place, bad)))
+            << to_string(dtype) << " at " << place;
       }
     }
   }
@@ -207,7 +209,8 @@ TEST_P(Contract, ZerosAndTinyValuesComeBackAsZeros) {
   for (const Type type : kGroupedTypes) {
     for (const double value : {0.0, -0.0, 1e-45, -1e-39, 1e-37, 9e-16, 2e-15}) {
       const Bytes encoded = codec_.encode(type, DType::F32, repeated(DType::F32, value, kGroup)).value();
-      EXPECT_EQ(values_of<float>(codec_.decode(type, encoded, DType::F32)), std::vector<float>(kGroup, 0)) << value << " as " << type;
+      EXPECT_EQ(values_of<float>(codec_.decode(type, encoded, DType::F32)), std::vector<float>(kGroup, 0))
+          << value << " as " << type;
     }
   }
   // ggml leaves these codes undefined.
@@ -222,7 +225,8 @@ TEST_P(Contract, PadsARowWithItsLastValue) {
     for (const DType dtype : kFloatDTypes) {
       const size_t width = size_of(dtype);
       const size_t padded_values = (rows.values + kGroup - 1) / kGroup * kGroup;
-      const Bytes input = codec_.convert(DType::F32, slice(source, 0, rows.count * rows.values * sizeof(float)), dtype);
+      const Bytes input =
+          codec_.convert(DType::F32, slice(source, 0, rows.count * rows.values * sizeof(float)), dtype);
       Bytes padded;
       for (size_t row = 0; row < rows.count; ++row) {
         append(padded, slice(input, row * rows.values * width, rows.values * width));
@@ -277,7 +281,8 @@ TEST_P(Contract, IgnoresAndKeepsTheCallersFloatEnvironment) {
     std::feclearexcept(FE_ALL_EXCEPT);
 #if defined(__x86_64__)
     // Flushes subnormals, and traps on every exception.
-    const unsigned modes = (_mm_getcsr() | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON) & ~(_MM_MASK_MASK | _MM_EXCEPT_MASK);
+    const unsigned modes =
+        (_mm_getcsr() | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON) & ~(_MM_MASK_MASK | _MM_EXCEPT_MASK);
     _mm_setcsr(modes);
 #endif
     const Bytes actual = everything();

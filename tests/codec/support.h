@@ -17,8 +17,10 @@ using Type = CacheQuantType;
 
 inline constexpr size_t kGroup = 32;
 inline constexpr DType kFloatDTypes[] = {DType::F64, DType::F32, DType::F16, DType::BF16};
-inline constexpr Type kGroupedTypes[] = {Type::Q8_0, Type::Q5_1, Type::Q5_0, Type::Q4_1, Type::Q4_0, Type::Iq4Nl};
-inline constexpr Type kAllTypes[] = {Type::F32, Type::F16, Type::BF16, Type::Q8_0, Type::Q5_1, Type::Q5_0, Type::Q4_1, Type::Q4_0, Type::Iq4Nl};
+inline constexpr Type kGroupedTypes[] = {Type::Q8_0, Type::Q5_1, Type::Q5_0,
+                                         Type::Q4_1, Type::Q4_0, Type::Iq4Nl};
+inline constexpr Type kAllTypes[] = {Type::F32,  Type::F16,  Type::BF16, Type::Q8_0, Type::Q5_1,
+                                     Type::Q5_0, Type::Q4_1, Type::Q4_0, Type::Iq4Nl};
 
 template <typename T>
 Bytes bytes_of(const std::vector<T>& values) {
@@ -41,7 +43,8 @@ inline void append(Bytes& bytes, const Bytes& more) {
   bytes.insert(bytes.end(), more.begin(), more.end());
 }
 
-inline testing::AssertionResult same_bytes(const std::optional<Bytes>& actual, const std::optional<Bytes>& expected) {
+inline testing::AssertionResult same_bytes(const std::optional<Bytes>& actual,
+                                           const std::optional<Bytes>& expected) {
   if (actual == expected) {
     return testing::AssertionSuccess();
   }
@@ -52,7 +55,8 @@ inline testing::AssertionResult same_bytes(const std::optional<Bytes>& actual, c
   while ((*actual)[i] == (*expected)[i]) {
     ++i;
   }
-  return testing::AssertionFailure() << "byte " << i << " is " << +(*actual)[i] << ", not " << +(*expected)[i];
+  return testing::AssertionFailure() << "byte " << i << " is " << +(*actual)[i] << ", not "
+                                     << +(*expected)[i];
 }
 
 // A Codec that sizes its own output. A Rows with no values means one row of the whole input.
@@ -63,7 +67,8 @@ class ByteCodec {
   std::optional<Bytes> encode(Type type, DType dtype, const Bytes& input, Rows rows = {}) const {
     rows = rows.values > 0 ? rows : Rows{1, input.size() / size_of(dtype)};
     Bytes output(rows.count * type.row_bytes(rows.values));
-    return codec_.encode(type, dtype, input.data(), rows, output.data()) ? std::optional(output) : std::nullopt;
+    return codec_.encode(type, dtype, input.data(), rows, output.data()) ? std::optional(output)
+                                                                         : std::nullopt;
   }
 
   Bytes decode(Type type, const Bytes& input, DType dtype, Rows rows = {}) const {

@@ -90,7 +90,8 @@ class Generator {
 
 // Every f16 or bf16. For the wider dtypes, every pattern of the top 16 bits over endings next to a tie.
 Bytes bit_patterns(DType dtype, Generator& generator) {
-  constexpr uint32_t kEndings[] = {0, 1, 0x0FFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xEFFF, 0xF000, 0xFFFF};
+  constexpr uint32_t kEndings[] = {0,      1,      0x0FFF, 0x1000, 0x1001, 0x3000,
+                                   0x7FFF, 0x8000, 0x8001, 0xEFFF, 0xF000, 0xFFFF};
   Bytes patterns(size_of(dtype) << 16);
   for (uint64_t top = 0; top <= 0xFFFF; ++top) {
     uint64_t bits = top;
@@ -109,7 +110,8 @@ class Vector : public KernelTest {
  protected:
   Generator generator_;
 };
-INSTANTIATE_TEST_SUITE_P(Kernels, Vector, testing::Range<size_t>(1, supported_kernels().size()), KernelTest::name);
+INSTANTIATE_TEST_SUITE_P(Kernels, Vector, testing::Range<size_t>(1, supported_kernels().size()),
+                         KernelTest::name);
 // Dispatch.ChoosesAvx2WhereThereIsOne reports a processor without vector kernels.
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Vector);
 
@@ -126,13 +128,15 @@ TEST_P(Vector, EncodesAndRefusesAsTheReferenceDoes) {
     }
     for (const Type type : kGroupedTypes) {
       SCOPED_TRACE(testing::Message() << type << " from " << to_string(dtype));
-      // One refusal hides all the output, so each group is tried alone, and then those that were held together.
+      // One refusal hides all the output, so each group is tried alone, and then those that were held
+      // together.
       Bytes held;
       Bytes expected;
       size_t refused = 0;
       for (const Bytes& input : inputs) {
         const std::optional<Bytes> encoded = reference().encode(type, dtype, input);
-        ASSERT_TRUE(same_bytes(codec_.encode(type, dtype, input), encoded)) << "group " << &input - inputs.data();
+        ASSERT_TRUE(same_bytes(codec_.encode(type, dtype, input), encoded))
+            << "group " << &input - inputs.data();
         if (encoded) {
           append(held, input);
           append(expected, *encoded);
@@ -152,15 +156,18 @@ TEST_P(Vector, ChoosesEveryIq4NlLevelAsTheReferenceDoes) {
   for (int halves = -254; halves <= 254; ++halves) {
     const float value = static_cast<float>(halves) / 2;
     const size_t start = values.size();
-    values.insert(values.end(), {kIq4NlLevels[0], value, std::nextafter(value, 0.0F), std::nextafter(value, value * 2)});
+    values.insert(values.end(),
+                  {kIq4NlLevels[0], value, std::nextafter(value, 0.0F), std::nextafter(value, value * 2)});
     values.resize(start + kGroup);
   }
   const Bytes input = as(DType::F32, values);
-  EXPECT_TRUE(same_bytes(codec_.encode(Type::Iq4Nl, DType::F32, input), reference().encode(Type::Iq4Nl, DType::F32, input).value()));
+  EXPECT_TRUE(same_bytes(codec_.encode(Type::Iq4Nl, DType::F32, input),
+                         reference().encode(Type::Iq4Nl, DType::F32, input).value()));
 }
 
 TEST_P(Vector, DecodesAnyBytesAsTheReferenceDoes) {
-  constexpr uint16_t kOddHalves[] = {0, 0x8000, 1, 0x83FF, 0x7BFF, 0xFBFF, 0x7C00, 0xFC00, 0x7C01, 0xFE55, 0x7FFF};
+  constexpr uint16_t kOddHalves[] = {0,      0x8000, 1,      0x83FF, 0x7BFF, 0xFBFF,
+                                     0x7C00, 0xFC00, 0x7C01, 0xFE55, 0x7FFF};
   for (const Type type : kGroupedTypes) {
     Bytes input = generator_.bytes(1000 * type.group_bytes());
     size_t offset = 0;
@@ -224,7 +231,8 @@ TEST_P(Vector, TakesAnyShapeAtAnyAlignment) {
     for (const DType dtype : kFloatDTypes) {
       const Bytes input = as(dtype, values);
       for (const Type type : kAllTypes) {
-        SCOPED_TRACE(testing::Message() << type << ", " << to_string(dtype) << ", " << rows.count << " x " << rows.values);
+        SCOPED_TRACE(testing::Message()
+                     << type << ", " << to_string(dtype) << ", " << rows.count << " x " << rows.values);
         const size_t in = 1 + generator_.below(31);
         const size_t out = 1 + generator_.below(31);
         const Bytes encoded = reference().encode(type, dtype, input, rows).value();

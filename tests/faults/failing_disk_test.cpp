@@ -204,6 +204,15 @@ TEST_P(SmallDisk, FillsThroughSomeoneElsesWrites) {
   expect_writes_to_resume();
 }
 
+TEST_P(SmallDisk, CountsAPutInFlightOnce) {
+  must(put_state(client_, dense(), make_prompt(3000, 3)));
+  const uint64_t before = disk_usage(daemon_.data_dir());
+  const Put in_flight = written_put(client_, dense(), make_prompt(4096, 4));
+  ASSERT_TRUE(eventually([&] { return disk_usage(daemon_.data_dir()) >= before + 4096 * kDenseTokenBytes; }));
+  must(put_state(client_, dense(), make_prompt(1, 5)));
+  EXPECT_EQ(daemon_.stat("evicted_files"), 0);
+}
+
 TEST_P(SmallDisk, IsFullAtAStart) {
   daemon_.kill();
   fill();

@@ -158,6 +158,25 @@ TEST(Eviction, TakesAnOldCheckpointApartFromTheRowsUnderIt) {
   EXPECT_EQ(early, (Match{0, 20, StopReason::Evicted, early.prefix_id}));
 }
 
+TEST(Eviction, ByAnOperatorSparesAShorterPromptsCheckpoint) {
+  const Daemon daemon;
+  const Client client = daemon.client();
+  must(put_state(client, hybrid(), make_prompt(32)));
+  must(put_state(client, hybrid(), make_prompt(52)));
+  order(daemon, "evict " + id_of(client, hybrid(), make_prompt(52)));
+  EXPECT_TRUE(restores(client, hybrid(), make_prompt(52), 32));
+}
+
+TEST(Eviction, ForgetsTheManifestsThatItEmpties) {
+  const Daemon daemon(with_capacity("2M"));
+  for (int number = 1; number <= 20; ++number) {
+    must(put_state(daemon.client(), manifest_of(kDenseTensors, fmt::format(R"("block_tokens": {},)", number)),
+                   make_prompt(1)));
+  }
+  flood(daemon.client(), 1, 3);
+  EXPECT_TRUE(eventually([&] { return daemon.stat("manifests") == 1; }));
+}
+
 TEST(Eviction, SparesWhatIsLeased) {
   const Daemon daemon(with_capacity("4M"));
   const Client client = daemon.client();

@@ -95,6 +95,28 @@ TEST(Leases, PastAConnectionsLimitAreRefused) {
   EXPECT_TRUE(restores(daemon.client(), manifest, make_prompt(4), 4));
 }
 
+TEST(Leases, OfOneConnectionLeaveRoomForOthers) {
+  const Daemon daemon;
+  const Client client = daemon.client();
+  const Manifest manifest = manifest_of(
+      R"({"name": "t", "role": "rows", "dtype": "u8", "shape": ["prefix_tokens"]})", R"("block_tokens": 1,)");
+  const Prompt prompt = make_prompt(256);
+  must(put_state(client, manifest, prompt));
+  std::vector<Hit> hits;
+  while (hits.size() < 512) {
+    hits.push_back(must(client.lookup(manifest, prompt, {.lease = 1h})));
+  }
+  EXPECT_TRUE(fails(client.lookup(manifest, prompt), ErrorCode::Busy, "131072 files"));
+  EXPECT_TRUE(restores(daemon.client(), manifest, prompt, 256));
+}
+
+TEST(Connections, OfAnotherProtocolAreRefusedAtOnce) {
+  const Daemon daemon;
+  const RawSocket socket = RawSocket::connect(daemon.socket());
+  socket.send("status\n");
+  EXPECT_TRUE(contains(socket.receive().value().as<wire::Failure>().message, "magic"));
+}
+
 TEST(Puts, PastALimitAreRefusedBeforeAnyByte) {
   const Daemon daemon;
   const auto begin = [&](const std::string& json, const Prompt& prompt) -> Status {

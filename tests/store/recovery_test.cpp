@@ -40,6 +40,63 @@ TEST(LostIndex, IsRebuiltWithPinsAndWithoutWhatWasCleared) {
   EXPECT_EQ(must(client.probe(dense(), make_prompt(50))).matched_tokens, 0);
 }
 
+TEST(LostIndex, KeepsAPinOnPutsThatRaced) {
+  Daemon daemon;
+  const Client client = daemon.client();
+  Put loser = written_put(client, dense(), make_prompt(16));
+  must(put_state(client, dense(), make_prompt(8)));
+  must(loser.commit());
+  order(daemon, "pin " + id_of(client, dense(), make_prompt(16)));
+  daemon.stop();
+  fs::remove_all(daemon.data_dir() + "/index");
+  daemon.start();
+  EXPECT_TRUE(contains(order(daemon, "list --pinned"), R"("tokens":16,"expires")"));
+}
+
+TEST(UnreadableIndex, BetweenBeginAndCommitLosesNothing) {
+  for (const bool loses_blocks_too : {false, true}) {
+    Daemon daemon;
+    const Client client = daemon.client();
+    must(put_state(client, hybrid(), make_prompt(40)));
+    const std::vector<std::string> blocks = daemon.block_files();
+    const Prompt prompt = make_prompt(20);
+    Put put = written_put(client, hybrid(), prompt);
+    // Enough tokens to move the first put's from the index's memory to a table.
+    const Manifest filler = manifest_of(R"({"name": "s", "role": "state", "dtype": "u8", "shape": [1]})",
+                                        R"("block_tokens": 65536,)");
+    const auto tables = [&] {
+      std::vector<std::string> paths = files_under(daemon.data_dir() + "/index");
+      std::erase_if(paths, [](const std::string& path) { return !path.ends_with(".sst"); });
+      return paths;
+    };
+    must(client.put(filler, make_prompt(2200000), {}));
+    must(client.put(filler, make_prompt(10, 2), {}));
+    ASSERT_TRUE(eventually(
+        [&] { return !tables().empty() && files_under(daemon.data_dir() + "/index").size() < 8; }));
+    for (const std::string& path : tables()) {
+      fs::resize_file(path, 0);
+    }
+    for (size_t i = 0; loses_blocks_too && i < blocks.size(); ++i) {
+      fs::resize_file(blocks[i], 0);
+    }
+    const auto committed = put.commit();
+    EXPECT_TRUE(loses_blocks_too ? fails(committed, ErrorCode::LeaseGone)
+                                 : restores(client, hybrid(), prompt, 20));
+    EXPECT_EQ(daemon.stop().status, 0);
+  }
+}
+
+TEST(DeletedDirectories, AreCreatedAgain) {
+  const Daemon daemon;
+  must(put_state(daemon.client(), dense(), make_prompt(20)));
+  daemon.admin("flush");
+  fs::remove_all(daemon.data_dir() + "/blocks");
+  fs::remove_all(daemon.data_dir() + "/manifests");
+  EXPECT_TRUE(eventually(
+      [&] { return put_state(daemon.client(), hybrid(), make_prompt(20), {.sync = true}).has_value(); }));
+  EXPECT_TRUE(restores(daemon.client(), hybrid(), make_prompt(20), 20));
+}
+
 TEST(OlderIndex, IsKnownForWhatItIs) {
   Daemon daemon;
   must(put_state(daemon.client(), dense(), make_prompt(20)));
@@ -156,6 +213,26 @@ TEST(Fsck, ChecksWithoutAChangeAndRepairs) {
   }
   daemon.start();
   EXPECT_TRUE(restores(daemon.client(), dense(), make_prompt(80), 48));
+}
+
+TEST(Fsck, RepairsAsTheStoresOwner) {
+  if (::geteuid() != 0) {
+    GTEST_SKIP() << "only root can repair another user's store";
+  }
+  constexpr uid_t kOwner = 54321;
+  Daemon daemon;
+  must(put_state(daemon.client(), dense(), make_prompt(20)));
+  daemon.stop();
+  ASSERT_EQ(run_program({"chown", "-R", fmt::format("{0}:{0}", kOwner), daemon.dir().path()}).status, 0);
+  const ProcessResult repaired =
+      run_program({program_path("statecached"), "--fsck", "repair", "--data-dir", daemon.data_dir()},
+                  {.environment = {"ASAN_OPTIONS=detect_leaks=0"}});  // it can't trace itself after setuid
+  EXPECT_EQ(repaired.status, 0) << repaired.err;
+  for (const std::string& path : files_under(daemon.data_dir())) {
+    struct stat status {};
+    ASSERT_EQ(::stat(path.c_str(), &status), 0);
+    EXPECT_EQ(status.st_uid, kOwner) << path;
+  }
 }
 
 TEST(Snapshot, TakenUnderLoadOpensAsItIs) {

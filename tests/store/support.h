@@ -39,6 +39,19 @@ inline std::string id_of(const Client& client, const Manifest& manifest, const P
   return to_hex(must(client.probe(manifest, prompt)).prefix_id);
 }
 
+// Begins a put of make_state() and writes all of it.
+inline Put written_put(const Client& client, const Manifest& manifest, const Prompt& prompt) {
+  const Tensors state = make_state(manifest, prompt);
+  std::vector<TensorOffer> offers;
+  for (const Tensor& tensor : state) {
+    const uint32_t index = must(manifest.find_tensor(tensor.name));
+    offers.push_back({tensor.name, model::rows_of_hit(manifest, index, prompt.length()).begin});
+  }
+  Put put = must(client.begin_put(manifest, prompt, offers));
+  must(put.write(sources_of(state)));
+  return put;
+}
+
 // As du counts. Files may come and go meanwhile.
 inline uint64_t disk_usage(const std::string& directory) {
   uint64_t bytes = 0;

@@ -3,6 +3,9 @@
 A clean result is an empty file, named after the tool's version, its configuration, the compiler flags and
 the content of the source and of all that it includes. The checkout's own path is no part of the name, so
 checkouts share results. Run it from the repository's root.
+
+Most of a run goes to the libraries' headers, so the sources of one target are checked in batches that parse
+them once.
 """
 
 import argparse
@@ -20,6 +23,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path.cwd()
+MAX_BATCH_FILES = 20
 KEEP_UNUSED_SECONDS = 30 * 24 * 3600
 
 
@@ -36,7 +40,6 @@ class Unit:
 @dataclass(frozen=True)
 class Outcome:
     clean: bool
-    cached: bool = False
     output: str = ""
 
 
@@ -83,23 +86,65 @@ def result_name(unit: Unit) -> str:
     return hashlib.sha256("\n".join(lines).replace(str(ROOT), ".").encode()).hexdigest()
 
 
-def check(unit: Unit, cache_dir: Path) -> Outcome:
+def local_names(source: Path) -> set[str]:
+    """About the names that a source defines for itself. A miss only costs time."""
+    text = source.read_text()
+    local = "".join(re.findall(r"^namespace \{$(.*?)^\}  // namespace$", text, re.MULTILINE | re.DOTALL))
+    named = re.findall(
+        r"^(?:class|struct|enum class|enum|using) (?!namespace|enum)(?:\w+::)*(\w+)", local, re.MULTILINE
+    )
+    declared = re.findall(
+        r"^(?!TEST|INSTANTIATE|using|static_assert)\w[^=(\n]*?(\w+)(?:\[\])?(?:\(| =)", local, re.MULTILINE
+    )
+    return {*named, *declared, *re.findall(r"^(?:int )?(main)\(", text, re.MULTILINE)}
+
+
+def batches_of(units: list[Unit]) -> list[list[Unit]]:
+    """Groups units that are compiled alike and can share one translation unit."""
+    batches: list[tuple[list[Unit], set[str]]] = []
+    for unit in units:
+        names = local_names(unit.source)
+        for members, taken in batches:
+            if members[0].flags == unit.flags and len(members) < MAX_BATCH_FILES and not names & taken:
+                members.append(unit)
+                taken |= names
+                break
+        else:
+            batches.append(([unit], names))
+    return sorted((members for members, _ in batches), key=len, reverse=True)
+
+
+def run_tidy(batch: list[Unit]) -> subprocess.CompletedProcess[str]:
+    # A filter on the checkout's path keeps out the headers of libraries, wherever they are installed.
+    header_filter = "^" + re.sub(r"[][.*+?^$(){}|\\]", r"\\\g<0>", str(ROOT)) + "/"
+    included = [word for unit in batch[:-1] for word in ("-include", str(unit.source))]
+    command = ["clang-tidy", "--quiet", f"--header-filter={header_filter}", str(batch[-1].source), "--", "-w"]
+    return subprocess.run([*command, *batch[0].flags, *included], capture_output=True, text=True, check=False)
+
+
+def check(batch: list[Unit], cache_dir: Path) -> list[Outcome]:
+    run = run_tidy(batch)
+    # Sources that are fine alone may clash together.
+    if len(batch) > 1 and "[clang-diagnostic-error]" in run.stdout:
+        clash = next(line for line in run.stdout.splitlines() if "[clang-diagnostic-error]" in line)
+        print(f"clang-tidy: splitting a batch after {clash}", flush=True)
+        return check(batch[::2], cache_dir) + check(batch[1::2], cache_dir)
+    if run.returncode != 0:
+        noise = re.compile(r"^\d+ warnings? generated\.\n", re.MULTILINE)
+        return [Outcome(clean=False, output=run.stdout + noise.sub("", run.stderr))]
+    for unit in batch:
+        # A file that was saved in the meantime isn't the one that the name describes.
+        inputs = inputs_of(unit)
+        if inputs and all(is_unchanged(path) for path in inputs if path.is_relative_to(ROOT)):
+            (cache_dir / result_name(unit)).touch()
+    return [Outcome(clean=True)]
+
+
+def is_known_clean(unit: Unit, cache_dir: Path) -> bool:
     result = cache_dir / result_name(unit)
     if result.exists():
         result.touch()
-        return Outcome(clean=True, cached=True)
-    # A filter on the checkout's path keeps out the headers of libraries, wherever they are installed.
-    header_filter = "^" + re.sub(r"[][.*+?^$(){}|\\]", r"\\\g<0>", str(ROOT)) + "/"
-    command = ["clang-tidy", "--quiet", f"--header-filter={header_filter}", str(unit.source), "--", "-w"]
-    run = subprocess.run([*command, *unit.flags], capture_output=True, text=True, check=False)
-    if run.returncode != 0:
-        noise = re.compile(r"^\d+ warnings? generated\.\n", re.MULTILINE)
-        return Outcome(clean=False, output=run.stdout + noise.sub("", run.stderr))
-    # A file that was saved in the meantime isn't the one that the name describes.
-    inputs = inputs_of(unit)
-    if inputs and all(is_unchanged(path) for path in inputs if path.is_relative_to(ROOT)):
-        result.touch()
-    return Outcome(clean=True)
+    return result.exists()
 
 
 def is_unchanged(path: Path) -> bool:
@@ -145,17 +190,20 @@ def main() -> int:
     arguments.cache_dir.mkdir(parents=True, exist_ok=True)
     files = [file.resolve() for file in arguments.files]
     units = load_units(arguments.build_dir)
-    outcomes = []
+    outcomes: list[Outcome] = []
     with ThreadPoolExecutor(arguments.jobs) as pool:
         list(pool.map(inputs_of, [unit for unit in units if unit.source in files]))
-        for outcome in pool.map(lambda unit: check(unit, arguments.cache_dir), select(units, files)):
-            print(outcome.output, end="", flush=True)
-            outcomes.append(outcome)
+        chosen = select(units, files)
+        due = [unit for unit in chosen if not is_known_clean(unit, arguments.cache_dir)]
+        for results in pool.map(lambda batch: check(batch, arguments.cache_dir), batches_of(due)):
+            print("".join(outcome.output for outcome in results), end="", flush=True)
+            outcomes += results
     prune(arguments.cache_dir)
 
     failed = sum(not outcome.clean for outcome in outcomes)
-    cached = sum(outcome.cached for outcome in outcomes)
-    print(f"clang-tidy: {len(outcomes)} files, {cached} known to be clean, {failed} with findings")
+    print(
+        f"clang-tidy: {len(due)} of {len(chosen)} files checked in {len(outcomes)} runs, {failed} with findings"
+    )
     return 1 if failed else 0
 
 
