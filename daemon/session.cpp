@@ -271,7 +271,9 @@ Result<wire::Committed> Session::serve(const wire::Commit& commit) {
   }
   const auto committed = written_ ? put_->commit(commit.sync) : written_.error();
   end_put();
-  SC_TRY(committed);
+  if (!committed) {
+    return committed.error();
+  }
   service_.latency(Call::Put).add(put_began_);
   bool is_first_non_finite = false;
   service_.non_finite_puts += committed->non_finite ? 1 : 0;

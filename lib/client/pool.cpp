@@ -15,8 +15,8 @@ bool is_spare(const std::unique_ptr<Connection>& connection) {
   return !connection->holds_leases();
 }
 
-std::string or_else(const std::string& text, std::string fallback) {
-  return text.empty() ? std::move(fallback) : text;
+std::string or_else(const std::string& text, const std::string& fallback) {
+  return text.empty() ? fallback : text;
 }
 
 }  // namespace

@@ -68,6 +68,7 @@ Quantized quantize_from_minimum(const Values& values, int top_code) {
   }
   const float inverse = inverse_of(group.scale);
   for (size_t i = 0; i < kGroupValues; ++i) {
+    // NOLINTNEXTLINE(bugprone-incorrect-roundings): this is ggml's rounding, which defines the bytes
     group.codes[i] = std::min(top_code, static_cast<int>((values[i] - minimum) * inverse + 0.5F));
   }
   return group;

@@ -38,7 +38,7 @@ class ForwardingLogger final : public rocksdb::Logger {
 rocksdb::Options make_options(uint64_t write_buffer_bytes, bool may_create) {
   rocksdb::BlockBasedTableOptions table;
   table.format_version = 5;
-  table.block_cache = rocksdb::NewLRUCache(16 << 20);
+  table.block_cache = rocksdb::NewLRUCache(2 * write_buffer_bytes, 2);
   rocksdb::Options options;
   options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
   options.create_if_missing = may_create;
@@ -136,7 +136,7 @@ Status Database::reset() {
       removed = remove_file(path_ + "/" + std::string(name));
     }
   }));
-  SC_TRY(removed);
+  SC_TRY(std::move(removed));
   SC_TRY(sync_directory(path_));
   corrupt_ = false;
   may_create_ = true;

@@ -146,7 +146,7 @@ Result<std::vector<JournalRecord>> Index::journal_after(uint64_t sequence) const
                           }
                           return decoded.has_value();
                         }));
-  SC_TRY(decoded);
+  SC_TRY(std::move(decoded));
   return records;
 }
 
@@ -180,7 +180,7 @@ Result<std::vector<EntryGroup>> Index::scan_groups(const std::string& begin, con
     groups.back().push_back(*std::move(record));
     return true;
   }));
-  SC_TRY(decoded);
+  SC_TRY(std::move(decoded));
   return groups;
 }
 

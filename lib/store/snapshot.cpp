@@ -141,7 +141,7 @@ Result<fs::path> check_target(const Core& core, const std::string& directory) {
 Status move_into_place(const std::string& from, const std::string& to) {
   std::vector<std::string> names;
   SC_TRY(list_directory(from, [&](std::string_view name) { names.emplace_back(name); }));
-  std::ranges::partition(names, [](const std::string& name) { return name != kFormatFile; });
+  std::partition(names.begin(), names.end(), [](const std::string& name) { return name != kFormatFile; });
   for (const std::string& name : names) {
     SC_TRY(name == kFormatFile ? sync_directory(to) : Status());
     if (::rename((fs::path(from) / name).c_str(), (fs::path(to) / name).c_str()) != 0) {

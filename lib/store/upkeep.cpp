@@ -16,6 +16,12 @@ constexpr size_t kEntriesPerStep = 256;  // under one hold of the lock
 
 constexpr size_t kMaxUnusedManifests = 16;
 
+// A compaction writes its tables before it deletes those that they replace.
+uint64_t with_compaction_room(uint64_t overhead_bytes, const Settings& settings) {
+  const uint64_t index_bytes = overhead_bytes - std::min(overhead_bytes, DataDir::kShards * disk_bytes_of(1));
+  return overhead_bytes + std::min(index_bytes, settings.capacity_bytes / 16);
+}
+
 size_t scope_count(Core& core) {
   const TreeLock lock(core);
   return core.tree.scopes().size();
@@ -168,7 +174,7 @@ void Upkeep::measure_overhead() {
   {
     const TreeLock lock(core_);
     core_.disk = disk ? *disk : core_.disk;
-    core_.overhead_bytes = bytes;
+    core_.overhead_bytes = with_compaction_room(bytes, core_.settings);
     const Totals& totals = core_.tree.totals();
     files = totals.files();
     const uint64_t needed_bytes = files * kEntryRecordBytes + totals.tokens * sizeof(uint32_t);
@@ -181,7 +187,7 @@ void Upkeep::measure_overhead() {
     bytes = core_.dir.measure_overhead_bytes();
     last_compaction_ = {bytes, files};
     const TreeLock lock(core_);
-    core_.overhead_bytes = bytes;
+    core_.overhead_bytes = with_compaction_room(bytes, core_.settings);
   }
 }
 

@@ -138,11 +138,11 @@ TEST(Views, OfALargeReadMayHaveAnyAlignment) {
 }
 
 template <class View>
-using Faults = std::vector<std::pair<std::string, std::function<void(View&)>>>;
+using Spoilers = std::vector<std::pair<std::string, std::function<void(View&)>>>;
 
 // Each spoils a view of 'key.0' at 40 tokens.
 template <class View>
-Faults<View> common_faults() {
+Spoilers<View> common_faults() {
   static const uint32_t pages[] = {0, 1, 4'000'000'000};
   const auto paged = [](uint32_t rows, int64_t stride, size_t count) {
     return [=](View& view) {

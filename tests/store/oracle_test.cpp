@@ -24,7 +24,7 @@ constexpr std::string_view kState = R"(
     {"name": "late", "role": "state", "dtype": "i32", "presence": {"prefix_at_least": 10}, "shape": ["scalar"]})";
 
 std::vector<Manifest> all_roles() {
-  const auto with = [](std::vector<std::string_view> parts, int batch) {
+  const auto with = [](const std::vector<std::string_view>& parts, int batch) {
     std::string tensors;
     for (const std::string_view part : parts) {
       tensors += fmt::format("{}{}", tensors.empty() ? "" : ",", part);

@@ -45,8 +45,8 @@ Result<Neighbours> find_neighbours(const Arguments& arguments, const Manifest& m
     }
   }
   const std::string weights = util::printable(manifest.identity().weights);
-  std::ranges::stable_partition(candidates,
-                                [&](const Answer& each) { return each["weights"].text() == weights; });
+  std::stable_partition(candidates.begin(), candidates.end(),
+                        [&](const Answer& each) { return each["weights"].text() == weights; });
   candidates.resize(std::min(candidates.size(), kMaxCompared));
 
   std::tuple<size_t, bool, bool, size_t> least;

@@ -201,9 +201,7 @@ def main() -> int:
     prune(arguments.cache_dir)
 
     failed = sum(not outcome.clean for outcome in outcomes)
-    print(
-        f"clang-tidy: {len(due)} of {len(chosen)} files checked in {len(outcomes)} runs, {failed} with findings"
-    )
+    print(f"clang-tidy: {len(due)} of {len(chosen)} files in {len(outcomes)} runs, {failed} with findings")
     return 1 if failed else 0
 
 
