@@ -200,13 +200,4 @@ void Database::compact() {
   }
 }
 
-uint64_t Database::estimated_keys() const {
-  const std::shared_lock lock(mutex_);
-  uint64_t keys = 0;
-  if (db_) {
-    db_->GetIntProperty(rocksdb::DB::Properties::kEstimateNumKeys, &keys);
-  }
-  return keys;
-}
-
 }  // namespace statecache::store

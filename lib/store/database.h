@@ -45,7 +45,6 @@ class Database {
               const std::function<bool(std::string_view key, std::string_view value)>& visit) const;
   // Atomic. With `sync`, this and all earlier writes survive power loss.
   Status write(const Changes& changes, bool sync);
-  uint64_t estimated_keys() const;
   // Gives back the room of what was deleted.
   void compact();
 

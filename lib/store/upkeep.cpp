@@ -67,8 +67,9 @@ Status Upkeep::open(bool background) {
   SC_TRY(loader_.open());
   opened_ = true;
   // A small store is loaded in the blink of an eye, and its first answers are then complete.
-  constexpr uint64_t kMaxKeysLoadedAtOnce = 8192;
-  if (!background || core_.index.database().estimated_keys() <= kMaxKeysLoadedAtOnce) {
+  // RocksDB's own estimate of its keys won't do: it is near zero for tables that it hasn't read yet.
+  constexpr uint64_t kMaxBytesLoadedAtOnce = 1 << 20;
+  if (!background || core_.dir.measure_overhead_bytes() <= kMaxBytesLoadedAtOnce) {
     SC_TRY(finish_loading());
   }
   if (background) {
