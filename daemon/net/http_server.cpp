@@ -49,11 +49,7 @@ Page health_page(std::string_view path, const Service* service) {
 class HttpServer final : public Server {
  public:
   HttpServer(const std::atomic<Service*>& service, std::span<const Listener> listeners) : service_(service) {
-    for (const Listener& listener : listeners) {
-      reactor_.listen(listener, [this](util::UniqueFd fd) {
-        reactor_.serve(std::move(fd), [this](Socket& socket) { return serve(socket); });
-      });
-    }
+    reactor_.serve_all(listeners, [this](Socket& socket) { return serve(socket); });
   }
 
   bool is_responsive() const override { return reactor_.is_responsive(); }

@@ -230,6 +230,12 @@ void Reactor::serve(util::UniqueFd fd, Handler handler) {
   asio::co_spawn(context_, run(std::move(fd), std::move(handler)), log_exception);
 }
 
+void Reactor::serve_all(std::span<const Listener> listeners, const Handler& handler) {
+  for (const Listener& listener : listeners) {
+    listen(listener, [this, handler](util::UniqueFd fd) { serve(std::move(fd), handler); });
+  }
+}
+
 awaitable<void> Reactor::run(util::UniqueFd fd, Handler handler) {
   if (stop_deadline_) {
     co_return;

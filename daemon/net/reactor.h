@@ -70,6 +70,8 @@ class Reactor {
   void listen(const Listener& listener, std::function<void(util::UniqueFd)> accepted);
   // Runs the handler on this thread, and then closes the socket.
   void serve(util::UniqueFd fd, Handler handler);
+  // Does both, for every connection to those listeners.
+  void serve_all(std::span<const Listener> listeners, const Handler& handler);
   // Ends accepting and reading. Replies that are under way get a moment to finish.
   void stop();
 
