@@ -48,6 +48,11 @@ uint64_t used_bytes(const Core& core) {
   return core.tree.disk_bytes() + core.overhead_bytes + core.reserved_bytes;
 }
 
+uint64_t with_compaction_room(uint64_t overhead_bytes, const Settings& settings) {
+  const uint64_t index_bytes = overhead_bytes - std::min(overhead_bytes, DataDir::kShards * disk_bytes_of(1));
+  return overhead_bytes + std::min(index_bytes, settings.capacity_bytes / 16);
+}
+
 uint64_t min_free_bytes(const Settings& settings, const DiskSpace& disk) {
   return settings.min_free_bytes.value_or(std::min<uint64_t>(disk.total_bytes / 20, 1 << 30));
 }

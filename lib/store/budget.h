@@ -11,6 +11,8 @@ constexpr uint64_t kEntryRecordBytes = 1024;
 
 // All that counts against the capacity.
 uint64_t used_bytes(const Core& core);
+// A compaction writes its tables before it deletes those that they replace.
+uint64_t with_compaction_room(uint64_t overhead_bytes, const Settings& settings);
 uint64_t min_free_bytes(const Settings& settings, const DiskSpace& disk);
 
 // What one prefix could take if nothing else were stored.

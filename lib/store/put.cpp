@@ -264,9 +264,17 @@ Result<std::unique_ptr<Put>> begin_put(Core& core, Syncer& syncer, const Caller&
                          kMaxPutFiles);
   }
   bool must_sync = false;
+  bool must_measure = false;
   {
     const TreeLock lock(core);
     must_sync = syncer.unsynced_bytes() > kMaxUnsyncedBytes;
+    // Between measurements the estimate only grows, and a burst of puts could fill a small store with it.
+    must_measure = core.overhead_bytes > core.settings.capacity_bytes / 4;
+  }
+  if (must_measure) {
+    const uint64_t overhead_bytes = core.dir.measure_overhead_bytes();
+    const TreeLock lock(core);
+    core.overhead_bytes = with_compaction_room(overhead_bytes, core.settings);
   }
   if (must_sync) {
     SC_TRY(syncer.sync(false));

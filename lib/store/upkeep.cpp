@@ -16,12 +16,6 @@ constexpr size_t kEntriesPerStep = 256;  // under one hold of the lock
 
 constexpr size_t kMaxUnusedManifests = 16;
 
-// A compaction writes its tables before it deletes those that they replace.
-uint64_t with_compaction_room(uint64_t overhead_bytes, const Settings& settings) {
-  const uint64_t index_bytes = overhead_bytes - std::min(overhead_bytes, DataDir::kShards * disk_bytes_of(1));
-  return overhead_bytes + std::min(index_bytes, settings.capacity_bytes / 16);
-}
-
 size_t scope_count(Core& core) {
   const TreeLock lock(core);
   return core.tree.scopes().size();
