@@ -17,11 +17,11 @@ faults_crashes() {
   "$tests/faults_test"
 }
 
-# caught FINDING COMMAND...: the command must fail, with that finding.
+# caught FINDINGS COMMAND...: the command must fail, with a finding that matches that pattern.
 caught() {
-  local finding=$1 output
+  local findings=$1 finding output
   shift
-  if output=$("$@" 2>&1) || ! grep -qF "$finding" <<<"$output"; then
+  if output=$("$@" 2>&1) || ! finding=$(grep -m 1 -oE "$findings" <<<"$output"); then
     echo "$output"
     refuse "a mutant wasn't caught: $*"
   fi
@@ -30,7 +30,8 @@ caught() {
 
 faults_mutants() {
   build release faults_test statecached_without_sync faults_test_without_checksum
-  caught "a put that was owed is lost" \
+  # Timing decides which broken promise the audit meets first.
+  caught "a put that was owed is lost|a put is neither whole nor absent" \
     env FAULTS_DAEMON="$tests/statecached_without_sync" "$tests/faults_test" --gtest_filter=Crashes.PowerLoss
   caught "wrong bytes" "$tests/faults_test_without_checksum" '--gtest_filter=Damage.*'
 }
