@@ -8,6 +8,7 @@ cmake_dependent_option(STATECACHE_BUILD_TESTS "Build the tests and the benchmark
 option(STATECACHE_INSTALL "Add install rules, and build what only they need" ${PROJECT_IS_TOP_LEVEL})
 option(STATECACHE_WERROR "Treat warnings as errors" OFF)
 set(STATECACHE_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
+set(STATECACHE_PYTHON "" CACHE FILEPATH "An interpreter that has nanobind; adds the target _native")
 
 include(cmake/Options.cmake)
 
@@ -21,6 +22,13 @@ if(STATECACHE_BUILD_PROGRAMS)
   add_subdirectory(lib/store)
   add_subdirectory(daemon)
   add_subdirectory(tools)
+endif()
+
+if(SKBUILD)
+  add_subdirectory(python)
+elseif(EXISTS "${STATECACHE_PYTHON}")
+  set(Python_EXECUTABLE ${STATECACHE_PYTHON})
+  add_subdirectory(python EXCLUDE_FROM_ALL)
 endif()
 
 if(STATECACHE_INSTALL)

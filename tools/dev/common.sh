@@ -56,10 +56,10 @@ install_build_packages() {
     libssl-dev libsystemd-dev libtomlplusplus-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev "$@"
 }
 
-# configure PRESET: makes build/PRESET, or brings it up to date.
+# configure PRESET [CMAKE FLAG...]: makes build/PRESET, or brings it up to date.
 configure() {
   install_build_packages
-  cmake -S "$root" --preset "$1" --log-level=WARNING \
+  cmake -S "$root" --preset "$1" --log-level=WARNING "${@:2}" \
     ${STATECACHE_WERROR:+"-DSTATECACHE_WERROR=$STATECACHE_WERROR"} >/dev/null
 }
 
@@ -99,4 +99,35 @@ use_python() {
     fi
   ) 9>"$environment.lock"
   export PATH=$environment/bin:$PATH
+}
+
+# The linters, and what builds the Python package.
+use_python_tools() {
+  use_python "$root/tools/dev/requirements.txt"
+  if ! python -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null; then
+    install_packages python3-dev
+  fi
+}
+
+# Adds the native module of the Python package to build/release, outside the default targets.
+configure_bindings() {
+  use_python_tools
+  configure release "-DSTATECACHE_PYTHON=$(command -v python)"
+}
+
+use_torch() {
+  use_python "$root/tools/dev/requirements-torch.txt" --no-deps
+}
+
+# Puts first on PATH a python that has torch and transformers, and imports statecache from this checkout. The
+# package is a directory of links beside the native module, so edits to its files need no build.
+use_statecache_python() {
+  local package=$root/build/release/python/statecache
+  configure_bindings
+  ninja -C "$root/build/release" -j "$jobs" "${programs[@]}" _native >&2
+  find "$package" -maxdepth 1 -xtype l -delete
+  find "$root/python/statecache" -mindepth 1 -maxdepth 1 ! -name __pycache__ -exec ln -sft "$package" {} +
+  ln -sft "$package" "$root/build/release/bin"
+  use_torch
+  export PYTHONPATH=${package%/*}${PYTHONPATH:+:$PYTHONPATH}
 }

@@ -49,7 +49,7 @@ lint() {
     check shellcheck shellcheck --external-sources --shell=bash "${shell[@]}"
   fi
   if [[ ${#python[@]} -gt 0 ]]; then
-    use_python "$root/tools/dev/requirements.txt"
+    use_python_tools
     check "ruff check" ruff check --quiet "${python[@]}"
     check "ruff format" ruff format --quiet --diff "${python[@]}"
   fi
@@ -60,7 +60,7 @@ lint() {
     # Versions of clang-format disagree with each other, so everyone uses this one.
     install_packages clang-format-14 clang-tidy python3
     check clang-format clang-format-14 --dry-run --Werror "${cpp[@]}"
-    configure release
+    configure_bindings
     check clang-tidy python3 tools/dev/tidy.py --build-dir build/release --cache-dir "$cache_dir/tidy" \
       --jobs "$jobs" "${cpp[@]}"
   fi
