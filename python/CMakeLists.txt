@@ -5,9 +5,9 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 set(nanobind_DIR ${nanobind_dir})
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NB_DOMAIN statecache NB_SUPPRESS_WARNINGS PROTECT_STACK
+nanobind_add_module(_native NB_DOMAIN statecache NB_SUPPRESS_WARNINGS
   bindings/client.cpp bindings/model.cpp)
-target_compile_options(nanobind-static-statecache PRIVATE -w)
+target_compile_options(nanobind-static PRIVATE -w)
 target_compile_definitions(_native PRIVATE STATECACHE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE statecache::client)
 # Other extensions in the process can neither see nor replace what is linked in.

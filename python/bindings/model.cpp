@@ -19,9 +19,10 @@ nb::list tensor_fields(const Manifest& manifest) {
       axes.append(to_json(axis));
     }
     const auto& type = spec.storage.type;
-    tensors.append(nb::make_tuple(spec.name, to_str(to_string(spec.role)), to_str(to_string(spec.dtype)), axes,
-                                  to_str(type ? to_string(*type) : ""), spec.storage.allows_overflow,
-                                  spec.window, spec.optional, spec.due_at_tokens));
+    tensors.append(nb::make_tuple(
+        spec.name, to_str(to_string(spec.role)), to_str(to_string(spec.dtype)), axes,
+        to_str(type ? to_string(*type) : ""),
+        nb::make_tuple(spec.storage.allows_overflow, spec.window, spec.optional, spec.due_at_tokens)));
   }
   return tensors;
 }
@@ -40,7 +41,8 @@ void bind_manifest(nb::module_& module) {
            [](const Manifest& self, const std::string& name) { return unwrap(self.find_tensor(name)); })
       .def("shape", [](const Manifest& self, const std::string& name,
                        uint64_t tokens) { return self.shape(unwrap(self.find_tensor(name)), tokens); })
-      .def("size", [](const Manifest& self, uint64_t tokens) { return size_fields(unwrap(self.size(tokens))); })
+      .def("size",
+           [](const Manifest& self, uint64_t tokens) { return size_fields(unwrap(self.size(tokens))); })
       .def("peak_size",
            [](const Manifest& self, const RequestFields& request) {
              return size_fields(unwrap(without_gil([&] { return self.peak_size(to_request(request)); })));
@@ -86,7 +88,8 @@ void bind_values(nb::module_& module) {
         return formats ? std::optional(to_json(*formats)) : std::nullopt;
       });
 
-  module.def("validate_request", [](const RequestFields& request) { unwrap(to_request(request).validate()); });
+  module.def("validate_request",
+             [](const RequestFields& request) { unwrap(to_request(request).validate()); });
   module.def("resolve", [](const RequestFields& request, const std::string& point, const std::string& phase,
                            uint64_t prediction) {
     return unwrap(to_request(request).resolve(parse_value<ObservationPoint>(point),

@@ -1,0 +1,227 @@
+"""The client of statecached: lookups, admission and puts."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from . import _checks, _native
+from ._capture_shape import CaptureRequestShape, request_fields
+from ._exclusive import Exclusive
+from ._hit import Hit
+from ._manifest import Manifest, PayloadSize, native_manifest
+from ._prompt import Match, Prompt, PromptLike, prompt_fields
+from ._views import Tensors, bind_sources, fields_of
+
+
+@dataclass(frozen=True)
+class Admission:
+    """Whether the store would take a request's state now. It reserves nothing."""
+
+    admitted: bool
+    size: PayloadSize  # the request's peak
+    fitting_tokens: int  # a length that would be taken
+    reason: str  # why it isn't admitted; empty if it is
+
+
+@dataclass(frozen=True)
+class PutResult:
+    """What a put did."""
+
+    tokens: int  # the prompt's length
+    reused_tokens: int  # the prefix whose rows were stored already
+    sent_bytes: int
+    stored_bytes: int
+    exact_segments: int  # stored exact, because their type couldn't hold the values
+
+
+class MissingRows(NamedTuple):
+    """Rows [begin_row, end_row) of a tensor that the store lacks. A state tensor is one row."""
+
+    name: str
+    begin_row: int
+    end_row: int
+
+
+class Put:
+    """A put in steps. Nothing is visible before `commit`; closing it earlier, or a failure, abandons it."""
+
+    def __init__(self, native: _native.Put, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._missing = tuple(MissingRows(*fields) for fields in native.missing())
+        self._native = Exclusive(native, "put")
+
+    @property
+    def missing(self) -> tuple[MissingRows, ...]:
+        """The rows that the store lacked when the put began."""
+        return self._missing
+
+    def write(self, tensors: Tensors, *, timeout: float | None = None) -> None:
+        """Sends those rows of the arrays that are still missing. Any order will do."""
+        views = bind_sources(self._manifest, tensors)
+        with self._native.use() as native:
+            native.write(fields_of(views), _checks.timeout(timeout))
+
+    def commit(self, *, timeout: float | None = None) -> PutResult:
+        """Makes the put visible, once every missing row is written."""
+        with self._native.use() as native:
+            return PutResult(*native.commit(_checks.timeout(timeout)))
+
+    def close(self) -> None:
+        """Abandons the put, unless it was committed."""
+        self._native.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Client:
+    """Talks to a daemon. It connects on demand, and may be shared between threads and across a fork.
+
+    `address` is a socket path or host:port; left out, it is STATECACHE_ADDRESS or the daemon's default
+    socket. `namespace` and `name` default to STATECACHE_NAMESPACE and STATECACHE_CLIENT_NAME.
+    Times are in seconds: `transfer_timeout` is for reads and puts, and `lookup_timeout` for all else.
+    Every failure, an absent daemon included, raises `Error`.
+    """
+
+    def __init__(
+        self,
+        address: _checks.PathLike | None = None,
+        *,
+        namespace: str | None = None,
+        name: str | None = None,
+        lookup_timeout: float = 5.0,
+        transfer_timeout: float = 60.0,
+    ) -> None:
+        self._address = os.environ.get("STATECACHE_ADDRESS", "")
+        if address is not None:
+            self._address = _checks.path("address", address)
+        self._native = _native.Client.make(
+            os.fsencode(self._address),
+            "" if namespace is None else _checks.text("namespace", namespace),
+            "" if name is None else _checks.text("name", name),
+            _checks.milliseconds("lookup_timeout", lookup_timeout),
+            _checks.milliseconds("transfer_timeout", transfer_timeout),
+        )
+
+    def lookup(
+        self,
+        manifests: Manifest | Sequence[Manifest],
+        prompt: PromptLike,
+        *,
+        max_tokens: int | None = None,
+        align: int = 1,
+        lease: float = 60.0,
+        timeout: float | None = None,
+    ) -> Hit:
+        """Finds and leases the longest prefix at which every tensor of every manifest can be supplied.
+
+        It has at most `max_tokens` (engines pass the prompt's length - 1), and is a multiple of `align`.
+        Each read starts the `lease` time again.
+        """
+        parts = _parts(manifests)
+        options = _lookup_options(max_tokens, align, lease, timeout)
+        return Hit(self._native.lookup([*map(native_manifest, parts)], prompt_fields(prompt), options), parts)
+
+    def probe(
+        self,
+        manifests: Manifest | Sequence[Manifest],
+        prompt: PromptLike,
+        *,
+        max_tokens: int | None = None,
+        align: int = 1,
+        timeout: float | None = None,
+    ) -> Match:
+        """A lookup that takes no lease and leaves recency alone."""
+        parts = [*map(native_manifest, _parts(manifests))]
+        options = _lookup_options(max_tokens, align, 60.0, timeout)
+        return Match._of(self._native.probe(parts, prompt_fields(prompt), options))
+
+    def attach(self, lease_id: bytes, manifest: Manifest, *, timeout: float | None = None) -> Hit:
+        """Opens one manifest's part of a lease that another client or process holds."""
+        lease_id = _checks.instance("lease_id", lease_id, bytes)
+        return Hit(
+            self._native.attach(lease_id, native_manifest(manifest), _checks.timeout(timeout)), [manifest]
+        )
+
+    def admit(
+        self, manifest: Manifest, request: CaptureRequestShape, *, timeout: float | None = None
+    ) -> Admission:
+        """Sizes a request before anything is computed, and tells whether its state would be taken."""
+        admitted, raw_bytes, stored_bytes, fitting_tokens, reason = self._native.admit(
+            native_manifest(manifest), request_fields(request), _checks.timeout(timeout)
+        )
+        return Admission(admitted, PayloadSize(raw_bytes, stored_bytes), fitting_tokens, reason)
+
+    def put(
+        self,
+        manifest: Manifest,
+        prompt: PromptLike,
+        tensors: Tensors,
+        *,
+        sync: bool = False,
+        timeout: float | None = None,
+    ) -> PutResult:
+        """Stores the state of the whole prompt atomically, and sends only what is missing.
+
+        Every tensor with rows needs an array, which may leave out first rows that are stored already. The
+        state tensors come together or not at all. With `sync`, it returns once the put would survive power loss.
+        """
+        native = native_manifest(manifest)
+        views = bind_sources(manifest, tensors)
+        return PutResult(
+            *self._native.put(
+                native, prompt_fields(prompt), fields_of(views), bool(sync), _checks.timeout(timeout)
+            )
+        )
+
+    def begin_put(
+        self,
+        manifest: Manifest,
+        prompt: PromptLike,
+        offers: Iterable[str] | Mapping[str, int] | None = None,
+        *,
+        sync: bool = False,
+        timeout: float | None = None,
+    ) -> Put:
+        """Starts a put for tensors that come one at a time.
+
+        `offers` names them, or maps each name to the first row that the caller has. Left out, it is every
+        tensor that is due, whole.
+        """
+        native = native_manifest(manifest)
+        prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
+        if offers is None:
+            offers = [spec.name for spec in manifest.tensors if spec.due_at_tokens <= len(prompt)]
+        pairs = (
+            offers.items()
+            if isinstance(offers, Mapping)
+            else [(name, 0) for name in _checks.items("offers", offers)]
+        )
+        checked = [
+            (_checks.text("a tensor's name", name), _checks.count("first_row", row)) for name, row in pairs
+        ]
+        put = self._native.begin_put(
+            native, prompt_fields(prompt), checked, bool(sync), _checks.timeout(timeout)
+        )
+        return Put(put, manifest)
+
+
+def _parts(manifests: Manifest | Sequence[Manifest]) -> list[Manifest]:
+    if not isinstance(manifests, Manifest | list | tuple):
+        raise _checks.invalid("manifests", manifests, "a Manifest or a list of them")
+    return [manifests] if isinstance(manifests, Manifest) else list(manifests)
+
+
+def _lookup_options(
+    max_tokens: int | None, align: int, lease: float, timeout: float | None
+) -> tuple[int, int, int, int | None]:
+    return (
+        _checks.MAX_UINT64 if max_tokens is None else _checks.count("max_tokens", max_tokens),
+        _checks.count("align", align, _checks.MAX_UINT32),
+        _checks.milliseconds("lease", lease),
+        _checks.timeout(timeout),
+    )

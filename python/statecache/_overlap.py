@@ -1,0 +1,69 @@
+"""Refuses buffers whose elements share memory, since a read would then give wrong values."""
+
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._arrays import Memory, bad_tensor
+
+# numpy gives up on a pair after trying this many solutions. Slices of one array take a handful.
+_MAX_WORK = 100_000
+
+
+class Target(NamedTuple):
+    name: str
+    memory: Memory
+    pages: frozenset[int] | None  # the indexes of its first axis that are written; None for all
+
+
+def refuse_overlap(targets: Iterable[Target]) -> None:
+    spans = sorted(
+        ((*_span(target), target) for target in targets if 0 not in target.memory.shape),
+        key=lambda span: span[0],
+    )
+    reaching: list[tuple[int, Target]] = []
+    for begin, end, target in spans:
+        reaching = [(other_end, other) for other_end, other in reaching if other_end > begin]
+        for _, other in reaching:
+            if _share_memory(target, other):
+                raise bad_tensor(target.name, f"its buffer overlaps that of {other.name!r}")
+        reaching.append((end, target))
+
+
+def _span(target: Target) -> tuple[int, int]:
+    """The addresses that it lies between. Each axis must step over all that the finer ones reach."""
+    memory = target.memory
+    below = reach = 0
+    for step, stride, extent in sorted(
+        zip(map(abs, memory.strides), memory.strides, memory.shape, strict=True)
+    ):
+        if extent > 1 and step <= reach:
+            layout = f"shape {memory.shape} and strides {memory.strides}"
+            raise bad_tensor(target.name, f"it has the {layout}, expected elements that don't overlap")
+        reach += step * (extent - 1)
+        below += min(stride, 0) * (extent - 1)
+    begin = memory.address + below * memory.element_bytes
+    return begin, begin + (reach + 1) * memory.element_bytes
+
+
+def _share_memory(left: Target, right: Target) -> bool:
+    is_one_pool = left.memory[1:] == right.memory[1:]
+    if is_one_pool and left.pages is not None and right.pages is not None:
+        return not left.pages.isdisjoint(right.pages)
+    try:
+        return np.shares_memory(_as_numpy(left.memory), _as_numpy(right.memory), max_work=_MAX_WORK)
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _as_numpy(memory: Memory) -> np.ndarray[Any, Any]:
+    interface = {
+        "version": 3,
+        "data": (memory.address, True),
+        "typestr": f"|V{memory.element_bytes}",
+        "shape": memory.shape,
+        "strides": tuple(stride * memory.element_bytes for stride in memory.strides),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
