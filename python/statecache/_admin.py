@@ -65,7 +65,7 @@ class Admin:
     def pin(
         self, prefix_id: str, *, max_tokens: int | None = None, duration: float | str | None = None
     ) -> Answer:
-        """Keeps a prefix from eviction and expiry, for good or for a `duration`: seconds, or text like "7d"."""
+        """Keeps a prefix from eviction and expiry: for good, or for `duration`, in seconds or like "7d"."""
         if duration is not None and not isinstance(duration, str):
             duration = f"{_checks.milliseconds('duration', duration)}ms"
         return self._run("pin", prefix_id, max_tokens=max_tokens, **{"for": duration})

@@ -168,7 +168,7 @@ class Client:
         """Stores the state of the whole prompt atomically, and sends only what is missing.
 
         Every tensor with rows needs an array, which may leave out first rows that are stored already. The
-        state tensors come together or not at all. With `sync`, it returns once the put would survive power loss.
+        state tensors come together or not at all. With `sync`, it waits until the put is on the disk.
         """
         native = native_manifest(manifest)
         views = bind_sources(manifest, tensors)

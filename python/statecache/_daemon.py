@@ -158,7 +158,7 @@ class Daemon:
         return Client(self._address, **options)
 
     def start(self) -> Self:
-        """Returns once the daemon serves. It does nothing if it serves already, and replaces one that died."""
+        """Returns once the daemon serves. One that serves already is kept, and one that died is replaced."""
         if self._is_inherited():
             return self
         with self._lock:

@@ -8,8 +8,8 @@ import numpy as np
 
 from ._arrays import Memory, bad_tensor
 
-# numpy gives up on a pair after trying this many solutions. Slices of one array take a handful.
-_MAX_WORK = 100_000
+# numpy gives up on a pair after trying this many solutions. Its type hints admit only 0 and -1.
+_MAX_WORK: Any = 100_000
 
 
 class Target(NamedTuple):
