@@ -119,9 +119,10 @@ void read_segments(const Hit& hit, const std::vector<std::string>& names, const 
 void bind_hit(nb::module_& module) {
   nb::class_<Hit>(module, "Hit")
       .def("match", [](const Hit& self) { return match_fields(self.match()); })
-      .def("lease_id", [](const Hit& self) { return nb::bytes(self.lease_id().data(), self.lease_id().size()); })
-      .def("has_tensor",
-           [](const Hit& self, const std::string& name, uint32_t part) { return self.has_tensor(name, part); })
+      .def("lease_id",
+           [](const Hit& self) { return nb::bytes(self.lease_id().data(), self.lease_id().size()); })
+      .def("has_tensor", [](const Hit& self, const std::string& name,
+                            uint32_t part) { return self.has_tensor(name, part); })
       .def("read", read_buffers, nb::arg(), nb::arg(), nb::arg().none())
       .def("read_stored", read_segments)
       .def("release", [](Hit& self) { without_gil([&] { self.release(); }); });
@@ -192,7 +193,8 @@ nb::tuple put(const Client& client, const Manifest& manifest, const nb::tuple& p
   const Prompt prompt = to_prompt(prompt_fields);
   const Sources sources(list);
   const PutOptions options{sync, to_timeout(timeout)};
-  return put_fields(unwrap(without_gil([&] { return client.put(manifest, prompt, sources.get(), options); })));
+  return put_fields(
+      unwrap(without_gil([&] { return client.put(manifest, prompt, sources.get(), options); })));
 }
 
 Put begin_put(const Client& client, const Manifest& manifest, const nb::tuple& prompt_fields,
@@ -221,20 +223,25 @@ void bind_captures(nb::module_& module) {
       .def("close", [](Capture& self) { without_gil([&] { const Capture discarded = std::move(self); }); });
 
   nb::class_<CaptureQueue>(module, "CaptureQueue")
-      .def_static("make", [](const Client& client, uint64_t max_bytes,
-                             uint32_t max_puts) { return CaptureQueue(client, {max_bytes, max_puts}); })
+      .def_static("make",
+                  [](const Client& client, uint64_t max_bytes, uint32_t max_puts) {
+                    return CaptureQueue(client, {max_bytes, max_puts});
+                  })
       .def("open",
            [](const CaptureQueue& self, const Manifest& manifest, const RequestFields& request,
               uint64_t stored_tokens, Milliseconds timeout) {
              const CaptureOptions options{.stored_tokens = stored_tokens, .timeout = to_timeout(timeout)};
              return unwrap(without_gil([&] { return self.open(manifest, to_request(request), options); }));
            })
-      .def("drain", [](const CaptureQueue& self,
-                       int64_t timeout) { return without_gil([&] { return self.drain(milliseconds(timeout)); }); })
+      .def("drain",
+           [](const CaptureQueue& self, int64_t timeout) {
+             return without_gil([&] { return self.drain(milliseconds(timeout)); });
+           })
       .def("stats", [](const CaptureQueue& self) {
         const CaptureStats stats = self.stats();
         return nb::make_tuple(stats.admitted, stats.refused, stats.stored_puts, stats.dropped_puts,
-                              stats.failed_puts, stats.queued_puts, stats.held_bytes, to_str(stats.last_error));
+                              stats.failed_puts, stats.queued_puts, stats.held_bytes,
+                              to_str(stats.last_error));
       });
 }
 

@@ -37,7 +37,8 @@ inline std::string from_bytes(const nb::bytes& bytes) {
 
 template <class... Args>
 [[noreturn]] void raise_from(const char* factory, Args&&... args) {
-  const nb::object error = nb::module_::import_("statecache._errors").attr(factory)(std::forward<Args>(args)...);
+  const nb::object error =
+      nb::module_::import_("statecache._errors").attr(factory)(std::forward<Args>(args)...);
   PyErr_SetObject(error.type().ptr(), error.ptr());
   throw nb::python_error();
 }
