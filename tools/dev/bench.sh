@@ -1,4 +1,47 @@
-# ./dev bench [FLAG...]
+# ./dev bench. Each part is a program that takes --json and --only NAME; their ratios are joined.
 # shellcheck shell=bash disable=SC2154  # common.sh sets root and programs
-build release "${programs[@]}" bin/statecache-bench
-exec "$root/build/release/bin/statecache-bench" "$@"
+
+bench_store() {
+  build release "${programs[@]}" bin/statecache-bench
+  "$root/build/release/bin/statecache-bench" "$@"
+}
+
+bench_transformers() {
+  use_statecache_python
+  python "$root/tools/bench/engines/bench_transformers.py" "$@"
+}
+
+parts=(store transformers)
+only=()
+json=false
+while [[ $# -gt 0 ]]; do
+  case $1 in
+    --json) json=true ;;
+    --only)
+      [[ $# -gt 1 ]] || refuse "expected a name after --only"
+      shift
+      case $1 in
+        store | transformers) parts=("$1") only=() ;;
+        ttft_hit | ttft_miss | miss_throughput) parts=(transformers) only=(--only "$1") ;;
+        *) parts=(store) only=(--only "$1") ;;
+      esac
+      ;;
+    -h | --help)
+      bench_store --help
+      echo "./dev bench also takes --only store for all of those, and:"
+      echo "    transformers: ttft_hit, ttft_miss, miss_throughput"
+      exit
+      ;;
+    *) refuse "bench takes --json and --only NAME, and not '$1'" ;;
+  esac
+  shift
+done
+
+output=$(mktemp)
+trap 'rm -f "$output"' EXIT
+for part in "${parts[@]}"; do
+  "bench_$part" --json "${only[@]}" | tee -a "$output" | sed -u '/^{"ratios": /d'
+done
+if $json; then
+  echo "{\"ratios\": {$(sed -n 's/^{"ratios": {\(..*\)}}$/\1/p' "$output" | paste -sd, | sed 's/,"/, "/g')}}"
+fi

@@ -1,0 +1,6 @@
+"""Shared, persistent prefix caching for a transformers model's `generate`. See docs/transformers.md."""
+
+from ._adapter import PrefixCache, Reuse, wrap
+from ._bypass import BypassWarning
+
+__all__ = ["BypassWarning", "PrefixCache", "Reuse", "wrap"]

@@ -1,0 +1,86 @@
+"""What the adapter can't key safely, and so leaves to transformers."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+_PLAIN_INPUTS = {"attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep"}
+# A multimodal model's processor gives these for plain text too, as zeros.
+MEDIA_TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
+_CALLERS_OWN = ("cache", "past_key_values", "cache_params", "position_ids", "custom_generate")
+_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
+
+
+class BypassWarning(UserWarning):
+    """`generate` ran without statecache. Each cause is reported once for a model."""
+
+
+class Bypass(Exception):
+    """Its text is the cause."""
+
+
+def _rope_types(parameters: object) -> Iterator[str]:
+    if isinstance(parameters, Mapping):
+        for key, value in parameters.items():
+            if key in ("rope_type", "type"):
+                yield str(value)
+            yield from _rope_types(value)
+
+
+def check_model(model: Any) -> None:
+    text = model.config.get_text_config(decoder=True)
+    if model.config.is_encoder_decoder:
+        raise Bypass("the model has an encoder")
+    if not model._supports_default_dynamic_cache():
+        raise Bypass("the model has a cache class of its own")
+    if model.training:
+        raise Bypass("the model is in training mode; call eval()")
+    if getattr(text, "use_bidirectional_attention", None) in (True, "all") or not getattr(
+        text, "is_causal", True
+    ):
+        raise Bypass("the model's attention isn't causal")
+    for rope_type in _rope_types(getattr(text, "rope_parameters", None)):
+        if "dynamic" in rope_type or rope_type == "longrope":
+            raise Bypass(f"{rope_type} rope scaling depends on the sequence's length")
+
+
+def check_arguments(arguments: Mapping[str, Any], config: Any) -> None:
+    """Those of `generate`, before it has added its own."""
+    if config.is_assistant:
+        raise Bypass("the model is another's assistant")
+    if (mode := config.get_generation_mode().value) not in _MODES:
+        raise Bypass(f"the call decodes by {mode}")
+    for name in _CALLERS_OWN:
+        if arguments.get(name) is not None:
+            raise Bypass(f"the call gives its own {name}")
+    if arguments.get("synced_gpus"):
+        raise Bypass("the call is synced with other processes")
+
+
+def check_inputs(model: Any, inputs: Mapping[str, Any]) -> None:
+    """What `generate` is about to give the model, beside the tokens."""
+    for name, value in inputs.items():
+        if name in _PLAIN_INPUTS or value is None or (isinstance(value, dict) and not value):
+            continue
+        if name in MEDIA_TYPE_INPUTS and hasattr(model.config, "vision_config") and not value.any():
+            continue
+        raise Bypass(f"the call has {name}")
+    cache = inputs.get("cache")
+    if cache is None:
+        raise Bypass("the call has use_cache=False")
+    if type(cache) is not DynamicCache or cache.offloading:
+        raise Bypass("the call asks for a cache_implementation other than the dynamic one")
+
+
+def left_padding(input_ids: torch.Tensor, mask: torch.Tensor | None) -> list[int]:
+    """The number of padding columns in each row."""
+    if mask is None:
+        return [0] * len(input_ids)
+    if mask.shape != input_ids.shape or not ((mask == 0) | (mask == 1)).all():
+        raise Bypass("the call has a custom attention mask")
+    if not (mask[:, -1].all() and (mask[:, 1:] >= mask[:, :-1]).all()):
+        raise Bypass("the attention mask has zeros other than left padding")
+    padding: list[int] = (mask == 0).sum(dim=1).tolist()
+    return padding

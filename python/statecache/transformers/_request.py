@@ -1,0 +1,308 @@
+"""One call of `generate`: restores its prompts' prefixes, and stores what it computes."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+import statecache
+
+from ._bypass import MEDIA_TYPE_INPUTS, Bypass, left_padding
+from ._costs import Costs
+from ._probe import Traits, clock, forward
+from ._store import Store
+
+_READ_THREADS = 4
+# Nearly all prompts share their first few tokens, and a checkpoint is too large to spend on those.
+_MIN_CHECKPOINT_GAIN_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Binding:
+    """What holds for a model while its identity stays the same."""
+
+    identity: dict[str, Any]
+    device: torch.device
+    manifest: statecache.Manifest
+    traits: Traits
+    costs: Costs
+
+
+@dataclass
+class _Sequence:
+    """One row of the batch."""
+
+    row: int
+    padding: int
+    prompt: list[int]
+    twin: "_Sequence | None" = None  # an earlier row with the same prompt, as beams have
+    hit: statecache.Hit | None = None
+    checkpoint_at: int = 0  # where the prompt left a known prefix, if a checkpoint is wanted there
+    restored_tokens: int = 0
+    capture: statecache.Capture | None = None
+    captured_tokens: int = 0
+    has_ended: bool = False
+
+
+class Request:
+    def __init__(
+        self,
+        model: Any,
+        binding: Binding,
+        store: Store,
+        salt: str,
+        always_restore: bool,
+        input_ids: torch.Tensor,
+        config: Any,
+        inputs: dict[str, Any],
+    ) -> None:
+        self._model = model
+        self._manifest = binding.manifest
+        self._layout = binding.traits.layout
+        self._resumes_stepwise = binding.traits.resumes_stepwise
+        self._costs = binding.costs
+        self._store = store
+        self._salt = salt
+        self._always_restore = always_restore
+        self._config = config
+        self._inputs = inputs
+        self._input_ids = input_ids
+        self._columns = input_ids.shape[1]
+        self._end_tokens = [] if config._eos_token_tensor is None else config._eos_token_tensor.tolist()
+        self._cache: DynamicCache | None = None
+        self._fed = input_ids  # the tokens whose state the cache holds
+
+        paddings = left_padding(input_ids, inputs.get("attention_mask"))
+        if any(paddings) and self._layout.has_rows and inputs.get("position_ids") is None:
+            raise Bypass("the batch is padded, and the model takes no position_ids")
+        if self._resumes_stepwise and config.prefill_chunk_size:
+            raise Bypass("the model loses its state between the chunks of prefill_chunk_size")
+        self._sequences: list[_Sequence] = []
+        firsts: dict[tuple[int, ...], _Sequence] = {}
+        for row, (tokens, padding) in enumerate(zip(input_ids.tolist(), paddings, strict=True)):
+            sequence = _Sequence(row, padding, tokens[padding:])
+            if (first := firsts.setdefault(tuple(sequence.prompt), sequence)) is not sequence:
+                sequence.twin = first
+            self._sequences.append(sequence)
+        self._distinct = list(firsts.values())
+
+    @property
+    def prompt_tokens(self) -> tuple[int, ...]:
+        return tuple(len(sequence.prompt) for sequence in self._sequences)
+
+    @property
+    def restored_tokens(self) -> tuple[int, ...]:
+        return tuple((sequence.twin or sequence).restored_tokens for sequence in self._sequences)
+
+    def prefill(self, plain_prefill: Callable[[], Any]) -> Any:
+        """Gives the model's output for the prompts' last tokens, with a cache that holds them all."""
+        for sequence in self._distinct:
+            self._look_up(sequence)
+        if self._gains_by_row():
+            outputs = self._prefill_by_row()
+        else:
+            if any(sequence.hit for sequence in self._distinct):
+                self._costs.note_skipped_read()
+            for sequence in self._distinct:
+                self._open_capture(sequence)
+            started = clock(self._model.device)
+            outputs = plain_prefill()
+            self._costs.note_prefill(self._input_ids.numel(), clock(self._model.device) - started)
+        self._cache = outputs.get("cache")
+        return outputs
+
+    def before_step(self, input_ids: torch.Tensor, cache: DynamicCache | None) -> None:
+        """The model is about to be fed the last column. Copying has waited, so as not to delay the first token."""
+        if self._cache is None or cache is not self._cache:
+            return
+        if input_ids.shape[1] == self._columns + 1:
+            self._save_prompts()
+        if self._config.num_beams > 1:
+            self._cache = None  # the winning beam's state is gone by the time that it is known
+            return
+        self._fed = input_ids
+        if len(self._sequences) > 1:
+            for sequence, token in zip(self._sequences, input_ids[:, -1].tolist(), strict=True):
+                if token in self._end_tokens:
+                    self._save_reply(sequence, input_ids.shape[1] - 1)
+
+    def finish(self) -> None:
+        if self._cache is None:
+            return
+        if self._fed.shape[1] == self._columns:
+            self._save_prompts()
+            return
+        # On some devices transformers runs a step too many, and takes it back.
+        columns = int(self._cache.get_seq_length(self._layout.slots[0].layer))
+        for sequence in self._sequences:
+            self._save_reply(sequence, min(columns, self._fed.shape[1]))
+
+    def close(self) -> None:
+        for sequence in self._sequences:
+            self._release(sequence)
+            if sequence.capture:
+                sequence.capture.close()
+
+    def _key(self, tokens: list[int]) -> statecache.Prompt:
+        return statecache.Prompt(tokens, salt=self._salt)
+
+    @staticmethod
+    def _release(sequence: _Sequence) -> None:
+        if sequence.hit:
+            sequence.hit.release()
+        sequence.hit = None
+
+    def _look_up(self, sequence: _Sequence) -> None:
+        # The last token is always computed, for its logits.
+        limit = len(sequence.prompt) - 1
+        store = self._store
+        hit = store.attempt(
+            lambda: store.client.lookup(
+                self._manifest, self._key(sequence.prompt), max_tokens=limit, timeout=store.timeout
+            )
+        )
+        if hit is None:
+            return
+        sequence.hit = hit if hit.tokens else None
+        sequence.captured_tokens = hit.tokens
+        known = min(hit.matched_tokens, limit)
+        needs_checkpoints = self._layout.has_state or self._layout.has_window
+        if needs_checkpoints and known - hit.tokens >= _MIN_CHECKPOINT_GAIN_TOKENS:
+            sequence.checkpoint_at = known
+
+    def _restore_gain_s(self, sequence: _Sequence) -> float:
+        if sequence.hit is None:
+            return 0
+        tokens, length = sequence.hit.tokens, len(sequence.prompt)
+        restore_s = self._costs.read_s(self._manifest.size(tokens).raw_bytes)
+        return self._costs.prefill_s(length) - restore_s - self._costs.resume_s(length - tokens)
+
+    def _gains_by_row(self) -> bool:
+        """Each row has its own hit, so using them means giving up the batch for the prefill."""
+        if any(sequence.checkpoint_at or (self._always_restore and sequence.hit) for sequence in self._distinct):
+            return True
+        gain_s = sum(max(self._restore_gain_s(sequence), 0) for sequence in self._distinct)
+        by_row_s = sum(self._costs.prefill_s(len(sequence.prompt)) for sequence in self._distinct) - gain_s
+        return gain_s > 0 and by_row_s < self._costs.prefill_s(self._input_ids.numel())
+
+    def _restore(self, sequence: _Sequence) -> DynamicCache:
+        hit = sequence.hit
+        if hit is None:
+            return self._layout.new_cache()
+        if not self._always_restore and self._restore_gain_s(sequence) <= 0:
+            self._costs.note_skipped_read()
+            return self._layout.new_cache()
+        tensors = self._layout.allocate(hit.tokens)
+        # Past the time that computing would take, waiting gains nothing.
+        timeout = self._store.timeout + self._costs.prefill_s(hit.tokens)
+
+        def read() -> bool:
+            hit.read(tensors, threads=min(_READ_THREADS, torch.get_num_threads()), timeout=timeout)
+            return True
+
+        started = time.perf_counter()
+        if not self._store.attempt(read):
+            sequence.captured_tokens = 0  # what was damaged has been dropped, and is put again
+            return self._layout.new_cache()
+        cache = self._layout.build(tensors, hit.tokens)
+        self._costs.note_read(self._manifest.size(hit.tokens).raw_bytes, clock(self._model.device) - started)
+        sequence.restored_tokens = hit.tokens
+        return cache
+
+    def _prefill_by_row(self) -> Any:
+        results = {}
+        for sequence in self._distinct:
+            cache = self._restore(sequence)
+            self._open_capture(sequence)
+            done = sequence.restored_tokens
+            if sequence.checkpoint_at and sequence.capture:
+                cache = self._advance(sequence, cache, done, sequence.checkpoint_at).cache
+                done = sequence.checkpoint_at
+                self._save(sequence, cache, 0, sequence.prompt[:done])
+            results[sequence.row] = self._advance(sequence, cache, done, len(sequence.prompt))
+
+        outputs = results[0]
+        if len(self._sequences) > 1 or self._sequences[0].padding:
+            rows = [(results[(each.twin or each).row], len(each.prompt)) for each in self._sequences]
+            batch = self._layout.stack([self._layout.extract(row.cache, 0, n) for row, n in rows], self._columns)
+            outputs.logits = torch.cat([row.logits[:, -1:] for row, _ in rows])
+            outputs.cache = self._layout.build(batch, self._columns)
+        self._inputs["cache"] = outputs.cache
+        return outputs
+
+    def _advance(self, sequence: _Sequence, cache: DynamicCache, begin: int, end: int) -> Any:
+        """Computes tokens [begin, end) of one prompt."""
+        step = self._config.prefill_chunk_size or end
+        if begin and self._resumes_stepwise:
+            step = 1
+            was_restored = begin == sequence.restored_tokens
+            if not was_restored and self._costs.resume_s(end - begin) > self._costs.prefill_s(end):
+                cache, begin, step = self._layout.new_cache(), 0, end
+        started = clock(self._model.device)
+        for start in range(begin, end, step):
+            columns = slice(sequence.padding + start, sequence.padding + min(start + step, end))
+            inputs = {
+                name: self._row_of(self._inputs[name], sequence.row)[..., columns]
+                for name in ("position_ids", *MEDIA_TYPE_INPUTS)
+                if self._inputs.get(name) is not None
+            }
+            tokens = self._row_of(self._input_ids, sequence.row)[:, columns]
+            outputs = forward(self._model, tokens, cache, is_first_iteration=start == 0, **inputs)
+        if step > 1:
+            self._costs.note_prefill(end - begin, clock(self._model.device) - started)
+        return outputs
+
+    @staticmethod
+    def _row_of(tensor: torch.Tensor, row: int) -> torch.Tensor:
+        """Positions may have an axis before the batch's, or one row for all."""
+        return tensor.narrow(-2, min(row, tensor.shape[-2] - 1), 1)
+
+    def _open_capture(self, sequence: _Sequence) -> None:
+        self._release(sequence)
+        predictions = max(self._config.max_length - self._columns, 1)
+        # Generation that is open-ended is admitted for what the model has positions for.
+        positions = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
+        if positions:
+            predictions = min(predictions, max(positions - len(sequence.prompt), 0) + 1)
+        shape = statecache.CaptureRequestShape(1, len(sequence.prompt), predictions)
+        store = self._store
+        sequence.capture = store.attempt(
+            lambda: store.queue.open(
+                self._manifest, shape, stored_tokens=sequence.captured_tokens, timeout=store.timeout
+            )
+        )
+
+    def _save(self, sequence: _Sequence, cache: DynamicCache, row: int, tokens: list[int]) -> None:
+        capture = sequence.capture
+        if capture is None or len(tokens) <= sequence.captured_tokens:
+            return
+        tensors = self._layout.extract(cache, row, len(tokens), len(tokens) - sequence.captured_tokens)
+        sequence.captured_tokens = len(tokens)
+
+        def save() -> bool:
+            capture.step(len(tokens), tensors)
+            capture.commit(self._key(tokens))
+            return True
+
+        if not self._store.attempt(save):
+            sequence.capture = None
+
+    def _save_prompts(self) -> None:
+        assert self._cache is not None
+        # Beams have been reordered by now, though only among those of one prompt.
+        for sequence in self._distinct:
+            self._save(sequence, self._cache, sequence.row, sequence.prompt)
+
+    def _save_reply(self, sequence: _Sequence, columns: int) -> None:
+        assert self._cache is not None
+        if sequence.has_ended:
+            return
+        sequence.has_ended = True
+        if sequence.twin and sequence.twin.capture:
+            sequence.captured_tokens = len(sequence.prompt)
+            self._open_capture(sequence)
+        tokens = self._fed[sequence.row, sequence.padding : columns].tolist()
+        self._save(sequence, self._cache, sequence.row, tokens)

@@ -1,0 +1,108 @@
+"""With the daemon down, slow or killed, generation goes on and is right."""
+
+import os
+import signal
+
+import pytest
+from models import assert_same, generate, make, plain, text
+
+import statecache
+from statecache.transformers import _request, _store, wrap
+
+PROMPT = text(600, 1)
+
+
+def restored(model, prompt=PROMPT):
+    assert_same(generate(model, prompt), generate(plain(model.config.model_type), prompt))
+    assert model.statecache.drain()
+    return model.statecache.last.restored_tokens[0]
+
+
+def before_each_read(monkeypatch, change):
+    """`change` gets the options of the adapter's reads, which are otherwise the real ones."""
+    read = statecache.Hit.read
+    monkeypatch.setattr(statecache.Hit, "read", lambda hit, into, **options: read(hit, into, **change(options)))
+
+
+def test_no_daemon_is_logged_once(tmp_path, caplog):
+    model = wrap(make("llama"), statecache.Client(str(tmp_path / "absent.sock")))
+    assert [restored(model), restored(model)] == [0, 0]
+    assert len([record for record in caplog.records if "absent.sock" in record.getMessage()]) == 1
+
+
+def test_a_stalled_daemon_is_left_alone_for_a_while(cached, daemon, monkeypatch):
+    assert restored(cached("llama")) == 0
+    model = cached("llama", timeout=0.5)
+    os.kill(daemon.pid, signal.SIGSTOP)
+    try:
+        assert restored(model) == 0
+    finally:
+        os.kill(daemon.pid, signal.SIGCONT)
+    assert restored(model) == 0
+    now = _store.time.monotonic
+    monkeypatch.setattr(_store.time, "monotonic", lambda: now() + 60)
+    assert restored(model) == 599
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_fault_in_the_middle_of_a_read(cached, daemon, monkeypatch, family, fault):
+    # More files than a read holds at a time, so that it needs the daemon again after its first tensor.
+    writer = cached(family)
+    for tokens in range(15, 601, 15):
+        generate(writer, PROMPT[:tokens], max_new_tokens=1)
+    assert writer.statecache.drain()
+    model = cached(family, timeout=1)
+    done = []
+
+    def strike(index):
+        if not done:
+            os.kill(daemon.pid, fault)
+            os.waitid(os.P_PID, daemon.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+        done.append(index)
+
+    before_each_read(monkeypatch, lambda options: options | {"threads": 1, "on_tensor": strike})
+    try:
+        assert restored(model, [*PROMPT, 2]) == 0
+    finally:
+        if fault == signal.SIGSTOP:
+            os.kill(daemon.pid, signal.SIGCONT)
+    assert 0 < len(done) < len(model.statecache.manifest.tensors)
+
+
+def test_a_damaged_block_is_computed_and_stored_again(cached, tmp_path):
+    model = cached("llama")
+    assert restored(model) == 0
+    block = max((tmp_path / "store").rglob("blocks/*/*"), key=lambda path: path.stat().st_size)
+    block.chmod(0o600)
+    with block.open("r+b") as file:
+        file.write(b"rot" * 100)
+    assert [restored(model), restored(model)] == [0, 599]
+
+
+def test_a_restore_that_is_slower_than_computing_is_skipped(cached, monkeypatch):
+    model = cached("llama", always_restore=False)
+    assert restored(model) == 0
+    # Prefills seem to take a minute, and reads as long as the test says.
+    skew = {"read_s": 0.0, "total_s": 0.0}
+    real_clock = _request.time.perf_counter
+    monkeypatch.setattr(_request.time, "perf_counter", lambda: real_clock() + skew["total_s"])
+
+    def pass_time(seconds):
+        skew["total_s"] += seconds
+
+    before_each_read(monkeypatch, lambda options: pass_time(skew["read_s"]) or options)
+    model.register_forward_pre_hook(
+        lambda _, args, inputs: pass_time(inputs["input_ids"].numel() / 10), with_kwargs=True
+    )
+    assert [restored(model, text(600, 2)), restored(model)] == [0, 599]
+    skew["read_s"] = 600
+    assert [restored(model), restored(model)] == [599, 0]
+    skew["read_s"] = 0
+    assert any(restored(model) == 599 for _ in range(10))
+
+
+def test_a_full_queue_drops_and_counts(cached):
+    model = cached("llama", max_queued_bytes=1000)
+    assert [restored(model), restored(model)] == [0, 0]
+    assert model.statecache.stats().dropped_puts == 4

@@ -1,0 +1,182 @@
+"""What hits, what misses, and what bypasses the cache."""
+
+import copy
+import warnings
+
+import peft
+import pytest
+import torch
+from models import DENSE, assert_same, generate, make, plain, text
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache, FineGrainedFP8Config
+
+import statecache
+from statecache.transformers import BypassWarning, _fingerprint
+
+PROMPT = text(40, 1)
+
+
+def restored(model):
+    generate(model, PROMPT)
+    assert model.statecache.drain()
+    return model.statecache.last.restored_tokens[0]
+
+
+def saved(model, path):
+    model.save_pretrained(path)
+    return AutoModelForCausalLM.from_pretrained(path)
+
+
+def test_the_weights_count_and_their_path_does_not(cached, tmp_path):
+    assert restored(cached(saved(make("llama"), tmp_path / "a"))) == 0
+    assert restored(cached(saved(make("llama"), tmp_path / "b"))) == 39
+    assert restored(cached(make("llama"))) == 39
+    assert restored(cached(saved(make("llama", seed=1), tmp_path / "a"))) == 0
+
+
+def test_a_fingerprint_is_remembered_but_not_for_weights_edited_since_loading(cached, tmp_path, monkeypatch):
+    first = cached(saved(make("llama"), tmp_path / "a"))
+    assert restored(first) == 0
+    hashed = []
+    sha256 = _fingerprint._sha256
+    monkeypatch.setattr(_fingerprint, "_sha256", lambda tensor: hashed.append(tensor.nbytes) or sha256(tensor))
+    assert restored(first) == 39
+    assert restored(cached(AutoModelForCausalLM.from_pretrained(tmp_path / "a"))) == 39
+    assert sum(hashed) < sum(weight.nbytes for weight in first.parameters()) / 10
+
+    edited = AutoModelForCausalLM.from_pretrained(tmp_path / "a")
+    edited.model.layers[0].mlp.up_proj.weight.data[3, 5] += 1e-3
+    assert restored(cached(edited)) == 0
+
+
+def edit_one_value(model):
+    with torch.no_grad():
+        model.model.layers[0].mlp.up_proj.weight[3, 5] += 1
+
+
+def edit_one_value_unseen(model):
+    model.model.layers[0].mlp.up_proj.weight.data[3, 5] += 1
+    model.statecache.refresh()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        edit_one_value,
+        edit_one_value_unseen,
+        lambda model: model.model.norm.weight.data.mul_(2),
+        lambda model: model.to(torch.bfloat16),
+        lambda model: model.set_attn_implementation("eager"),
+        lambda model: model.model.rotary_emb.inv_freq.mul_(0.5),
+    ],
+)
+def test_a_change_after_wrapping_misses(cached, change):
+    model = cached("llama")
+    assert [restored(model), restored(model)] == [0, 39]
+    change(model)
+    assert [restored(model), restored(model)] == [0, 39]
+
+
+def test_rope_settings_and_the_callers_identity(cached):
+    base = cached("llama")
+    other = cached(make("llama", rope_parameters={"rope_type": "default", "rope_theta": 500.0}))
+    assert [restored(base), restored(other), restored(cached("llama", identity={"hook": "1"}))] == [0, 0, 0]
+    assert "identity.extra.rope" in str(base.statecache.manifest.diff(other.statecache.manifest))
+
+
+def test_quantization_is_the_serve_precision(cached):
+    model = make("llama")
+    model.config.quantization_config = FineGrainedFP8Config(modules_to_not_convert=["lm_head"])
+    precision = cached(model).statecache.manifest.identity.precision
+    assert str(precision.formats_for("model.layers.0.mlp.up_proj").weight) == "fp8/block128x128"
+    assert str(precision.formats_for("lm_head").weight) == "f32"
+    assert [restored(model), restored(cached("llama"))] == [0, 0]
+
+
+def test_active_adapters(cached, reused):
+    def with_adapters():
+        config = peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(make("llama"), config, "one")
+        model.add_adapter("two", copy.deepcopy(config))
+        return model.eval()
+
+    model, reference = cached(with_adapters()), with_adapters()
+
+    def both(change):
+        change(model), change(reference)
+        return reused(model, PROMPT, reference=reference)[0]
+
+    assert reused(cached("llama"), PROMPT) == [0]
+    assert [both(lambda each, name=name: each.set_adapter(name)) for name in ("one", "two", "one")] == [0, 0, 39]
+    with model.disable_adapter():
+        assert reused(model, PROMPT) == [39]
+    assert both(lambda each: each.base_model.model.model.layers[0].self_attn.k_proj.scale_layer(2)) == 0
+    with pytest.warns(BypassWarning, match="adapters differ"):
+        generate(model, PROMPT, adapter_names=["two"])
+    assert both(lambda each: each.merge_adapter()) == 0
+
+
+def with_prompt_tuning():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    return peft.get_peft_model(make("llama"), config).eval()
+
+
+DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+ONES = torch.ones(1, 40, dtype=torch.long)
+
+
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+@pytest.mark.parametrize(
+    ("cause", "model", "options"),
+    [
+        ("inputs_embeds", "llama", lambda: {"inputs_embeds": torch.full((1, 40, 64), 0.1)}),
+        ("own position_ids", "llama", lambda: {"position_ids": ONES.cumsum(1) * 2}),
+        ("own cache", "llama", lambda: {"cache": DynamicCache()}),
+        ("other than left padding", "llama", lambda: {"attention_mask": ONES.index_fill(1, torch.tensor(9), 0)}),
+        ("use_cache=False", "llama", lambda: {"use_cache": False}),
+        ("cache_implementation", "llama", lambda: {"cache_implementation": "static"}),
+        ("output_hidden_states", "llama", lambda: {"output_hidden_states": True}),
+        ("prefill of its own", "llama", lambda: {"prompt_lookup_num_tokens": 3}),
+        ("prefill_chunk_size", "jamba", lambda: {"prefill_chunk_size": 16}),
+        ("dynamic rope", lambda: make("llama", rope_parameters=dict(DYNAMIC_ROPE)), dict),
+        ("training mode", lambda: make("llama").train(), dict),
+        ("isn't causal", lambda: make("gemma3_text", use_bidirectional_attention=True), dict),
+        ("prompt tuning", with_prompt_tuning, dict),
+    ],
+)
+def test_what_cannot_be_keyed_bypasses_with_one_warning(cached, daemon, cause, model, options):
+    reference = plain(model) if isinstance(model, str) else model()
+    model = cached(model if isinstance(model, str) else model())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", BypassWarning)
+        for _ in range(2):
+            assert_same(generate(model, PROMPT, **options()), generate(reference, PROMPT, **options()))
+    messages = [str(warning.message) for warning in caught if warning.category is BypassWarning]
+    assert len(messages) == 1
+    assert cause in messages[0]
+    assert model.statecache.last.restored_tokens == ()
+    assert model.statecache.stats().admitted == daemon.admin.stats()["lookups"] == 0
+
+
+def test_an_image_bypasses(cached):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = CONFIG_MAPPING["llava"](
+        text_config=DENSE | {"model_type": "llama"},
+        vision_config=vision | {"image_size": 8, "patch_size": 4},
+        image_token_index=3,
+    )
+    reference = AutoModelForImageTextToText.from_config(config).eval()
+    model = cached(copy.deepcopy(reference))
+    prompt = [3] * 4 + PROMPT
+    with pytest.warns(BypassWarning, match="mm_encoder_outputs|pixel_values"):
+        outputs = [generate(model, prompt, pixel_values=torch.full((1, 3, 8, 8), shade)) for shade in (0.0, 1.0)]
+    assert_same(outputs[1], generate(reference, prompt, pixel_values=torch.ones(1, 3, 8, 8)))
+    assert model.statecache.stats().admitted == 0
+
+
+def test_bad_settings_are_errors(cached):
+    with pytest.raises(statecache.Error, match="q8_0"):
+        cached("llama", cache_type="q8_o")
+    with pytest.raises(ValueError, match="timeout is 0"):
+        cached("llama", timeout=0)
+    with pytest.raises(TypeError, match="Linear has no generate"):
+        cached(torch.nn.Linear(1, 1))
