@@ -129,7 +129,9 @@ def main() -> None:
         ProcessPoolExecutor(1, spawn) as second,
     ):
         with statecache.Daemon(directory) as daemon:
-            starts = [each.submit(start_replica, daemon.address, models, document) for each in (first, second)]
+            starts = [
+                each.submit(start_replica, daemon.address, models, document) for each in (first, second)
+            ]
             name, _ = (start.result() for start in starts)
             print(f"Two replicas of {name} are running.", flush=True)
             show("Replica A, cold", first, "What is this document about?")
@@ -140,7 +142,9 @@ def main() -> None:
 
     if arguments.chart:
         tokens = min(answer.prompt_tokens for answer in answers.values())
-        title = f"Time to first token: {name.rpartition('/')[2]}, {tokens:,} tokens, {os.cpu_count()} CPU cores"
+        title = (
+            f"Time to first token: {name.rpartition('/')[2]}, {tokens:,} tokens, {os.cpu_count()} CPU cores"
+        )
         arguments.chart.write_text(chart(title, answers))
 
 

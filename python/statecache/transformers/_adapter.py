@@ -92,13 +92,13 @@ class PrefixCache:
         return self._store.queue.stats()
 
     def refresh(self) -> None:
-        """Fingerprints the weights again. Needed only after changing a few values through `.data` or numpy."""
+        """Fingerprints the weights again. Needed only after editing a few values through `.data` or numpy."""
         self._identity = None
 
     @staticmethod
     @contextlib.contextmanager
     def salted(salt: str) -> Iterator[None]:
-        """Within this, the thread's calls of `generate` share state only with calls that have the same salt."""
+        """Within this, the thread's calls of `generate` share state only with calls of the same salt."""
         token = _salt.set(salt)
         try:
             yield
@@ -149,12 +149,21 @@ class PrefixCache:
             traits = probe(self._model)
             costs = Costs(traits.forward_s, traits.resumes_stepwise)
         label = f"{self._model.config.model_type} {self._model.name_or_path}".strip()[:200]
-        source = {"version": 1, "label": label if label.isprintable() else "transformers", "identity": identity}
+        source = {
+            "version": 1,
+            "label": label if label.isprintable() else "transformers",
+            "identity": identity,
+        }
         try:
             manifest = statecache.Manifest(source | traits.layout.describe(self._cache_types))
         except statecache.Error as error:
             raise Bypass(f"the model's manifest is refused: {error}") from error
         return Binding(identity, self._model.device, manifest, traits, costs)
+
+    def _check_inputs_are_ours(self) -> None:
+        """PEFT's prompt tuning takes this method over for a call, also when it is added after `wrap`."""
+        if getattr(self._model.prepare_inputs_for_generation, "func", None) != self._prepare_inputs:
+            raise Bypass("prompt tuning or other code has replaced the model's prepare_inputs_for_generation")
 
     def _bypass(self, cause: str) -> None:
         self.last = Reuse(bypass=cause)
@@ -178,7 +187,13 @@ class PrefixCache:
                 call.request.close()
 
     def _prefill(
-        self, prefill: Callable[..., Any], /, input_ids: Any, config: Any, inputs: dict[str, Any], **kwargs: Any
+        self,
+        prefill: Callable[..., Any],
+        /,
+        input_ids: Any,
+        config: Any,
+        inputs: dict[str, Any],
+        **kwargs: Any,
     ) -> Any:
         def plain_prefill() -> Any:
             return prefill(input_ids, config, inputs, **kwargs)
@@ -188,10 +203,18 @@ class PrefixCache:
             return plain_prefill()
         call.has_prefilled = True
         try:
+            self._check_inputs_are_ours()
             check_arguments(call.arguments, config)
             check_inputs(self._model, inputs)
             request = call.request = Request(
-                self._model, self._bind(), self._store, _salt.get(), self._always_restore, input_ids, config, inputs
+                self._model,
+                self._bind(),
+                self._store,
+                _salt.get(),
+                self._always_restore,
+                input_ids,
+                config,
+                inputs,
             )
         except Bypass as bypass:
             self._bypass(str(bypass))
@@ -201,7 +224,9 @@ class PrefixCache:
             return outputs
         return plain_prefill()
 
-    def _prepare_inputs(self, prepare: Callable[..., Any], /, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+    def _prepare_inputs(
+        self, prepare: Callable[..., Any], /, input_ids: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         call = _call.get()
         if call and call.owner is self and call.request:
             call.request.before_step(input_ids, kwargs.get("cache"))
@@ -220,8 +245,8 @@ def wrap(
 ) -> _Model:
     """Makes `model.generate` restore the longest stored prefix, and store the prompt and the reply.
 
-    It changes the model in place, gives it a `statecache` attribute (a `PrefixCache`), and returns it. Wrapping
-    again replaces the settings.
+    It changes the model in place, gives it a `statecache` attribute (a `PrefixCache`), and returns it.
+    Wrapping again replaces the settings.
 
     Args:
         model: A transformers model that can generate, or a PEFT model around one.
@@ -232,7 +257,7 @@ def wrap(
         always_restore: Restore also where computing is estimated to be quicker.
         max_queued_bytes: The bound on copies that wait to be stored. Past it, puts are dropped.
     """
-    outer: Any = model
+    outer: Any = getattr(model, "_orig_mod", model)  # torch.compile's shell leaves generate to the model
     inner = outer.get_base_model() if hasattr(outer, "get_base_model") else outer
     if not all(hasattr(inner, name) for name in _OVERRIDES):
         raise TypeError(f"a {type(inner).__name__} has no generate of transformers 5.27 or later to wrap")

@@ -35,7 +35,9 @@ def check_model(model: Any) -> None:
         raise Bypass("the model has an encoder")
     if not model._supports_default_dynamic_cache():
         raise Bypass("the model has a cache class of its own")
-    if model.training:
+    # An adapter that is added after eval() comes with its dropout on.
+    dropouts = (module for module in model.modules() if isinstance(module, torch.nn.Dropout))
+    if model.training or any(dropout.training and dropout.p for dropout in dropouts):
         raise Bypass("the model is in training mode; call eval()")
     if getattr(text, "use_bidirectional_attention", None) in (True, "all") or not getattr(
         text, "is_causal", True
@@ -55,6 +57,8 @@ def check_arguments(arguments: Mapping[str, Any], config: Any) -> None:
     for name in _CALLERS_OWN:
         if arguments.get(name) is not None:
             raise Bypass(f"the call gives its own {name}")
+    if config.token_healing:
+        raise Bypass("token_healing changes the prompt after its positions are set")
     if arguments.get("synced_gpus"):
         raise Bypass("the call is synced with other processes")
 

@@ -63,7 +63,7 @@ def _sha256(tensor: torch.Tensor) -> str:
 
 
 def _sums(tensor: torch.Tensor) -> str:
-    """Covers every byte at the speed of the tensor's own device. It detects an edit, and identifies nothing."""
+    """Covers every byte at the speed of the tensor's device. It detects an edit, and identifies nothing."""
     content = _bytes_of(tensor)
     whole = len(content) // _SUMMED_BYTES * _SUMMED_BYTES if content.storage_offset() % 8 == 0 else 0
     sums = content[:whole].view(torch.int64).view(-1, _SUMMED_BYTES // 8).sum(1) if whole else content[:0]
@@ -84,9 +84,13 @@ def _stamp(tensors: Mapping[str, torch.Tensor]) -> object:
     places = []
     samples: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
     for name, tensor in tensors.items():
-        places.append((name, tensor.data_ptr(), tensor.shape, 0 if tensor.is_inference() else tensor._version))
+        places.append(
+            (name, tensor.data_ptr(), tensor.shape, 0 if tensor.is_inference() else tensor._version)
+        )
         if count := min(tensor.numel(), _SAMPLES):
-            span = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            span = sum(
+                (extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True)
+            )
             sample = tensor.as_strided((count,), (span // max(count - 1, 1),))
             samples.setdefault((tensor.device, tensor.dtype), []).append(sample)
     with torch.no_grad():

@@ -51,7 +51,9 @@ def _weight_files(model: Any) -> list[object]:
             if not isinstance(config, str):
                 return []
             directory = Path(config).parent
-        files = [(path, path.stat()) for path in sorted(directory.iterdir()) if path.suffix in _WEIGHT_SUFFIXES]
+        files = [
+            (path, path.stat()) for path in sorted(directory.iterdir()) if path.suffix in _WEIGHT_SUFFIXES
+        ]
         return [(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in files]
     return []
 
@@ -61,7 +63,9 @@ class _Adapters:
 
     def __init__(self, model: Any) -> None:
         self.applied: dict[str, Any] = {}  # by module
-        self.tensors: dict[str, str | None] = {}  # a tensor's name, and its name in the digest if it is active
+        self.tensors: dict[
+            str, str | None
+        ] = {}  # a tensor's name, and its name in the digest if it is active
         self._configs = getattr(model, "peft_config", None) or {}
         for name, module in model.named_modules() if self._configs else ():
             if hasattr(module, "adapter_layer_names"):
@@ -98,7 +102,9 @@ class Identity:
         model = self._model
         adapters = _Adapters(model)
         saved = model.state_dict(keep_vars=True)
-        weights, adapter, buffers = {}, {}, {}
+        weights: dict[str, torch.Tensor] = {}
+        adapter: dict[str, torch.Tensor] = {}
+        buffers: dict[str, torch.Tensor] = {}
         for name, tensor in plain_tensors({**dict(model.named_buffers()), **saved}.items()):
             if name not in adapters.tensors:
                 # The buffers that aren't saved hold rope's frequencies, which a change of dtype can round.

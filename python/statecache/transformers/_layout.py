@@ -68,7 +68,9 @@ def _slots_of(number: int, layer: Any, tokens: int, is_latent: bool) -> Iterator
         tensor = getattr(layer, field) if place is None else getattr(layer, field)[place]
         window = None if role == "state" else getattr(layer, "sliding_window", None)
         name = f"layers.{number}.{part}"
-        slot = Slot(name, role, number, field, place, tuple(tensor.shape), tensor.dtype, tensor.device, window)
+        slot = Slot(
+            name, role, number, field, place, tuple(tensor.shape), tensor.dtype, tensor.device, window
+        )
         has_rows = role == "state" or (tensor.ndim == 4 and slot.shape == slot.shape_at(tokens))
         if tensor.dtype not in DTYPES or slot.shape[0] != 1 or not has_rows:
             raise Bypass(f"the model's {name} is {tensor.dtype} {list(slot.shape)} after {tokens} tokens")
@@ -112,7 +114,8 @@ class Layout:
     def allocate(self, tokens: int) -> Tensors:
         """Host buffers for a read."""
         return {
-            slot.name: torch.empty(slot.shape_at(tokens), dtype=slot.dtype, device="cpu") for slot in self.slots
+            slot.name: torch.empty(slot.shape_at(tokens), dtype=slot.dtype, device="cpu")
+            for slot in self.slots
         }
 
     def extract(self, cache: DynamicCache, row: int, tokens: int, new_tokens: int | None = None) -> Tensors:

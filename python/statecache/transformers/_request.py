@@ -76,8 +76,10 @@ class Request:
         self._fed = input_ids  # the tokens whose state the cache holds
 
         paddings = left_padding(input_ids, inputs.get("attention_mask"))
-        if any(paddings) and self._layout.has_rows and inputs.get("position_ids") is None:
-            raise Bypass("the batch is padded, and the model takes no position_ids")
+        if any(paddings) and not binding.traits.ignores_padding:
+            raise Bypass("the batch is padded, and padding changes the model's state")
+        if any(paddings) and self._layout.has_state and config.prefill_chunk_size == 1:
+            raise Bypass("padding reaches the model's fixed state when prefill_chunk_size is 1")
         if self._resumes_stepwise and config.prefill_chunk_size:
             raise Bypass("the model loses its state between the chunks of prefill_chunk_size")
         self._sequences: list[_Sequence] = []
@@ -115,7 +117,7 @@ class Request:
         return outputs
 
     def before_step(self, input_ids: torch.Tensor, cache: DynamicCache | None) -> None:
-        """The model is about to be fed the last column. Copying has waited, so as not to delay the first token."""
+        """The last column is about to be fed. Copying has waited, so as not to delay the first token."""
         if self._cache is None or cache is not self._cache:
             return
         if input_ids.shape[1] == self._columns + 1:
@@ -182,7 +184,9 @@ class Request:
 
     def _gains_by_row(self) -> bool:
         """Each row has its own hit, so using them means giving up the batch for the prefill."""
-        if any(sequence.checkpoint_at or (self._always_restore and sequence.hit) for sequence in self._distinct):
+        if any(
+            sequence.checkpoint_at or (self._always_restore and sequence.hit) for sequence in self._distinct
+        ):
             return True
         gain_s = sum(max(self._restore_gain_s(sequence), 0) for sequence in self._distinct)
         by_row_s = sum(self._costs.prefill_s(len(sequence.prompt)) for sequence in self._distinct) - gain_s
@@ -227,7 +231,9 @@ class Request:
         outputs = results[0]
         if len(self._sequences) > 1 or self._sequences[0].padding:
             rows = [(results[(each.twin or each).row], len(each.prompt)) for each in self._sequences]
-            batch = self._layout.stack([self._layout.extract(row.cache, 0, n) for row, n in rows], self._columns)
+            batch = self._layout.stack(
+                [self._layout.extract(row.cache, 0, n) for row, n in rows], self._columns
+            )
             outputs.logits = torch.cat([row.logits[:, -1:] for row, _ in rows])
             outputs.cache = self._layout.build(batch, self._columns)
         self._inputs["cache"] = outputs.cache

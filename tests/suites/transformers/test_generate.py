@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from models import CUT_ANYWHERE, FAMILIES, PAD, WITH_CHECKPOINTS, generate, make, plain, text, watching
+from models import CUT_ANYWHERE, FAMILIES, PAD, REAL, WITH_CHECKPOINTS, generate, make, plain, text, watching
 from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
 
 SYSTEM = text(50, 1)
@@ -182,6 +182,28 @@ def test_plain_text_for_a_multimodal_model(cached, reused):
     types = torch.zeros(2, 52, dtype=torch.long)
     prompts = [*SYSTEM, 2, 3], [*SYSTEM, 4]
     assert reused(model, *prompts, reference=reference, mm_token_type_ids=types) == [50, 50]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_padded_batches_are_cached_in_bfloat16_too(cached, family):
+    model = cached(make(family).to(torch.bfloat16))
+    for more, restored in (([], (0, 0)), ([2], (50, 9))):
+        generate(model, SYSTEM + more, text(9, 2) + more, max_new_tokens=1)
+        assert model.statecache.last.restored_tokens == restored
+        assert model.statecache.drain()
+
+
+def test_a_real_model_s_rounding_in_bfloat16_is_no_cause_to_bypass(cached):
+    model = cached(make(REAL).to(torch.bfloat16))
+    for restored in ((0, 0), (19, 8)):
+        generate(model, text(20, 1), text(9, 2), max_new_tokens=1)
+        assert model.statecache.last.restored_tokens == restored
+        assert model.statecache.drain()
+
+
+def test_a_compiled_model(cached, reused):
+    model = cached(torch.compile(make("llama"), backend="eager"))
+    assert [reused(model, SYSTEM)[0] for _ in range(2)] == [0, 49]
 
 
 def test_a_copy_of_a_wrapped_model_is_on_its_own(cached, reused):

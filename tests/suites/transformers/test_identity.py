@@ -7,7 +7,13 @@ import peft
 import pytest
 import torch
 from models import DENSE, assert_same, generate, make, plain, text
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache, FineGrainedFP8Config
+from transformers import (
+    CONFIG_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    DynamicCache,
+    FineGrainedFP8Config,
+)
 
 import statecache
 from statecache.transformers import BypassWarning, _fingerprint
@@ -38,7 +44,9 @@ def test_a_fingerprint_is_remembered_but_not_for_weights_edited_since_loading(ca
     assert restored(first) == 0
     hashed = []
     sha256 = _fingerprint._sha256
-    monkeypatch.setattr(_fingerprint, "_sha256", lambda tensor: hashed.append(tensor.nbytes) or sha256(tensor))
+    monkeypatch.setattr(
+        _fingerprint, "_sha256", lambda tensor: hashed.append(tensor.nbytes) or sha256(tensor)
+    )
     assert restored(first) == 39
     assert restored(cached(AutoModelForCausalLM.from_pretrained(tmp_path / "a"))) == 39
     assert sum(hashed) < sum(weight.nbytes for weight in first.parameters()) / 10
@@ -106,7 +114,8 @@ def test_active_adapters(cached, reused):
         return reused(model, PROMPT, reference=reference)[0]
 
     assert reused(cached("llama"), PROMPT) == [0]
-    assert [both(lambda each, name=name: each.set_adapter(name)) for name in ("one", "two", "one")] == [0, 0, 39]
+    counts = [both(lambda each, name=name: each.set_adapter(name)) for name in ("one", "two", "one")]
+    assert counts == [0, 0, 39]
     with model.disable_adapter():
         assert reused(model, PROMPT) == [39]
     assert both(lambda each: each.base_model.model.model.layers[0].self_attn.k_proj.scale_layer(2)) == 0
@@ -131,7 +140,11 @@ ONES = torch.ones(1, 40, dtype=torch.long)
         ("inputs_embeds", "llama", lambda: {"inputs_embeds": torch.full((1, 40, 64), 0.1)}),
         ("own position_ids", "llama", lambda: {"position_ids": ONES.cumsum(1) * 2}),
         ("own cache", "llama", lambda: {"cache": DynamicCache()}),
-        ("other than left padding", "llama", lambda: {"attention_mask": ONES.index_fill(1, torch.tensor(9), 0)}),
+        (
+            "other than left padding",
+            "llama",
+            lambda: {"attention_mask": ONES.index_fill(1, torch.tensor(9), 0)},
+        ),
         ("use_cache=False", "llama", lambda: {"use_cache": False}),
         ("cache_implementation", "llama", lambda: {"cache_implementation": "static"}),
         ("output_hidden_states", "llama", lambda: {"output_hidden_states": True}),
@@ -141,6 +154,9 @@ ONES = torch.ones(1, 40, dtype=torch.long)
         ("training mode", lambda: make("llama").train(), dict),
         ("isn't causal", lambda: make("gemma3_text", use_bidirectional_attention=True), dict),
         ("prompt tuning", with_prompt_tuning, dict),
+        ("sliding window", lambda: make("llama", sliding_window=12), dict),
+        ("outside its cache", lambda: make("recurrent_gemma", lru_width=64), dict),
+        ("chunk_size is 1", "lfm2", lambda: {"prefill_chunk_size": 1, "attention_mask": ONES.triu(3)}),
     ],
 )
 def test_what_cannot_be_keyed_bypasses_with_one_warning(cached, daemon, cause, model, options):
@@ -157,6 +173,44 @@ def test_what_cannot_be_keyed_bypasses_with_one_warning(cached, daemon, cause, m
     assert model.statecache.stats().admitted == daemon.admin.stats()["lookups"] == 0
 
 
+def test_prompt_tuning_that_is_added_after_wrapping_bypasses(cached, reused):
+    model = cached("llama")
+    tuned = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    with pytest.warns(BypassWarning, match="prompt tuning"):
+        tuned.eval().generate(input_ids=torch.tensor([PROMPT]), attention_mask=ONES, max_new_tokens=2)
+    assert model.statecache.drain()
+    assert reused(model, PROMPT) == [0]
+
+
+def test_an_adapter_whose_dropout_is_on_bypasses(cached):
+    config = peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False, lora_dropout=0.5)
+    model = cached(peft.get_peft_model(make("llama"), config))
+    with pytest.warns(BypassWarning, match="training mode"):
+        generate(model, PROMPT)
+    assert [restored(model.eval()), restored(model)] == [0, 39]
+
+
+@pytest.mark.parametrize(("family", "setting"), [("lfm2", "conv_bias"), ("mamba2", "use_bias")])
+def test_state_that_padding_has_changed_is_not_stored(cached, reused, family, setting):
+    reference = make(family, **{setting: True})
+    for name, parameter in reference.named_parameters():
+        if name.endswith("in_proj.bias"):
+            parameter.data.fill_(0.5)
+    model = cached(copy.deepcopy(reference))
+    with pytest.warns(BypassWarning, match="padding changes"):
+        assert_same(generate(model, text(9, 2), PROMPT), generate(reference, text(9, 2), PROMPT))
+    assert model.statecache.drain()
+    assert [reused(model, [*text(9, 2), *more], reference=reference)[0] for more in ([2], [2, 3])] == [0, 10]
+
+
+def test_token_healing_bypasses(cached, monkeypatch):
+    model = cached("llama")
+    monkeypatch.setattr(model, "heal_tokens", lambda ids, tokenizer: ids[:, 1:])
+    with pytest.warns(BypassWarning, match="token_healing"):
+        generate(model, PROMPT, token_healing=True)
+    assert model.statecache.stats().admitted == 0
+
+
 def test_an_image_bypasses(cached):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = CONFIG_MAPPING["llava"](
@@ -168,7 +222,9 @@ def test_an_image_bypasses(cached):
     model = cached(copy.deepcopy(reference))
     prompt = [3] * 4 + PROMPT
     with pytest.warns(BypassWarning, match="mm_encoder_outputs|pixel_values"):
-        outputs = [generate(model, prompt, pixel_values=torch.full((1, 3, 8, 8), shade)) for shade in (0.0, 1.0)]
+        outputs = [
+            generate(model, prompt, pixel_values=torch.full((1, 3, 8, 8), shade)) for shade in (0.0, 1.0)
+        ]
     assert_same(outputs[1], generate(reference, prompt, pixel_values=torch.ones(1, 3, 8, 8)))
     assert model.statecache.stats().admitted == 0
 

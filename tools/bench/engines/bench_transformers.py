@@ -32,7 +32,9 @@ class Engine:
         ids = torch.tensor([prompt])
         self._times = [time.perf_counter()]
         lengths = {"min_new_tokens": reply_tokens, "max_new_tokens": reply_tokens}
-        self._model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, streamer=self, **lengths)
+        self._model.generate(
+            ids, attention_mask=torch.ones_like(ids), do_sample=False, streamer=self, **lengths
+        )
         return self._times[2] - self._times[0], self._cache.last.restored_tokens[0] if self._cache else 0
 
     def settle(self) -> None:

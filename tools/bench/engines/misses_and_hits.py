@@ -90,7 +90,7 @@ def compare(title: str, bare: Engine, cached: Engine, only: str | None, prefix: 
     prompts = Prompts()
     for engine in (bare, cached):
         _first_token_s(engine, prompts.new(MISS_TOKENS), 0)  # warms up
-    ratios = {}
+    ratios: dict[str, float] = {}
     if only in (None, "ttft_hit", "ttft_miss"):
         ratios |= first_tokens(title, bare, cached, prompts, prefix)
     if only in (None, "miss_throughput"):
