@@ -2,6 +2,8 @@
 
 import os
 import signal
+import time
+from pathlib import Path
 
 import pytest
 from models import assert_same, generate, make, plain, text
@@ -21,7 +23,16 @@ def restored(model, prompt=PROMPT):
 def before_each_read(monkeypatch, change):
     """`change` gets the options of the adapter's reads, which are otherwise the real ones."""
     read = statecache.Hit.read
-    monkeypatch.setattr(statecache.Hit, "read", lambda hit, into, **options: read(hit, into, **change(options)))
+    monkeypatch.setattr(
+        statecache.Hit, "read", lambda hit, into, **options: read(hit, into, **change(options))
+    )
+
+
+def state_of(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
+    except OSError:
+        return "Z"
 
 
 def test_no_daemon_is_logged_once(tmp_path, caplog):
@@ -47,27 +58,28 @@ def test_a_stalled_daemon_is_left_alone_for_a_while(cached, daemon, monkeypatch)
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_fault_in_the_middle_of_a_read(cached, daemon, monkeypatch, family, fault):
-    # More files than a read holds at a time, so that it needs the daemon again after its first tensor.
-    writer = cached(family)
-    for tokens in range(15, 601, 15):
-        generate(writer, PROMPT[:tokens], max_new_tokens=1)
-    assert writer.statecache.drain()
+    assert restored(cached(family)) == 0
     model = cached(family, timeout=1)
-    done = []
+    read = statecache.Hit.read
+    halves = []
 
-    def strike(index):
-        if not done:
-            os.kill(daemon.pid, fault)
-            os.waitid(os.P_PID, daemon.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
-        done.append(index)
+    def read_in_halves(hit, into, **options):
+        tensors = list(into.items())
+        for half in (tensors[:3], tensors[3:]):
+            read(hit, dict(half), **options)
+            halves.append(half)
+            os.kill(pid, fault)
+            while state_of(pid) not in "TZ":
+                time.sleep(0.01)
 
-    before_each_read(monkeypatch, lambda options: options | {"threads": 1, "on_tensor": strike})
+    pid = daemon.pid
+    monkeypatch.setattr(statecache.Hit, "read", read_in_halves)
     try:
         assert restored(model, [*PROMPT, 2]) == 0
     finally:
         if fault == signal.SIGSTOP:
-            os.kill(daemon.pid, signal.SIGCONT)
-    assert 0 < len(done) < len(model.statecache.manifest.tensors)
+            os.kill(pid, signal.SIGCONT)
+    assert len(halves) == 1
 
 
 def test_a_damaged_block_is_computed_and_stored_again(cached, tmp_path):

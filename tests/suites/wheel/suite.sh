@@ -16,9 +16,11 @@ trap 'rm -rf "$work"' EXIT
 check_package() {
   cd "$work" || exit
   PATH=$1/bin:$PATH python "$here/check_installed.py" "$root/examples/first-hit"
-  # Checks that need torch and transformers go below this line.
   lend_torch "$1"
-  "$1/bin/python" -c 'import statecache, torch, transformers'
+  sed -n '/^```python$/,/^```$/{/^```/!p;/^```$/q}' "$root/README.md" >example.py
+  rm -rf prefix-cache
+  "$1/bin/python" example.py | grep -F 'restored_tokens=(0,)'
+  "$1/bin/python" example.py | grep -E 'restored_tokens=\([1-9][0-9]{2,},\)'
   cd "$root" || exit
 }
 
