@@ -17,6 +17,7 @@ add_subdirectory(lib/model)
 add_subdirectory(lib/codec)
 add_subdirectory(lib/wire)
 add_subdirectory(lib/client)
+add_subdirectory(lib/llama)
 
 if(STATECACHE_BUILD_PROGRAMS)
   add_subdirectory(lib/store)

@@ -33,3 +33,5 @@ statecache_test(codec
   LIBRARIES statecache_codec)
 target_compile_definitions(codec_test PRIVATE
   STATECACHE_GGML_VECTORS="${CMAKE_CURRENT_SOURCE_DIR}/codec/ggml-blocks.safetensors")
+
+statecache_test(llama SOURCES llama/translator_test.cpp LIBRARIES statecache_test_support statecache_llama)

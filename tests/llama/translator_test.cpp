@@ -1,0 +1,212 @@
+#include <cstring>
+#include <numeric>
+#include <random>
+
+#include "client/fixture.h"
+#include "statecache/llama.h"
+
+namespace statecache::test {
+namespace {
+
+using llama::Translator;
+using State = std::vector<std::byte>;
+
+// Writes states by the format's description, apart from the translator's own writer.
+struct Engine {
+  bool is_slot_file = true;
+  bool has_full = true;
+  uint32_t window = 0;
+  bool has_recurrent = false;
+  bool has_mrope = false;
+  bool is_transposed = false;
+  bool has_values = true;
+  uint32_t streams = 1;
+  uint32_t stream = 0;
+  int32_t type = 1;  // f16
+
+  static constexpr uint32_t kValues = 34;
+
+  template <class Number>
+  static void add(State& state, std::initializer_list<Number> numbers) {
+    const auto bytes = std::as_bytes(std::span(numbers));
+    state.insert(state.end(), bytes.begin(), bytes.end());
+  }
+
+  void add_attention(State& state, const std::vector<uint32_t>& positions) const {
+    add<uint32_t>(state, {streams});
+    state.resize(state.size() + 4 * size_t{stream});
+    add(state, {static_cast<uint32_t>(positions.size())});
+    for (const uint32_t position : positions) {
+      has_mrope ? add<uint32_t>(state, {position, 1, position, position, stream})
+                : add<uint32_t>(state, {position, 1, stream});
+    }
+    add<uint32_t>(state, {is_transposed ? 1U : 0U, 2});
+    for (uint32_t run = 0; run < (has_values ? 4 : 2); ++run) {
+      const bool by_value = is_transposed && run >= 2;
+      add(state, {type});
+      by_value ? add<uint32_t>(state, {2, kValues}) : add<uint64_t>(state, {2 * uint64_t{kValues}});
+      for (size_t at = 0; at < positions.size() * kValues; ++at) {
+        const size_t cell = by_value ? at % positions.size() : at / kValues;
+        const size_t value = by_value ? at / positions.size() : at % kValues;
+        add(state, {static_cast<uint16_t>(0x3000 + run * 97 + positions[cell] * 37 + value)});
+      }
+    }
+    state.resize(state.size() + 4 * size_t{streams - stream - 1});
+  }
+
+  State save(uint32_t length, const std::vector<uint32_t>& window_positions) const {
+    State state;
+    is_slot_file ? add<uint32_t>(state, {0x67677371, 2, length}) : add<uint32_t>(state, {0xaf143cd8, stream});
+    const Prompt prompt = make_prompt(is_slot_file ? length : 0);
+    for (const uint32_t token : prompt.tokens.front()) {
+      add(state, {token});
+    }
+    if (has_full) {
+      add_attention(state, last(length, length));
+    }
+    if (window > 0) {
+      add_attention(state, window_positions);
+    }
+    if (has_recurrent) {
+      add<uint32_t>(state, {1, length - 1, 0, 0, 5});
+      add<uint32_t>(state, {0, 8, 0, length, 7, 0, 8, 0, length, 9});  // two layers' r
+      add<uint32_t>(state, {0, 0, 0, 0, 0, 0});                        // and their s, which is empty
+    }
+    return state;
+  }
+  State save(uint32_t length) const { return save(length, last(length, window + 1)); }
+
+  static std::vector<uint32_t> last(uint32_t length, uint32_t count) {
+    std::vector<uint32_t> positions(std::min(length, count));
+    std::iota(positions.begin(), positions.end(), length - positions.size());
+    return positions;
+  }
+
+  llama::TranslatorOptions options() const {
+    return {.weights = "w", .build = "b", .sliding_window = window};
+  }
+  Translator translator() const { return must(Translator::learn(save(5), options())); }
+};
+
+class Llama : public ::testing::Test {
+ protected:
+  void put(const Translator& translator, const State& state) {
+    const llama::Sequence sequence = must(translator.split(state));
+    must(client_.put(translator.manifest(), make_prompt(sequence.length), sequence.sources));
+  }
+  State get(const Translator& translator, uint64_t max_tokens) {
+    const Prompt prompt = make_prompt(1000);
+    const Hit hit = must(client_.lookup(translator.manifest(), prompt, {.max_tokens = max_tokens}));
+    State state(hit.tokens() == 0 ? 0 : translator.state_bytes(hit.tokens()));
+    if (!state.empty()) {
+      must(translator.join(hit, prompt, state));
+    }
+    return state;
+  }
+
+  Daemon daemon_;
+  Client client_ = daemon_.client();
+};
+
+TEST_F(Llama, EveryArrangementComesBackByteForByte) {
+  for (const Engine& engine :
+       std::vector<Engine>{{},
+                           {.is_slot_file = false},
+                           {.is_transposed = true, .streams = 3},
+                           {.has_values = false},
+                           {.type = 8},
+                           {.window = 8},
+                           {.has_full = false, .has_recurrent = true},
+                           {.has_recurrent = true, .has_mrope = true},
+                           {.window = 8, .has_recurrent = true, .is_transposed = true}}) {
+    daemon_.admin("clear --all");
+    const Translator translator = engine.translator();
+    EXPECT_EQ(translator.needs_checkpoints(), engine.window > 0 || engine.has_recurrent);
+    put(translator, engine.save(300));
+    EXPECT_TRUE(get(translator, 300) == engine.save(300)) << translator.manifest().to_json();
+    EXPECT_TRUE(get(translator, 77) == (translator.needs_checkpoints() ? State() : engine.save(77)));
+  }
+}
+
+TEST_F(Llama, ServersWithOtherStreamsOrTranspositionShareRows) {
+  const Engine writer{.is_transposed = true, .streams = 4, .stream = 2};
+  const Engine reader{.is_slot_file = false};
+  put(writer.translator(), writer.save(40));
+  EXPECT_TRUE(get(reader.translator(), 33) == reader.save(33));
+}
+
+TEST_F(Llama, AWrappedWindowIsSortedAndItsEarlierRowsServeEarlierLengths) {
+  for (const bool is_transposed : {false, true}) {
+    daemon_.admin("clear --all");
+    const Engine engine{.window = 8, .is_transposed = is_transposed};
+    std::vector<uint32_t> positions = Engine::last(100, 20);
+    positions.push_back(3);  // a cell that nothing has overwritten yet
+    std::ranges::shuffle(positions, std::mt19937(1));
+    put(engine.translator(), engine.save(100, positions));
+    EXPECT_TRUE(get(engine.translator(), 100) == engine.save(100));
+    EXPECT_TRUE(get(engine.translator(), 89) == engine.save(89));
+    EXPECT_TRUE(get(engine.translator(), 88).empty());
+  }
+}
+
+TEST_F(Llama, RestoredRowsAreLeftOutOfTheNextPut) {
+  const Engine engine;
+  llama::TranslatorOptions options = engine.options();
+  options.cache_type_k = CacheQuantType::Q8_0;
+  const Translator translator = must(Translator::learn(engine.save(5), options));
+  const State state = engine.save(50);
+  const llama::Sequence sequence = must(translator.split(state, 40));
+  EXPECT_TRUE(
+      fails(client_.put(translator.manifest(), make_prompt(50), sequence.sources), ErrorCode::MissingPrefix));
+  put(translator, engine.save(40));
+  EXPECT_EQ(must(client_.put(translator.manifest(), make_prompt(50), sequence.sources)).reused_tokens, 40);
+}
+
+TEST(LlamaState, WhatCannotBeAccountedForIsRefused) {
+  const Engine engine{.window = 8, .has_recurrent = true};
+  const Translator translator = engine.translator();
+  const auto refused = [&](const State& state, std::string_view cause) {
+    return fails(translator.split(state), ErrorCode::InvalidArgument, cause);
+  };
+  const State whole = engine.save(12);
+  for (size_t size = 0; size < whole.size(); ++size) {
+    ASSERT_FALSE(translator.split(std::span(whole).first(size))) << size;
+  }
+  State changed = whole;
+  changed.push_back({});
+  EXPECT_TRUE(refused(changed, "refused at byte"));
+  changed = whole;
+  changed[4] = std::byte{3};
+  EXPECT_TRUE(
+      fails(Translator::learn(changed, engine.options()), ErrorCode::InvalidArgument, "version is 3"));
+  EXPECT_TRUE(refused(engine.save(12, {3, 4, 5, 6, 7, 9, 10, 11}), "last 3 of 12 positions in its window"));
+  EXPECT_TRUE(refused(engine.save(12, {3, 4, 5, 6, 7, 8, 9, 10, 11, 11}), "position 11 twice"));
+  EXPECT_TRUE(refused(engine.save(12, {2, 3, 4, 5, 6, 7, 8, 9, 10}), "different positions"));
+  EXPECT_TRUE(
+      refused(Engine{.window = 8, .has_recurrent = true, .type = 30}.save(12), "other layers, types"));
+  EXPECT_TRUE(fails(Translator::learn(whole, {.weights = "w", .build = "b"}), ErrorCode::InvalidArgument,
+                    "window isn't known"));
+}
+
+TEST(LlamaState, ViewsOfADamagedStateStayWithinIt) {
+  const Engine engine{.window = 8, .has_recurrent = true, .is_transposed = true};
+  const Translator translator = engine.translator();
+  std::mt19937 random(2);
+  int refusals = 0;
+  for (int round = 0; round < 2000; ++round) {
+    State state = engine.save(2);
+    state[random() % state.size()] = static_cast<std::byte>(random());
+    (void)Translator::learn(state, engine.options());
+    const auto sequence = translator.split(state);
+    refusals += sequence ? 0 : 1;
+    for (const TensorSource& source : sequence ? sequence->sources : std::vector<TensorSource>()) {
+      const auto bytes =
+          std::reduce(source.shape.begin(), source.shape.end(), size_of(source.dtype), std::multiplies());
+      ASSERT_LE(static_cast<const std::byte*>(source.data) + bytes, state.data() + state.size());
+    }
+  }
+  EXPECT_GT(refusals, 100);
+}
+
+}  // namespace
+}  // namespace statecache::test

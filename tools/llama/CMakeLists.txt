@@ -1,0 +1,14 @@
+find_package(Boost 1.81 CONFIG REQUIRED)
+find_package(CLI11 2.1 REQUIRED)
+find_package(spdlog REQUIRED)
+
+add_executable(statecache-llama
+  child.cpp examine.cpp files.cpp gguf.cpp http.cpp main.cpp pool.cpp proxy.cpp server.cpp server_command.cpp
+  slot_cache.cpp supervisor.cpp)
+target_include_directories(statecache-llama PRIVATE ${PROJECT_SOURCE_DIR}/tools)
+target_compile_definitions(statecache-llama PRIVATE STATECACHE_VERSION="${PROJECT_VERSION}")
+# Tensors move in the libraries, and this compiles in half the time.
+target_compile_options(statecache-llama PRIVATE -O1)
+set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
+target_link_libraries(statecache-llama PRIVATE
+  statecache_llama statecache_log statecache_wire Boost::headers CLI11::CLI11 spdlog::spdlog)

@@ -1,0 +1,205 @@
+// statecache-llama. docs/llama.md is its manual.
+#include <spdlog/sinks/stdout_sinks.h>
+#include <spdlog/spdlog.h>
+#include <unistd.h>
+
+#include <CLI/CLI.hpp>
+#include <csignal>
+#include <filesystem>
+#include <thread>
+
+#include "llama/proxy.h"
+#include "llama/supervisor.h"
+#include "util/fail.h"
+#include "util/log.h"
+#include "util/text.h"
+#include "util/try.h"
+#include "wire/address.h"
+
+namespace statecache::proxy {
+namespace {
+
+constexpr int kBadUsage = 2;
+constexpr int kFailed = 3;
+constexpr size_t kMaxReplicas = 64;
+
+struct Arguments {
+  std::string listen = "127.0.0.1:8080";
+  ClientOptions client;
+  size_t replicas = 1;
+  std::vector<std::string> upstreams;
+  std::vector<std::string> command;
+  std::string slot_directory;
+  std::string cache_type_k;
+  std::string cache_type_v;
+  CacheSettings cache;
+};
+
+void describe(CLI::App& app, Arguments& arguments) {
+  app.footer(
+      "Give llama-server's command after --, as in:\n"
+      "  statecache-llama --replicas 2 -- llama-server -m model.gguf\n"
+      "LLAMA_API_KEY is the key for the proxy's own calls to the servers.");
+  app.set_version_flag("--version", "statecache-llama " STATECACHE_VERSION);
+  app.add_option("--listen", arguments.listen, "Where clients connect")
+      ->type_name("HOST:PORT")
+      ->capture_default_str();
+  app.add_option("--connect", arguments.client.address, "The daemon's socket, or host:port")
+      ->type_name("ADDRESS");
+  app.add_option("--namespace", arguments.client.namespace_name, "The daemon's namespace")->type_name("NAME");
+  auto* replicas =
+      app.add_option("--replicas", arguments.replicas, "How many servers to start; 1 by default");
+  replicas->type_name("N")->check(CLI::Range(size_t{1}, kMaxReplicas).description(""));
+  auto* upstream =
+      app.add_option("--upstream", arguments.upstreams, "A server that is running; may be repeated");
+  upstream->type_name("URL")->excludes(replicas);
+  app.add_option("--slot-dir", arguments.slot_directory, "The upstreams' --slot-save-path; else /dev/shm")
+      ->type_name("DIR")
+      ->check(CLI::ExistingDirectory.description(""));
+  app.add_option("--model", arguments.cache.model,
+                 "The upstreams' GGUF, if their own path doesn't lead to it")
+      ->type_name("FILE")
+      ->needs(upstream);
+  app.add_option("--cache-type-k", arguments.cache_type_k, "What keys are stored as; exact by default")
+      ->type_name("TYPE");
+  app.add_option("--cache-type-v", arguments.cache_type_v, "The same for values")->type_name("TYPE");
+  app.add_option("--sliding-window", arguments.cache.sliding_window,
+                 "The model's window, if its GGUF doesn't tell")
+      ->type_name("TOKENS");
+}
+
+Result<Address> address_of(const std::string& url) {
+  constexpr std::string_view kScheme = "http://";
+  std::string address = url.substr(util::to_lower(url).starts_with(kScheme) ? kScheme.size() : 0);
+  address.erase(address.find_last_not_of('/') + 1);
+  // It isn't quoted, since it may hold a password.
+  if (address.find_first_of("/@") != std::string::npos || !wire::parse_tcp_address(address)) {
+    return util::invalid("an --upstream isn't of the form http://HOST:PORT");
+  }
+  return address;
+}
+
+Status check(Arguments& arguments) {
+  if (arguments.command.empty() == arguments.upstreams.empty()) {
+    return util::invalid("give either llama-server's command after --, or --upstream; see --help");
+  }
+  if (!arguments.upstreams.empty() && arguments.slot_directory.empty()) {
+    return util::invalid(
+        "--upstream needs --slot-dir: the directory that the servers have as --slot-save-path");
+  }
+  for (std::string& upstream : arguments.upstreams) {
+    SC_ASSIGN(upstream, address_of(upstream));
+    if (std::ranges::count(arguments.upstreams, upstream) > 1 || arguments.upstreams.size() > kMaxReplicas) {
+      return util::invalid("give each --upstream once, and at most {}", kMaxReplicas);
+    }
+  }
+  if (!arguments.cache_type_k.empty()) {
+    SC_ASSIGN(arguments.cache.cache_type_k, CacheQuantType::parse(arguments.cache_type_k));
+  }
+  if (!arguments.cache_type_v.empty()) {
+    SC_ASSIGN(arguments.cache.cache_type_v, CacheQuantType::parse(arguments.cache_type_v));
+  }
+  if (!arguments.command.empty()) {
+    SC_ASSIGN(arguments.cache.command, ServerCommand::parse(arguments.command));
+  }
+  return {};
+}
+
+Result<std::vector<Server>> servers_of(const Arguments& arguments, PrivateDirectory& directory) {
+  std::vector<Server> servers;
+  for (const Address& address : arguments.upstreams) {
+    servers.emplace_back(address, arguments.slot_directory, wire::environment("LLAMA_API_KEY"));
+  }
+  if (arguments.cache.command) {
+    SC_ASSIGN(directory, PrivateDirectory::make(arguments.slot_directory.empty() ? "/dev/shm"
+                                                                                 : arguments.slot_directory));
+    for (size_t replica = 0; replica < arguments.replicas; ++replica) {
+      const std::string socket = fmt::format("{}/{}.sock", directory.path, replica);
+      SC_TRY(wire::check_socket_path(socket));
+      servers.emplace_back(socket, directory.path, arguments.cache.command->api_key());
+    }
+  }
+  return servers;
+}
+
+// Returns only if it can't start.
+Status serve(const Arguments& arguments) {
+  sigset_t endings;
+  ::sigemptyset(&endings);
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    ::sigaddset(&endings, signal);
+  }
+  ::pthread_sigmask(SIG_BLOCK, &endings, nullptr);
+  SC_ASSIGN(const Listener listener, Listener::open(arguments.listen));
+  PrivateDirectory directory;
+  SC_ASSIGN(std::vector<Server> servers, servers_of(arguments, directory));
+  Pool pool(std::move(servers));
+  SlotCache cache{Client(arguments.client)};
+  Proxy proxy(pool, cache);
+
+  std::atomic<int> status = 0;
+  std::vector<std::jthread> supervisors;
+  for (size_t replica = 0; replica < pool.size(); ++replica) {
+    supervisors.emplace_back([&, replica](const std::stop_token& stop) {
+      if (const Status ran = Supervisor(pool, replica, arguments.cache).run(stop); !ran) {
+        log::error("{}", ran.error().message);
+        status = ran.error().code == ErrorCode::InvalidArgument ? kBadUsage : kFailed;
+        ::kill(::getpid(), SIGTERM);
+      }
+    });
+  }
+  std::thread([&] {
+    listener.serve([&](Caller& caller, Request& request) { proxy.handle(caller, request); });
+  }).detach();
+  fmt::print("listening on http://{}\n", listener.address());
+  std::fflush(stdout);
+
+  int signal = 0;
+  ::sigwait(&endings, &signal);
+  // If a server hangs a supervisor, this ends us all the same, and the servers with us.
+  ::alarm(20);
+  proxy.settle(std::chrono::seconds(10));
+  std::ranges::for_each(supervisors, &std::jthread::request_stop);
+  supervisors.clear();
+  if (std::error_code ignored; !directory.path.empty()) {
+    std::filesystem::remove_all(directory.path, ignored);
+  }
+  // Connections' threads still use all of the above.
+  std::_Exit(status);
+}
+
+int run(int argc, char** argv) {
+  Arguments arguments;
+  CLI::App app("Lets llama-server replicas share one persistent prompt cache", "statecache-llama");
+  describe(app, arguments);
+  char** separator = std::find(argv, argv + argc, std::string_view("--"));
+  arguments.command.assign(std::min(separator + 1, argv + argc), argv + argc);
+  Status outcome;
+  try {
+    app.parse(static_cast<int>(separator - argv), argv);
+    outcome = check(arguments);
+  } catch (const CLI::Success& success) {
+    return app.exit(success);
+  } catch (const CLI::ParseError& error) {
+    outcome = util::invalid("{}", util::printable(error.what()));
+  }
+  if (outcome) {
+    spdlog::set_default_logger(spdlog::stderr_logger_mt("statecache-llama"));
+    spdlog::set_pattern("%Y-%m-%dT%T.%eZ statecache-llama %l: %v", spdlog::pattern_time_type::utc);
+    outcome = serve(arguments);
+  }
+  fmt::print(stderr, "statecache-llama: {}\n", outcome.error().message);
+  return outcome.error().code == ErrorCode::InvalidArgument ? kBadUsage : kFailed;
+}
+
+}  // namespace
+}  // namespace statecache::proxy
+
+int main(int argc, char** argv) {
+  try {
+    return statecache::proxy::run(argc, argv);
+  } catch (const std::exception& exception) {
+    std::fprintf(stderr, "statecache-llama: %s\n", exception.what());
+    return statecache::proxy::kFailed;
+  }
+}
