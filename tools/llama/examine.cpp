@@ -62,6 +62,17 @@ Result<llama::TranslatorOptions> identify(const ServerFacts& facts, const CacheS
   return options;
 }
 
+// Leaves out the framing, which differs with the number of slots.
+std::string digest_tensors(const llama::Sequence& sequence) {
+  util::Sha256 digest;
+  for (const TensorSource& source : sequence.sources) {
+    const uint64_t bytes = std::accumulate(source.shape.begin(), source.shape.end(),
+                                           uint64_t{size_of(source.dtype)}, std::multiplies<>());
+    digest.raw(std::span(static_cast<const std::byte*>(source.data), bytes));
+  }
+  return to_hex(digest.finish());
+}
+
 // With them on, one conversation's state can enter the next after a restore. Without them, fixed state
 // can't go back by even one token.
 Status refuse_context_checkpoints(const Server& server, Tokens probe) {
@@ -74,6 +85,11 @@ Status refuse_context_checkpoints(const Server& server, Tokens probe) {
 }
 
 }  // namespace
+
+bool has_fixed_state(const llama::Translator& translator) {
+  return std::ranges::any_of(translator.manifest().tensors(),
+                             [](const TensorSpec& tensor) { return tensor.role == Role::State; });
+}
 
 Result<Examined> examine(const Server& server, const ServerFacts& facts, const CacheSettings& settings) {
   std::vector<FileDigest> files;
@@ -93,10 +109,9 @@ Result<Examined> examine(const Server& server, const ServerFacts& facts, const C
 
   if (!settings.command) {
     // Its flags can't be seen, but what they do to the state can.
-    options.extra["probe"] = to_hex(util::Sha256().raw(state).finish());
+    options.extra["probe"] = digest_tensors(sequence);
     SC_ASSIGN(translator, llama::Translator::learn(state, options));
-    const auto is_state = [](const TensorSpec& tensor) { return tensor.role == Role::State; };
-    if (std::ranges::any_of(translator.manifest().tensors(), is_state)) {
+    if (has_fixed_state(translator)) {
       SC_TRY(refuse_context_checkpoints(server, probe));
     }
   }

@@ -22,6 +22,9 @@ struct Examined {
   bool may_shift_context = false;
 };
 
+// Whether the model is recurrent or hybrid.
+bool has_fixed_state(const llama::Translator& translator);
+
 // Uses the server's first slot, so no request may be running on it.
 Result<Examined> examine(const Server& server, const ServerFacts& facts, const CacheSettings& settings);
 

@@ -84,7 +84,9 @@ Result<std::span<const std::byte>> SlotFile::open() {
   const util::UniqueFd file(::open(path_.c_str(), O_RDONLY | O_CLOEXEC));
   struct stat status {};
   if (!file || ::fstat(file.get(), &status) != 0) {
-    return file_error("read the server's slot file", path_);
+    Error error = file_error("read the server's slot file", path_);
+    error.message += "; --slot-dir must be the server's --slot-save-path";
+    return error;
   }
   SC_ASSIGN(const std::span<const std::byte> content, map(file.get(), status.st_size, PROT_READ));
   return content;

@@ -164,7 +164,26 @@ Relayed Proxy::relay(Caller& caller, const Request& request, size_t replica, Hea
 
 bool Proxy::bypass(Caller& caller, const Request& request, std::string_view reason) {
   const auto claim = pool_.claim(nullptr, [&] { return !caller.has_left(); });
-  return claim && bypass(caller, request, reason, *claim);
+  if (!claim) {
+    return false;
+  }
+  if (!claim->cache || !has_fixed_state(claim->cache->translator)) {
+    return bypass(caller, request, reason, *claim);
+  }
+  // Without context checkpoints, a prompt that equals a slot's tokens aborts such a server.
+  if (request.target.starts_with("/v1/messages")) {
+    // This endpoint drops cache_prompt, so the slots are emptied, though not for a client without a key.
+    const Result<Response> allowed = claim->server.tokenize(credentials_of(request), "");
+    for (uint32_t slot = 0; allowed && allowed->status == 200 && slot < claim->cache->facts.slots; ++slot) {
+      (void)claim->server.erase(slot);
+    }
+    return bypass(caller, request, reason, *claim);
+  }
+  Request afresh = request;
+  if (const Json body = Json::parse(request.body, nullptr, false); body.is_object() && !body.empty()) {
+    afresh.body.insert(afresh.body.rfind('}'), R"(,"cache_prompt":false)");
+  }
+  return bypass(caller, afresh, reason, *claim);
 }
 
 bool Proxy::bypass(Caller& caller, const Request& request, std::string_view reason, Pool::Claim& claim) {
