@@ -11,7 +11,15 @@ bench_transformers() {
   python "$root/tools/bench/engines/bench_transformers.py" "$@"
 }
 
-parts=(store transformers)
+bench_llama() {
+  # shellcheck source=tools/dev/llama.sh
+  source "$root/tools/dev/llama.sh"
+  use_llama
+  build release "${programs[@]}" bin/statecache-llama
+  python "$root/tools/bench/engines/bench_llama.py" "$@"
+}
+
+parts=(store transformers llama)
 only=()
 json=false
 while [[ $# -gt 0 ]]; do
@@ -21,8 +29,9 @@ while [[ $# -gt 0 ]]; do
       [[ $# -gt 1 ]] || refuse "expected a name after --only"
       shift
       case $1 in
-        store | transformers) parts=("$1") only=() ;;
+        store | transformers | llama) parts=("$1") only=() ;;
         ttft_hit | ttft_miss | miss_throughput) parts=(transformers) only=(--only "$1") ;;
+        llama_ttft_hit | llama_ttft_miss | llama_miss_throughput) parts=(llama) only=(--only "$1") ;;
         *) parts=(store) only=(--only "$1") ;;
       esac
       ;;
@@ -30,6 +39,7 @@ while [[ $# -gt 0 ]]; do
       bench_store --help
       echo "./dev bench also takes --only store for all of those, and:"
       echo "    transformers: ttft_hit, ttft_miss, miss_throughput"
+      echo "    llama: llama_ttft_hit, llama_ttft_miss, llama_miss_throughput"
       exit
       ;;
     *) refuse "bench takes --json and --only NAME, and not '$1'" ;;

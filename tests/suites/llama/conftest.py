@@ -1,0 +1,84 @@
+import models
+import pytest
+from llama_programs import Site
+
+pytest.register_assert_rewrite("support")
+from support import NO_OWN_CACHE, SMALL  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def gguf_files(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("models")
+    return {family: models.write(directory / f"{family}.gguf", family) for family in models.FAMILIES}
+
+
+@pytest.fixture
+def family():
+    """Tests override this by parametrizing it."""
+    return "dense"
+
+
+@pytest.fixture
+def model(gguf_files, family):
+    return gguf_files[family]
+
+
+@pytest.fixture
+def site():
+    with Site() as started:
+        yield started
+        # pytest shows these when a test fails.
+        for process in started.processes:
+            print(f"--- {' '.join(process.child.args)}\n{process.log[-2500:]}")
+
+
+@pytest.fixture
+def daemon(site):
+    return site.daemon()
+
+
+@pytest.fixture
+def start(site, daemon, model):
+    """Starts a proxy that supervises servers with those flags. `own` has the proxy's flags."""
+
+    def started(*flags, replicas=1, own=(), model=model, **options):
+        server = ["llama-server", "-m", model, *SMALL, *flags]
+        return site.proxy(*own, "--replicas", replicas, "--", *server, **options)
+
+    return started
+
+
+@pytest.fixture
+def start_bare(site, model):
+    def started(*flags, model=model, port=0):
+        return site.server("-m", model, *SMALL, "-np", 1, *NO_OWN_CACHE, *flags, port=port)
+
+    return started
+
+
+@pytest.fixture
+def bare(start_bare):
+    return start_bare()
+
+
+@pytest.fixture
+def slot_dir(site):
+    directory = site.directory / "slots"
+    directory.mkdir()
+    return directory
+
+
+@pytest.fixture
+def start_upstream(start_bare, slot_dir):
+    return lambda *flags, **options: start_bare("--slot-save-path", slot_dir, *flags, **options)
+
+
+@pytest.fixture
+def join(site, daemon, slot_dir):
+    """Starts a proxy before servers that are running."""
+
+    def joined(*servers, own=(), **options):
+        upstreams = [word for server in servers for word in ("--upstream", server.url)]
+        return site.proxy(*upstreams, "--slot-dir", slot_dir, *own, **options)
+
+    return joined

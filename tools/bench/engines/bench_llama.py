@@ -1,0 +1,100 @@
+"""statecache-llama, beside a bare llama-server with its default settings."""
+
+import json
+import os
+import random
+import time
+from collections.abc import Sequence
+
+import llama_gguf
+import misses_and_hits
+from llama_programs import Proxy, Server, Site
+
+CHATS = 20
+SYSTEM_SENTENCES = 100
+CHAT_REPLY_TOKENS = 32
+_NOUNS = ("orders", "refunds", "invoices", "parcels", "accounts", "repairs", "gifts", "returns")
+
+
+class Engine:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+
+    def ask(self, prompt: list[int], reply_tokens: int) -> tuple[float, int]:
+        body = {
+            "prompt": prompt,
+            "n_predict": reply_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+        }
+        started = time.perf_counter()
+        with self._server.send("/completion", body) as connection:
+            response = connection.getresponse()
+            events = [(time.perf_counter(), line[6:]) for line in response if line.startswith(b"data: ")]
+        if response.status != 200:
+            raise RuntimeError(f"/completion gave {response.status}")
+        reused = int(json.loads(events[-1][1])["timings"]["cache_n"])
+        if int(response.headers.get("X-Statecache-Restored", reused)) != reused:
+            raise RuntimeError("the hit came from the server's own slot, and not from the store")
+        return events[0][0] - started, reused
+
+    def settle(self) -> None:
+        if isinstance(self._server, Proxy):
+            status = self._server.settle()
+            if status["failed_saves"] or status["dropped_puts"] or status["failed_puts"]:
+                raise RuntimeError(f"a put was lost: {status}")
+
+
+def _chats() -> list[dict[str, object]]:
+    draw = random.Random(1)
+    rules = (f"Desk {draw.randrange(100)} handles {draw.choice(_NOUNS)}." for _ in range(SYSTEM_SENTENCES))
+    system = {"role": "system", "content": " ".join(rules)}
+    questions = (f"I am customer {n}. Who handles {draw.choice(_NOUNS)}?" for n in range(CHATS))
+    reply = {"temperature": 0, "max_tokens": CHAT_REPLY_TOKENS, "ignore_eos": True}
+    return [{"messages": [system, {"role": "user", "content": question}], **reply} for question in questions]
+
+
+def disk(command: Sequence[object]) -> None:
+    """Each chat is saved as a slot file by the server that the proxy stores it from."""
+    with Site() as site:
+        site.daemon()
+        slots = site.directory / "slots"
+        slots.mkdir()
+        server = site.server(*command, "-np", 1, "--cache-ram", 0, "--slot-save-path", slots)
+        proxy = site.proxy("--slot-dir", slots, "--upstream", server.url)
+        slot_bytes = tokens = 0
+        for chat in _chats():
+            proxy.ok("/v1/chat/completions", chat)
+            Engine(proxy).settle()
+            saved = server.ok("/slots/0?action=save", {"filename": "chat.bin"}).json
+            slot_bytes += (slots / "chat.bin").stat().st_size
+            tokens += saved["n_saved"]
+        if (saves := proxy.status()["saves"]) != CHATS:
+            raise RuntimeError(f"{saves} of {CHATS} chats were stored")
+        stored = site.stored_bytes()
+    print(f"llama.cpp, {CHATS} chats of {tokens // CHATS} tokens that share a system prompt")
+    print(f"  {stored / 1e6:.1f} MB in the store, {slot_bytes / 1e6:.1f} MB as slot files")
+
+
+def measure(only: str | None) -> dict[str, float]:
+    try:
+        model = llama_gguf.smollm2()
+    except OSError as error:
+        print(f"{llama_gguf.SMOLLM2} can't be had: {error}\nThe llama.cpp ratios are left out.")
+        return {}
+    # llama.cpp counts the machine's cores, even those that this process may not use.
+    command = ["-m", model, "-t", len(os.sched_getaffinity(0))]
+    print(f"llama.cpp with {llama_gguf.SMOLLM2} in f16", flush=True)
+    with Site() as site:
+        site.daemon()
+        bare = Engine(site.server(*command))
+        cached = Engine(site.proxy("--replicas", 1, "--", "llama-server", *command))
+        ratios = misses_and_hits.compare("llama.cpp", bare, cached, only, misses_and_hits.PREFIX_TOKENS)
+    if only is None:
+        disk(command)
+    return ratios
+
+
+if __name__ == "__main__":
+    misses_and_hits.main(measure, "llama_")
