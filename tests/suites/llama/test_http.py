@@ -16,6 +16,7 @@ CITY = {"type": "object", "properties": {"city": {"type": "string", "enum": ["Os
 TOOLS = {
     "tools": [{"type": "function", "function": {"name": "weather", "parameters": CITY}}],
     "tool_choice": "required",
+    "parallel_tool_calls": False,
     "max_tokens": 200,
     "logit_bias": {str(models.END_OF_TURN): 100, str(models.TOOL_CALL): 50, "9": -50, "10": -50, "32": -50},
 }
@@ -90,9 +91,14 @@ def test_tool_calls_come_through(start, bare, stream):
 
 def test_the_order_of_a_requests_keys_is_kept(start, bare):
     """A template prints tools as they were written, so sorting their keys would change the prompt."""
-    body = CHAT | {"tools": TOOLS["tools"], "verbose": True}
-    ours, theirs = (server.ok("/v1/chat/completions", body).json["__verbose"] for server in (start(), bare))
-    assert ours["prompt"] == theirs["prompt"]
+    body = CHAT | {"tools": TOOLS["tools"], "tool_choice": "none"}
+    first = start()
+    first.ok("/v1/chat/completions", body)
+    assert_nothing_lost(first)
+    prompt = bare.ok("/apply-template", body).json["prompt"]
+    assert '"name": "weather", "' in prompt
+    reply = complete(start(), prompt)
+    assert reply.restored == reply.json["tokens_evaluated"] - 1
 
 
 @pytest.mark.parametrize("path", ["/completion", "/v1/completions"])
@@ -148,10 +154,9 @@ def test_errors_come_through_unchanged(start, bare):
     ]
     for path, body in requests:
         ours, theirs = proxy.call(path, body), bare.call(path, body)
-        assert theirs.status >= 400 or body == request([]), body
+        assert theirs.status >= 400, body
         assert ours.status == theirs.status, body
-        if theirs.status >= 400:
-            assert (ours.body, ours.headers["Content-Type"]) == (theirs.body, theirs.headers["Content-Type"])
+        assert (ours.body, ours.headers["Content-Type"]) == (theirs.body, theirs.headers["Content-Type"])
     check(proxy, bare, tokens(0))
 
 
