@@ -37,9 +37,8 @@ def embed(tmp_path_factory):
 
 @pytest.mark.parametrize("family", models.FAMILIES)
 def test_a_second_run_restores_and_gives_the_servers_next_token(site, daemon, embed, model, bare):
-    expected = complete(bare, text(0)).json["content"]
+    expected = complete(bare, text(0)).json["tokens"][0]
     for weights, restored in [("first", 0), ("first", 199), ("second", 0)]:
         result = site.run(embed, model, weights, text(0))
         assert result.returncode == 0, result.stderr
-        assert f"restored {restored} of 200 tokens" in result.stdout
-        assert result.stdout.split()[-1].strip("'\"") == expected
+        assert result.stdout == f"restored {restored} of 200 tokens\nnext token: {expected}\n"

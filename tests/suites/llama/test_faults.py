@@ -132,10 +132,9 @@ def test_it_answers_503_until_a_replica_is_ready(join, start_upstream):
         (("--replicas", 0, "--", "llama-server", "-m", "MODEL"), "--replicas"),
         (("--replicas", 1), "llama-server"),
         (("--replicas", 1, "--", "no-such-server", "-m", "MODEL"), "no-such-server"),
-        (("--replicas", 1, "--", "llama-server", "-m", "/no/such.gguf"), "/no/such.gguf"),
         (("--cache-type-k", "q9", "--replicas", 1, "--", "llama-server", "-m", "MODEL"), "q9"),
         (("--upstream", "http://127.0.0.1:1"), "--slot-dir"),
-        (("--upstream", "ftp://127.0.0.1:1", "--slot-dir", "SLOTS"), "ftp://"),
+        (("--upstream", "ftp://127.0.0.1:1", "--slot-dir", "SLOTS"), "http://HOST:PORT"),
     ],
     ids=str,
 )
@@ -144,6 +143,14 @@ def test_bad_usage_is_named(site, model, slot_dir, flags, named):
     result = site.run(program("statecache-llama"), "--listen", "127.0.0.1:0", *flags)
     assert result.returncode == 2
     assert named in result.stderr
+
+
+def test_a_server_that_cannot_start_ends_the_proxy(site):
+    missing = site.directory / "missing.gguf"
+    flags = ("--listen", "127.0.0.1:0", "--replicas", 1, "--", "llama-server", "-m", missing)
+    result = site.run(program("statecache-llama"), *flags)
+    assert result.returncode == 3
+    assert str(missing) in result.stderr
 
 
 def test_it_listens_on_loopback_by_default(site):

@@ -9,6 +9,8 @@ import pytest
 from llama_programs import WAIT_SECONDS, eventually
 from support import assert_nothing_lost, chat, check, complete, request, reuse, store, text, tokens
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:openai")
+
 CHAT = chat(text(0), "Hello")
 ENDLESS = {"prompt": tokens(5), "n_predict": 100_000, "ignore_eos": True}
 CITY = {"type": "object", "properties": {"city": {"type": "string", "enum": ["Oslo"]}}, "required": ["city"]}
@@ -144,7 +146,7 @@ def test_errors_come_through_unchanged(start, bare):
         ("/completion", request([97, -5, 98])),
         ("/completion", request(tokens(0, 5000))),
         ("/completion", request(tokens(0, 5000), stream=True)),
-        ("/completion", request(tokens(0), grammar="root ::= (")),
+        ("/completion", request(tokens(0), json_schema={"type": "nonsense"})),
         ("/v1/completions", {"prompt": 1.5}),
         ("/v1/chat/completions", {"messages": "hello"}),
         ("/v1/chat/completions", chat("a", picture)),

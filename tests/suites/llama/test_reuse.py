@@ -69,7 +69,7 @@ def test_a_dense_model_hits_at_any_token(start, bare, shared):
 @with_checkpoints
 def test_a_checkpoint_is_made_where_prompts_part(start, bare):
     system = tokens(0, 150)
-    restored = [check(start(), bare, system + tokens(seed, 80)).restored for seed in (1, 2, 3)]
+    restored = [check(start("-ub", 64), bare, system + tokens(seed, 400)).restored for seed in (1, 2, 3)]
     assert restored == [0, 0, 150]
 
 

@@ -26,6 +26,10 @@ def test_a_bypassed_prompt_identical_to_the_held_tokens_aborts_nothing(start, ba
     proxy = start()
     store(proxy, PROMPT)
     assert_right(complete(proxy, PROMPT, id_slot=0), bare, PROMPT)
+    for _ in range(2):
+        proxy.ok(
+            "/v1/messages", {"model": "tiny", "max_tokens": 1, "messages": [{"role": "user", "content": "a"}]}
+        )
     assert "is down" not in proxy.log
 
 
@@ -108,12 +112,14 @@ def test_a_save_that_catches_another_request_is_keyed_by_its_own_tokens(join, st
 
 
 @every_family
-def test_what_the_store_has_is_not_saved_again(start):
+def test_what_the_store_has_is_not_stored_again(start, family):
     store(start(), PROMPT)
     proxy = start()
     for _ in range(3):
         store(proxy, PROMPT)
-    assert proxy.status()["saves"] == 0
+    assert proxy.status()["stored_puts"] == 0
+    # With other families, only a save tells the proxy the exact tokens in the slot.
+    assert proxy.status()["saves"] == (0 if family == "dense" else 3)
 
 
 def test_a_few_new_tokens_are_not_worth_a_save(start):
