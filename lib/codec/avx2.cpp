@@ -55,7 +55,7 @@ class Avx2 {
       store128(to, _mm256_cvtps_ph(first, _MM_FROUND_TO_NEAREST_INT));
       store128(to + 16, _mm256_cvtps_ph(second, _MM_FROUND_TO_NEAREST_INT));
     } else {
-      store256(to, _mm256_permute4x64_epi64(_mm256_packus_epi32(to_bf16(first), to_bf16(second)), 0xD8));
+      store256(to, to_bf16(first, second));
     }
   }
 
@@ -69,26 +69,42 @@ class Avx2 {
   static Ints truncate(Floats values) { return Ints(_mm256_cvttps_epi32(values)); }
   static Ints floor(Floats values) { return truncate(_mm256_floor_ps(values)); }
 
+  // Halves go away from zero, for magnitudes below 2^22. There a half's last bit is clear, so setting that
+  // bit moves a half outwards, and moves nothing else as far as a half.
+  static Ints round(Floats values) { return Ints(_mm256_cvtps_epi32(Floats(Ints(values) | 1))); }
+
   // Lane i gets the extremes of group i. A NaN lies beyond the infinity of its sign.
   template <DType kDType>
-  static void find_extremes(const std::byte* const (&groups)[kLanes], Floats& lowest, Floats& highest) {
-    using Keys = std::conditional_t<size_of(kDType) == 2, Shorts, Ints>;
-    constexpr size_t kStep = sizeof(Keys) / sizeof(Keys{}[0]) * size_of(kDType);
-    constexpr size_t kGroupBytes = kGroupValues * size_of(kDType);
-    Keys lows[kLanes];
-    Keys highs[kLanes];
+  static void find_extremes(const std::byte* groups, Floats& lowest, Floats& highest) {
+    BitsOf<kDType> lows[kLanes];
+    BitsOf<kDType> highs[kLanes];
     STATECACHE_UNROLL
     for (size_t lane = 0; lane < kLanes; ++lane) {
-      lows[lane] = highs[lane] = load_keys<kDType>(groups[lane]);
+      lows[lane] = highs[lane] = flip_negatives(load_bits<kDType>(groups, lane, 0));
       STATECACHE_UNROLL
-      for (size_t offset = kStep; offset < kGroupBytes; offset += kStep) {
-        const Keys keys = load_keys<kDType>(groups[lane] + offset);
+      for (size_t part = 1; part < kBitsParts<kDType>; ++part) {
+        const auto keys = flip_negatives(load_bits<kDType>(groups, lane, part));
         lows[lane] = pick<End::Low>(lows[lane], keys);
         highs[lane] = pick<End::High>(highs[lane], keys);
       }
     }
-    lowest = reduce<End::Low, kDType>(lows);
-    highest = reduce<End::High, kDType>(highs);
+    lowest = to_floats<kDType>(flip_negatives(reduce<End::Low>(lows)));
+    highest = to_floats<kDType>(flip_negatives(reduce<End::High>(highs)));
+  }
+
+  // Lane i gets the greatest magnitude in group i, or NaN if it has one.
+  template <DType kDType>
+  static Floats find_magnitudes(const std::byte* groups) {
+    BitsOf<kDType> highs[kLanes];
+    STATECACHE_UNROLL
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+      highs[lane] = clear_signs(load_bits<kDType>(groups, lane, 0));
+      STATECACHE_UNROLL
+      for (size_t part = 1; part < kBitsParts<kDType>; ++part) {
+        highs[lane] = pick<End::High>(highs[lane], clear_signs(load_bits<kDType>(groups, lane, part)));
+      }
+    }
+    return to_floats<kDType>(reduce<End::High>(highs));
   }
 
   // Adds the elements of terms[i] to lane i, one at a time from the first.
@@ -117,6 +133,10 @@ class Avx2 {
     const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(parts[0]), __m256i(parts[1])),
                                              _mm256_packs_epi32(__m256i(parts[2]), __m256i(parts[3])));
     return Codes(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+  }
+
+  static Codes at_most(Codes codes, int8_t top) {
+    return Codes(_mm256_min_epi8(__m256i(codes), _mm256_set1_epi8(top)));
   }
 
   static void widen(Codes codes, Floats (&parts)[kParts]) {
@@ -181,24 +201,60 @@ class Avx2 {
 
   static Floats widen_eight(__m128i codes) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(codes)); }
 
-  static __m256i to_bf16(Floats values) {
-    const auto bits = Bits(values);
-    const auto rounded = Floats(bits + 0x7FFF + ((bits >> 16) & 1));
-    const auto quiet = Floats(bits | uint32_t{kBf16Quiet} << 16);
-    return __m256i(Bits(_mm256_blendv_ps(rounded, quiet, _mm256_cmp_ps(values, values, _CMP_UNORD_Q))) >> 16);
+  // Makes a NaN quiet, and clears the bits that would round it up.
+  static Floats cut_nans(Floats values) {
+    const auto cut = Floats((Bits(values) & 0xFFFF0000) | uint32_t{kBf16Quiet} << 16);
+    return _mm256_blendv_ps(values, cut, _mm256_cmp_ps(values, values, _CMP_UNORD_Q));
+  }
+
+  // Rounds sixteen values at once, with their high and low halves apart.
+  static __m256i to_bf16(Floats first, Floats second) {
+    if (_mm256_movemask_ps(_mm256_cmp_ps(first, second, _CMP_UNORD_Q)) != 0) [[unlikely]] {
+      first = cut_nans(first);
+      second = cut_nans(second);
+    }
+    static constexpr int8_t kLowsThenHighs[16] = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+    const __m256i a = _mm256_shuffle_epi8(__m256i(first), load_twice(kLowsThenHighs));
+    const __m256i b = _mm256_shuffle_epi8(__m256i(second), load_twice(kLowsThenHighs));
+    const auto lows = Shorts(_mm256_unpacklo_epi64(a, b));
+    const auto highs = Shorts(_mm256_unpackhi_epi64(a, b));
+    // An odd high half tips a tie upwards. A comparison that holds gives -1.
+    const Shorts past_half = ((lows | (highs & 1)) ^ INT16_MIN) > 0;
+    return _mm256_permute4x64_epi64(_mm256_sub_epi16(__m256i(highs), __m256i(past_half)), 0xD8);
   }
 
   // Turns a float's bits into an integer key of the same order, and back.
   static Ints flip_negatives(Ints bits) { return bits ^ ((bits >> 31) & INT32_MAX); }
   static Shorts flip_negatives(Shorts bits) { return bits ^ ((bits >> 15) & INT16_MAX); }
 
+  static Ints clear_signs(Ints bits) { return bits & INT32_MAX; }
+  static Shorts clear_signs(Shorts bits) { return bits & INT16_MAX; }
+
   // f16 and bf16 are compared as they are, sixteen at a time.
   template <DType kDType>
-  static auto load_keys(const std::byte* from) {
+  using BitsOf = std::conditional_t<size_of(kDType) == 2, Shorts, Ints>;
+  template <DType kDType>
+  static constexpr size_t kBitsParts = size_of(kDType) == 2 ? kParts / 2 : kParts;
+
+  template <DType kDType>
+  static BitsOf<kDType> load_bits(const std::byte* groups, size_t group, size_t part) {
+    const size_t value = group * kGroupValues + part * kGroupValues / kBitsParts<kDType>;
     if constexpr (size_of(kDType) == 2) {
-      return flip_negatives(Shorts(load256(from)));
+      return Shorts(load256(groups + value * size_of(kDType)));
     } else {
-      return flip_negatives(Ints(load<kDType>(from)));
+      return Ints(load<kDType>(groups + value * size_of(kDType)));
+    }
+  }
+
+  // An f16 or bf16 is in the high half of each lane.
+  template <DType kDType>
+  static Floats to_floats(BitsOf<kDType> bits) {
+    if constexpr (kDType == DType::F16) {
+      const auto halves = __m256i(Bits(bits) >> 16);
+      return _mm256_cvtph_ps(
+          _mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+    } else {
+      return Floats(kDType == DType::BF16 ? Bits(bits) & 0xFFFF0000 : Bits(bits));
     }
   }
 
@@ -225,24 +281,14 @@ class Avx2 {
                               Keys(_mm256_unpackhi_epi64(pairs[0], pairs[1]))));
   }
 
-  template <End kEnd, DType kDType, typename Keys>
-  static Floats reduce(const Keys (&keys)[kLanes]) {
+  // Lane i, or its high half, gets the extreme of keys[i].
+  template <End kEnd, typename Keys>
+  static Keys reduce(const Keys (&keys)[kLanes]) {
     const __m256i first = reduce_four<kEnd>(keys);
     const __m256i second = reduce_four<kEnd>(keys + 4);
     const Keys extremes = pick<kEnd>(Keys(_mm256_blend_epi32(first, second, 0xF0)),
                                      Keys(_mm256_permute2x128_si256(first, second, 0x21)));
-    if constexpr (size_of(kDType) == 2) {
-      // Each lane still holds two keys.
-      const Bits halves = Bits(flip_negatives(pick<kEnd>(extremes, Keys(Bits(extremes) << 16)))) >> 16;
-      if constexpr (kDType == DType::BF16) {
-        return Floats(halves << 16);
-      } else {
-        return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(halves)),
-                                                _mm256_extracti128_si256(__m256i(halves), 1)));
-      }
-    } else {
-      return Floats(flip_negatives(extremes));
-    }
+    return std::is_same_v<Keys, Shorts> ? pick<kEnd>(extremes, Keys(Bits(extremes) << 16)) : extremes;
   }
 };
 

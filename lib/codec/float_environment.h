@@ -4,6 +4,8 @@
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
+#elif defined(__aarch64__)
+#include <cstdint>
 #else
 #include <cfenv>
 #endif
@@ -28,6 +30,25 @@ class DefaultFloatEnvironment {
 
  private:
   unsigned saved_;
+#elif defined(__aarch64__)
+  // FE_DFL_ENV would leave two modes on: the default NaN, and Arm's other format for f16.
+  DefaultFloatEnvironment() {
+    asm volatile("mrs %0, fpcr; mrs %1, fpsr" : "=r"(modes_), "=r"(flags_));
+    // Writing the modes can stall the processor, and the defaults are all zeros.
+    if (modes_ != 0) {
+      asm volatile("msr fpcr, xzr" ::: "memory");
+    }
+  }
+  ~DefaultFloatEnvironment() {
+    if (modes_ != 0) {
+      asm volatile("msr fpcr, %0" ::"r"(modes_) : "memory");
+    }
+    asm volatile("msr fpsr, %0" ::"r"(flags_) : "memory");
+  }
+
+ private:
+  uint64_t modes_ = 0;
+  uint64_t flags_ = 0;
 #else
   DefaultFloatEnvironment() {
     std::fegetenv(&saved_);

@@ -28,6 +28,8 @@ std::vector<KernelSet> find_supported_kernels() {
   if (has_avx2_and_f16c()) {
     sets.push_back(avx2_kernels());
   }
+#elif defined(__AARCH64EL__)
+  sets.push_back(neon_kernels());
 #endif
   return sets;
 }

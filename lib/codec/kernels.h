@@ -34,6 +34,9 @@ const KernelSet& reference_kernels();
 #if defined(__x86_64__)
 // Needs AVX2 and F16C.
 const KernelSet& avx2_kernels();
+#elif defined(__AARCH64EL__)
+// Every 64-bit Arm processor that runs Linux has NEON.
+const KernelSet& neon_kernels();
 #endif
 
 // The sets that this processor can run, from the reference to the fastest.

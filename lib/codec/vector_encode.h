@@ -53,16 +53,34 @@ inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 STATECACHE_BEGIN_VECTOR_CODE
 
-// One to Isa::kLanes consecutive groups. Spare lanes repeat the last group.
+// Isa::kLanes consecutive groups. The constructor finds their scales, and write() their codes.
 template <typename Isa, Quant kType, DType kDType>
 class BatchEncoder {
  public:
-  BatchEncoder(const std::byte* input, size_t groups) : groups_(groups) {
-    STATECACHE_UNROLL
-    for (size_t lane = 0; lane < Isa::kLanes; ++lane) {
-      inputs_[lane] = input + std::min(lane, groups - 1) * kGroupValues * size_of(kDType);
+  static constexpr size_t kGroupBytes = kGroupValues * size_of(kDType);
+  static constexpr size_t kInputBytes = Isa::kLanes * kGroupBytes;
+  static constexpr size_t kOutputBytes = Isa::kLanes * Layout<kType>::kBytes;
+
+  BatchEncoder() = default;
+
+  explicit BatchEncoder(const std::byte* input) : input_(input) {
+    if constexpr (kType == Quant::Q8_0) {
+      highest_ = Isa::template find_magnitudes<kDType>(input);
+      lowest_ = -highest_;
+      scale_ = highest_ / float{L::kTopCode};
+    } else {
+      Isa::template find_extremes<kDType>(input, lowest_, highest_);
+      if constexpr (L::kHasMinimum) {
+        lowest_ = with_first_sign(lowest_, lowest_ == 0.0F);
+        scale_ = magnitude_of(highest_ - lowest_) / float{L::kTopCode};
+      } else if constexpr (kType == Quant::Iq4Nl) {
+        const Floats peak = peaks();
+        scale_ = magnitude_of(peak) < kIq4NlSmallest ? Floats{} : peak / float{kIq4NlLevels[0]};
+      } else {
+        scale_ = peaks() / float{-L::kZeroCode};
+      }
     }
-    Isa::template find_extremes<kDType>(inputs_, lowest_, highest_);
+    inverse_ = inverse_of(scale_);
   }
 
   // False if there is a NaN.
@@ -94,11 +112,6 @@ class BatchEncoder {
     return magnitude_of(inverse) < kInfinity ? inverse : Floats{};
   }
 
-  static Codes at_most(Codes codes, int8_t top) {
-    const Codes limit = Codes{} + top;
-    return codes < limit ? codes : limit;
-  }
-
   static Floats load(const std::byte* group, size_t part) {
     return Isa::template load<kDType>(group + part * Isa::kLanes * size_of(kDType));
   }
@@ -115,7 +128,7 @@ class BatchEncoder {
   Floats with_first_sign(Floats values, Ints in_doubt) const {
     for (uint32_t lanes = Isa::lanes_of(in_doubt); lanes != 0; lanes &= lanes - 1) {
       const int lane = std::countr_zero(lanes);
-      values[lane] = first_of_magnitude(inputs_[lane], magnitude_of(values)[lane]);
+      values[lane] = first_of_magnitude(input_ + lane * kGroupBytes, magnitude_of(values)[lane]);
     }
     return values;
   }
@@ -123,44 +136,31 @@ class BatchEncoder {
   Floats peaks() const {
     const Floats either = highest_ > -lowest_ ? highest_ : lowest_;
     const Ints nonzero = either != 0.0F;
-    const Floats peak = nonzero ? either : Floats{};
-    return kType == Quant::Q8_0 ? magnitude_of(peak)
-                                : with_first_sign(peak, nonzero & (highest_ == -lowest_));
+    return with_first_sign(nonzero ? either : Floats{}, nonzero & (highest_ == -lowest_));
   }
 
-  // Truncating the result gives the code.
-  static Floats biased_codes(Floats values, float minimum, float inverse) {
+  static Ints linear_codes(Floats values, float minimum, float inverse) {
     if constexpr (kType == Quant::Q8_0) {
-      // A whole half would carry the float just below 0.5 up to 1.
-      constexpr int kAlmostHalf = std::bit_cast<int>(0.5F) - 1;
-      const Floats scaled = values * inverse;
-      return scaled + Floats((Ints(scaled) & ~int{kF32Magnitude}) | kAlmostHalf);
+      return Isa::round(values * inverse);
     } else if constexpr (L::kHasMinimum) {
-      return (values - minimum) * inverse + 0.5F;
+      return Isa::truncate((values - minimum) * inverse + 0.5F);
     } else {
-      return values * inverse + (L::kZeroCode + 0.5F);
+      return Isa::truncate(values * inverse + (L::kZeroCode + 0.5F));
     }
   }
 
   void write_linear(std::byte* output) const {
-    Floats minimum{};
-    Floats scale{};
-    if constexpr (L::kHasMinimum) {
-      minimum = with_first_sign(lowest_, lowest_ == 0.0F);
-      scale = magnitude_of(highest_ - lowest_) / float{L::kTopCode};
-    } else {
-      scale = peaks() / float{kType == Quant::Q8_0 ? L::kTopCode : -L::kZeroCode};
-    }
-    const Floats inverse = inverse_of(scale);
-    for (size_t lane = 0; lane < groups_; ++lane) {
-      Ints codes[kParts];
+    const std::byte* group = input_;
+    for (size_t lane = 0; lane < Isa::kLanes; ++lane, group += kGroupBytes) {
+      Ints parts[kParts];
       STATECACHE_UNROLL
       for (size_t part = 0; part < kParts; ++part) {
-        codes[part] = Isa::truncate(biased_codes(load(inputs_[lane], part), minimum[lane], inverse[lane]));
+        parts[part] = linear_codes(load(group, part), lowest_[lane], inverse_[lane]);
       }
-      write_codes(at_most(Isa::narrow(codes), L::kTopCode), output + lane * L::kBytes);
+      const Codes codes = Isa::narrow(parts);
+      write_codes(kType == Quant::Q8_0 ? codes : Isa::at_most(codes, L::kTopCode), output + lane * L::kBytes);
     }
-    write_headers(scale, minimum, output);
+    write_headers(scale_, lowest_, output);
   }
 
   static Codes nearest_iq4_nl_codes(const std::byte* group, float inverse) {
@@ -172,28 +172,24 @@ class BatchEncoder {
       buckets[part] = position >> Iq4NlBuckets::kShift;
       positions[part] = position & (Iq4NlBuckets::kWidth - 1);
     }
-    const Codes bucket = at_most(Isa::narrow(buckets), Iq4NlBuckets::kCount - 1);
+    const Codes bucket = Isa::at_most(Isa::narrow(buckets), Iq4NlBuckets::kCount - 1);
     // A comparison that holds gives -1.
     return Isa::look_up(kIq4NlBuckets.first_code, bucket) -
            Codes(Isa::narrow(positions) > Isa::look_up(kIq4NlBuckets.last_position, bucket));
   }
 
   void write_iq4_nl(std::byte* output) const {
-    const Floats peak = peaks();
-    const Ints tiny = magnitude_of(peak) < kIq4NlSmallest;
-    const Floats inverse = tiny ? Floats{} : 1.0F / (peak / float{kIq4NlLevels[0]});
     Floats numerator_terms[kParts][Isa::kLanes];
     Floats denominator_terms[kParts][Isa::kLanes];
     for (size_t lane = 0; lane < Isa::kLanes; ++lane) {
-      const Codes codes = nearest_iq4_nl_codes(inputs_[lane], inverse[lane]);
-      if (lane < groups_) {
-        write_codes(codes, output + lane * L::kBytes);
-      }
+      const std::byte* group = input_ + lane * kGroupBytes;
+      const Codes codes = nearest_iq4_nl_codes(group, inverse_[lane]);
+      write_codes(codes, output + lane * L::kBytes);
       Floats levels[kParts];
       Isa::widen(Isa::look_up(kIq4NlLevels, codes), levels);
       STATECACHE_UNROLL
       for (size_t part = 0; part < kParts; ++part) {
-        const Floats values = load(inputs_[lane], part);
+        const Floats values = load(group, part);
         const Floats weighted_levels = values * values * levels[part];
         numerator_terms[part][lane] = weighted_levels * values;
         denominator_terms[part][lane] = weighted_levels * levels[part];
@@ -205,7 +201,7 @@ class BatchEncoder {
       numerator = Isa::add_in_order(numerator, numerator_terms[part]);
       denominator = Isa::add_in_order(denominator, denominator_terms[part]);
     }
-    write_headers(tiny ? Floats{} : numerator / denominator, Floats{}, output);
+    write_headers(scale_ == 0.0F ? Floats{} : numerator / denominator, Floats{}, output);
   }
 
   static void write_codes(Codes codes, std::byte* group) {
@@ -220,15 +216,12 @@ class BatchEncoder {
     }
   }
 
-  void write_headers(Floats scale, Floats minimum, std::byte* output) const {
+  static void write_headers(Floats scale, Floats minimum, std::byte* output) {
     constexpr size_t kHalf = size_of(DType::F16);
     std::byte halves[2 * Isa::kLanes * kHalf];
     Isa::template store<DType::F16>(halves, scale, minimum);
     STATECACHE_UNROLL
     for (size_t lane = 0; lane < Isa::kLanes; ++lane) {
-      if (lane == groups_) {
-        break;
-      }
       std::byte* group = output + lane * L::kBytes;
       std::memcpy(group, halves + lane * kHalf, kHalf);
       if constexpr (L::kHasMinimum) {
@@ -239,8 +232,9 @@ class BatchEncoder {
 
   Floats lowest_;
   Floats highest_;
-  const std::byte* inputs_[Isa::kLanes];
-  size_t groups_;
+  Floats scale_;
+  Floats inverse_;
+  const std::byte* input_;
 };
 
 STATECACHE_END_VECTOR_CODE

@@ -102,30 +102,60 @@ class VectorKernels {
 
   static constexpr size_t kParts = kGroupValues / Isa::kLanes;
 
-  [[gnu::noinline]] static bool decodes_finite(CacheQuantType type, const std::byte* batch, size_t groups,
-                                               DType dtype) {
+  [[gnu::noinline]] static bool decodes_finite(CacheQuantType type, const std::byte* batch, DType dtype) {
     std::byte decoded[Isa::kLanes * kGroupValues * size_of(DType::F64)];
-    decode_groups(type, batch, groups, dtype, decoded);
-    return all_finite(dtype, decoded, groups * kGroupValues);
+    decode_groups(type, batch, Isa::kLanes, dtype, decoded);
+    return all_finite(dtype, decoded, Isa::kLanes * kGroupValues);
   }
 
+  // A scale is the end of a long chain of dependent steps. So that the processor has other work meanwhile,
+  // each batch's codes are written one turn after its scales are begun.
   template <Quant kType, DType kDType>
-  [[gnu::flatten]] static bool encode(const std::byte* input, size_t groups, std::byte* output) {
-    while (groups > 0) {
-      const size_t taken = std::min(groups, Isa::kLanes);
-      const BatchEncoder<Isa, kType, kDType> batch(input, taken);
+  [[gnu::flatten, gnu::noinline]] static bool encode_batches(const std::byte* input, size_t batches,
+                                                             std::byte* output) {
+    using Batch = BatchEncoder<Isa, kType, kDType>;
+    Batch begun[2];
+    for (size_t turn = 0; turn <= batches; ++turn) {
+      if (turn < batches) {
+        begun[turn % 2] = Batch(input + turn * Batch::kInputBytes);
+      }
+      if (turn == 0) {
+        continue;
+      }
+      const Batch& batch = begun[(turn - 1) % 2];
       const bool surely_held = batch.all_smaller_than(kAlwaysHeld);
       if (!surely_held && !batch.all_smaller_than(kInfinity)) {
         return false;
       }
       batch.write(output);
-      if (!surely_held && !decodes_finite(kType, output, taken, kDType)) {
+      if (!surely_held && !decodes_finite(kType, output, kDType)) {
         return false;
       }
-      input += taken * kGroupValues * size_of(kDType);
-      output += taken * Layout<kType>::kBytes;
-      groups -= taken;
+      output += Batch::kOutputBytes;
     }
+    return true;
+  }
+
+  template <Quant kType, DType kDType>
+  static bool encode(const std::byte* input, size_t groups, std::byte* output) {
+    using Batch = BatchEncoder<Isa, kType, kDType>;
+    const size_t batches = groups / Isa::kLanes;
+    const size_t rest = groups % Isa::kLanes;
+    const bool held = encode_batches<kType, kDType>(input, batches, output);
+    if (!held || rest == 0) {
+      return held;
+    }
+    // Spare lanes repeat the last group.
+    std::byte values[Batch::kInputBytes];
+    for (size_t lane = 0; lane < Isa::kLanes; ++lane) {
+      const size_t group = std::min(batches * Isa::kLanes + lane, groups - 1);
+      std::memcpy(values + lane * Batch::kGroupBytes, input + group * Batch::kGroupBytes, Batch::kGroupBytes);
+    }
+    std::byte encoded[Batch::kOutputBytes];
+    if (!encode_batches<kType, kDType>(values, 1, encoded)) {
+      return false;
+    }
+    std::memcpy(output + batches * Batch::kOutputBytes, encoded, rest * Layout<kType>::kBytes);
     return true;
   }
 

@@ -11,6 +11,8 @@
 
 #if defined(__x86_64__)
 #include <pmmintrin.h>
+#elif defined(__aarch64__)
+#include <fpu_control.h>
 #endif
 
 namespace statecache::codec::test {
@@ -268,6 +270,7 @@ TEST_P(Contract, IgnoresAndKeepsTheCallersFloatEnvironment) {
   const Bytes doubles = as(DType::F64, std::vector<double>(kRepeats, 1e-40));
   const auto everything = [&] {
     Bytes all = codec_.convert(DType::F64, doubles, DType::F32);
+    append(all, codec_.convert(DType::F16, halves(0xFE55), DType::F32));  // a NaN with a payload
     for (const Type type : kAllTypes) {
       const Bytes encoded = codec_.encode(type, DType::F32, input).value_or(Bytes());
       append(all, encoded);
@@ -284,12 +287,23 @@ TEST_P(Contract, IgnoresAndKeepsTheCallersFloatEnvironment) {
     const unsigned modes =
         (_mm_getcsr() | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON) & ~(_MM_MASK_MASK | _MM_EXCEPT_MASK);
     _mm_setcsr(modes);
+#elif defined(__aarch64__)
+    // Flushes subnormals, drops the payloads of NaNs, and uses Arm's other format for f16.
+    fpu_control_t modes = 0;
+    _FPU_GETCW(modes);
+    modes |= 7U << 24;
+    _FPU_SETCW(modes);
 #endif
     const Bytes actual = everything();
     const int flags = std::fetestexcept(FE_ALL_EXCEPT);
     bool modes_kept = std::fegetround() == rounding;
 #if defined(__x86_64__)
     modes_kept = modes_kept && _mm_getcsr() == modes;
+#elif defined(__aarch64__)
+    fpu_control_t modes_after = 0;
+    _FPU_GETCW(modes_after);
+    modes_kept = modes_kept && modes_after == modes;
+    _FPU_SETCW(_FPU_DEFAULT);
 #endif
     std::fesetenv(FE_DFL_ENV);
     EXPECT_TRUE(same_bytes(actual, expected)) << rounding;
@@ -309,12 +323,15 @@ TEST(Dispatch, TheLibrarysFunctionsGiveGgmlsBytes) {
   EXPECT_TRUE(same_bytes(decoded, ggml_tensor("q5_1.decoded")));
 }
 
-TEST(Dispatch, ChoosesAvx2WhereThereIsOne) {
+TEST(Dispatch, ChoosesTheProcessorsVectorKernels) {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2")) {
     EXPECT_EQ(supported_kernels().back().name, "avx2");
     return;
   }
+#elif defined(__aarch64__)
+  EXPECT_EQ(supported_kernels().back().name, "neon");
+  return;
 #endif
   GTEST_SKIP() << "this processor has no vector kernels";
 }

@@ -112,7 +112,7 @@ class Vector : public KernelTest {
 };
 INSTANTIATE_TEST_SUITE_P(Kernels, Vector, testing::Range<size_t>(1, supported_kernels().size()),
                          KernelTest::name);
-// Dispatch.ChoosesAvx2WhereThereIsOne reports a processor without vector kernels.
+// Dispatch.ChoosesTheProcessorsVectorKernels reports a processor without vector kernels.
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Vector);
 
 TEST_P(Vector, EncodesAndRefusesAsTheReferenceDoes) {
