@@ -1,97 +1,50 @@
-#include "codec_rates.h"
+#include "bench/codec_rates.h"
 
 #include <algorithm>
-#include <array>
 #include <chrono>
-#include <cmath>
-#include <cstdint>
-#include <random>
-#include <stdexcept>
-
-#include "codec/codec.h"
+#include <ctime>
 
 namespace statecache::bench {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-using Halves = std::vector<uint16_t>;
 
-constexpr codec::Rows kRows = {.count = 512, .values = 1024};
-constexpr size_t kValues = kRows.count * kRows.values;
-constexpr size_t kTimings = 5;
-constexpr std::chrono::milliseconds kTimingLength{20};
-// The coarsest type, q4_0, is near 0.086.
-constexpr double kLargestRelativeError = 0.1;
-
-Halves gaussian_halves() {
-  std::mt19937 random(1);
-  std::normal_distribution<float> gaussian;
-  std::vector<float> values(kValues);
-  std::ranges::generate(values, [&] { return gaussian(random); });
-  Halves halves(kValues);
-  codec::convert(DType::F32, values.data(), kValues, DType::F16, halves.data());
-  return halves;
-}
-
-std::vector<float> widen(const Halves& halves) {
-  std::vector<float> values(halves.size());
-  codec::convert(DType::F16, halves.data(), halves.size(), DType::F32, values.data());
-  return values;
-}
-
-double relative_rms_error(const std::vector<float>& expected, const std::vector<float>& actual) {
-  double error = 0;
-  double signal = 0;
-  for (size_t i = 0; i < expected.size(); ++i) {
-    error += (actual[i] - expected[i]) * (actual[i] - expected[i]);
-    signal += expected[i] * expected[i];
-  }
-  return std::sqrt(error / signal);
-}
-
-template <typename Pass>
-double median_bytes_per_s(Pass pass) {
-  pass();  // warms the caches
-  std::array<double, kTimings> rates{};
-  for (double& rate : rates) {
-    const Clock::time_point start = Clock::now();
-    std::chrono::duration<double> elapsed{};
-    size_t bytes = 0;
-    while (elapsed < kTimingLength) {
-      pass();
-      bytes += kValues * size_of(DType::F16);
-      elapsed = Clock::now() - start;
+std::vector<PassRate> time_rounds(const std::vector<Pass>& passes, size_t rounds, Clock::duration length) {
+  std::vector<std::vector<double>> rates(passes.size());
+  std::vector<std::vector<double>> costs(passes.size());
+  for (size_t round = 0; round < rounds; ++round) {
+    for (size_t i = 0; i < passes.size(); ++i) {
+      const std::clock_t cpu_start = std::clock();
+      const Clock::time_point start = Clock::now();
+      std::chrono::duration<double> elapsed{};
+      double bytes = 0;
+      while (elapsed < length) {
+        passes[i].run();
+        bytes += static_cast<double>(passes[i].bytes);
+        elapsed = Clock::now() - start;
+      }
+      rates[i].push_back(bytes / 1e9 / elapsed.count());
+      costs[i].push_back(static_cast<double>(std::clock() - cpu_start) / CLOCKS_PER_SEC / bytes * (1 << 30));
     }
-    rate = static_cast<double>(bytes) / elapsed.count();
   }
-  std::ranges::sort(rates);
-  return rates[kTimings / 2];
-}
-
-CodecRate measure(CacheQuantType type, const Halves& input) {
-  std::vector<std::byte> encoded(kRows.count * type.row_bytes(kRows.values));
-  Halves output(kValues);
-  bool held = true;
-  const double encode_rate = median_bytes_per_s(
-      [&] { held &= codec::encode(type, DType::F16, input.data(), kRows, encoded.data()); });
-  const double decode_rate =
-      median_bytes_per_s([&] { codec::decode(type, encoded.data(), kRows, DType::F16, output.data()); });
-  const bool close = relative_rms_error(widen(input), widen(output)) < kLargestRelativeError;
-  if (!held || !close) {
-    throw std::runtime_error("a codec didn't give back the values that it was timed on");
+  std::vector<PassRate> results;
+  for (size_t i = 0; i < passes.size(); ++i) {
+    std::ranges::sort(rates[i]);
+    std::ranges::sort(costs[i]);
+    results.push_back({rates[i][rounds / 2], rates[i].front(), rates[i].back(), costs[i][rounds / 2]});
   }
-  return {type, encode_rate, decode_rate};
+  return results;
 }
 
 }  // namespace
 
-std::vector<CodecRate> measure_codec_rates() {
-  const Halves input = gaussian_halves();
-  std::vector<CodecRate> rates;
-  for (uint8_t number = 0; number < CacheQuantType::kCount; ++number) {
-    rates.push_back(measure(static_cast<CacheQuantType::Value>(number), input));
-  }
-  return rates;
+std::vector<PassRate> time_in_turn(const std::vector<Pass>& passes) {
+  return time_rounds(passes, 9, std::chrono::milliseconds(20));
+}
+
+size_t find_fastest(const std::vector<Pass>& passes) {
+  const std::vector<PassRate> rates = time_rounds(passes, 5, std::chrono::milliseconds(3));
+  return std::ranges::max_element(rates, {}, &PassRate::fastest) - rates.begin();
 }
 
 }  // namespace statecache::bench

@@ -1,22 +1,29 @@
-// The speed of each codec on one core.
+// Times short passes over memory on the calling thread.
 #pragma once
 
+#include <cstddef>
+#include <functional>
 #include <vector>
-
-#include "statecache/cache_type.h"
 
 namespace statecache::bench {
 
-// Both rates count f16 bytes.
-struct CodecRate {
-  CacheQuantType type;
-  double encode_bytes_per_s;
-  double decode_bytes_per_s;
+struct Pass {
+  size_t bytes = 0;  // what one run counts for
+  std::function<void()> run;
 };
 
-// One entry for each of the nine types, widest first: Gaussian f16 values in rows of 1,024, 1 MiB a call
-// (so from the processor's caches), the median of five timings. Takes about 2 s on the calling thread.
-// Throws std::runtime_error if a codec doesn't give the values back.
-std::vector<CodecRate> measure_codec_rates();
+// In GB/s, over the rounds.
+struct PassRate {
+  double median = 0;
+  double slowest = 0;
+  double fastest = 0;
+  double cpu_s_per_gib = 0;
+};
+
+// Runs the passes in turn, each for 20 ms or once, nine times over.
+std::vector<PassRate> time_in_turn(const std::vector<Pass>& passes);
+
+// The index of the pass with the best rate in a short trial.
+size_t find_fastest(const std::vector<Pass>& passes);
 
 }  // namespace statecache::bench
