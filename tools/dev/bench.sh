@@ -1,7 +1,25 @@
 # ./dev bench. Each part is a program that takes --json and --only NAME; their ratios are joined.
 # shellcheck shell=bash disable=SC2154  # common.sh sets root and programs
 
+# shellcheck source=tools/dev/conda.sh
+source "$root/tools/dev/conda.sh"
+
+# A peer that can't be had only leaves its ratios out.
+find_peers() {
+  local valkey
+  if [[ $* != *--only* || $* =~ (valkey|read|put|lookup)$ ]] && ! command -v valkey-server >/dev/null; then
+    valkey=$(use_conda valkey-server valkey-server=9.1.0 && command -v valkey-server) &&
+      export STATECACHE_BENCH_VALKEY=$valkey
+  fi
+  if [[ $* != *--only* || $* =~ (codec|code_.*)$ ]]; then
+    # shellcheck source=tools/dev/ggml.sh
+    source "$root/tools/dev/ggml.sh"
+    use_ggml || true
+  fi
+}
+
 bench_store() {
+  [[ $1 == --help ]] || find_peers "$@"
   build release "${programs[@]}" bin/statecache-bench
   "$root/build/release/bin/statecache-bench" "$@"
 }
@@ -30,16 +48,17 @@ while [[ $# -gt 0 ]]; do
       shift
       case $1 in
         store | transformers | llama) parts=("$1") only=() ;;
-        ttft_hit | ttft_miss | miss_throughput) parts=(transformers) only=(--only "$1") ;;
-        llama_ttft_hit | llama_ttft_miss | llama_miss_throughput) parts=(llama) only=(--only "$1") ;;
+        ttft_hit | ttft_short_hit | ttft_miss | miss_throughput) parts=(transformers) only=(--only "$1") ;;
+        llama_ttft_hit | llama_ttft_short_hit | llama_ttft_miss | llama_miss_throughput | llama_disk)
+          parts=(llama) only=(--only "$1") ;;
         *) parts=(store) only=(--only "$1") ;;
       esac
       ;;
     -h | --help)
       bench_store --help
       echo "./dev bench also takes --only store for all of those, and:"
-      echo "    transformers: ttft_hit, ttft_miss, miss_throughput"
-      echo "    llama: llama_ttft_hit, llama_ttft_miss, llama_miss_throughput"
+      echo "    transformers: ttft_hit, ttft_short_hit, ttft_miss, miss_throughput"
+      echo "    llama: llama_ttft_hit, llama_ttft_short_hit, llama_ttft_miss, llama_miss_throughput, llama_disk"
       exit
       ;;
     *) refuse "bench takes --json and --only NAME, and not '$1'" ;;

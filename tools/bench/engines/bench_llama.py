@@ -74,7 +74,7 @@ def disk(command: Sequence[object]) -> None:
             raise RuntimeError(f"{saves} of {CHATS} chats were stored")
         stored = site.stored_bytes()
     print(f"llama.cpp, {CHATS} chats of {tokens // CHATS} tokens that share a system prompt")
-    print(f"  {stored / 1e6:.1f} MB in the store, {slot_bytes / 1e6:.1f} MB as slot files")
+    print(f"  {stored / 1e6:.1f} MB in the store, {slot_bytes / 1e6:.1f} MB as slot files", flush=True)
 
 
 def measure(only: str | None) -> dict[str, float]:
@@ -86,14 +86,15 @@ def measure(only: str | None) -> dict[str, float]:
     # llama.cpp counts the machine's cores, even those that this process may not use.
     command = ["-m", model, "-t", len(os.sched_getaffinity(0))]
     print(f"llama.cpp with {llama_gguf.SMOLLM2} in f16", flush=True)
+    if only in (None, "disk"):
+        disk(command)
+    if only == "disk":
+        return {}
     with Site() as site:
         site.daemon()
         bare = Engine(site.server(*command))
         cached = Engine(site.proxy("--replicas", 1, "--", "llama-server", *command))
-        ratios = misses_and_hits.compare("llama.cpp", bare, cached, only, misses_and_hits.PREFIX_TOKENS)
-    if only is None:
-        disk(command)
-    return ratios
+        return misses_and_hits.compare("llama.cpp", bare, cached, only, misses_and_hits.PREFIX_TOKENS)
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ def measure(only: str | None) -> dict[str, float]:
     else:
         print("The transformers ratios are left out.")
         return {}
-    prefix = min(misses_and_hits.PREFIX_TOKENS, model.config.max_position_embeddings - 32)
+    prefix = min(misses_and_hits.PREFIX_TOKENS, model.config.max_position_embeddings - 128)
     with tempfile.TemporaryDirectory() as directory, statecache.Daemon(directory, capacity="4G") as daemon:
         cached = wrap(copy.deepcopy(model), daemon.client())
         print(f"transformers {transformers.__version__} with {name}")

@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 PREFIX_TOKENS = 2048
-QUESTION_TOKENS = 16
-ROUNDS = 7
+QUESTION_TOKENS = 64
+SHORT_QUESTION_TOKENS = 16  # engines have other kernels for small batches
+ROUNDS = 5
 MISSES = 50
 MISS_TOKENS = 512
 REPLY_TOKENS = 4
@@ -50,21 +51,22 @@ def _row(label: str, times: Sequence[float]) -> None:
 
 
 def first_tokens(title: str, bare: Engine, cached: Engine, prompts: Prompts, prefix: int) -> dict[str, float]:
-    times: dict[str, list[float]] = {"uncached": [], "miss": [], "hit": []}
+    times: dict[str, list[float]] = {"uncached": [], "miss": [], "hit": [], "hit, short question": []}
     for number in range(ROUNDS):
         document = prompts.new(prefix)
         prompt = document + prompts.new(QUESTION_TOKENS)
         sides = [("uncached", bare), ("miss", cached)]
         for label, engine in sides[:: 1 if number % 2 else -1]:
             times[label].append(_first_token_s(engine, prompt, 0))
-        # Displaces whatever the engine itself remembers, so that the hit comes from the store.
-        _first_token_s(cached, prompts.new(QUESTION_TOKENS), 0)
-        times["hit"].append(_first_token_s(cached, document + prompts.new(QUESTION_TOKENS), prefix))
+        for label, tokens in (("hit", QUESTION_TOKENS), ("hit, short question", SHORT_QUESTION_TOKENS)):
+            # Displaces whatever the engine itself remembers, so that the hit comes from the store.
+            _first_token_s(cached, prompts.new(SHORT_QUESTION_TOKENS), 0)
+            times[label].append(_first_token_s(cached, document + prompts.new(tokens), prefix))
     print(f"{f'{title}, first token':<28}{'s':>7}{'spread':>19}   (a prefix of {prefix} tokens)")
     for label, seconds in times.items():
         _row(label, seconds)
-    uncached, miss, hit = (statistics.median(seconds) for seconds in times.values())
-    return {"ttft_hit": uncached / hit, "ttft_miss": uncached / miss}
+    uncached, miss, hit, short = (statistics.median(seconds) for seconds in times.values())
+    return {"ttft_hit": uncached / hit, "ttft_short_hit": uncached / short, "ttft_miss": uncached / miss}
 
 
 def throughput(title: str, bare: Engine, cached: Engine, prompts: Prompts) -> dict[str, float]:
@@ -82,7 +84,7 @@ def throughput(title: str, bare: Engine, cached: Engine, prompts: Prompts) -> di
     cached_s = run_s(cached, misses)
     bare_s += run_s(bare, misses[MISSES // 2 :])
     print(f"{title}, {MISSES} misses of {MISS_TOKENS} tokens in a row")
-    print(f"  {MISSES / bare_s:.3f} requests a second uncached, {MISSES / cached_s:.3f} cached")
+    print(f"  {MISSES / bare_s:.3f} requests a second uncached, {MISSES / cached_s:.3f} cached", flush=True)
     return {"miss_throughput": bare_s / cached_s}
 
 
@@ -91,7 +93,7 @@ def compare(title: str, bare: Engine, cached: Engine, only: str | None, prefix: 
     for engine in (bare, cached):
         _first_token_s(engine, prompts.new(MISS_TOKENS), 0)  # warms up
     ratios: dict[str, float] = {}
-    if only in (None, "ttft_hit", "ttft_miss"):
+    if only in (None, "ttft_hit", "ttft_short_hit", "ttft_miss"):
         ratios |= first_tokens(title, bare, cached, prompts, prefix)
     if only in (None, "miss_throughput"):
         ratios |= throughput(title, bare, cached, prompts)
