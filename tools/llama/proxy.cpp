@@ -22,8 +22,24 @@ enum class Kind : uint8_t {
   UsesAnySlot,  // as far as we know
 };
 
+std::string_view path_of(const Request& request) {
+  return std::string_view(request.target).substr(0, request.target.find('?'));
+}
+
+// The server decodes escapes, so a path that has one may be this endpoint too.
+bool may_drop_cache_prompt(const Request& request) {
+  const std::string_view path = path_of(request);
+  return path.starts_with("/v1/messages") || path.find('%') != std::string_view::npos;
+}
+
+// To the text of an object that has members. The last of equal keys wins, and the client's own bytes stay as
+// they are. The JSON parser, ours and the server's, ignores what follows a NUL.
+void append_members(std::string& object, std::string_view members) {
+  object.insert(object.rfind('}', object.find('\0')), members);
+}
+
 Kind kind_of(const Request& request) {
-  const std::string_view path = std::string_view(request.target).substr(0, request.target.find('?'));
+  const std::string_view path = path_of(request);
   const auto is = [&](std::initializer_list<std::string_view> paths) {
     return std::ranges::count(paths, path) > 0;
   };
@@ -164,26 +180,32 @@ Relayed Proxy::relay(Caller& caller, const Request& request, size_t replica, Hea
 
 bool Proxy::bypass(Caller& caller, const Request& request, std::string_view reason) {
   const auto claim = pool_.claim(nullptr, [&] { return !caller.has_left(); });
-  if (!claim) {
-    return false;
+  return claim != nullptr && bypass_in_any_slot(caller, request, reason, *claim);
+}
+
+bool Proxy::bypass_in_any_slot(Caller& caller, const Request& request, std::string_view reason,
+                               Pool::Claim& claim) {
+  const Json body = Json::parse(request.body, nullptr, false);
+  if (!member(body, "cache_salt").is_null()) {
+    has_seen_salt_ = true;
   }
-  if (!claim->cache || !has_fixed_state(claim->cache->translator)) {
-    return bypass(caller, request, reason, *claim);
+  // The server knows nothing of salts. And without context checkpoints, a prompt that equals a slot's
+  // tokens aborts one with fixed state.
+  if (!has_seen_salt_ && !(claim.cache && has_fixed_state(claim.cache->translator))) {
+    return bypass(caller, request, reason, claim);
   }
-  // Without context checkpoints, a prompt that equals a slot's tokens aborts such a server.
-  if (request.target.starts_with("/v1/messages")) {
-    // This endpoint drops cache_prompt, so the slots are emptied, though not for a client without a key.
-    const Result<Response> allowed = claim->server.tokenize(credentials_of(request), "");
-    for (uint32_t slot = 0; allowed && allowed->status == 200 && slot < claim->cache->facts.slots; ++slot) {
-      (void)claim->server.erase(slot);
+  if (claim.cache && may_drop_cache_prompt(request)) {
+    // The slots are emptied instead, though not for a client without a key.
+    const Result<Response> allowed = claim.server.tokenize(credentials_of(request), "");
+    for (uint32_t slot = 0; allowed && allowed->status == 200 && slot < claim.cache->facts.slots; ++slot) {
+      (void)claim.server.erase(slot);
     }
-    return bypass(caller, request, reason, *claim);
   }
   Request afresh = request;
-  if (const Json body = Json::parse(request.body, nullptr, false); body.is_object() && !body.empty()) {
-    afresh.body.insert(afresh.body.rfind('}'), R"(,"cache_prompt":false)");
+  if (body.is_object() && !body.empty()) {
+    append_members(afresh.body, R"(,"cache_prompt":false)");
   }
-  return bypass(caller, afresh, reason, *claim);
+  return bypass(caller, afresh, reason, claim);
 }
 
 bool Proxy::bypass(Caller& caller, const Request& request, std::string_view reason, Pool::Claim& claim) {
@@ -223,20 +245,22 @@ bool Proxy::generate(Caller& caller, const Request& request, size_t tokenizer, b
 
   Prompt prompt(*std::move(tokens));
   prompt.salt = member(body, "cache_salt").is_string() ? body["cache_salt"].get<std::string>() : "";
+  if (!prompt.salt.empty()) {
+    has_seen_salt_ = true;
+  }
   const auto claim = pool_.claim(&prompt, [&] { return !caller.has_left(); });
   if (!claim) {
     return false;
   }
   if (!claim->slot) {
-    return bypass(caller, request, "uncached replica", *claim);
+    return bypass_in_any_slot(caller, request, "uncached replica", *claim);
   }
   return generate_in_slot(caller, request, prompt, *claim);
 }
 
 bool Proxy::generate_in_slot(Caller& caller, Request request, const Prompt& prompt, Pool::Claim& claim) {
-  // The last of equal keys wins, and the client's own bytes stay as they are.
-  request.body.insert(request.body.rfind('}'),
-                      fmt::format(R"(,"id_slot":{},"cache_prompt":true,"n_cache_reuse":0)", *claim.slot));
+  append_members(request.body,
+                 fmt::format(R"(,"id_slot":{},"cache_prompt":true,"n_cache_reuse":0)", *claim.slot));
   if (prompt.length() >= claim.cache->facts.slot_tokens) {
     return bypass(caller, request, "too long", claim);
   }

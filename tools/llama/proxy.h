@@ -1,6 +1,8 @@
 // Decides what each request gets: a slot with its prefix, or a way straight through. Thread-safe.
 #pragma once
 
+#include <atomic>
+
 #include "llama/slot_cache.h"
 
 namespace statecache::proxy {
@@ -21,6 +23,8 @@ class Proxy {
   bool generate_in_slot(Caller& caller, Request request, const Prompt& prompt, Pool::Claim& claim);
   bool bypass(Caller& caller, const Request& request, std::string_view reason);
   bool bypass(Caller& caller, const Request& request, std::string_view reason, Pool::Claim& claim);
+  bool bypass_in_any_slot(Caller& caller, const Request& request, std::string_view reason,
+                          Pool::Claim& claim);
   Relayed relay(
       Caller& caller, const Request& request, size_t replica, Headers added,
       const std::function<void(std::string_view)>& observe = [](std::string_view) {});
@@ -30,6 +34,7 @@ class Proxy {
 
   Pool& pool_;
   SlotCache& cache_;
+  std::atomic<bool> has_seen_salt_ = false;  // so any slot may hold salted state
 };
 
 }  // namespace statecache::proxy

@@ -1,11 +1,12 @@
 """llama.cpp takes state from other weights or settings, and gives wrong output. The proxy must miss."""
 
+import json
 import os
 import shutil
 
 import models
 import pytest
-from support import TOLERANCE, check, complete, distance, reuse, store, tokens
+from support import TOLERANCE, check, complete, distance, request, reuse, store, tokens
 
 PROMPT = tokens(0)
 
@@ -122,3 +123,26 @@ def test_salts_are_apart_in_the_slot_too(start):
     for salt in ({"cache_salt": "a"}, {"cache_salt": "b"}, {}):
         assert reuse(store(proxy, PROMPT, **salt)) == (0, 0)
     assert reuse(store(proxy, PROMPT, cache_salt="a")) == (199, 199)
+
+
+@pytest.mark.parametrize("first", [{}, {"id_slot": 0}], ids=["cached", "bypassed"])
+def test_a_bypassed_request_reuses_no_salted_state(start, first):
+    proxy = start()
+    assert complete(proxy, PROMPT, id_slot=0).cache_n == 0
+    assert complete(proxy, PROMPT, id_slot=0).cache_n == 199
+    assert store(proxy, PROMPT, cache_salt="a", **first).cache_n == 0
+    assert complete(proxy, PROMPT, id_slot=0).cache_n == 0
+
+
+def test_salts_are_apart_on_a_replica_that_runs_uncached(join, start_bare):
+    proxy = join(start_bare())
+    for salt in ({"cache_salt": "a"}, {"cache_salt": "b"}, {}):
+        assert complete(proxy, PROMPT, **salt).cache_n == 0
+
+
+def test_bytes_after_a_nul_dont_free_a_request_from_its_slot(start):
+    """Without id_slot, the server would pick the slot that has the other salt's state."""
+    proxy = start("-np", 2)
+    store(proxy, PROMPT, cache_salt="a")
+    body = json.dumps(request(PROMPT, cache_salt="b")).encode() + b"\0}"
+    assert reuse(proxy.ok("/completion", body)) == (0, 0)

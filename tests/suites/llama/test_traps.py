@@ -26,10 +26,8 @@ def test_a_bypassed_prompt_identical_to_the_held_tokens_aborts_nothing(start, ba
     proxy = start()
     store(proxy, PROMPT)
     assert_right(complete(proxy, PROMPT, id_slot=0), bare, PROMPT)
-    for _ in range(2):
-        proxy.ok(
-            "/v1/messages", {"model": "tiny", "max_tokens": 1, "messages": [{"role": "user", "content": "a"}]}
-        )
+    for path in ("/v1/messages", "/v1/messages", "/v1/%6dessages"):
+        proxy.ok(path, {"model": "tiny", "max_tokens": 1, "messages": [{"role": "user", "content": "a"}]})
     assert "is down" not in proxy.log
 
 
