@@ -22,10 +22,21 @@ struct Measurement {
 };
 
 const std::vector<Measurement> kMeasurements = {
-    {"read", measure_reads, {"read_one_thread", "read_memcpy", "read_q8_one_thread", "read_q8_memcpy"}},
-    {"put", measure_puts, {"put_memcpy", "put_q8_memcpy"}},
-    {"codec", measure_codecs, {}},
-    {"restart", measure_restarts, {"restart_scale"}},
+    {"read",
+     measure_reads,
+     {"read_one_thread", "read_memcpy", "read_q8_one_thread", "read_q8_memcpy", "read_layers_memcpy",
+      "read_tokens_first_memcpy", "read_q8_tokens_first_memcpy", "read_paged_memcpy", "read_valkey",
+      "tcp_valkey", "cold_disk", "cold_layers_disk"}},
+    {"put", measure_puts, {"put_valkey", "put_disk", "durable_q8_disk"}},
+    {"lookup", measure_lookups, {"lookup_valkey"}},
+    {"codec",
+     measure_codecs,
+     {"encode_q8_0", "decode_q8_0", "encode_q5_1", "decode_q5_1", "encode_q5_0", "decode_q5_0", "encode_q4_1",
+      "decode_q4_1", "encode_q4_0", "decode_q4_0", "encode_iq4_nl", "decode_iq4_nl"}},
+    {"latency", measure_latency, {}},
+    {"small", measure_small_model, {"small_put_memcpy", "small_read_memcpy"}},
+    {"scale", measure_scale, {"put_scale", "read_scale"}},
+    {"restart", measure_restarts, {"restart_scale", "lookup_scale"}},
 };
 
 void print_usage(std::FILE* stream) {
@@ -40,7 +51,7 @@ void print_usage(std::FILE* stream) {
     }
     fmt::print(stream, "\n");
   }
-  fmt::print(stream, "It needs 2 GiB of memory beside the page cache, and 9 GiB of disk under TMPDIR.\n");
+  fmt::print(stream, "It needs 4 GiB of memory beside the page cache, and 12 GiB of disk under TMPDIR.\n");
 }
 
 int refuse(std::string_view what, std::string_view word) {

@@ -7,6 +7,10 @@ namespace statecache::bench {
 
 void measure_reads(Report& report);
 void measure_puts(Report& report);
+void measure_lookups(Report& report);
+void measure_latency(Report& report);
+void measure_small_model(Report& report);
+void measure_scale(Report& report);
 void measure_codecs(Report& report);
 void measure_restarts(Report& report);
 

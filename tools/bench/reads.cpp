@@ -1,33 +1,61 @@
-// Warm reads on the Unix socket, lookup and checksums included.
+// Reads, lookup and checksums included.
 #include "bench/measurements.h"
-#include "bench/workload.h"
+#include "bench/peers.h"
 #include "support/tensors.h"
 
 namespace statecache::bench {
 
 void measure_reads(Report& report) {
   test::Daemon daemon(Workload::daemon_options());
-  const Client client = daemon.client();
   const Prompt prompt = test::make_prompt(Workload::kTokens);
   Workload workload;
 
-  const auto side = [&](const char* label, const char* ratio, Stored stored, uint32_t threads) {
-    if (report.wants(ratio)) {
-      // Synced, so that no write-back runs beside the reads. A second put of it sends nothing.
-      workload.put(client, stored, prompt, {.sync = true});
-    }
+  const auto side = [&](const char* label, const char* ratio, const Restore& restore, bool over_tcp = false) {
+    const Client client(test::Daemon::client_options(over_tcp ? daemon.tcp_address() : daemon.socket()));
+    // Synced, so that no write-back runs beside the reads. A second put of it sends nothing.
+    const auto prepare = [&, client, restore] {
+      workload.put(client, restore.stored, prompt, {.sync = true});
+      workload.clear_buffers();
+    };
     return Side{.label = label,
                 .ratio = ratio,
                 .daemon = &daemon,
-                .prepare = [&] { workload.clear_buffers(); },
-                .run = [&, stored, threads] { workload.restore(client, stored, prompt, threads); },
-                .verify = [&, stored] { workload.verify_buffers(stored); }};
+                .prepare = prepare,
+                .run = [&, client, restore] { workload.restore(client, prompt, restore); },
+                .verify = [&, restore] { workload.verify_buffers(restore.stored, restore.order); }};
   };
-  report.compare("Warm read of 1 GiB", Workload::kBytes, workload.memcpy_side(),
-                 {side("exact, 1 thread", "read_one_thread", Stored::Exact, 1),
-                  side("exact, 2 threads", "read_memcpy", Stored::Exact, 2),
-                  side("q8_0, 1 thread", "read_q8_one_thread", Stored::Q8, 1),
-                  side("q8_0, 2 threads", "read_q8_memcpy", Stored::Q8, 2)});
+  report.compare("Warm read of 1 GiB", Workload::kBytes, [&] { return workload.memcpy_side(); },
+                 {side("exact, 1 thread", "read_one_thread", {.threads = 1}),
+                  side("exact, 2 threads", "read_memcpy", {}),
+                  side("q8_0, 1 thread", "read_q8_one_thread", {.stored = Stored::Q8, .threads = 1}),
+                  side("q8_0, 2 threads", "read_q8_memcpy", {.stored = Stored::Q8}),
+                  side("exact, layer by layer", "read_layers_memcpy", {.is_by_layer = true}),
+                  side("exact, tokens first", "read_tokens_first_memcpy", {.order = Order::TokensFirst}),
+                  side("q8_0, tokens first", "read_q8_tokens_first_memcpy", {Stored::Q8, Order::TokensFirst}),
+                  side("exact, pages of 16", "read_paged_memcpy", {.order = Order::Paged})});
+
+  if (report.wants("read_valkey") || report.wants("tcp_valkey")) {
+    if (const auto program = Valkey::find("read_valkey and tcp_valkey")) {
+      const Valkey valkey(*program, false);
+      report.compare("The same, Unix socket", Workload::kBytes,
+                     [&] { return valkey_get(valkey, workload, false); }, {side("exact", "read_valkey", {})});
+      report.compare("The same, loopback TCP", Workload::kBytes,
+                     [&] { return valkey_get(valkey, workload, true); },
+                     {side("exact", "tcp_valkey", {}, true)});
+    }
+  }
+
+  std::vector<Side> cold = {side("exact", "cold_disk", {}),
+                            side("exact, layer by layer", "cold_layers_disk", {.is_by_layer = true})};
+  for (Side& each : cold) {
+    each.prepare = [&, prepare = each.prepare] {
+      prepare();
+      std::ranges::for_each(daemon.block_files(), drop_from_cache);
+    };
+  }
+  report.compare(
+      "Cold read of 1 GiB", Workload::kBytes,
+      [&] { return plain_cold_read(daemon.dir().path("plain"), workload); }, cold);
 }
 
 }  // namespace statecache::bench

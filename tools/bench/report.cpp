@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <ctime>
+#include <future>
 #include <sstream>
 
 namespace statecache::bench {
@@ -19,10 +20,11 @@ double seconds_on(clockid_t clock) {
   return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) / 1e9;
 }
 
-double cpu_seconds(test::Daemon* daemon) {
+double cpu_seconds(const Side& side) {
   clockid_t clock{};
-  const bool has_daemon = daemon != nullptr && ::clock_getcpuclockid(daemon->process().pid(), &clock) == 0;
-  return seconds_on(CLOCK_PROCESS_CPUTIME_ID) + (has_daemon ? seconds_on(clock) : 0);
+  const pid_t server = side.daemon == nullptr ? side.peer : side.daemon->process().pid();
+  const bool has_server = server != 0 && ::clock_getcpuclockid(server, &clock) == 0;
+  return seconds_on(CLOCK_PROCESS_CPUTIME_ID) + (has_server ? seconds_on(clock) : 0);
 }
 
 double machine_cpu_seconds() {
@@ -46,22 +48,65 @@ struct Timings {
       side->prepare();
     }
     const double machine_start = machine_cpu_seconds();
-    const double cpu_start = cpu_seconds(side->daemon);
-    const double start = seconds_on(CLOCK_MONOTONIC);
-    side->run();
-    wall_s.push_back(seconds_on(CLOCK_MONOTONIC) - start);
-    cpu_s.push_back(cpu_seconds(side->daemon) - cpu_start);
+    const double cpu_start = cpu_seconds(*side);
+    wall_s.push_back(seconds_of(side->run));
+    cpu_s.push_back(cpu_seconds(*side) - cpu_start);
     others_cpu_s += machine_cpu_seconds() - machine_start - cpu_s.back();
-    side->verify();
+    if (side->verify) {
+      side->verify();
+    }
   }
 };
 
+uint64_t process_figure(test::Daemon& daemon, std::string_view file, std::string_view field) {
+  const std::string text = test::read_file(fmt::format("/proc/{}/{}", daemon.process().pid(), file));
+  return std::stoull(text.substr(text.find(field) + field.size()));
+}
+
 }  // namespace
 
+Work::Work(uint64_t bytes)
+    : amount(static_cast<double>(bytes) / 1e9), cpu_amount(static_cast<double>(bytes) / (1 << 30)) {}
+
+Work Work::calls(uint64_t count) {
+  Work work(0);
+  work.amount = work.cpu_amount = static_cast<double>(count) / 1000;
+  work.rate_unit = "1000/s";
+  work.cpu_unit = "CPU ms";
+  return work;
+}
+
+double seconds_of(const std::function<void()>& run) {
+  const double start = seconds_on(CLOCK_MONOTONIC);
+  run();
+  return seconds_on(CLOCK_MONOTONIC) - start;
+}
+
+void in_parallel(uint32_t threads, const std::function<void(uint32_t)>& run) {
+  std::vector<std::future<void>> running;
+  for (uint32_t index = 0; index < threads; ++index) {
+    running.push_back(std::async(std::launch::async, run, index));
+  }
+  std::ranges::for_each(running, &std::future<void>::get);
+}
+
+Side fastest(const std::vector<Side>& sides) {
+  std::vector<double> best_s;
+  for (const Side& side : sides) {
+    Timings timings{&side};
+    timings.add_run();
+    timings.add_run();
+    best_s.push_back(std::ranges::min(timings.wall_s));
+  }
+  return sides[std::ranges::min_element(best_s) - best_s.begin()];
+}
+
+uint64_t disk_written_bytes(test::Daemon& daemon) {
+  return process_figure(daemon, "io", "\nwrite_bytes:");
+}
+
 double peak_rss_mib(test::Daemon& daemon) {
-  constexpr std::string_view kField = "VmHWM:";
-  const std::string status = test::read_file(fmt::format("/proc/{}/status", daemon.process().pid()));
-  return std::stod(status.substr(status.find(kField) + kField.size())) / 1024;
+  return static_cast<double>(process_figure(daemon, "status", "VmHWM:")) / 1024;
 }
 
 double median(std::vector<double> values) {
@@ -74,8 +119,12 @@ void Report::add_ratio(const std::string& name, double ratio) {
   fmt::print("  {:.2f} {}\n", ratio, name);
 }
 
-void Report::compare(std::string_view title, uint64_t bytes, const Side& baseline,
+void Report::compare(std::string_view title, const Work& work, const std::function<Side()>& make_baseline,
                      const std::vector<Side>& sides) {
+  if (std::ranges::none_of(sides, [&](const Side& side) { return wants(side.ratio); })) {
+    return;
+  }
+  const Side baseline = make_baseline();
   std::vector<Timings> all = {{&baseline}};
   for (const Side& side : sides) {
     if (wants(side.ratio)) {
@@ -86,18 +135,16 @@ void Report::compare(std::string_view title, uint64_t bytes, const Side& baselin
     std::ranges::for_each(all, &Timings::add_run);
   }
 
-  const double gigabytes = static_cast<double>(bytes) / 1e9;
-  const double gibibytes = static_cast<double>(bytes) / (1 << 30);
   double peak_mib = 0;
   double others_cpu_s = 0;
   double wall_s = 0;
-  fmt::print("{:<28}{:>7}{:>17}{:>11}  ratio\n", title, "GB/s", "spread", "CPU s/GiB");
+  fmt::print("{:<28}{:>7}{:>17}{:>11}  ratio\n", title, work.rate_unit, "spread", work.cpu_unit);
   for (const Timings& timings : all) {
     const Side& side = *timings.side;
-    const auto [fastest, slowest] = std::ranges::minmax(timings.wall_s);
-    fmt::print("  {:<26}{:>7.2f}{:>17}{:>11.3f}", side.label, gigabytes / median(timings.wall_s),
-               fmt::format("{:.2f} to {:.2f}", gigabytes / slowest, gigabytes / fastest),
-               median(timings.cpu_s) / gibibytes);
+    const auto [least_s, most_s] = std::ranges::minmax(timings.wall_s);
+    fmt::print("  {:<26}{:>7.2f}{:>17}{:>11.3f}", side.label, work.amount / median(timings.wall_s),
+               fmt::format("{:.2f} to {:.2f}", work.amount / most_s, work.amount / least_s),
+               median(timings.cpu_s) / work.cpu_amount);
     if (!side.ratio.empty()) {
       ratios_[side.ratio] = median(all.front().wall_s) / median(timings.wall_s);
       fmt::print("  {:.2f} {}", ratios_[side.ratio], side.ratio);
@@ -112,6 +159,7 @@ void Report::compare(std::string_view title, uint64_t bytes, const Side& baselin
     fmt::print("  The machine was busy: the kernel's threads and other programs used {:.1f} cores.\n",
                others_cpu_s / wall_s);
   }
+  std::fflush(stdout);
 }
 
 std::string Report::json() const {

@@ -1,9 +1,10 @@
-// The time from starting the daemon to its first hit, with a small and a large store.
+// A small and a large store: the time from starting the daemon to its first hit, and the rate of lookups.
 #include <fmt/core.h>
 
 #include <chrono>
 #include <thread>
 
+#include "bench/lookups.h"
 #include "bench/measurements.h"
 #include "support/must.h"
 #include "support/tensors.h"
@@ -54,18 +55,29 @@ class FilledStore {
     if (actual != expected) {
       throw std::runtime_error("the first hit after a restart gave wrong bytes");
     }
-    test::eventually([&] { return daemon_.admin("status").find("loading") == std::string::npos; },
-                     std::chrono::minutes(10));
+    wait_until_loaded();
     loaded_s.push_back(seconds_since(start));
     peak_mib = std::max(peak_mib, peak_rss_mib(daemon_));
     daemon_.kill();
   }
 
+  // Of prompts from all over the store.
+  Side lookups() {
+    daemon_.start();
+    wait_until_loaded();
+    std::vector<Prompt> prompts;
+    for (uint64_t count = 0; count < kLookupsPerRun; ++count) {
+      prompts.push_back(test::make_prompt(kPromptTokens, count * 7919 % prompts_));
+    }
+    return lookup_side(fmt::format("{} blocks", prompts_ * kPromptBlocks), daemon_, manifest_,
+                       std::move(prompts));
+  }
+
   void print() const {
-    const auto [fastest, slowest] = std::ranges::minmax(first_hit_s);
+    const auto [least_s, most_s] = std::ranges::minmax(first_hit_s);
     fmt::print("  {:<18}{:>15.0f}{:>17}{:>11.2f}{:>14.0f}\n",
                fmt::format("{} blocks", prompts_ * kPromptBlocks), median(first_hit_s) * 1000,
-               fmt::format("{:.0f} to {:.0f}", fastest * 1000, slowest * 1000), median(loaded_s), peak_mib);
+               fmt::format("{:.0f} to {:.0f}", least_s * 1000, most_s * 1000), median(loaded_s), peak_mib);
   }
 
   std::vector<double> first_hit_s;
@@ -73,16 +85,17 @@ class FilledStore {
   double peak_mib = 0;
 
  private:
+  void wait_until_loaded() const {
+    test::eventually([&] { return daemon_.admin("status").find("loading") == std::string::npos; },
+                     std::chrono::minutes(10));
+  }
+
   const Manifest manifest_ = small_blocks();
   const uint32_t prompts_;
   test::Daemon daemon_;
 };
 
-}  // namespace
-
-void measure_restarts(Report& report) {
-  FilledStore small(10'000);
-  FilledStore large(1'000'000);
+void compare_restarts(Report& report, FilledStore& small, FilledStore& large) {
   for (int round = 0; round < kRounds; ++round) {
     small.restart(round);
     large.restart(round);
@@ -92,6 +105,22 @@ void measure_restarts(Report& report) {
   small.print();
   large.print();
   report.add_ratio("restart_scale", median(small.first_hit_s) / median(large.first_hit_s));
+}
+
+}  // namespace
+
+void measure_restarts(Report& report) {
+  FilledStore small(10'000);
+  FilledStore large(1'000'000);
+  if (report.wants("restart_scale")) {
+    compare_restarts(report, small, large);
+  }
+  if (report.wants("lookup_scale")) {
+    Side many = large.lookups();
+    many.ratio = "lookup_scale";
+    report.compare("Hits of 100 blocks", Work::calls(kLookupsPerRun), [&] { return small.lookups(); },
+                   {many});
+  }
 }
 
 }  // namespace statecache::bench

@@ -2,8 +2,10 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
+#include <numeric>
 #include <random>
 
 #include "codec/codec.h"
@@ -18,6 +20,8 @@ using test::must;
 constexpr uint64_t kHeads = 8;
 constexpr uint64_t kHeadValues = 128;
 constexpr uint64_t kBlockTokens = 256;
+constexpr uint64_t kPageTokens = 16;
+constexpr uint64_t kMemoryPageBytes = 4096;
 constexpr uint64_t kTensorValues = kHeads * Workload::kTokens * kHeadValues;
 constexpr uint64_t kTensorBytes = kTensorValues * sizeof(uint16_t);
 
@@ -80,30 +84,92 @@ Manifest Workload::manifest(Stored stored) {
                   stored == Stored::Q8 ? "q8_0" : "exact", kHeads, kHeadValues))));
 }
 
-Workload::Workload() {
+Workload::Workload() : pages_(kTokens / kPageTokens) {
+  std::iota(pages_.begin(), pages_.end(), 0);
+  std::ranges::shuffle(pages_, std::mt19937(1));
+  const std::vector<int64_t> strides = {0, kTokens * kHeadValues, kHeadValues, 1};
   const Manifest exact = manifest(Stored::Exact);
   const Shape shape = exact.shape(0, kTokens);
   Values generator;
   for (const TensorSpec& spec : exact.tensors()) {
     Tensor& tensor = tensors_.emplace_back();
-    const util::MutableBytes values = tensor.values.get(kTensorBytes);
-    const util::MutableBytes buffer = tensor.buffer.get(kTensorBytes);
+    util::MutableBytes memory = tensor.memory.get(2 * kTensorBytes + kMemoryPageBytes);
+    memory = memory.subspan(-reinterpret_cast<uintptr_t>(memory.data()) % kMemoryPageBytes);
+    const util::MutableBytes values = tensor.values = memory.first(kTensorBytes);
+    const util::MutableBytes buffer = tensor.buffer = memory.subspan(kTensorBytes, kTensorBytes);
     generator.fill(values);
     round_through_q8(values, buffer);
     tensor.exact_checksum = util::checksum(values);
     tensor.q8_checksum = util::checksum(buffer);
-    sources_.push_back({spec.name, values.data(), spec.dtype, shape});
-    buffers_.push_back({spec.name, buffer.data(), spec.dtype, shape});
+    sources_.push_back({spec.name, values.data(), spec.dtype, shape, strides});
+    buffers_.push_back({spec.name, buffer.data(), spec.dtype, shape, strides});
   }
 }
 
-void Workload::put(const Client& client, Stored stored, const Prompt& prompt,
-                   const PutOptions& options) const {
-  must(client.put(manifest(stored), prompt, sources_, options));
+void Workload::put(const Client& client, Stored stored, const Prompt& prompt, const PutOptions& options,
+                   uint64_t first_token) const {
+  std::vector<TensorSource> sources = sources_;
+  for (TensorSource& source : sources) {
+    source.data = static_cast<const uint16_t*>(source.data) + first_token * kHeadValues;
+    source.shape[2] = prompt.length();
+  }
+  must(client.put(manifest(stored), prompt, sources, options));
 }
 
-void Workload::restore(const Client& client, Stored stored, const Prompt& prompt, uint32_t threads) {
-  must(must(client.lookup(manifest(stored), prompt)).read(buffers_, {.threads = threads}));
+void Workload::restore(const Client& client, const Prompt& prompt, const Restore& how, uint64_t first_token) {
+  std::vector<TensorBuffer> buffers = buffers_;
+  for (TensorBuffer& buffer : buffers) {
+    buffer.data = static_cast<uint16_t*>(buffer.data) + first_token * kHeadValues;
+    buffer.shape[2] = prompt.length();
+    if (how.order != Order::HeadsFirst) {
+      buffer.strides = {0, kHeadValues, kHeads * kHeadValues, 1};
+    }
+    if (how.order == Order::Paged) {
+      buffer.paging = Paging{kPageTokens, kPageTokens * kHeads * kHeadValues, pages_};
+    }
+  }
+  ReadOptions options{.threads = how.threads};
+  if (how.is_by_layer) {
+    options.on_tensor = [](size_t) {};
+  }
+  must(must(client.lookup(manifest(how.stored), prompt)).read(buffers, options));
+}
+
+void Workload::put_repeated(const Client& client, const Prompt& prompt) const {
+  const std::vector<uint32_t> same_page(prompt.length() / kTokens);
+  std::vector<TensorSource> sources = sources_;
+  for (TensorSource& source : sources) {
+    source.shape[2] = prompt.length();
+    source.paging = Paging{kTokens, 0, same_page};
+  }
+  must(client.put(manifest(Stored::Exact), prompt, sources,
+                  {.sync = true, .timeout = std::chrono::minutes(10)}));
+}
+
+void Workload::restore_repeated(const Client& client, const Prompt& prompt) {
+  const Hit hit = must(client.lookup(manifest(Stored::Exact), prompt));
+  for (uint64_t begin = 0; begin < prompt.length(); begin += kTokens) {
+    must(hit.read(buffers_, {.begin_token = begin, .end_token = begin + kTokens, .threads = 2}));
+  }
+}
+
+std::vector<util::MutableBytes> Workload::cut(util::MutableBytes Tensor::*memory,
+                                              uint64_t piece_bytes) const {
+  std::vector<util::MutableBytes> pieces;
+  for (const Tensor& tensor : tensors_) {
+    for (uint64_t offset = 0; offset < kTensorBytes; offset += piece_bytes) {
+      pieces.push_back((tensor.*memory).subspan(offset, piece_bytes));
+    }
+  }
+  return pieces;
+}
+
+std::vector<util::MutableBytes> Workload::values(uint64_t piece_bytes) const {
+  return cut(&Tensor::values, piece_bytes);
+}
+
+std::vector<util::MutableBytes> Workload::buffers(uint64_t piece_bytes) const {
+  return cut(&Tensor::buffer, piece_bytes);
 }
 
 void Workload::clear_buffers() {
@@ -112,10 +178,19 @@ void Workload::clear_buffers() {
   }
 }
 
-void Workload::verify_buffers(Stored stored) const {
+void Workload::verify_buffers(Stored stored, Order order) const {
+  constexpr uint64_t kRunBytes = kHeadValues * sizeof(uint16_t);
+  std::vector<std::byte> reordered(order == Order::HeadsFirst ? 0 : kTensorBytes);
   for (size_t i = 0; i < tensors_.size(); ++i) {
+    for (uint64_t run = 0; run < reordered.size() / kRunBytes; ++run) {
+      const uint64_t token = run % kTokens;
+      const uint64_t row =
+          order == Order::Paged ? pages_[token / kPageTokens] * kPageTokens + token % kPageTokens : token;
+      std::memcpy(&reordered[run * kRunBytes],
+                  &tensors_[i].buffer[(row * kHeads + run / kTokens) * kRunBytes], kRunBytes);
+    }
     const uint64_t expected = stored == Stored::Q8 ? tensors_[i].q8_checksum : tensors_[i].exact_checksum;
-    if (util::checksum({static_cast<const std::byte*>(buffers_[i].data), kTensorBytes}) != expected) {
+    if (util::checksum(reordered.empty() ? tensors_[i].buffer : reordered) != expected) {
       throw std::runtime_error(buffers_[i].name + " came back wrong");
     }
   }
