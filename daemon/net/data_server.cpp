@@ -73,7 +73,7 @@ struct Shared {
         lookups(std::max<size_t>(2, threads)),
         reads(2 * threads + 2),
         begins(threads + 2),
-        writes(threads),
+        writes(2 * threads),
         commits(2 * threads + 2) {}
 
   asio::thread_pool& pool_for(MessageType type) {

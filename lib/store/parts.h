@@ -1,6 +1,7 @@
 // A store's parts, in the order in which they depend on each other.
 #pragma once
 
+#include "store/read_ahead.h"
 #include "store/upkeep.h"
 
 namespace statecache::store {
@@ -11,6 +12,7 @@ struct Parts {
   Core core;
   Syncer syncer{core};
   Leases leases{core.tree, core.counters};
+  ReadAhead read_ahead{core.dir};
   Pins pins{core};
   Upkeep upkeep{core, syncer, leases, pins};
   std::mutex removal_mutex;  // one clear or eviction by an operator at a time

@@ -12,6 +12,7 @@ namespace statecache::store {
 namespace {
 
 constexpr uint64_t kGroupValues = 32;
+constexpr uint64_t kMinEarlyWriteBytes = 4 << 20;
 constexpr uint64_t kNominalSegmentBytes = 32 << 10;
 
 uint64_t last_token_of(const TensorSpec& tensor, uint64_t row) {
@@ -233,7 +234,10 @@ Status PutFiles::append(std::span<const Part> parts) {
   const uint64_t bytes = file.end_offset - offset;
   lock.unlock();
 
-  SC_TRY(opened.write_at(offset, vectors));
+  {
+    const std::lock_guard one_writer(write_mutex_);
+    SC_TRY(opened.write_at(offset, vectors));
+  }
 
   lock.lock();
   counted_bytes_ += bytes;
@@ -288,6 +292,10 @@ Status PutFiles::finish(PutFile& file, const File& opened) {
                       .raw_bytes = file.info.raw_bytes,
                       .segments = std::exchange(file.segments, {})};
   SC_ASSIGN(const FileInfo info, finish_block_file(opened, file.end_offset, footer));
+  if (info.bytes >= kMinEarlyWriteBytes) {
+    // The disk starts on it while the rest of the put arrives.
+    ::sync_file_range(opened.fd.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
+  }
   const std::lock_guard lock(mutex_);
   file.info = info;
   file.finished = true;

@@ -83,6 +83,8 @@ class PutFiles {
   std::vector<PutFile> files_;
   std::vector<TensorPlace> tensors_;
 
+  // The file system lets one thread at a time extend a file, and makes the others spin.
+  std::mutex write_mutex_;
   std::mutex mutex_;  // guards the files' progress, and the rest
   uint64_t counted_bytes_ = 0;
   uint64_t open_segments_ = 0;

@@ -91,6 +91,7 @@ Result<Found> Store::lookup(const Caller& caller, const LookupRequest& request) 
     found.lease = id;
     for (const auto& part : lease->parts) {
       found.omitted.push_back(part->omitted);
+      parts_->read_ahead.start(part);
     }
   }
   count_lookup(core.counters, request, found.match);

@@ -45,10 +45,10 @@ void measure_lookups(Report& report) {
   if (!program) {
     return;
   }
-  // A lookup's work doesn't depend on the rows' size.
+  // Narrow rows, though wide enough for each hit to be checked for read-ahead, as the 8B-class shape's would.
   const Manifest manifest = test::must(Manifest::parse(R"({"version": 1, "identity": {"weights": "bench"},
       "tensors": [{"name": "layers.{layer}", "layers": 64, "role": "rows", "dtype": "f16",
-                   "shape": ["prefix_tokens", 1]}]})"));
+                   "shape": ["prefix_tokens", 4]}]})"));
   const Prompt prompt = test::make_prompt(kTokens);
   test::Daemon daemon;
   test::must(test::put_state(daemon.client(), manifest, prompt, {.sync = true}));

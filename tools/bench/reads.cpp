@@ -32,6 +32,7 @@ void measure_reads(Report& report) {
                   side("exact, layer by layer", "read_layers_memcpy", {.is_by_layer = true}),
                   side("exact, tokens first", "read_tokens_first_memcpy", {.order = Order::TokensFirst}),
                   side("q8_0, tokens first", "read_q8_tokens_first_memcpy", {Stored::Q8, Order::TokensFirst}),
+                  side("exact, loopback TCP", "tcp_memcpy", {}, true),
                   side("exact, pages of 16", "read_paged_memcpy", {.order = Order::Paged})});
 
   if (report.wants("read_valkey") || report.wants("tcp_valkey")) {

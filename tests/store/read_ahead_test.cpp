@@ -1,0 +1,48 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "client/fixture.h"
+#include "util/unique_fd.h"
+
+namespace statecache::test {
+namespace {
+
+// The share of the files' pages that are in the page cache.
+double resident_share(const std::vector<std::string>& paths) {
+  std::vector<unsigned char> pages;
+  for (const std::string& path : paths) {
+    const util::UniqueFd file(::open(path.c_str(), O_RDONLY));
+    const size_t bytes = std::filesystem::file_size(path);
+    const size_t first = pages.size();
+    pages.resize(first + (bytes - 1) / ::getpagesize() + 1);
+    void* memory = ::mmap(nullptr, bytes, PROT_READ, MAP_SHARED, file.get(), 0);
+    EXPECT_EQ(::mincore(memory, bytes, &pages[first]), 0);
+    ::munmap(memory, bytes);
+  }
+  const auto resident = std::ranges::count_if(pages, [](unsigned char page) { return (page & 1) != 0; });
+  return static_cast<double>(resident) / static_cast<double>(pages.size());
+}
+
+TEST(ReadAhead, AHitBringsItsColdFilesIntoMemoryBeforeAnyRead) {
+  const Daemon daemon;
+  const Client client = daemon.client();
+  // Files of several stripes, and a short one.
+  const Manifest manifest = manifest_of(kDenseTensors, R"("block_tokens": 5000,)");
+  const Prompt prompt = make_prompt(10'100);
+  must(put_state(client, manifest, prompt, {.sync = true}));
+  for (const std::string& path : daemon.block_files()) {
+    ::posix_fadvise(util::UniqueFd(::open(path.c_str(), O_RDONLY)).get(), 0, 0, POSIX_FADV_DONTNEED);
+  }
+  if (resident_share(daemon.block_files()) > 0) {
+    GTEST_SKIP() << "this file system keeps its files in memory";
+  }
+  const Hit hit = must(client.lookup(manifest, prompt));
+  EXPECT_TRUE(eventually([&] { return resident_share(daemon.block_files()) == 1; }));
+  EXPECT_TRUE(restores(client, manifest, prompt, prompt.length()));
+}
+
+}  // namespace
+}  // namespace statecache::test
