@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/sendfile.h>
 #include <sys/stat.h>
 
@@ -11,6 +12,9 @@
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/try.h"
+
+#include <algorithm>
+#include <vector>
 
 namespace statecache::store {
 namespace {
@@ -122,7 +126,26 @@ Status File::write_at(uint64_t offset, std::string_view bytes) const {
   return write_at(offset, std::span(&part, 1));
 }
 
+bool File::is_resident(uint64_t offset, uint64_t bytes) const {
+  const auto page_bytes = static_cast<uint64_t>(::getpagesize());
+  const uint64_t span = bytes + offset % page_bytes;
+  std::vector<unsigned char> pages((span + page_bytes - 1) / page_bytes);
+  // Nothing touches the mapping, so it can't raise SIGBUS.
+  void* memory =
+      ::mmap(nullptr, span, PROT_NONE, MAP_SHARED, fd.get(), static_cast<off_t>(offset + bytes - span));
+  if (memory == MAP_FAILED) {  // NOLINT(performance-no-int-to-ptr): the system's macro
+    return false;
+  }
+  const bool is_known = ::mincore(memory, span, pages.data()) == 0;
+  ::munmap(memory, span);
+  return is_known && std::ranges::all_of(pages, [](unsigned char page) { return (page & 1) != 0; });
+}
+
 Status File::bring_into_cache(uint64_t offset, uint64_t bytes) const {
+  // Asking is the cheaper way only for many pages.
+  if (bytes >= (1 << 20) && is_resident(offset, bytes)) {
+    return {};
+  }
   // Sending the pages nowhere waits for them without copying them.
   const util::UniqueFd nowhere(::open("/dev/null", O_WRONLY | O_CLOEXEC));
   if (!nowhere) {

@@ -31,6 +31,8 @@ struct File {
   Status write_at(uint64_t offset, std::span<iovec> parts) const;
   Status write_at(uint64_t offset, std::string_view bytes) const;
   Status sync() const;
+  // Whether those bytes are in the page cache. It starts no I/O.
+  bool is_resident(uint64_t offset, uint64_t bytes) const;
   // Returns once those bytes are in the page cache.
   Status bring_into_cache(uint64_t offset, uint64_t bytes) const;
   // Creates a file with the first `bytes` of this one.

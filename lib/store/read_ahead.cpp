@@ -1,14 +1,13 @@
 #include "store/read_ahead.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 
 namespace statecache::store {
 namespace {
 
-constexpr size_t kThreads = 4;  // each waits for the disk, so this is the depth of its queue
+constexpr size_t kThreads = 8;  // each waits for the disk, so this is the depth of its queue
 constexpr size_t kMaxJobs = 64;
 constexpr uint64_t kMinHitBytes = 8 << 20;
 constexpr uint64_t kMaxHitBytes = uint64_t{4} << 30;  // more could push its own start out of memory
@@ -40,14 +39,7 @@ void ReadAhead::start(const std::shared_ptr<const LeasePart>& part) {
 bool ReadAhead::is_cold(const LeasePart& part) const {
   const auto is_absent = [&](const LeasePart::Source& source) {
     const auto file = File::open(dir_.block_path(source.file.id), O_RDONLY);
-    // Unlike a read that doesn't wait, this starts no I/O, and works on every file system.
-    void* page = file ? ::mmap(nullptr, 1, PROT_NONE, MAP_SHARED, file->fd.get(), 0) : nullptr;
-    unsigned char resident = 1;
-    if (page != nullptr && page != MAP_FAILED) {  // NOLINT(performance-no-int-to-ptr): the system's macro
-      ::mincore(page, 1, &resident);
-      ::munmap(page, 1);
-    }
-    return (resident & 1) == 0;
+    return file && !file->is_resident(0, 1);
   };
   return is_absent(part.sources.back()) || is_absent(part.sources[part.sources.size() / 2]);
 }

@@ -7,7 +7,14 @@ namespace statecache::wire {
 
 template <class Message>
 std::string encode(const Message& message) {
-  return util::encode(message);
+  std::string output;
+  if constexpr (requires { message.prompt; }) {
+    // Growing would copy the tokens again, for the few bytes that follow them.
+    output.reserve(message.prompt.tokens.size() * message.prompt.length() * sizeof(uint32_t) + 4096);
+  }
+  util::OutputArchive archive(output);
+  archive(message);
+  return output;
 }
 
 template <class Message>

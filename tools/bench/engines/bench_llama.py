@@ -27,13 +27,15 @@ class Engine:
             "temperature": 0,
             "ignore_eos": True,
             "stream": True,
+            # After random tokens the model may say half a character, which the server fails on.
+            "grammar": "root ::= [ -~]+",
         }
         started = time.perf_counter()
         with self._server.send("/completion", body) as connection:
             response = connection.getresponse()
+            if response.status != 200:
+                raise RuntimeError(f"/completion gave {response.status}: {response.read()!r}")
             events = [(time.perf_counter(), line[6:]) for line in response if line.startswith(b"data: ")]
-        if response.status != 200:
-            raise RuntimeError(f"/completion gave {response.status}")
         reused = int(json.loads(events[-1][1])["timings"]["cache_n"])
         if int(response.headers.get("X-Statecache-Restored", reused)) != reused:
             raise RuntimeError("the hit came from the server's own slot, and not from the store")
