@@ -88,7 +88,13 @@ bool PrefixTree::extend(Path& path, const Block& block) {
   const uint64_t end = block.range().end;
   for (uint64_t position = std::max(path.reach(), block.range().begin); position < end;
        position = path.reach()) {
-    Entry* node = find(block.key_at(position + 1));
+    // Most nodes have one branch, of a whole block, whose key is at hand. That saves a hash.
+    Entry* node =
+        path.tail() == nullptr || path.tail()->branches.empty() ? nullptr : &path.tail()->branches.back();
+    if (node == nullptr || node->state != EntryState::Live || node->tokens.begin != position ||
+        node->end_key != block.key_at(end)) {
+      node = find(block.key_at(position + 1));
+    }
     if (node == nullptr) {
       return false;
     }
