@@ -14,6 +14,7 @@
 #include "util/log.h"
 #include "util/text.h"
 #include "util/try.h"
+#include "util/units.h"
 #include "wire/address.h"
 
 namespace statecache::proxy {
@@ -26,6 +27,7 @@ constexpr size_t kMaxReplicas = 64;
 struct Arguments {
   std::string listen = "127.0.0.1:8080";
   ClientOptions client;
+  std::string timeout = "1s";
   size_t replicas = 1;
   std::vector<std::string> upstreams;
   std::vector<std::string> command;
@@ -47,6 +49,9 @@ void describe(CLI::App& app, Arguments& arguments) {
   app.add_option("--connect", arguments.client.address, "The daemon's socket, or host:port")
       ->type_name("ADDRESS");
   app.add_option("--namespace", arguments.client.namespace_name, "The daemon's namespace")->type_name("NAME");
+  app.add_option("--timeout", arguments.timeout, "How long to wait for a lookup")
+      ->type_name("DURATION")
+      ->capture_default_str();
   auto* replicas =
       app.add_option("--replicas", arguments.replicas, "How many servers to start; 1 by default");
   replicas->type_name("N")->check(CLI::Range(size_t{1}, kMaxReplicas).description(""));
@@ -93,6 +98,12 @@ Status check(Arguments& arguments) {
       return util::invalid("give each --upstream once, and at most {}", kMaxReplicas);
     }
   }
+  const auto timeout = util::parse_duration(arguments.timeout);
+  if (!timeout || timeout->count() == 0 || *timeout > std::chrono::hours(1)) {
+    return util::invalid("--timeout is {}, expected a duration such as 500ms, up to 1h",
+                         util::quote(arguments.timeout));
+  }
+  arguments.client.lookup_timeout = *timeout;
   if (!arguments.cache_type_k.empty()) {
     SC_ASSIGN(arguments.cache.cache_type_k, CacheQuantType::parse(arguments.cache_type_k));
   }
@@ -134,7 +145,7 @@ Status serve(const Arguments& arguments) {
   PrivateDirectory directory;
   SC_ASSIGN(std::vector<Server> servers, servers_of(arguments, directory));
   Pool pool(std::move(servers));
-  SlotCache cache{Client(arguments.client)};
+  SlotCache cache(arguments.client);
   Proxy proxy(pool, cache);
 
   std::atomic<int> status = 0;

@@ -14,6 +14,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr int kAttempts = 3;
+constexpr int64_t kMaxJsonDepth = 256;
 
 enum class Kind : uint8_t {
   Chat,
@@ -51,6 +52,23 @@ Kind kind_of(const Request& request) {
     return Kind::Chat;
   }
   return is({"/completion", "/completions", "/v1/completions"}) ? Kind::Completion : Kind::UsesAnySlot;
+}
+
+// Parsing takes memory for each level, and the server recurses.
+bool is_too_deep(std::string_view json) {
+  int64_t depth = 0;
+  bool in_string = false;
+  for (size_t at = 0; at < json.size() && depth <= kMaxJsonDepth; ++at) {
+    const char next = json[at];
+    if (in_string) {
+      at += next == '\\' ? 1 : 0;
+      in_string = next != '"';
+    } else {
+      in_string = next == '"';
+      depth += next == '[' || next == '{' ? 1 : next == ']' || next == '}' ? -1 : 0;
+    }
+  }
+  return depth > kMaxJsonDepth;
 }
 
 bool has_media(const Json& messages) {
@@ -137,6 +155,13 @@ void Proxy::handle(Caller& caller, const Request& request) {
       settle(60s);
     }
     caller.reply({200, status()});
+    return;
+  }
+  // Other bodies, such as forms with audio, fail to parse at their first byte.
+  const size_t start = request.body.find_first_not_of(" \t\r\n\xef\xbb\xbf");
+  if (start != std::string::npos && request.body.find_first_of("[{", start) == start &&
+      is_too_deep(request.body)) {
+    caller.reply_error(400, fmt::format("the body nests deeper than {} levels", kMaxJsonDepth));
     return;
   }
   for (int attempts = 0; attempts < kAttempts && pool_.any_ready(); ++attempts) {

@@ -12,7 +12,6 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-constexpr auto kLookupTime = 1s;
 constexpr auto kRestTime = 10s;  // after a timeout, and between two warnings
 constexpr uint64_t kSlowestReadBytesPerMs = 50'000;
 constexpr uint32_t kReadThreads = 2;
@@ -52,8 +51,7 @@ std::optional<Hit> SlotCache::look_up(const Manifest& manifest, const Prompt& pr
   if (Clock::now() < resting_until_.load()) {
     return std::nullopt;
   }
-  Result<Hit> hit =
-      client_.lookup(manifest, prompt, {.max_tokens = prompt.length() - 1, .timeout = kLookupTime});
+  Result<Hit> hit = client_.lookup(manifest, prompt, {.max_tokens = prompt.length() - 1});
   if (!hit) {
     report("a lookup", hit.error());
     return std::nullopt;
@@ -65,7 +63,7 @@ Status SlotCache::restore(Pool::Claim& claim, const Hit& hit, const Prompt& prom
   const llama::Translator& translator = claim.cache->translator;
   SlotFile file(claim.server.slot_directory());
   SC_ASSIGN(const auto state, file.create(translator.state_bytes(hit.tokens())));
-  const auto timeout = kLookupTime + std::chrono::milliseconds(state.size() / kSlowestReadBytesPerMs);
+  const auto timeout = lookup_timeout_ + std::chrono::milliseconds(state.size() / kSlowestReadBytesPerMs);
   SC_TRY(translator.join(hit, prompt, state, kReadThreads, timeout));
   claim.content = {};
   SC_TRY(claim.server.restore(*claim.slot, file, hit.tokens()));
@@ -151,11 +149,11 @@ Status SlotCache::save(Pool::Claim& claim, const Prompt& prompt, bool has_daemon
     return {};
   }
 
-  SC_ASSIGN(const Match match, client_.probe(translator.manifest(), saved, {.timeout = kLookupTime}));
+  SC_ASSIGN(const Match match, client_.probe(translator.manifest(), saved));
   if (match.tokens == sequence.length) {
     return {};
   }
-  const CaptureOptions options{std::max(match.tokens, lossy_tokens), kLookupTime};
+  const CaptureOptions options{std::max(match.tokens, lossy_tokens)};
   SC_ASSIGN(Capture capture, queue_.open(translator.manifest(), {1, sequence.length, 1}, options));
   SC_TRY(capture.step(sequence.length, sequence.sources));
   SC_TRY(capture.commit(saved));

@@ -16,7 +16,8 @@ struct Prepared {
 
 class SlotCache {
  public:
-  explicit SlotCache(Client client) : client_(std::move(client)), queue_(client_) {}
+  explicit SlotCache(const ClientOptions& options)
+      : client_(options), queue_(client_), lookup_timeout_(options.lookup_timeout) {}
 
   // Leaves the slot fit for the prompt, with as much of it as can be had. It fails only if the server does.
   Result<Prepared> prepare(Pool::Claim& claim, const Prompt& prompt, int caller_fd);
@@ -36,6 +37,7 @@ class SlotCache {
 
   Client client_;
   CaptureQueue queue_;
+  std::chrono::milliseconds lookup_timeout_;
   std::atomic<std::chrono::steady_clock::time_point> resting_until_;
   std::atomic<std::chrono::steady_clock::time_point> quiet_until_;
   std::atomic<uint64_t> saves_ = 0;

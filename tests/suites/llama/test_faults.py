@@ -42,7 +42,7 @@ def test_requests_pass_while_the_daemon_is_down_and_hit_when_it_is_back(site, da
 
 
 def test_a_daemon_that_hangs_holds_no_request(daemon, start, bare):
-    proxy = start()
+    proxy = start(own=("--timeout", "200ms"))
     daemon.child.send_signal(signal.SIGSTOP)
     try:
         assert_right(complete(proxy, PROMPT), bare, PROMPT)

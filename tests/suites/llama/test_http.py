@@ -249,3 +249,11 @@ def test_api_keys_are_passed_on_and_never_logged(site, start, join, start_upstre
     for secret in (key, wrong):
         assert secret.encode() not in stored
         assert not any(secret in process.log for process in site.processes)
+
+
+@pytest.mark.parametrize("family", ["dense"])
+def test_a_body_that_nests_without_end_is_refused(start):
+    proxy = start()
+    reply = proxy.call("/completion", b'{"prompt": ' + b"[" * 100_000)
+    assert (reply.status, "256 levels" in reply.json["error"]["message"]) == (400, True)
+    assert proxy.call("/completion", request('\\"' + "[" * 300)).status == 200

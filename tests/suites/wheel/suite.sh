@@ -17,6 +17,7 @@ check_package() {
   cd "$work" || exit
   PATH=$1/bin:$PATH python "$here/check_installed.py" "$root/examples/first-hit"
   lend_torch "$1"
+  # shellcheck disable=SC2016  # the backticks are Markdown's
   sed -n '/^```python$/,/^```$/{/^```/!p;/^```$/q}' "$root/README.md" >example.py
   rm -rf prefix-cache
   "$1/bin/python" example.py | grep -F 'restored_tokens=(0,)'

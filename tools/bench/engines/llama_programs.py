@@ -205,6 +205,8 @@ class Site:
         return server
 
     def proxy(self, *flags: object, ready: bool = True, **variables: str) -> Proxy:
+        # On a busy machine, the default could turn a hit into a miss.
+        flags = flags if "--timeout" in flags else ("--timeout", "30s", *flags)
         command = [program("statecache-llama"), "--listen", "127.0.0.1:0", "--connect", self.address, *flags]
         proxy: Proxy = self._start(Proxy, command, variables)
         proxy.port = int(proxy.until_logged(r"listening on http://127\.0\.0\.1:(\d+)\n")[1])
