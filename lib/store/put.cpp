@@ -72,11 +72,12 @@ class StorePut final : public Put {
         hold(*entry);
       }
     }
-    files_.emplace(core_.dir, manifest_, keyed_, plan_, common_, core_.written_bytes, [this](uint64_t bytes) {
-      const DiskSpace disk = space_of(core_);
-      const TreeLock lock(core_);
-      return take_space(disk, bytes);
-    });
+    files_.emplace(core_.dir, syncer_.write_back(), manifest_, keyed_, plan_, common_, core_.written_bytes,
+                   [this](uint64_t bytes) {
+                     const DiskSpace disk = space_of(core_);
+                     const TreeLock lock(core_);
+                     return take_space(disk, bytes);
+                   });
     const uint64_t new_bytes = files_->nominal_disk_bytes();
     if (new_bytes == 0) {
       return {};

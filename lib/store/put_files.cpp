@@ -12,7 +12,6 @@ namespace statecache::store {
 namespace {
 
 constexpr uint64_t kGroupValues = 32;
-constexpr uint64_t kMinEarlyWriteBytes = 4 << 20;
 constexpr uint64_t kNominalSegmentBytes = 32 << 10;
 
 uint64_t last_token_of(const TensorSpec& tensor, uint64_t row) {
@@ -25,10 +24,11 @@ uint64_t stored_bytes_of(const TensorSpec& tensor, uint64_t rows, uint64_t value
 
 }  // namespace
 
-PutFiles::PutFiles(const DataDir& dir, const Manifest& manifest, const KeyedPrompt& prompt,
-                   const PutPlan& plan, const Contents& common, std::atomic<uint64_t>& written_bytes,
-                   Reserve reserve)
+PutFiles::PutFiles(const DataDir& dir, WriteBack& write_back, const Manifest& manifest,
+                   const KeyedPrompt& prompt, const PutPlan& plan, const Contents& common,
+                   std::atomic<uint64_t>& written_bytes, Reserve reserve)
     : dir_(dir),
+      write_back_(write_back),
       manifest_(manifest),
       prompt_(prompt),
       written_bytes_(written_bytes),
@@ -292,10 +292,7 @@ Status PutFiles::finish(PutFile& file, const File& opened) {
                       .raw_bytes = file.info.raw_bytes,
                       .segments = std::exchange(file.segments, {})};
   SC_ASSIGN(const FileInfo info, finish_block_file(opened, file.end_offset, footer));
-  if (info.bytes >= kMinEarlyWriteBytes) {
-    // The disk starts on it while the rest of the put arrives.
-    ::sync_file_range(opened.fd.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
-  }
+  write_back_.start(info);
   const std::lock_guard lock(mutex_);
   file.info = info;
   file.finished = true;

@@ -10,6 +10,7 @@
 #include "store/put_plan.h"
 #include "store/segment_encoder.h"
 #include "store/store.h"
+#include "store/write_back.h"
 
 namespace statecache::store {
 
@@ -36,8 +37,9 @@ class PutFiles {
 
   // `common` has the fields that all of the files share; the other references are borrowed. `written_bytes`
   // counts what is written, until stop_counting() or the end.
-  PutFiles(const DataDir& dir, const Manifest& manifest, const KeyedPrompt& prompt, const PutPlan& plan,
-           const Contents& common, std::atomic<uint64_t>& written_bytes, Reserve reserve);
+  PutFiles(const DataDir& dir, WriteBack& write_back, const Manifest& manifest, const KeyedPrompt& prompt,
+           const PutPlan& plan, const Contents& common, std::atomic<uint64_t>& written_bytes,
+           Reserve reserve);
   PutFiles(const PutFiles&) = delete;
   PutFiles& operator=(const PutFiles&) = delete;
   // Deletes the files that aren't kept.
@@ -76,6 +78,7 @@ class PutFiles {
   Status finish(PutFile& file, const File& opened);
 
   const DataDir& dir_;
+  WriteBack& write_back_;
   const Manifest& manifest_;
   const KeyedPrompt& prompt_;
   std::atomic<uint64_t>& written_bytes_;

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "store/core.h"
+#include "store/write_back.h"
 
 namespace statecache::store {
 
@@ -33,6 +34,8 @@ class Syncer {
   // For the holder of that lock and the tree's.
   void end_rebuild();
 
+  WriteBack& write_back() { return write_back_; }
+
  private:
   struct Pending {
     JournalRecord put;
@@ -44,6 +47,7 @@ class Syncer {
   void write_witness(uint64_t watermark) const;
 
   Core& core_;
+  WriteBack write_back_{core_.dir};
   std::mutex sync_mutex_;  // taken before the tree's lock
   bool rebuilding_ = false;
   // Under the tree's lock.
