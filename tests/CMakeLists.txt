@@ -22,8 +22,8 @@ add_subdirectory(fuzz)
 add_subdirectory(store)
 
 statecache_test(model
-  SOURCES model/geometry_test.cpp model/manifest_test.cpp model/values_test.cpp
-  LIBRARIES statecache_model)
+  SOURCES model/checksum_test.cpp model/geometry_test.cpp model/manifest_test.cpp model/values_test.cpp
+  LIBRARIES statecache_model PkgConfig::xxhash)
 target_compile_definitions(model_test PRIVATE STATECACHE_CONFIG_DIR="${PROJECT_SOURCE_DIR}/config")
 add_subdirectory(cli)
 add_subdirectory(admin)
