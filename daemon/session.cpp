@@ -97,6 +97,8 @@ Result<Reply> Session::dispatch(const wire::FrameHeader& header, util::Bytes mes
       return answer<wire::Hello>(id, message);
     case MessageType::Lookup:
       return answer<wire::Lookup>(id, message);
+    case MessageType::LookupBlocks:
+      return answer<wire::LookupBlocks>(id, message);
     case MessageType::Attach:
       return answer<wire::Attach>(id, message);
     case MessageType::Read:
@@ -139,14 +141,34 @@ Result<wire::Found> Session::serve(wire::Lookup&& lookup) {
   SC_ASSIGN(store::Found found, store_.lookup(caller_, request));
   service_.latency(Call::Lookup).add(started);
   if (lookup.lease_ms > 0) {
-    service_.clients().update(*client_, [&](ClientRecord& client) {
-      ++client.lookups;
-      client.hits += found.match.tokens > 0 ? 1 : 0;
-      client.lookup_tokens += std::min(request.max_tokens, request.prompt.length());
-      client.hit_tokens += found.match.tokens;
-    });
+    count_lookup(found);
   }
   return to_wire(std::move(found));
+}
+
+Result<wire::FoundBlocks> Session::serve(wire::LookupBlocks&& lookup) {
+  const auto started = Clock::now();
+  SC_ASSIGN(std::vector<store::Found> all,
+            store_.lookup_blocks(caller_, {lookup.manifest, std::move(lookup.keys),
+                                           std::chrono::milliseconds(lookup.lease_ms)}));
+  service_.latency(Call::Lookup).add(started);
+  wire::FoundBlocks reply;
+  for (store::Found& found : all) {
+    if (lookup.lease_ms > 0) {
+      count_lookup(found);
+    }
+    reply.blocks.push_back(to_wire(std::move(found)));
+  }
+  return reply;
+}
+
+void Session::count_lookup(const store::Found& found) {
+  service_.clients().update(*client_, [&](ClientRecord& client) {
+    ++client.lookups;
+    client.hits += found.match.tokens > 0 ? 1 : 0;
+    client.lookup_tokens += found.wanted_tokens;
+    client.hit_tokens += found.match.tokens;
+  });
 }
 
 Result<wire::Found> Session::serve(const wire::Attach& attach) {
@@ -227,10 +249,14 @@ Result<wire::PutPlan> Session::serve(wire::BeginPut&& begin) {
   }
   put_began_ = Clock::now();
   SC_ASSIGN(const Manifest manifest, manifest_of(begin.manifest, begin.manifest_json));
+  store::PutSubject subject = std::move(begin.prompt);
+  if (begin.block) {
+    subject = *std::move(begin.block);
+  }
   // Counted first, so that a drain that has seen none in flight is never followed by one.
   ++service_.puts_in_flight;
   auto put = service_.draining ? Error{ErrorCode::Refused, std::string(kDrainingMessage)}
-                               : store_.begin_put(caller_, manifest, std::move(begin.prompt), begin.offers);
+                               : store_.begin_put(caller_, manifest, std::move(subject), begin.offers);
   if (!put) {
     --service_.puts_in_flight;
     return put.error();

@@ -51,6 +51,7 @@ class Session {
 
   Result<wire::Welcome> serve(const wire::Hello& hello);
   Result<wire::Found> serve(wire::Lookup&& lookup);
+  Result<wire::FoundBlocks> serve(wire::LookupBlocks&& lookup);
   Result<wire::Found> serve(const wire::Attach& attach);
   Result<wire::Done> serve(const wire::ReportDamage& report);
   Result<wire::Admitted> serve(const wire::Admit& admit);
@@ -58,6 +59,7 @@ class Session {
   Result<wire::Committed> serve(const wire::Commit& commit);
   Result<Reply> read(uint32_t request_id, util::Bytes message);
 
+  void count_lookup(const store::Found& found);
   Result<Manifest> manifest_of(const Digest& id, const std::string& json);
   Status write_checked(util::Bytes message, util::Bytes payload);
   void end_put();

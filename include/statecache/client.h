@@ -163,6 +163,20 @@ class Put {
   std::unique_ptr<State> state_;
 };
 
+// One block of an engine that exposes hashes in place of tokens. Its tensors have the shapes of a prefix of
+// that length. The sources are borrowed.
+struct KeyedBlock {
+  std::string key;      // opaque, 1 to 1,024 bytes. It must stand for all that the state depends on.
+  std::string parent;   // the key of the block before it, if known, which is then evicted after it
+  uint64_t tokens = 0;  // 1 to the manifest's block_tokens
+  std::span<const TensorSource> sources;
+};
+
+struct BlockOptions {
+  std::chrono::milliseconds lease{60'000};  // each read starts this time again
+  Timeout timeout;
+};
+
 class Client {
  public:
   // Connects on first use.
@@ -196,6 +210,18 @@ class Client {
   // The same in steps, for callers that produce tensors one at a time.
   Result<Put> begin_put(const Manifest& manifest, const Prompt& prompt, std::span<const TensorOffer> offers,
                         const PutOptions& options = {}) const;
+
+  // Keyed blocks share nothing with prompts. Each is found whole or not at all, whatever became of the
+  // others. For each key, its block's tokens, or 0. It takes no lease and leaves recency alone.
+  Result<std::vector<uint64_t>> probe_blocks(const Manifest& manifest, std::span<const std::string> keys,
+                                             Timeout timeout = {}) const;
+  // For each key, a Hit to read its block from, or a miss. It takes at most 4,096 keys.
+  Result<std::vector<Hit>> get_blocks(const Manifest& manifest, std::span<const std::string> keys,
+                                      const BlockOptions& options = {}) const;
+  // Stores the blocks in order, each atomically; a key that is stored keeps its bytes. A failure leaves the
+  // earlier ones stored.
+  Result<std::vector<PutResult>> put_blocks(const Manifest& manifest, std::span<const KeyedBlock> blocks,
+                                            const PutOptions& options = {}) const;
 
  private:
   struct State;

@@ -9,6 +9,8 @@ namespace {
 
 using client::Channel;
 
+constexpr size_t kMaxLeasedBlocks = 4096;  // what one connection may hold
+
 Result<wire::Lookup> make_lookup(std::span<const Manifest> manifests, const Prompt& prompt,
                                  const LookupOptions& options) {
   if (manifests.empty() || manifests.size() > model::kMaxLookupManifests) {
@@ -64,6 +66,50 @@ Status check_omitted(const Channel& channel, const wire::Found& found, std::span
   return {};
 }
 
+Result<uint32_t> lease_ms_of(std::chrono::milliseconds lease) {
+  if (lease.count() <= 0) {
+    return util::invalid("the lease is {} ms, expected at least 1; a probe takes none", lease.count());
+  }
+  return static_cast<uint32_t>(std::min<int64_t>(lease.count(), UINT32_MAX));
+}
+
+// Takes over what the daemon found, and its lease. `lease` has its pool and manifests already.
+Status adopt(const Channel& channel, wire::Found found, client::Lease& lease) {
+  if (found.tokens > 0) {
+    SC_TRY(check_omitted(channel, found, lease.manifests));
+    lease.omitted = std::move(found.omitted);
+    lease.id = found.lease;
+    lease.token = channel->lease_token();
+  }
+  return {};
+}
+
+// Calls `visit` with the channel, the reply and the checked match of each key, in order.
+template <class Visit>
+Status find_blocks(const std::shared_ptr<client::Pool>& pool, const Manifest& manifest,
+                   std::span<const std::string> keys, uint32_t lease_ms, Timeout timeout,
+                   const Visit& visit) {
+  const client::Deadline deadline = pool->lookup_deadline(timeout);
+  for (const std::string& key : keys) {
+    SC_TRY(model::validate_block_key(key));
+  }
+  SC_ASSIGN(Channel channel, Channel::borrow(pool, deadline));
+  while (!keys.empty()) {
+    const auto batch = keys.first(std::min(keys.size(), model::kMaxBlockKeys));
+    keys = keys.subspan(batch.size());
+    const wire::LookupBlocks request{manifest.id(), {batch.begin(), batch.end()}, lease_ms};
+    SC_ASSIGN(wire::FoundBlocks reply, channel.call(request, deadline));
+    if (reply.blocks.size() != batch.size()) {
+      return channel->reject(fmt::format("it has {} blocks, expected {}", reply.blocks.size(), batch.size()));
+    }
+    for (wire::Found& found : reply.blocks) {
+      SC_ASSIGN(const Match match, check_match(channel, found, manifest.block_tokens(), {}));
+      SC_TRY(visit(channel, std::move(found), match));
+    }
+  }
+  return {};
+}
+
 }  // namespace
 
 Client::Client(ClientOptions options)
@@ -78,12 +124,8 @@ Result<Hit> Client::lookup(std::span<const Manifest> manifests, const Prompt& pr
                            const LookupOptions& options) const {
   return client::without_exceptions([&]() -> Result<Hit> {
     const client::Deadline deadline = state_->pool->lookup_deadline(options.timeout);
-    if (options.lease.count() <= 0) {
-      return util::invalid("the lease is {} ms, expected at least 1; probe() takes none",
-                           options.lease.count());
-    }
     SC_ASSIGN(wire::Lookup request, make_lookup(manifests, prompt, options));
-    request.lease_ms = static_cast<uint32_t>(std::min<int64_t>(options.lease.count(), UINT32_MAX));
+    SC_ASSIGN(request.lease_ms, lease_ms_of(options.lease));
     auto hit = std::make_unique<Hit::State>();
     hit->pool = state_->pool;
     hit->manifests.assign(manifests.begin(), manifests.end());
@@ -91,12 +133,7 @@ Result<Hit> Client::lookup(std::span<const Manifest> manifests, const Prompt& pr
     SC_ASSIGN(Channel channel, Channel::borrow(state_->pool, deadline));
     SC_ASSIGN(wire::Found found, channel.call(request, deadline));
     SC_ASSIGN(hit->match, check_match(channel, found, prompt.length(), options));
-    if (found.tokens > 0) {
-      SC_TRY(check_omitted(channel, found, manifests));
-      hit->omitted = std::move(found.omitted);
-      hit->id = found.lease;
-      hit->token = channel->lease_token();
-    }
+    SC_TRY(adopt(channel, std::move(found), *hit));
     return Hit(std::move(hit));
   });
 }
@@ -114,6 +151,41 @@ Result<Match> Client::probe(std::span<const Manifest> manifests, const Prompt& p
     SC_ASSIGN(Channel channel, Channel::borrow(state_->pool, deadline));
     SC_ASSIGN(const wire::Found found, channel.call(request, deadline));
     return check_match(channel, found, prompt.length(), options);
+  });
+}
+
+Result<std::vector<uint64_t>> Client::probe_blocks(const Manifest& manifest,
+                                                   std::span<const std::string> keys, Timeout timeout) const {
+  return client::without_exceptions([&]() -> Result<std::vector<uint64_t>> {
+    std::vector<uint64_t> tokens;
+    const auto note = [&](const Channel&, const wire::Found&, const Match& match) {
+      tokens.push_back(match.tokens);
+      return Status();
+    };
+    SC_TRY(find_blocks(state_->pool, manifest, keys, 0, timeout, note));
+    return tokens;
+  });
+}
+
+Result<std::vector<Hit>> Client::get_blocks(const Manifest& manifest, std::span<const std::string> keys,
+                                            const BlockOptions& options) const {
+  return client::without_exceptions([&]() -> Result<std::vector<Hit>> {
+    if (keys.size() > kMaxLeasedBlocks) {
+      return util::invalid("the call has {} keys; the limit is {}", keys.size(), kMaxLeasedBlocks);
+    }
+    SC_ASSIGN(const uint32_t lease_ms, lease_ms_of(options.lease));
+    std::vector<Hit> hits;
+    const auto note = [&](const Channel& channel, wire::Found found, const Match& match) -> Status {
+      auto hit = std::make_unique<Hit::State>();
+      hit->pool = state_->pool;
+      hit->manifests = {manifest};
+      hit->match = match;
+      SC_TRY(adopt(channel, std::move(found), *hit));
+      hits.push_back(Hit(std::move(hit)));
+      return {};
+    };
+    SC_TRY(find_blocks(state_->pool, manifest, keys, lease_ms, options.timeout, note));
+    return hits;
   });
 }
 

@@ -39,9 +39,9 @@ Result<std::vector<Source>> check_sources(const Manifest& manifest, uint64_t tok
 // One put, from BeginPut to Commit or Abort.
 class Upload {
  public:
-  Upload(std::shared_ptr<Pool> pool, const Manifest& manifest, const Prompt& prompt, bool sync)
+  Upload(std::shared_ptr<Pool> pool, const Manifest& manifest, uint64_t tokens, bool sync)
       : pool_(std::move(pool)), manifest_(manifest), sync_(sync), tensors_(manifest.tensors().size()) {
-    result_.tokens = prompt.length();
+    result_.tokens = tokens;
   }
   Upload(const Upload&) = delete;
   Upload& operator=(const Upload&) = delete;
@@ -52,8 +52,9 @@ class Upload {
   uint64_t tokens() const { return result_.tokens; }
   const std::vector<MissingRows>& missing() const { return missing_; }
 
-  Status begin(const Prompt& prompt, std::span<const model::Offer> offers, const Deadline& deadline) {
-    wire::BeginPut request{.manifest = manifest_.id(), .prompt = prompt};
+  // `request` has the prompt or the keyed block.
+  Status begin(wire::BeginPut request, std::span<const model::Offer> offers, const Deadline& deadline) {
+    request.manifest = manifest_.id();
     for (const model::Offer& offer : offers) {
       SC_TRY(note_offer(offer));
       if (!all_rows(manifest_, offer.tensor, tokens()).empty()) {
@@ -291,6 +292,26 @@ Status check_put_prompt(const Manifest& manifest, const Prompt& prompt) {
   return {};
 }
 
+// A put in one call.
+Result<PutResult> put_whole(Upload& upload, wire::BeginPut subject, std::span<const TensorSource> sources,
+                            const Deadline& deadline) {
+  const Manifest& manifest = upload.manifest();
+  SC_ASSIGN(const auto checked, check_sources(manifest, upload.tokens(), sources));
+  std::vector<model::Offer> offers;
+  for (const auto& [tensor, layout] : checked) {
+    const uint64_t end_row = all_rows(manifest, tensor, upload.tokens()).end;
+    if (layout.rows().end != end_row) {
+      return util::invalid("tensor {}: its rows end at {}, expected {} for a prompt of {} tokens",
+                           util::quote(manifest.tensors()[tensor].name), layout.rows().end, end_row,
+                           upload.tokens());
+    }
+    offers.push_back({tensor, layout.rows().begin});
+  }
+  SC_TRY(upload.begin(std::move(subject), offers, deadline));
+  SC_TRY(upload.write(checked, deadline));
+  return upload.commit(deadline);
+}
+
 }  // namespace
 }  // namespace client
 
@@ -329,8 +350,8 @@ Result<Put> Client::begin_put(const Manifest& manifest, const Prompt& prompt,
       SC_ASSIGN(const uint32_t tensor, manifest.find_tensor(offer.name));
       numbered.push_back({tensor, offer.first_row});
     }
-    auto upload = std::make_unique<Put::State>(state_->pool, manifest, prompt, options.sync);
-    SC_TRY(upload->begin(prompt, numbered, deadline));
+    auto upload = std::make_unique<Put::State>(state_->pool, manifest, prompt.length(), options.sync);
+    SC_TRY(upload->begin({.prompt = prompt}, numbered, deadline));
     return Put(std::move(upload));
   });
 }
@@ -340,21 +361,25 @@ Result<PutResult> Client::put(const Manifest& manifest, const Prompt& prompt,
   return client::without_exceptions([&]() -> Result<PutResult> {
     const client::Deadline deadline = state_->pool->transfer_deadline(options.timeout);
     SC_TRY(client::check_put_prompt(manifest, prompt));
-    SC_ASSIGN(const auto checked, client::check_sources(manifest, prompt.length(), sources));
-    std::vector<model::Offer> offers;
-    for (const auto& [tensor, layout] : checked) {
-      const uint64_t end_row = client::all_rows(manifest, tensor, prompt.length()).end;
-      if (layout.rows().end != end_row) {
-        return util::invalid("tensor {}: its rows end at {}, expected {} for a prompt of {} tokens",
-                             util::quote(manifest.tensors()[tensor].name), layout.rows().end, end_row,
-                             prompt.length());
-      }
-      offers.push_back({tensor, layout.rows().begin});
+    client::Upload upload(state_->pool, manifest, prompt.length(), options.sync);
+    return client::put_whole(upload, {.prompt = prompt}, sources, deadline);
+  });
+}
+
+Result<std::vector<PutResult>> Client::put_blocks(const Manifest& manifest,
+                                                  std::span<const KeyedBlock> blocks,
+                                                  const PutOptions& options) const {
+  return client::without_exceptions([&]() -> Result<std::vector<PutResult>> {
+    const client::Deadline deadline = state_->pool->transfer_deadline(options.timeout);
+    std::vector<PutResult> results;
+    for (const KeyedBlock& block : blocks) {
+      const model::BlockName name{block.key, block.parent, block.tokens};
+      SC_TRY(model::validate_block(name, manifest));
+      SC_TRY(manifest.size(block.tokens));
+      client::Upload upload(state_->pool, manifest, block.tokens, options.sync);
+      SC_ASSIGN(results.emplace_back(), client::put_whole(upload, {.block = name}, block.sources, deadline));
     }
-    client::Upload upload(state_->pool, manifest, prompt, options.sync);
-    SC_TRY(upload.begin(prompt, offers, deadline));
-    SC_TRY(upload.write(checked, deadline));
-    return upload.commit(deadline);
+    return results;
   });
 }
 

@@ -20,8 +20,10 @@ constexpr uint32_t kMaxBatch = 1024;
 constexpr uint32_t kMaxBlockTokens = 65536;
 constexpr uint64_t kMaxPromptTokens = 1 << 23;  // counted over the whole batch
 constexpr size_t kMaxSaltBytes = 1024;
-constexpr size_t kMaxMarks = 16384;
+constexpr size_t kMaxMarks = 1 << 17;
 constexpr size_t kMaxMarkDigestBytes = 256;
+constexpr size_t kMaxBlockKeyBytes = 1024;
+constexpr size_t kMaxBlockKeys = 1024;  // in one message
 constexpr size_t kMaxLookupManifests = 64;
 constexpr uint64_t kMaxTensorBytes = uint64_t{1} << 48;  // at any prefix length, so that sums can't overflow
 

@@ -58,7 +58,7 @@ struct Entry : SiblingHook {
 
 struct Scope {
   ScopeKey key;     // constant
-  EntryList roots;  // the nodes at position 0
+  EntryList roots;  // the nodes without a parent
   EntryList holes;
   Totals totals;         // of live entries
   uint64_t entries = 0;  // in any state

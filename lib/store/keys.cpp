@@ -83,7 +83,18 @@ uint64_t Block::follow(const Run& other, uint64_t begin) const {
   return end;
 }
 
-KeyedPrompt::KeyedPrompt(const ScopeKey& scope, const Manifest& manifest, const Prompt& prompt)
+Prompt prompt_of_block(std::string key, uint64_t tokens) {
+  Prompt prompt{std::vector<uint32_t>(tokens)};
+  prompt.salt = std::move(key);
+  return prompt;
+}
+
+Digest node_of_block(const ScopeKey& scope, const Manifest& manifest, const std::string& key) {
+  const Prompt first = prompt_of_block(key, 1);
+  return KeyedPrompt(scope, manifest, first, KeyKind::Block).blocks().front().key_at(1);
+}
+
+KeyedPrompt::KeyedPrompt(const ScopeKey& scope, const Manifest& manifest, const Prompt& prompt, KeyKind kind)
     : block_tokens_(manifest.block_tokens()) {
   const uint64_t length = prompt.length();
   const uint32_t batch = manifest.batch();
@@ -102,7 +113,7 @@ KeyedPrompt::KeyedPrompt(const ScopeKey& scope, const Manifest& manifest, const 
     tokens = interleaved_;
   }
   Digest key = hasher()
-                   .field("prefix")
+                   .field(kind == KeyKind::Prefix ? "prefix" : "block")
                    .field(scope.namespace_name)
                    .field(std::as_bytes(std::span(scope.manifest)))
                    .field(prompt.salt)

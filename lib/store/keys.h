@@ -76,10 +76,17 @@ class Block {
   Digest end_key_;
 };
 
+// A keyed block is stored as a prompt of zeros, in a chain of its own that starts from its key.
+enum class KeyKind : uint8_t { Prefix, Block };
+Prompt prompt_of_block(std::string key, uint64_t tokens);
+// The key of its one node, whatever its length.
+Digest node_of_block(const ScopeKey& scope, const Manifest& manifest, const std::string& key);
+
 // A valid prompt, cut into blocks and hashed. It borrows the prompt, which must outlive it.
 class KeyedPrompt {
  public:
-  KeyedPrompt(const ScopeKey& scope, const Manifest& manifest, const Prompt& prompt);
+  KeyedPrompt(const ScopeKey& scope, const Manifest& manifest, const Prompt& prompt,
+              KeyKind kind = KeyKind::Prefix);
   KeyedPrompt(KeyedPrompt&&) = default;
   KeyedPrompt& operator=(KeyedPrompt&&) = default;
 

@@ -55,6 +55,17 @@ bool PrefixTree::has_hole(const Digest& node) const {
   return nodes_.contains(node) && find_loaded(node) == nullptr;
 }
 
+Digest PrefixTree::keyed_parent(const Digest& node, const Digest& wanted) {
+  const Entry* parent = wanted == Digest{} ? nullptr : find(wanted);
+  // Only a node that left a hole can have descendants already.
+  for (const Entry* above = has_hole(node) ? parent : nullptr; above != nullptr; above = above->parent) {
+    if (above->node == node) {
+      return {};
+    }
+  }
+  return parent == nullptr ? Digest{} : wanted;
+}
+
 Entry* PrefixTree::find(const Digest& node) {
   Entry* entry = find_loaded(node);
   if (entry == nullptr && loader_) {
@@ -213,7 +224,7 @@ Entry& PrefixTree::load(const EntryRecord& record) {
       destroy(**hole);
     }
     nodes_.insert(&entry);
-    link(entry, entry.tokens.begin == 0 ? nullptr : &node_or_hole(contents.scope, record.parent));
+    link(entry, record.parent == Digest{} ? nullptr : &node_or_hole(contents.scope, record.parent));
   } else {
     link(entry, find_loaded(record.node));
   }

@@ -36,6 +36,8 @@ class PrefixTree {
   Entry* find(const Digest& node);
   Entry* find(const EntryRef& ref);
   bool has_hole(const Digest& node) const;
+  // The parent for a new keyed block: the wanted one if it is live and makes no cycle, or else zeros.
+  Digest keyed_parent(const Digest& node, const Digest& wanted);
 
   // Follows the prompt as far as stored nodes do.
   Path walk(const KeyedPrompt& prompt);

@@ -44,13 +44,15 @@ Error too_large(const Core& core, uint64_t tokens, uint64_t bytes, uint64_t larg
 
 class StorePut final : public Put {
  public:
-  StorePut(Core& core, Syncer& syncer, const Caller& caller, const Manifest& manifest, Prompt prompt)
+  StorePut(Core& core, Syncer& syncer, const Caller& caller, const Manifest& manifest, Prompt prompt,
+           std::optional<model::BlockName> block)
       : core_(core),
         syncer_(syncer),
         manifest_(manifest),
         common_{.scope = {caller.namespace_name, manifest.id()}, .writer = caller.name},
         prompt_(std::move(prompt)),
-        keyed_(common_.scope, manifest, prompt_) {}
+        block_(std::move(block)),
+        keyed_(common_.scope, manifest, prompt_, block_ ? KeyKind::Block : KeyKind::Prefix) {}
 
   ~StorePut() override {
     files_.reset();
@@ -67,9 +69,18 @@ class StorePut final : public Put {
       SC_TRY(lock.wait_until_settled());
       SC_TRY(check_writable(core_));
       common_.generation = core_.clears.generation;
-      SC_ASSIGN(plan_, plan_put(manifest_, keyed_.length(), core_.tree.walk(keyed_), offers));
+      const Path path = core_.tree.walk(keyed_);
+      SC_TRY(check_block_length(path));
+      SC_ASSIGN(plan_, plan_put(manifest_, keyed_.length(), path, offers));
       for (Entry* entry : plan_.reused) {
         hold(*entry);
+      }
+      if (block_ && !block_->parent.empty()) {
+        plan_.keyed_parent = node_of_block(common_.scope, manifest_, block_->parent);
+        // Otherwise the room for a block could be made by evicting the one before it.
+        if (Entry* parent = core_.tree.find(plan_.keyed_parent)) {
+          hold(*parent);
+        }
       }
     }
     files_.emplace(core_.dir, syncer_.write_back(), manifest_, keyed_, plan_, common_, core_.written_bytes,
@@ -137,6 +148,15 @@ class StorePut final : public Put {
     core_.tree.hold(entry, false);
   }
 
+  // A keyed block is one writer's, so it is never extended or cut.
+  Status check_block_length(const Path& path) const {
+    if (block_ && path.tail() != nullptr && path.tail()->tokens.end != keyed_.length()) {
+      return util::invalid("the key is stored with {} tokens, and the put has {}", path.tail()->tokens.end,
+                           keyed_.length());
+    }
+    return {};
+  }
+
   Status take_space(const DiskSpace& disk, uint64_t bytes) {
     if (const Status reserved = reserve(core_, disk, bytes); !reserved) {
       ++core_.counters.refused_puts;
@@ -196,6 +216,7 @@ class StorePut final : public Put {
       }
     };
     walk();
+    SC_TRY(check_block_length(path));
     if (path.reach() < plan_.reused_tokens) {
       return util::fail(ErrorCode::LeaseGone, "a part of the prefix can't be read any more; put it again");
     }
@@ -207,8 +228,10 @@ class StorePut final : public Put {
       if (file.contents.kind != EntryKind::Rows) {
         entry = place_attachment(tree, record, path);
       } else if (path.reach() < tokens.end) {
-        const Digest parent = path.tail() == nullptr ? Digest{} : path.tail()->node;
-        entry = &place_node(tree, record, keyed_.block_of(tokens.begin), path.reach(), parent);
+        const Block& block = keyed_.block_of(tokens.begin);
+        const Digest parent = path.tail() == nullptr ? tree.keyed_parent(block.key_at(1), plan_.keyed_parent)
+                                                     : path.tail()->node;
+        entry = &place_node(tree, record, block, path.reach(), parent);
         walk();
       }
       if (entry != nullptr) {
@@ -241,6 +264,7 @@ class StorePut final : public Put {
   const Manifest manifest_;
   Contents common_;
   const Prompt prompt_;
+  const std::optional<model::BlockName> block_;
   const KeyedPrompt keyed_;
   PutPlan plan_;
   std::optional<PutFiles> files_;
@@ -252,8 +276,14 @@ class StorePut final : public Put {
 }  // namespace
 
 Result<std::unique_ptr<Put>> begin_put(Core& core, Syncer& syncer, const Caller& caller,
-                                       const Manifest& manifest, Prompt prompt,
+                                       const Manifest& manifest, PutSubject subject,
                                        std::span<const model::Offer> offers) {
+  std::optional<model::BlockName> block;
+  if (const auto* name = std::get_if<model::BlockName>(&subject)) {
+    SC_TRY(model::validate_block(*name, manifest));
+    block = *name;
+  }
+  Prompt prompt = block ? prompt_of_block(block->key, block->tokens) : std::get<Prompt>(std::move(subject));
   SC_TRY(model::validate_prompt(prompt, manifest.batch()));
   if (prompt.length() == 0) {
     return util::invalid("the prompt is empty, expected at least one token to store");
@@ -280,7 +310,7 @@ Result<std::unique_ptr<Put>> begin_put(Core& core, Syncer& syncer, const Caller&
   if (must_sync) {
     SC_TRY(syncer.sync(false));
   }
-  auto put = std::make_unique<StorePut>(core, syncer, caller, manifest, std::move(prompt));
+  auto put = std::make_unique<StorePut>(core, syncer, caller, manifest, std::move(prompt), std::move(block));
   SC_TRY(put->begin(offers));
   return std::unique_ptr<Put>(std::move(put));
 }

@@ -7,7 +7,7 @@
 namespace statecache::store {
 
 Result<std::unique_ptr<Put>> begin_put(Core& core, Syncer& syncer, const Caller& caller,
-                                       const Manifest& manifest, Prompt prompt,
+                                       const Manifest& manifest, PutSubject subject,
                                        std::span<const model::Offer> offers);
 
 // Whether a put of that many tokens and bytes would be taken now. It evicts nothing.

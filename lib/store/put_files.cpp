@@ -31,6 +31,7 @@ PutFiles::PutFiles(const DataDir& dir, WriteBack& write_back, const Manifest& ma
       write_back_(write_back),
       manifest_(manifest),
       prompt_(prompt),
+      keyed_parent_(plan.keyed_parent),
       written_bytes_(written_bytes),
       reserve_(std::move(reserve)),
       tensors_(manifest.tensors().size()) {
@@ -290,7 +291,8 @@ Status PutFiles::finish(PutFile& file, const File& opened) {
                       .batch = block.batch(),
                       .run = block.run({block.range().begin, file.contents.tokens.end}),
                       .raw_bytes = file.info.raw_bytes,
-                      .segments = std::exchange(file.segments, {})};
+                      .segments = std::exchange(file.segments, {}),
+                      .keyed_parent = keyed_parent_};
   SC_ASSIGN(const FileInfo info, finish_block_file(opened, file.end_offset, footer));
   write_back_.start(info);
   const std::lock_guard lock(mutex_);

@@ -81,6 +81,7 @@ class PutFiles {
   WriteBack& write_back_;
   const Manifest& manifest_;
   const KeyedPrompt& prompt_;
+  Digest keyed_parent_;
   std::atomic<uint64_t>& written_bytes_;
   Reserve reserve_;
   std::vector<PutFile> files_;

@@ -23,6 +23,7 @@ struct PutPlan {
   std::vector<FileGroup> groups;  // rows first
   std::vector<model::TensorRows> missing;
   std::vector<Entry*> reused;          // what the put builds on
+  Digest keyed_parent{};               // the node of a keyed block's parent; zeros for none
   bool has_early_window_rows = false;  // more than its own hit needs
 };
 

@@ -113,7 +113,9 @@ class Adoption {
     // Where the parent is lost, the prefix's key names the hole. The parent only orders eviction: a lookup
     // goes by keys, and corrects it.
     Digest parent = block.key_at(begin);
-    if (path.tail() != nullptr && path.reach() == begin) {
+    if (begin == 0) {
+      parent = core_.tree.keyed_parent(block.key_at(1), file.footer.keyed_parent);
+    } else if (path.tail() != nullptr && path.reach() == begin) {
       parent = path.tail()->node;
     } else if (const auto found = node_ending_at_.find(short_key(parent)); found != node_ending_at_.end()) {
       parent = found->second;

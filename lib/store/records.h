@@ -77,7 +77,7 @@ struct Contents {
 struct EntryRecord {
   Contents contents;
   Digest node{};
-  Digest parent{};             // a node's parent node; zeros at position 0
+  Digest parent{};             // a node's parent node; zeros for none
   uint64_t owner_file_id = 0;  // an attachment's node's file, so that it never outlives that node
   FileInfo file;
   Usage usage;
@@ -111,13 +111,14 @@ struct Footer {
   Run run;  // from the block's start to the end of the contents
   uint64_t raw_bytes = 0;
   std::vector<model::Segment> segments;
+  Digest keyed_parent{};  // the node of a keyed block's parent; zeros for none
 
   // It borrows the run.
   Block block() const { return {parent_key, block_begin, batch, run.tokens, run.marks}; }
 
   template <class Archive>
   void serialize(Archive& archive) {
-    archive(file_id, contents, parent_key, block_begin, batch, run, raw_bytes, segments);
+    archive(file_id, contents, parent_key, block_begin, batch, run, raw_bytes, segments, keyed_parent);
   }
 };
 

@@ -43,14 +43,49 @@ Result<std::vector<Candidate>> candidates_of(const Core& core, const Caller& cal
   return candidates;
 }
 
-void count_lookup(Counters& counters, const LookupRequest& request, const Match& match) {
+void count_lookup(Counters& counters, const Found& found) {
+  const Match& match = found.match;
   ++counters.lookups;
   counters.hits += match.tokens > 0 ? 1 : 0;
-  counters.lookup_tokens += std::min(request.max_tokens, request.prompt.length());
+  counters.lookup_tokens += found.wanted_tokens;
   counters.hit_tokens += match.tokens;
   if (match.reason != StopReason::Complete) {
     ++(match.tokens == 0 ? counters.misses : counters.short_hits)[static_cast<size_t>(match.reason)];
   }
+}
+
+// Completes a match that isn't a probe's. For the holder of the tree's lock.
+Status take_lease(Parts& parts, const Caller& caller, std::span<const Candidate> candidates,
+                  std::chrono::milliseconds duration, Found& found) {
+  if (found.match.tokens == 0) {
+    return {};
+  }
+  SC_ASSIGN(const LeaseId id, make_lease_id());
+  SC_ASSIGN(const Lease* lease,
+            parts.leases.take(id, caller, candidates, found.match, duration, parts.core.now_us()));
+  found.lease = id;
+  for (const auto& part : lease->parts) {
+    found.omitted.push_back(part->omitted);
+    parts.read_ahead.start(part);
+  }
+  return {};
+}
+
+Result<Found> find_block(Parts& parts, const Caller& caller, const Manifest& manifest, const std::string& key,
+                         std::chrono::milliseconds lease) {
+  PrefixTree& tree = parts.core.tree;
+  const ScopeKey scope{caller.namespace_name, manifest.id()};
+  const Entry* node = tree.find(node_of_block(scope, manifest, key));
+  const Prompt prompt = prompt_of_block(key, node == nullptr ? 1 : node->tokens.end);
+  Candidate candidate{scope, manifest, KeyedPrompt(scope, manifest, prompt, KeyKind::Block)};
+  candidate.path = tree.walk(candidate.prompt);
+  const auto whole = static_cast<uint32_t>(prompt.length());
+  Found found{.match = best_match(tree, {&candidate, 1}, prompt, whole, whole)};
+  found.wanted_tokens = node == nullptr ? manifest.block_tokens() : whole;
+  if (lease.count() > 0) {
+    SC_TRY(take_lease(parts, caller, {&candidate, 1}, lease, found));
+  }
+  return found;
 }
 
 }  // namespace
@@ -70,8 +105,6 @@ Result<Found> Store::lookup(const Caller& caller, const LookupRequest& request) 
   Core& core = parts_->core;
   SC_TRY(check_lookup(request));
   SC_ASSIGN(std::vector<Candidate> candidates, candidates_of(core, caller, request));
-  const bool is_probe = request.lease.count() == 0;
-  SC_ASSIGN(const LeaseId id, is_probe ? LeaseId{} : make_lease_id());
 
   const TreeLock lock(core);
   Found found{.match = {.reason = StopReason::UnknownManifest}};
@@ -81,21 +114,45 @@ Result<Found> Store::lookup(const Caller& caller, const LookupRequest& request) 
   if (!candidates.empty()) {
     found.match = best_match(core.tree, candidates, request.prompt, request.max_tokens, request.align);
   }
-  if (is_probe) {
+  if (request.lease.count() == 0) {
     ++core.counters.probes;
     return found;
   }
-  if (found.match.tokens > 0) {
-    SC_ASSIGN(const Lease* lease,
-              parts_->leases.take(id, caller, candidates, found.match, request.lease, core.now_us()));
-    found.lease = id;
-    for (const auto& part : lease->parts) {
-      found.omitted.push_back(part->omitted);
-      parts_->read_ahead.start(part);
-    }
-  }
-  count_lookup(core.counters, request, found.match);
+  found.wanted_tokens = std::min(request.max_tokens, request.prompt.length());
+  SC_TRY(take_lease(*parts_, caller, candidates, request.lease, found));
+  count_lookup(core.counters, found);
   return found;
+}
+
+Result<std::vector<Found>> Store::lookup_blocks(const Caller& caller, const BlockLookupRequest& request) {
+  if (request.keys.size() > model::kMaxBlockKeys) {
+    return util::invalid("the lookup has {} keys; the limit is {}", request.keys.size(),
+                         model::kMaxBlockKeys);
+  }
+  for (const std::string& key : request.keys) {
+    SC_TRY(model::validate_block_key(key));
+  }
+  Core& core = parts_->core;
+  const auto manifest = core.manifests.find(request.manifest);
+  std::vector<Found> all;
+  for (const std::string& key : request.keys) {
+    const TreeLock lock(core);
+    auto found = manifest ? find_block(*parts_, caller, *manifest, key, request.lease)
+                          : Found{.match = {.reason = StopReason::UnknownManifest}};
+    if (!found) {
+      for (const Found& earlier : all) {
+        parts_->leases.release(caller, earlier.lease);
+      }
+      return found.error();
+    }
+    if (request.lease.count() == 0) {
+      ++core.counters.probes;
+    } else {
+      count_lookup(core.counters, *found);
+    }
+    all.push_back(*std::move(found));
+  }
+  return all;
 }
 
 Result<Found> Store::attach(const Caller& caller, const LeaseId& lease, const Digest& manifest) {
@@ -171,9 +228,9 @@ std::optional<Manifest> Store::find_manifest(const Caller& caller, const Digest&
                                                                           : std::nullopt;
 }
 
-Result<std::unique_ptr<Put>> Store::begin_put(const Caller& caller, const Manifest& manifest, Prompt prompt,
-                                              std::span<const model::Offer> offers) {
-  return store::begin_put(parts_->core, parts_->syncer, caller, manifest, std::move(prompt), offers);
+Result<std::unique_ptr<Put>> Store::begin_put(const Caller& caller, const Manifest& manifest,
+                                              PutSubject subject, std::span<const model::Offer> offers) {
+  return store::begin_put(parts_->core, parts_->syncer, caller, manifest, std::move(subject), offers);
 }
 
 Result<Admission> Store::admit(const Manifest& manifest, const CaptureRequestShape& request) {

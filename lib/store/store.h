@@ -7,8 +7,10 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
+#include "model/keyed_block.h"
 #include "model/segment.h"
 #include "statecache/admission.h"
 #include "statecache/manifest.h"
@@ -50,10 +52,20 @@ struct LookupRequest {
   std::chrono::milliseconds lease{0};  // zero: a probe
 };
 
+struct BlockLookupRequest {
+  Digest manifest{};
+  std::vector<std::string> keys;
+  std::chrono::milliseconds lease{0};  // zero: a probe
+};
+
+// What a put stores the state of.
+using PutSubject = std::variant<Prompt, model::BlockName>;
+
 struct Found {
   Match match;
   LeaseId lease{};                             // zeros for a miss or a probe
   std::vector<std::vector<uint32_t>> omitted;  // with a lease, for each manifest: what its checkpoint lacks
+  uint64_t wanted_tokens = 0;                  // for hit rates; an absent keyed block counts as a full one
 };
 
 struct ReadRequest {
@@ -108,6 +120,8 @@ class Store {
   ~Store();
 
   Result<Found> lookup(const Caller& caller, const LookupRequest& request);
+  // A result for each key, with a lease of its own. A block is found whole or not at all.
+  Result<std::vector<Found>> lookup_blocks(const Caller& caller, const BlockLookupRequest& request);
   Result<Found> attach(const Caller& caller, const LeaseId& lease, const Digest& manifest);
   void release(const Caller& caller, const LeaseId& lease);
   void disconnect(const Caller& caller);
@@ -120,7 +134,7 @@ class Store {
   // Only if the caller's namespace holds state under it.
   std::optional<Manifest> find_manifest(const Caller& caller, const Digest& id);
   // Checks the offers, and reserves the space.
-  Result<std::unique_ptr<Put>> begin_put(const Caller& caller, const Manifest& manifest, Prompt prompt,
+  Result<std::unique_ptr<Put>> begin_put(const Caller& caller, const Manifest& manifest, PutSubject subject,
                                          std::span<const model::Offer> offers);
 
   // Whether the state of such a request would be taken now. It evicts and reserves nothing.

@@ -45,5 +45,7 @@ SC_INSTANTIATE(Committed);
 SC_INSTANTIATE(Abort);
 SC_INSTANTIATE(Admit);
 SC_INSTANTIATE(Admitted);
+SC_INSTANTIATE(LookupBlocks);
+SC_INSTANTIATE(FoundBlocks);
 
 }  // namespace statecache::wire

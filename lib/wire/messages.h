@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "model/keyed_block.h"
 #include "model/segment.h"
 #include "statecache/error.h"
 #include "statecache/manifest.h"
@@ -43,6 +44,8 @@ enum class MessageType : uint16_t {
   Abort = 17,
   Admit = 18,
   Admitted = 19,
+  LookupBlocks = 20,
+  FoundBlocks = 21,
 };
 
 using LeaseId = std::array<uint8_t, 16>;
@@ -107,6 +110,19 @@ struct Lookup {
   SC_MESSAGE(Lookup, manifests, prompt, max_tokens, align, lease_ms)
 };
 
+struct FoundBlocks {
+  std::vector<Found> blocks;  // one for each key
+  SC_MESSAGE(FoundBlocks, blocks)
+};
+
+struct LookupBlocks {
+  using Reply = FoundBlocks;
+  Digest manifest{};
+  std::vector<std::string> keys;
+  uint32_t lease_ms = 0;  // 0: a probe
+  SC_MESSAGE(LookupBlocks, manifest, keys, lease_ms)
+};
+
 // Describes one manifest's part of a lease.
 struct Attach {
   using Reply = Found;
@@ -166,7 +182,8 @@ struct BeginPut {
   std::string manifest_json;  // may be empty; after UnknownManifest, send it
   Prompt prompt;
   std::vector<model::Offer> offers;
-  SC_MESSAGE(BeginPut, manifest, manifest_json, prompt, offers)
+  std::optional<model::BlockName> block;  // in place of the prompt, which is then ignored
+  SC_MESSAGE(BeginPut, manifest, manifest_json, prompt, offers, block)
 };
 
 // The frame's payload is the pieces' bytes in order, in the manifest's dtypes. Each missing value is

@@ -3,6 +3,7 @@
 #include "statecache/client.h"
 
 #include <cstring>
+#include <deque>
 
 #include "statecache/admin.h"
 #include "statecache/capture.h"
@@ -208,6 +209,50 @@ Put begin_put(const Client& client, const Manifest& manifest, const nb::tuple& p
   return unwrap(without_gil([&] { return client.begin_put(manifest, prompt, offers, options); }));
 }
 
+std::vector<std::string> to_keys(const nb::list& list) {
+  std::vector<std::string> keys;
+  for (const nb::handle key : list) {
+    keys.push_back(from_bytes(nb::cast<nb::bytes>(key)));
+  }
+  return keys;
+}
+
+std::vector<uint64_t> probe_blocks(const Client& client, const Manifest& manifest, const nb::list& list,
+                                   Milliseconds timeout) {
+  const std::vector<std::string> keys = to_keys(list);
+  return unwrap(without_gil([&] { return client.probe_blocks(manifest, keys, to_timeout(timeout)); }));
+}
+
+nb::list get_blocks(const Client& client, const Manifest& manifest, const nb::list& list, int64_t lease,
+                    Milliseconds timeout) {
+  const std::vector<std::string> keys = to_keys(list);
+  const BlockOptions options{milliseconds(lease), to_timeout(timeout)};
+  nb::list hits;
+  for (Hit& hit : unwrap(without_gil([&] { return client.get_blocks(manifest, keys, options); }))) {
+    hits.append(nb::cast(std::move(hit)));
+  }
+  return hits;
+}
+
+// Takes a list of (key, parent, tokens, sources).
+nb::list put_blocks(const Client& client, const Manifest& manifest, const nb::list& list, bool sync,
+                    Milliseconds timeout) {
+  std::deque<Sources> sources;
+  std::vector<KeyedBlock> blocks;
+  for (const nb::handle fields : list) {
+    blocks.push_back({from_bytes(nb::cast<nb::bytes>(fields[0])), from_bytes(nb::cast<nb::bytes>(fields[1])),
+                      nb::cast<uint64_t>(fields[2]),
+                      sources.emplace_back(nb::cast<nb::list>(fields[3])).get()});
+  }
+  const PutOptions options{sync, to_timeout(timeout)};
+  nb::list results;
+  for (const PutResult& result :
+       unwrap(without_gil([&] { return client.put_blocks(manifest, blocks, options); }))) {
+    results.append(put_fields(result));
+  }
+  return results;
+}
+
 void bind_captures(nb::module_& module) {
   nb::class_<Capture>(module, "Capture")
       .def("step",
@@ -262,7 +307,10 @@ void bind_client(nb::module_& module) {
       .def("attach", attach)
       .def("admit", admit)
       .def("put", put)
-      .def("begin_put", begin_put);
+      .def("begin_put", begin_put)
+      .def("probe_blocks", probe_blocks)
+      .def("get_blocks", get_blocks)
+      .def("put_blocks", put_blocks);
   bind_captures(module);
   module.def("admin_command", [](const std::string& line, const nb::bytes& socket, int64_t timeout) {
     const AdminOptions options{from_bytes(socket), milliseconds(timeout)};

@@ -8,7 +8,7 @@ from . import _native
 from ._admin import Admin
 from ._capture import Capture, CaptureQueue, CaptureStats
 from ._capture_shape import CapturePhase, CaptureRequestShape, ObservationAxis, ObservationPoint
-from ._client import Admission, Client, MissingRows, Put, PutResult
+from ._client import Admission, Client, KeyedBlock, MissingRows, Put, PutResult
 from ._daemon import Daemon
 from ._errors import CaptureError, CaptureErrorKind, Error, ErrorCode, InvalidArgumentError
 from ._hit import Hit, StoredSegment
@@ -53,6 +53,7 @@ __all__ = [
     "ErrorCode",
     "Hit",
     "InvalidArgumentError",
+    "KeyedBlock",
     "KvStorage",
     "LinearFormats",
     "Manifest",

@@ -43,6 +43,20 @@ class MissingRows(NamedTuple):
     end_row: int
 
 
+@dataclass(frozen=True, eq=False)
+class KeyedBlock:
+    """One block of an engine that exposes hashes in place of tokens.
+
+    The opaque `key` must stand for all that the state depends on. The tensors have the shapes of a prefix of
+    `tokens`. `parent` is the key of the block before it, if known, which is then evicted after it.
+    """
+
+    key: str | bytes
+    tokens: int
+    tensors: Tensors
+    parent: str | bytes = ""
+
+
 class Put:
     """A put in steps. Nothing is visible before `commit`; closing it earlier, or a failure, abandons it."""
 
@@ -208,6 +222,55 @@ class Client:
             native, prompt_fields(prompt), checked, bool(sync), _checks.timeout(timeout)
         )
         return Put(put, manifest)
+
+    def probe_blocks(
+        self, manifest: Manifest, keys: Iterable[str | bytes], *, timeout: float | None = None
+    ) -> list[int]:
+        """For each key, its block's tokens, or 0. It takes no lease and leaves recency alone."""
+        return self._native.probe_blocks(native_manifest(manifest), _keys(keys), _checks.timeout(timeout))
+
+    def get_blocks(
+        self,
+        manifest: Manifest,
+        keys: Iterable[str | bytes],
+        *,
+        lease: float = 60.0,
+        timeout: float | None = None,
+    ) -> list[Hit]:
+        """For each of at most 4,096 keys, a Hit to read its whole block from, or a miss."""
+        lease_ms = _checks.milliseconds("lease", lease)
+        hits = self._native.get_blocks(
+            native_manifest(manifest), _keys(keys), lease_ms, _checks.timeout(timeout)
+        )
+        return [Hit(hit, [manifest]) for hit in hits]
+
+    def put_blocks(
+        self,
+        manifest: Manifest,
+        blocks: Iterable[KeyedBlock],
+        *,
+        sync: bool = False,
+        timeout: float | None = None,
+    ) -> list[PutResult]:
+        """Stores the blocks in order, each atomically. A key that is stored keeps its bytes."""
+        native = native_manifest(manifest)
+        checked = [_checks.instance("a block", each, KeyedBlock) for each in _checks.items("blocks", blocks)]
+        views = [bind_sources(manifest, block.tensors) for block in checked]
+        fields = [
+            (
+                _checks.octets("a block's key", block.key),
+                _checks.octets("a block's parent", block.parent),
+                _checks.count("a block's tokens", block.tokens),
+                fields_of(sources),
+            )
+            for block, sources in zip(checked, views, strict=True)
+        ]
+        results = self._native.put_blocks(native, fields, bool(sync), _checks.timeout(timeout))
+        return [PutResult(*result) for result in results]
+
+
+def _keys(keys: Iterable[str | bytes]) -> list[bytes]:
+    return [_checks.octets("a block's key", key) for key in _checks.items("keys", keys)]
 
 
 def _parts(manifests: Manifest | Sequence[Manifest]) -> list[Manifest]:

@@ -97,6 +97,18 @@ class Client:
         timeout: int | None,
         /,
     ) -> Put: ...
+    def probe_blocks(self, manifest: Manifest, keys: list[bytes], timeout: int | None, /) -> list[int]: ...
+    def get_blocks(
+        self, manifest: Manifest, keys: list[bytes], lease: int, timeout: int | None, /
+    ) -> list[Hit]: ...
+    def put_blocks(
+        self,
+        manifest: Manifest,
+        blocks: list[tuple[bytes, bytes, int, list[ViewFields]]],
+        sync: bool,
+        timeout: int | None,
+        /,
+    ) -> list[_PutResult]: ...
 
 class Capture:
     def step(self, tokens: int, sources: list[ViewFields], /) -> None: ...

@@ -1,3 +1,3 @@
 statecache_test(client
-  SOURCES capture_test.cpp fault_test.cpp protocol_test.cpp round_trip_test.cpp view_test.cpp
+  SOURCES capture_test.cpp fault_test.cpp keyed_block_test.cpp protocol_test.cpp round_trip_test.cpp view_test.cpp
   LIBRARIES statecache_test_support statecache_wire)

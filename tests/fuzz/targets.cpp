@@ -73,8 +73,8 @@ bool parse_frame(util::Bytes input) {
   taken(check_message(header, message));
   return taken(check_header(header)) &&
          parse_any<Failure, Done, Hello, Welcome, Lookup, Found, Attach, Release, Read, ReadBatch,
-                   ReportDamage, BeginPut, PutPlan, Write, Commit, Committed, Abort, Admit, Admitted>(
-             header.type, message);
+                   ReportDamage, BeginPut, PutPlan, Write, Commit, Committed, Abort, Admit, Admitted,
+                   LookupBlocks, FoundBlocks>(header.type, message);
 }
 
 Seeds frame_seeds() {
@@ -85,6 +85,7 @@ Seeds frame_seeds() {
           make_frame(Found{.omitted = {{1, 2}}}, 1),
           make_frame(Read{.tensors = {0, 1}}, 1),
           make_frame(ReadBatch{.files = {{.items = {{}, {}}}}, .next = model::ReadCursor{}}, 1),
+          make_frame(LookupBlocks{.keys = {"a", "b"}}, 1),
           make_frame(BeginPut{.manifest_json = "{}", .prompt = sample_prompt(), .offers = {{}}}, 1),
           make_frame(PutPlan{.missing = {{}}}, 1),
           make_frame(Write{.pieces = {{}, {}}}, 1),

@@ -109,3 +109,16 @@ BAD_CALLS = {
 def test_bad_arguments(client, message):
     with invalid(message):
         BAD_CALLS[message](client)
+
+
+def test_keyed_blocks(client):
+    blocks = [sc.KeyedBlock("a", 256, {"k": rows(256)}), sc.KeyedBlock(b"\xff", 9, {"k": rows(9, 1)}, "a")]
+    assert [result.tokens for result in client.put_blocks(DENSE, blocks)] == [256, 9]
+    assert client.probe_blocks(DENSE, [b"\xff", "b", b"a"]) == [9, 0, 256]
+    absent, short = client.get_blocks(DENSE, ["b", b"\xff"])
+    buffer = np.empty_like(rows(9))
+    short.read({"k": buffer})
+    assert absent.tokens == 0
+    np.testing.assert_array_equal(buffer, rows(9, 1))
+    with invalid("keys"):
+        client.probe_blocks(DENSE, "a")
