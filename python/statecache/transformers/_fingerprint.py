@@ -1,38 +1,18 @@
 """Digests of tensors' content, worked out once and remembered."""
 
-import contextlib
 import hashlib
-import json
-import os
-import re
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from .._digests import HASH_THREADS, digest_of, recall, remember
 from ._bypass import Bypass
 
 _CHUNK_BYTES = 64 << 20
 _SUMMED_BYTES = 4096
 _SAMPLES = 64
-_HASH_THREADS = 8
-_REMEMBERED_FILES = 256
-
-
-def digest_of(value: object) -> str:
-    def plain(other: object) -> object:
-        return sorted(map(str, other)) if isinstance(other, set | frozenset) else str(other)
-
-    def with_text_keys(part: object) -> object:
-        if isinstance(part, Mapping):
-            return {str(key): with_text_keys(item) for key, item in part.items()}
-        return part
-
-    text = json.dumps(with_text_keys(value), sort_keys=True, default=plain)
-    return "sha256:" + hashlib.sha256(text.encode()).hexdigest()
 
 
 def plain_tensors(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -97,29 +77,6 @@ def _stamp(tensors: Mapping[str, torch.Tensor]) -> object:
         return places, [(kind, _sha256(torch.cat(parts))) for kind, parts in samples.items()]
 
 
-def _memo_directory() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "statecache" / "fingerprints"
-
-
-def _recall(key: str) -> str | None:
-    with contextlib.suppress(OSError, RuntimeError, ValueError):
-        text = (_memo_directory() / key).read_text()
-        if re.fullmatch("sha256:[0-9a-f]{64}", text):
-            return text
-    return None
-
-
-def _remember(key: str, digest: str) -> None:
-    with contextlib.suppress(OSError, RuntimeError):
-        directory = _memo_directory()
-        directory.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=directory, delete=False) as file:
-            file.write(digest)
-        Path(file.name).replace(directory / key)
-        for old in sorted(directory.iterdir(), key=lambda path: path.stat().st_mtime)[:-_REMEMBERED_FILES]:
-            old.unlink()
-
-
 class Fingerprint:
     """The SHA-256 of a set of tensors, worked out again only when they change."""
 
@@ -138,10 +95,10 @@ class Fingerprint:
     @staticmethod
     def _work_out(tensors: Mapping[str, torch.Tensor], origin: Sequence[object]) -> str:
         key = digest_of([origin, _described(tensors, map(_sums, tensors.values()))])[-64:] if origin else None
-        if key and (digest := _recall(key)):
+        if key and (digest := recall(key)):
             return digest
-        with ThreadPoolExecutor(min(_HASH_THREADS, os.cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(HASH_THREADS) as pool:
             digest = _described(tensors, pool.map(_sha256, tensors.values()))
         if key:
-            _remember(key, digest)
+            remember(key, digest)
         return digest

@@ -10,9 +10,10 @@ import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
 
+from .._digests import digest_of, stamp_of_files
 from .._quantization import precision_of
 from ._bypass import Bypass
-from ._fingerprint import Fingerprint, digest_of, plain_tensors
+from ._fingerprint import Fingerprint, plain_tensors
 from ._layout import DTYPES
 
 # Where a model came from and how it generates. The dtype is taken from the model itself.
@@ -51,10 +52,7 @@ def _weight_files(model: Any) -> list[object]:
             if not isinstance(config, str):
                 return []
             directory = Path(config).parent
-        files = [
-            (path, path.stat()) for path in sorted(directory.iterdir()) if path.suffix in _WEIGHT_SUFFIXES
-        ]
-        return [(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in files]
+        return stamp_of_files(sorted(path for path in directory.iterdir() if path.suffix in _WEIGHT_SUFFIXES))
     return []
 
 

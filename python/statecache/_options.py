@@ -1,0 +1,43 @@
+"""The options that an engine's config gives a plug-in."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from . import _checks
+from ._client import Client
+from ._errors import InvalidArgumentError
+
+
+@dataclass(frozen=True)
+class Options:
+    address: str | None = None
+    namespace: str | None = None
+    name: str | None = None
+    storage: Mapping[str, Any] | None = None
+    weights: str | None = None
+    lookup_timeout: float = 1.0
+    transfer_timeout: float = 20.0
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], section: str = "kv_connector_extra_config") -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        for key in given:
+            if key not in known:
+                nearest = difflib.get_close_matches(key.lower(), known, 1) or known
+                raise InvalidArgumentError(f"{section} has {key!r}, expected {' or '.join(nearest)}")
+        options = cls(**given)
+        if options.storage is not None and not isinstance(options.storage, Mapping):
+            raise _checks.invalid("storage", options.storage, "a manifest's storage section")
+        return options
+
+    def client(self) -> Client:
+        return Client(
+            self.address,
+            namespace=self.namespace,
+            name=self.name,
+            lookup_timeout=self.lookup_timeout,
+            transfer_timeout=self.transfer_timeout,
+        )
