@@ -99,6 +99,9 @@ use_python() {
     fi
   ) 9>"$environment.lock"
   export PATH=$environment/bin:$PATH
+  # Without bytecode, each import of torch or vLLM takes several times as long.
+  unset PYTHONDONTWRITEBYTECODE
+  export PYTHONPYCACHEPREFIX=$cache_dir/bytecode
 }
 
 # The linters, and what builds the Python package.
@@ -119,8 +122,16 @@ use_torch() {
   use_python "$root/tools/dev/requirements-torch.txt" --no-deps
 }
 
-# Puts first on PATH a python that has torch and transformers, and imports statecache from this checkout. The
-# package is a directory of links beside the native module, so edits to its files need no build.
+# vLLM and LMCache, with their telemetry off and their sockets on loopback.
+use_vllm() {
+  install_packages libnuma1
+  use_python "$root/tools/dev/requirements-vllm.txt" --no-deps
+  export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 LMCACHE_TRACK_USAGE=false VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
+}
+
+# use_statecache_python [use_torch | use_vllm]: puts that python first on PATH, and has it import statecache from
+# this checkout. The package is a directory of links beside the native module, so edits to its files need no build.
+# shellcheck disable=SC2120
 use_statecache_python() {
   local package=$root/build/release/python/statecache
   configure_bindings
@@ -128,6 +139,6 @@ use_statecache_python() {
   find "$package" -maxdepth 1 -xtype l -delete
   find "$root/python/statecache" -mindepth 1 -maxdepth 1 ! -name __pycache__ -exec ln -sft "$package" {} +
   ln -sft "$package" "$root/build/release/bin"
-  use_torch
+  "${1:-use_torch}"
   export PYTHONPATH=${package%/*}${PYTHONPATH:+:$PYTHONPATH}
 }
