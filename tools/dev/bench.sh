@@ -37,6 +37,11 @@ bench_llama() {
   python "$root/tools/bench/engines/bench_llama.py" "$@"
 }
 
+bench_vllm() {
+  use_statecache_python use_vllm
+  python "$root/tools/bench/engines/bench_vllm.py" "$@"
+}
+
 parts=(store transformers llama)
 only=()
 json=false
@@ -47,7 +52,8 @@ while [[ $# -gt 0 ]]; do
       [[ $# -gt 1 ]] || refuse "expected a name after --only"
       shift
       case $1 in
-        store | transformers | llama) parts=("$1") only=() ;;
+        store | transformers | llama | vllm) parts=("$1") only=() ;;
+        vllm_*ttft_hit | vllm_*ttft_short_hit | vllm_*ttft_miss) parts=(vllm) only=(--only "$1") ;;
         ttft_hit | ttft_short_hit | ttft_miss | miss_throughput) parts=(transformers) only=(--only "$1") ;;
         llama_ttft_hit | llama_ttft_short_hit | llama_ttft_miss | llama_miss_throughput | llama_disk)
           parts=(llama) only=(--only "$1") ;;
@@ -59,6 +65,7 @@ while [[ $# -gt 0 ]]; do
       echo "./dev bench also takes --only store for all of those, and:"
       echo "    transformers: ttft_hit, ttft_short_hit, ttft_miss, miss_throughput"
       echo "    llama: llama_ttft_hit, llama_ttft_short_hit, llama_ttft_miss, llama_miss_throughput, llama_disk"
+      echo "    vllm, which runs only on request: vllm_ttft_hit, vllm_ttft_short_hit, vllm_ttft_miss"
       exit
       ;;
     *) refuse "bench takes --json and --only NAME, and not '$1'" ;;

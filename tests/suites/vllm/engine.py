@@ -1,0 +1,126 @@
+"""A real vLLM server in a process of its own, started as a user would."""
+
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+
+import httpx
+import pytest
+
+REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PAGE = 32
+STARTUP_S = 400
+
+
+def text(length, seed):
+    numbers = random.Random(seed)
+    return [10 + seed, *(numbers.randrange(10, 200) for _ in range(length - 1))]
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it didn't happen"
+        time.sleep(0.05)
+
+
+@dataclass
+class Reply:
+    cached: int
+    tokens: list
+    logprobs: list
+
+    def assert_like(self, other, tolerance=2e-3):
+        assert self.tokens == other.tokens
+        assert self.logprobs == pytest.approx(other.logprobs, abs=tolerance)
+
+
+class Engine:
+    def __init__(self, daemon, model, log, *flags, **options):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        connector = {
+            "kv_connector": "StatecacheConnector",
+            "kv_connector_module_path": "statecache.vllm",
+            "kv_role": "kv_both",
+            "kv_connector_extra_config": {"address": daemon.address, "lookup_timeout": 3} | options,
+        }
+        # What `vllm serve` runs. That command looks for a distribution named vllm, which the CPU build isn't.
+        command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", str(model)]
+        command += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", "model"]
+        command += ["--kv-transfer-config", json.dumps(connector), "--enable-prompt-tokens-details"]
+        command += [
+            "--enforce-eager",
+            "--dtype",
+            "float32",
+            "--max-model-len",
+            "2048",
+            "--block-size",
+            str(PAGE),
+        ]
+        command += ["--kv-cache-memory-bytes", "256M", "--gpu-memory-utilization", "0.1", *flags]
+        self.daemon = daemon
+        self.log = log
+        self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
+        with log.open("w") as output:
+            self._process = subprocess.Popen(
+                command,
+                stdout=output,
+                stderr=output,
+                env=os.environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"},
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        try:
+            wait_until(self._is_up, STARTUP_S)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        try:
+            os.killpg(self._process.pid, signal.SIGKILL)
+        except ProcessLookupError:
+            return
+        self._process.wait()
+
+    def _is_up(self):
+        if self._process.poll() is not None:
+            raise RuntimeError(self.log.read_text()[-20000:])
+        try:
+            return self.http.get("/health").is_success
+        except httpx.TransportError:
+            return False
+
+    def ask(self, prompt, max_tokens=6, **fields):
+        body = {"model": "model", "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "logprobs": 1}
+        body |= {"ignore_eos": True, "return_token_ids": True} | fields
+        response = self.http.post("/v1/completions", json=body)
+        assert response.is_success, response.text + self.log.read_text()[-6000:]
+        usage, (choice,) = response.json()["usage"], response.json()["choices"]
+        cached = (usage["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+        return Reply(cached, choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+    def forget(self):
+        """Empties vLLM's own cache. It refuses while a save holds a page, so this waits for those too."""
+        wait_until(lambda: self.http.post("/reset_prefix_cache").json()["success"])
+
+    def fresh(self, prompt, **fields):
+        """The reply of an engine that has nothing in memory, with all of it stored afterwards."""
+        self.forget()
+        reply = self.ask(prompt, **fields)
+        self.forget()
+        return reply
+
+    def uncached(self, prompt, **fields):
+        reply = self.fresh(prompt, cache_salt=os.urandom(8).hex(), **fields)
+        assert reply.cached == 0
+        return reply
