@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 import statecache
@@ -69,6 +70,8 @@ class StatecacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return False, None
 
     def has_pending_push_work(self) -> bool:
+        # vLLM asks only when it has no request to run. If that is a pause, it needs every page back next.
+        self._scheduler.drop_kept_pages()
         return self._scheduler.is_saving
 
     def has_pending_block_frees(self) -> bool:
@@ -81,6 +84,9 @@ class StatecacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     # In each worker's.
 
     def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
+        # It gives all its connectors one handshake, and hides their failure policy from the scheduler.
+        if get_kv_transfer_group() is not self:
+            refuse("running inside MultiConnector")
         self._worker = Worker(
             self._vllm_config, self._kv_cache_config, self._groups, self._options, kv_caches
         )

@@ -58,6 +58,11 @@ def groups_of(config: Any, cache_config: Any) -> list[Group]:
     parallel = config.parallel_config
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         refuse("context parallelism")
+    # Each rank has a scheduler there, and they would disagree on when a lookup or a load has ended.
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        refuse("--distributed-executor-backend external_launcher with several ranks")
+    if config.model_config.is_diffusion:
+        refuse("diffusion models")
     if config.weight_transfer_config is not None:
         refuse("--weight-transfer-config", "weights that change would keep their old identity")
     if config.cache_config.kv_sharing_fast_prefill:

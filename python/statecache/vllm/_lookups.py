@@ -72,7 +72,7 @@ class Lookups:
         self._align = align
         self._client = options.client()
         self._guard = Guard()
-        self._adapters = Adapters()
+        self.adapters = Adapters()
         self._epoch = ""
         self._threads = ThreadPoolExecutor(_THREADS, "statecache-lookup")
 
@@ -93,7 +93,7 @@ class Lookups:
 
     def _find(self, prefix: Prefix, cache_salt: str | None, lora: Any, epoch: str) -> Found:
         try:
-            adapter = "" if lora is None else self._adapters.digest(lora)
+            adapter = "" if lora is None else self.adapters.digest(lora)
             if adapter is None:
                 return Found()
             parts = [cache_salt or "", adapter, epoch]

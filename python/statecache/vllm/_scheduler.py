@@ -134,9 +134,13 @@ class Scheduler:
 
     def forget_all(self) -> None:
         self._lookups.forget_all()
+        # A request that runs on saves no more: its salt is of the old weights, and its pages are of both.
         for progress in self._requests.values():
-            if progress.request.num_computed_tokens == 0:
-                self._start_again(progress)
+            self._start_again(progress)
+
+    def drop_kept_pages(self) -> None:
+        for progress in self._requests.values():
+            self._keep(progress, 0, {})
 
     def close(self) -> None:
         self._lookups.close()
@@ -218,6 +222,8 @@ class Scheduler:
     def _save(self, progress: _Progress, tables: Tables) -> None:
         salt = None if progress.lookup is None else progress.lookup.found.salt
         if salt is None or progress.reached <= progress.saved:
+            return
+        if self._lookups.adapters.has_changed(progress.request.lora_request):
             return
         pages = []
         for index, (group, table) in enumerate(zip(self._groups, tables, strict=True)):

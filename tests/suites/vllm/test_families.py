@@ -1,5 +1,7 @@
 """Sliding windows, recurrent state and ranks, on small random models."""
 
+import itertools
+
 import pytest
 import torch
 from engine import text
@@ -56,6 +58,16 @@ def test_sliding_windows_on_two_ranks(start, daemon, tmp_path):
         daemon.admin.clear(manifest=ranks[1]["id"])
         assert_hit(engine, document, 0)
         assert_hit(engine, document, 672)
+
+        # In mid-reply the connector holds a window, and a pause needs every page back.
+        body = {"model": "model", "prompt": text(260, 4), "max_tokens": 1500, "ignore_eos": True}
+        with engine.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as reply:
+            events = filter(None, reply.iter_lines())
+            assert len(list(itertools.islice(events, 40))) == 40
+            paused = engine.http.post("/pause", params={"mode": "keep", "clear_cache": True})
+            assert paused.is_success, paused.text
+            assert engine.http.post("/resume").is_success
+            assert len(list(itertools.islice(events, 40))) == 40
 
 
 def test_recurrent_state(start, daemon, tmp_path):

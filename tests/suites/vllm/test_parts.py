@@ -1,12 +1,16 @@
 """What no engine on a CPU reaches."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
+from vllm.lora.request import LoRARequest
 
 import statecache
 from statecache.vllm import _transfers
 from statecache.vllm._groups import Group
+from statecache.vllm._identity import Adapters
 from statecache.vllm._messages import Pages, Prefix
 from statecache.vllm._pools import Pool
 
@@ -48,3 +52,17 @@ def test_other_media_part_ways_at_their_first_page(media, same_pages):
     tokens = np.zeros(70, np.uint32)
     one, other = (Prefix(tokens, (item,), "").prompt(16).marks for item in ((20, 30, "a"), media))
     assert [a == b for a, b in zip(one, other, strict=True)] == [page < same_pages for page in range(4)]
+
+
+def test_an_adapter_that_vllm_may_have_read_in_another_form_has_no_digest(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "memo"))
+    weights = tmp_path / "adapter_model.safetensors"
+    weights.write_bytes(b"old")
+    adapters = Adapters()
+    running, unused = (LoRARequest("a", number, str(tmp_path)) for number in (1, 2))
+    assert adapters.digest(running) is not None
+    assert not adapters.has_changed(running)
+    time.sleep(0.05)  # files' times are coarse
+    weights.write_bytes(b"new")
+    assert adapters.has_changed(running)
+    assert adapters.digest(unused) is None
