@@ -20,6 +20,7 @@ add_subdirectory(lib/client)
 add_subdirectory(lib/llama)
 
 if(STATECACHE_BUILD_PROGRAMS)
+  add_subdirectory(lib/eviction)
   add_subdirectory(lib/store)
   add_subdirectory(daemon)
   add_subdirectory(tools)

@@ -58,7 +58,8 @@ Status apply_file(const std::string& file, Config& config) {
       if (!line.value) {
         return util::invalid("{} is a table, a list or a date; expected a string or a number", setting->key);
       }
-      const bool is_path = setting->placeholder == "PATH" || setting->placeholder == "DIR";
+      const bool is_path = setting->placeholder == "PATH" || setting->placeholder == "DIR" ||
+                           (setting->placeholder == "FILE" && !is_off(*line.value));
       return apply_setting(*setting, setting->key, is_path ? path_in_file(file, *line.value) : *line.value,
                            "file", config);
     };

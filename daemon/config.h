@@ -20,6 +20,7 @@ struct Config {
   std::string listen;
   std::string metrics_listen;
   store::Settings store;
+  std::string trace_file;
   uint64_t max_connections = 1024;
   std::chrono::milliseconds stall_timeout{60'000};
   uint64_t threads = 0;
@@ -35,7 +36,7 @@ struct Setting {
   enum class Change { AtStart, WhileRunning };
 
   std::string_view key;
-  std::string_view placeholder;  // "PATH" and "DIR" in a file are relative to it
+  std::string_view placeholder;  // "PATH", "DIR" and "FILE" in a file are relative to it; a FILE may be off
   std::string_view help;
   Change change = Change::AtStart;
   Status (*parse)(std::string_view text, Config& config) = nullptr;
@@ -44,6 +45,9 @@ struct Setting {
   std::string flag() const;
   std::string variable() const;
 };
+
+// Whether it is empty, or a word such as "off" or "never".
+bool is_off(std::string_view text);
 
 std::span<const Setting> settings();
 // Whatever its letter case, and with dashes for underscores. The error names the nearest key.

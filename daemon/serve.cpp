@@ -110,6 +110,7 @@ Status serve(const ConfigSources& sources, const Config& config) {
   SC_TRY(sockets.open(config));
   const Addresses addresses = sockets.addresses();
   service.emplace(sources, config, std::move(store), addresses);
+  SC_TRY(service->follow_trace_file(config));
   servers.push_back(serve_data(*service, sockets.data));
   servers.push_back(serve_admin(*service, sockets.admin));
   opened = &*service;

@@ -21,8 +21,29 @@ std::shared_ptr<const Config> Service::config() const {
   return config_;
 }
 
+std::shared_ptr<TraceRecorder> Service::trace() const {
+  const std::lock_guard lock(mutex_);
+  return trace_;
+}
+
+Status Service::follow_trace_file(const Config& config) {
+  std::shared_ptr<TraceRecorder> trace;
+  if (!config.trace_file.empty()) {
+    SC_ASSIGN(trace, TraceRecorder::open(config.trace_file));
+  }
+  const std::lock_guard lock(mutex_);
+  trace_.swap(trace);
+  return {};
+}
+
 Status Service::adopt(Config config) {
+  const std::shared_ptr<const Config> old = this->config();
   SC_TRY(control_.configure(config.store));
+  if (const Status followed = config.trace_file == old->trace_file ? Status() : follow_trace_file(config);
+      !followed) {
+    (void)control_.configure(old->store);
+    return followed;
+  }
   configure_logging(config);
   const std::lock_guard lock(mutex_);
   config_ = std::make_shared<const Config>(std::move(config));

@@ -7,6 +7,7 @@
 
 #include "daemon/activity.h"
 #include "daemon/config.h"
+#include "daemon/trace_recorder.h"
 #include "store/control.h"
 
 namespace statecache::daemon {
@@ -44,6 +45,10 @@ class Service {
   std::chrono::duration<double> uptime() const { return std::chrono::steady_clock::now() - started_; }
 
   std::shared_ptr<const Config> config() const;
+  // Null unless a trace is being recorded.
+  std::shared_ptr<TraceRecorder> trace() const;
+  // Starts or stops the trace, as the config says.
+  Status follow_trace_file(const Config& config);
   // Reads the sources again, which undoes set(). After a failure nothing has changed.
   Result<Reloaded> reload();
   Result<const Setting*> set(std::string_view key, std::string_view text);
@@ -72,8 +77,9 @@ class Service {
   std::array<Latency, kCallNames.size()> latencies_;
 
   std::mutex change_mutex_;   // held through a reload or a set
-  mutable std::mutex mutex_;  // guards the two below
+  mutable std::mutex mutex_;  // guards those below
   std::shared_ptr<const Config> config_;
+  std::shared_ptr<TraceRecorder> trace_;
   std::list<Job> jobs_;
 };
 

@@ -142,6 +142,10 @@ Result<wire::Found> Session::serve(wire::Lookup&& lookup) {
   service_.latency(Call::Lookup).add(started);
   if (lookup.lease_ms > 0) {
     count_lookup(found);
+    if (const auto trace = service_.trace();
+        trace && model::validate_prompt(request.prompt, request.prompt.tokens.size())) {
+      trace->record(caller_.namespace_name, request.manifests.front(), request.prompt);
+    }
   }
   return to_wire(std::move(found));
 }

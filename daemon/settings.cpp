@@ -18,12 +18,8 @@ using Text = std::string_view;
 using enum Setting::Change;
 
 constexpr auto kLevelWords = model::words("debug", "info", "warning", "error");
+constexpr auto kPolicyWords = model::words("default", "lru");
 constexpr auto kFormatWords = model::words("text", "json");
-
-bool is_off(Text text) {
-  const std::string word = util::to_lower(text);
-  return word.empty() || word == "off" || word == "never" || word == "none" || word == "false";
-}
 
 Status parse_socket(Text text, std::string& target) {
   SC_TRY(wire::check_socket_path(text));
@@ -130,6 +126,19 @@ const Setting kSettings[] = {
      [](const Config& config) {
        return config.store.min_free_bytes ? util::exact_size(*config.store.min_free_bytes) : "auto";
      }},
+    {"eviction", "POLICY", "default, which learns what is used again, or lru", WhileRunning,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(const size_t policy, model::find_word("policy", text, kPolicyWords));
+       config.store.eviction = static_cast<eviction::Policy>(policy);
+       return {};
+     },
+     [](const Config& config) { return std::string(model::word_for(config.store.eviction, kPolicyWords)); }},
+    {"trace_file", "FILE", "Add a line of keyed hashes to this file for each lookup", WhileRunning,
+     [](Text text, Config& config) -> Status {
+       config.trace_file = is_off(text) ? "" : text;
+       return text.find('\0') != Text::npos ? util::invalid("expected a path") : Status();
+     },
+     [](const Config& config) { return or_off(config.trace_file); }},
     {"time_to_live", "DURATION", "Remove what nobody has used for this long", WhileRunning,
      [](Text text, Config& config) { return parse_time_or_never(text, config.store.time_to_live); },
      [](const Config& config) { return time_or_never(config.store.time_to_live); }},
@@ -178,6 +187,11 @@ const Setting kSettings[] = {
 };
 
 }  // namespace
+
+bool is_off(std::string_view text) {
+  const std::string word = util::to_lower(text);
+  return word.empty() || word == "off" || word == "never" || word == "none" || word == "false";
+}
 
 std::span<const Setting> settings() {
   return kSettings;

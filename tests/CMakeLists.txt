@@ -27,6 +27,7 @@ statecache_test(model
 target_compile_definitions(model_test PRIVATE STATECACHE_CONFIG_DIR="${PROJECT_SOURCE_DIR}/config")
 add_subdirectory(cli)
 add_subdirectory(admin)
+add_subdirectory(eviction)
 
 statecache_test(codec
   SOURCES codec/contract_test.cpp codec/vector_test.cpp

@@ -1,6 +1,6 @@
 #include "store/budget.h"
 
-#include "store/matcher.h"
+#include "store/rating.h"
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/try.h"
@@ -20,12 +20,13 @@ uint64_t limit_bytes(const Core& core, const DiskSpace& disk) {
 }
 
 bool evict_one(Core& core) {
-  Entry* victim = core.tree.next_victim();
+  Entry* victim = core.tree.next_victim(core.settings.eviction);
   if (victim == nullptr) {
     return false;
   }
   ++core.counters.evicted_files;
   core.counters.evicted_bytes += disk_bytes_of(victim->file.bytes);
+  rate_what_is_left(core, *victim);
   core.tree.remove(*victim, StopReason::Evicted);
   return true;
 }

@@ -24,7 +24,7 @@ Core::Core(DataDir directory, const Settings& initial)
       index(dir.index_path(), write_buffer_bytes(initial)),
       manifests(dir.manifests_path()),
       settings(initial),
-      tree(index, make_lru_policy(), max_history(initial)) {
+      tree(index, max_history(initial)) {
   tree.set_run_source([this](const Entry& node) -> Result<Run> {
     SC_ASSIGN(const BlockFile file, BlockFile::open(dir, node.file));
     return file.footer.block().run(node.tokens);

@@ -13,6 +13,7 @@ constexpr uint32_t kFormatVersion = 1;
 
 constexpr std::string_view kFormatFile = "FORMAT";
 constexpr std::string_view kClearsFile = "clears";
+constexpr std::string_view kDemandFile = "demand";
 constexpr std::string_view kHistoryFile = "history";
 constexpr std::string_view kPinsFile = "pins";
 constexpr std::string_view kWitnessFile = "synced";

@@ -47,7 +47,6 @@ struct Entry : SiblingHook {
   uint32_t holds = 0;  // by leases, pins and puts
   uint32_t pins = 0;
   Usage usage;
-  int64_t rank = 0;  // while queued
   Entry* parent = nullptr;
   EntryList branches;
   EntryList attachments;

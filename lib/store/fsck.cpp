@@ -66,7 +66,7 @@ class Checker {
   }
 
   Status check_small_files() {
-    for (const std::string_view name : {kClearsFile, kHistoryFile, kPinsFile}) {
+    for (const std::string_view name : {kClearsFile, kDemandFile, kHistoryFile, kPinsFile}) {
       const std::string path = dir_.path_of(name);
       SC_ASSIGN(const auto content, read_state(path));
       SC_TRY(content || ::access(path.c_str(), F_OK) != 0 ? Status() : note_small_file(path));

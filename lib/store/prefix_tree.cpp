@@ -36,8 +36,7 @@ void add_to(Totals& totals, const Entry& entry, int64_t sign) {
   totals.disk_bytes += sign * disk_bytes_of(entry.file.bytes);
 }
 
-PrefixTree::PrefixTree(Index& index, std::unique_ptr<EvictionPolicy> policy, size_t max_history)
-    : index_(index), queue_(std::move(policy)), history_(max_history) {}
+PrefixTree::PrefixTree(Index& index, size_t max_history) : index_(index), history_(max_history) {}
 
 PrefixTree::~PrefixTree() {
   for (Entry* node : nodes_) {
@@ -218,6 +217,7 @@ Entry& PrefixTree::load(const EntryRecord& record) {
   entry.window = contents.window;
   entry.kind = contents.kind;
   entry.usage = record.usage;
+  demand().catch_up(record.usage.standing.tick);
   if (entry.kind == EntryKind::Rows) {
     if (const auto hole = nodes_.find(record.node); hole != nodes_.end()) {
       move_branches(**hole, entry);
@@ -325,9 +325,17 @@ void PrefixTree::release(Entry& entry, bool pin) {
 }
 
 void PrefixTree::touch(Entry& entry, int64_t now_us) {
+  set_usage(entry,
+            {now_us, entry.usage.uses + (entry.usage.uses < UINT32_MAX ? 1 : 0), entry.usage.standing});
+}
+
+void PrefixTree::rate(Entry& entry, eviction::Standing standing) {
+  set_usage(entry, {entry.usage.last_used_us, entry.usage.uses, standing});
+}
+
+void PrefixTree::set_usage(Entry& entry, const Usage& usage) {
   queue_.take_out(entry);
-  entry.usage.last_used_us = now_us;
-  entry.usage.uses += entry.usage.uses < UINT32_MAX ? 1 : 0;
+  entry.usage = usage;
   queue_.offer(entry);
   if (!std::exchange(entry.usage_unsaved, true)) {
     touched_.push_back(entry.ref());
@@ -345,7 +353,7 @@ bool PrefixTree::save_usage(size_t max_count) {
   return !touched_.empty();
 }
 
-Entry* PrefixTree::next_victim() {
+Entry* PrefixTree::next_victim(eviction::Policy policy) {
   for (auto scope = scopes_.begin(); holes_ > 0 && scope != scopes_.end(); ++scope) {
     for (Entry& hole : scope->second.holes) {
       if (Entry& leaf = first_leaf(hole); leaf.holds == 0) {
@@ -353,7 +361,7 @@ Entry* PrefixTree::next_victim() {
       }
     }
   }
-  return queue_.lowest_ranked();
+  return queue_.next(policy);
 }
 
 }  // namespace statecache::store

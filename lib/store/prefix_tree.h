@@ -18,7 +18,7 @@ void add_to(Totals& totals, const Entry& entry, int64_t sign);
 
 class PrefixTree {
  public:
-  PrefixTree(Index& index, std::unique_ptr<EvictionPolicy> policy, size_t max_history);
+  PrefixTree(Index& index, size_t max_history);
   PrefixTree(const PrefixTree&) = delete;
   PrefixTree& operator=(const PrefixTree&) = delete;
   ~PrefixTree();
@@ -64,17 +64,19 @@ class PrefixTree {
   void hold(Entry& entry, bool pin);
   void release(Entry& entry, bool pin);
   void touch(Entry& entry, int64_t now_us);
+  void rate(Entry& entry, eviction::Standing standing);
   // Stages the usage of up to `max_count` entries that were touched. Returns whether more are left.
   bool save_usage(size_t max_count);
 
   // Entries that damage has cut off come first.
-  Entry* next_victim();
+  Entry* next_victim(eviction::Policy policy);
   Entry* longest_unused() const { return queue_.longest_unused(); }
 
   // The ids of files that nothing refers to any more.
   std::vector<uint64_t> take_garbage() { return std::exchange(garbage_, {}); }
 
   std::map<ScopeKey, Scope>& scopes() { return scopes_; }
+  eviction::Demand& demand() { return queue_.demand(); }
   History& history() { return history_; }
   const Totals& totals() const { return totals_; }
   uint64_t disk_bytes() const { return totals_.disk_bytes + retired_bytes_; }
@@ -97,6 +99,7 @@ class PrefixTree {
   void unlink(Entry& entry);
   void move_branches(Entry& from, Entry& to);
   void retire(Entry& entry, StopReason reason);
+  void set_usage(Entry& entry, const Usage& usage);
   void count(const Entry& entry, int64_t sign);
 
   Index& index_;

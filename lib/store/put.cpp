@@ -3,6 +3,7 @@
 #include "store/budget.h"
 #include "store/placement.h"
 #include "store/put_files.h"
+#include "store/rating.h"
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/try.h"
@@ -250,6 +251,7 @@ class StorePut final : public Put {
         tree.touch(*share.entry, now_us);
       }
     }
+    rate_put(core_, manifest_, path, plan_.reused_tokens);
     const uint64_t settled_bytes = std::min(reserved_bytes_, disk_bytes);
     reserved_bytes_ -= settled_bytes;
     core_.reserved_bytes -= settled_bytes;

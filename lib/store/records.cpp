@@ -1,5 +1,6 @@
 #include "store/records.h"
 
+#include "eviction/demand.h"
 #include "model/prompt_archive.h"
 #include "store/clears.h"
 #include "store/history.h"
@@ -43,6 +44,7 @@ SC_INSTANTIATE(Footer);
 SC_INSTANTIATE(Clears);
 SC_INSTANTIATE(std::vector<PinRecord>);
 SC_INSTANTIATE(std::vector<Removal>);
+SC_INSTANTIATE(eviction::Lessons);
 SC_INSTANTIATE(uint64_t);
 
 }  // namespace statecache::store

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "eviction/standing.h"
 #include "model/segment.h"
 #include "store/keys.h"
 #include "util/bytes.h"
@@ -48,10 +49,11 @@ struct FileInfo {
 struct Usage {
   int64_t last_used_us = 0;  // since 1970
   uint32_t uses = 0;
+  eviction::Standing standing;
 
   template <class Archive>
   void serialize(Archive& archive) {
-    archive(last_used_us, uses);
+    archive(last_used_us, uses, standing);
   }
 };
 

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "eviction/standing.h"
+
 namespace statecache::store {
 
 // An empty store's directories and index take about half of this.
@@ -15,6 +17,7 @@ struct Settings {
   uint64_t capacity_bytes = uint64_t{16} << 30;
   // The store doesn't grow while the file system has less than this free. Nothing: 5% of it, at most 1 GiB.
   std::optional<uint64_t> min_free_bytes;
+  eviction::Policy eviction = eviction::Policy::Default;
   // What nobody has used for this long is removed. Zero: never.
   std::chrono::milliseconds time_to_live{0};
   // The share of the capacity that pins may hold.

@@ -5,6 +5,7 @@
 #include "store/budget.h"
 #include "store/parts.h"
 #include "store/put.h"
+#include "store/rating.h"
 #include "store/reader.h"
 #include "util/fail.h"
 #include "util/try.h"
@@ -120,6 +121,9 @@ Result<Found> Store::lookup(const Caller& caller, const LookupRequest& request) 
   }
   found.wanted_tokens = std::min(request.max_tokens, request.prompt.length());
   SC_TRY(take_lease(*parts_, caller, candidates, request.lease, found));
+  for (const Candidate& candidate : candidates) {
+    rate_lookup(core, candidate, found.match.tokens);
+  }
   count_lookup(core.counters, found);
   return found;
 }
@@ -151,6 +155,15 @@ Result<std::vector<Found>> Store::lookup_blocks(const Caller& caller, const Bloc
       count_lookup(core.counters, *found);
     }
     all.push_back(*std::move(found));
+  }
+  if (manifest && request.lease.count() > 0) {
+    std::vector<Digest> nodes;
+    nodes.reserve(request.keys.size());
+    for (const std::string& key : request.keys) {
+      nodes.push_back(node_of_block({caller.namespace_name, request.manifest}, *manifest, key));
+    }
+    const TreeLock lock(core);
+    rate_block_lookup(core, nodes);
   }
   return all;
 }

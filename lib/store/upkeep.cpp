@@ -2,6 +2,7 @@
 
 #include "store/budget.h"
 #include "store/put.h"
+#include "store/rating.h"
 #include "store/rebuild.h"
 #include "store/state_file.h"
 #include "util/log.h"
@@ -12,6 +13,7 @@ namespace {
 
 constexpr std::chrono::milliseconds kRoundInterval{500};
 constexpr uint64_t kRoundsPerUsageSave = 20;
+constexpr uint64_t kRoundsPerDemandSave = 600;
 constexpr size_t kEntriesPerStep = 256;  // under one hold of the lock
 
 constexpr size_t kMaxUnusedManifests = 16;
@@ -51,9 +53,13 @@ Status Upkeep::open(bool background) {
   SC_TRY(core_.manifests.load());
   SC_ASSIGN(Clears clears, load_state<Clears>(core_.dir.path_of(kClearsFile)));
   SC_ASSIGN(const auto removals, load_state<std::vector<Removal>>(core_.dir.path_of(kHistoryFile)));
+  SC_ASSIGN(auto lessons, load_state<eviction::Lessons>(core_.dir.path_of(kDemandFile)));
+  saved_demand_tick_ = lessons.now;
   {
     const TreeLock lock(core_);
     core_.clears = std::move(clears);
+    fit_history(core_);
+    core_.tree.demand().recall(std::move(lessons));
     for (const Removal& removal : removals) {
       core_.tree.history().add(removal);
     }
@@ -130,6 +136,10 @@ void Upkeep::run_round() {
   if (++rounds_ % kRoundsPerUsageSave == 0) {
     save_usage();
   }
+  if (rounds_ % kRoundsPerDemandSave == 0) {
+    const std::lock_guard flush_lock(flush_mutex_);
+    (void)save_demand();  // it tries again next time
+  }
   scrubber_.run();
 }
 
@@ -190,10 +200,28 @@ void Upkeep::save_usage() {
   in_steps(core_, [&] { return core_.tree.save_usage(kEntriesPerStep); });
 }
 
+Status Upkeep::save_demand() {
+  eviction::Lessons lessons;
+  {
+    const TreeLock lock(core_);
+    if (core_.tree.demand().now() == saved_demand_tick_) {
+      return {};
+    }
+    if (!core_.loading) {
+      fit_history(core_);
+    }
+    lessons = core_.tree.demand().lessons();
+  }
+  SC_TRY(save_state(core_.dir.path_of(kDemandFile), lessons));
+  saved_demand_tick_ = lessons.now;
+  return {};
+}
+
 Status Upkeep::flush() {
   const std::lock_guard flush_lock(flush_mutex_);
   save_usage();
   SC_TRY(syncer_.sync(true));
+  SC_TRY(save_demand());
   std::vector<Removal> removals;
   {
     const TreeLock lock(core_);

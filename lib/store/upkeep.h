@@ -34,6 +34,7 @@ class Upkeep {
   void repair_index();
   void measure_overhead();
   void save_usage();
+  Status save_demand();
   void repeat(const std::function<std::chrono::milliseconds()>& interval, const std::function<void()>& work);
 
   Core& core_;
@@ -42,6 +43,7 @@ class Upkeep {
   Pins& pins_;
   bool opened_ = false;
   std::mutex flush_mutex_;
+  uint64_t saved_demand_tick_ = 0;  // under flush_mutex_
 
   std::mutex round_mutex_;  // guards the next six
   Loader loader_;

@@ -8,6 +8,7 @@ Command get_command();
 Command explain_command();
 Command size_command();
 Command admit_command();
+Command simulate_command();
 Command manifest_check_command();
 Command manifest_diff_command();
 Command manifest_from_hf_command();
@@ -41,6 +42,7 @@ const std::vector<Command>& commands() {
       explain_command(),
       size_command(),
       admit_command(),
+      simulate_command(),
       {.name = "manifest", .summary = "Check, compare or write manifests"},
       manifest_check_command(),
       manifest_diff_command(),

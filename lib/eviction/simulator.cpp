@@ -1,0 +1,151 @@
+#include "eviction/simulator.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "eviction/queue.h"
+#include "util/checksum.h"
+
+namespace statecache::eviction {
+namespace {
+
+struct Block {
+  Block* parent = nullptr;
+  Standing standing;
+  int64_t time = 0;
+  uint32_t children = 0;
+  bool is_stored = false;
+  bool is_held = false;
+  bool is_queued = false;
+};
+
+class Store {
+ public:
+  Store(const Trace& trace, uint64_t capacity, Policy policy)
+      : trace_(trace), capacity_(capacity), policy_(policy), blocks_(trace.keys().size()) {}
+
+  // time_of(request, block) gives the order in which LRU evicts.
+  template <class TimeOf>
+  Replay replay(const TimeOf& time_of) {
+    Replay replay;
+    const std::vector<Trace::Request>& requests = trace_.requests();
+    for (size_t number = 0; number < requests.size(); ++number) {
+      const uint64_t tokens = requests[number].tokens;
+      const size_t found = serve(requests[number], [&](size_t block) { return time_of(number, block); });
+      const uint64_t hit_tokens = std::min(tokens, found * Trace::kBlockTokens);
+      replay.whole = {replay.whole.tokens + tokens, replay.whole.hit_tokens + hit_tokens};
+      if (number >= requests.size() / 2) {
+        replay.second_half = {replay.second_half.tokens + tokens, replay.second_half.hit_tokens + hit_tokens};
+      }
+    }
+    return replay;
+  }
+
+ private:
+  // Returns the number of blocks that hit.
+  template <class TimeOf>
+  size_t serve(const Trace::Request& request, const TimeOf& time_of) {
+    std::vector<Block*> path;
+    std::vector<uint64_t> keys;
+    for (const uint32_t number : request.blocks) {
+      path.push_back(&blocks_[number]);
+      keys.push_back(trace_.keys()[number]);
+    }
+    const size_t found = std::ranges::find(path, false, &Block::is_stored) - path.begin();
+    demand_.fit(stored_, Demand::kUsualHistory);
+    const Request seen{keys, found, request.tokens % Trace::kBlockTokens != 0};
+    std::vector<Standing> standings = demand_.note_lookup(seen);
+    if (path.size() > capacity_) {
+      path.resize(found);
+    }
+    for (Block* block : path) {
+      block->is_held = true;
+      update(*block);
+    }
+    while (stored_ + path.size() - found > capacity_) {
+      evict(*queue_.next(policy_, demand_));
+    }
+    if (path.size() > found) {
+      standings = demand_.note_put(seen);
+    }
+    for (size_t i = path.size(); i-- > 0;) {
+      Block& block = *path[i];
+      if (!std::exchange(block.is_stored, true)) {
+        ++stored_;
+        if (i > 0) {
+          block.parent = path[i - 1];
+          ++block.parent->children;
+        }
+      }
+      block.standing = standings[i];
+      block.time = time_of(i);
+      block.is_held = false;
+      update(block);
+    }
+    return found;
+  }
+
+  void evict(Block& block) {
+    block.is_stored = false;
+    --stored_;
+    update(block);
+    if (block.parent != nullptr) {
+      --block.parent->children;
+      update(*block.parent);
+    }
+  }
+
+  void update(Block& block) {
+    const bool may_go = block.is_stored && !block.is_held && block.children == 0;
+    if (std::exchange(block.is_queued, may_go) != may_go) {
+      may_go ? queue_.insert(block, block.standing, block.time)
+             : queue_.erase(block, block.standing, block.time);
+    }
+  }
+
+  const Trace& trace_;
+  uint64_t capacity_;
+  Policy policy_;
+  std::vector<Block> blocks_;
+  uint64_t stored_ = 0;
+  Demand demand_;
+  Queue<Block> queue_;
+};
+
+}  // namespace
+
+void Trace::add(uint64_t tokens, std::span<const uint64_t> ids) {
+  Request& request = requests_.emplace_back(Request{tokens});
+  uint64_t key = 0;
+  for (const uint64_t id : ids) {
+    key = util::checksum(std::as_bytes(std::span(&id, 1)), key);
+    const auto [known, is_new] = numbers_.try_emplace(key, static_cast<uint32_t>(keys_.size()));
+    if (is_new) {
+      keys_.push_back(key);
+    }
+    request.blocks.push_back(known->second);
+  }
+}
+
+Replay replay(const Trace& trace, uint64_t capacity_blocks, Policy policy) {
+  return Store(trace, capacity_blocks, policy).replay([](size_t request, size_t) {
+    return static_cast<int64_t>(request);
+  });
+}
+
+Replay replay_with_foresight(const Trace& trace, uint64_t capacity_blocks) {
+  const std::vector<Trace::Request>& requests = trace.requests();
+  std::vector<std::vector<int64_t>> next_uses(requests.size());
+  std::vector<int64_t> next_use(trace.keys().size(), INT64_MAX);
+  for (size_t number = requests.size(); number-- > 0;) {
+    for (const uint32_t block : requests[number].blocks) {
+      next_uses[number].push_back(std::exchange(next_use[block], static_cast<int64_t>(number)));
+    }
+  }
+  // LRU, on a clock by which what is needed last was used first.
+  return Store(trace, capacity_blocks, Policy::Lru).replay([&](size_t request, size_t block) {
+    return -next_uses[request][block];
+  });
+}
+
+}  // namespace statecache::eviction

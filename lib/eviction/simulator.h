@@ -1,0 +1,55 @@
+// Replays requests through the eviction policy, with no tensors. Plain values, and thread-safe functions.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "eviction/standing.h"
+
+namespace statecache::eviction {
+
+// Requests, each a path in one tree of blocks.
+class Trace {
+ public:
+  static constexpr uint64_t kBlockTokens = 512;
+
+  struct Request {
+    uint64_t tokens = 0;
+    std::vector<uint32_t> blocks;
+  };
+
+  // An id names a block only among those that follow the same prefix.
+  void add(uint64_t tokens, std::span<const uint64_t> ids);
+
+  const std::vector<Request>& requests() const { return requests_; }
+  // Well mixed, by a block's number.
+  const std::vector<uint64_t>& keys() const { return keys_; }
+
+ private:
+  std::vector<Request> requests_;
+  std::vector<uint64_t> keys_;
+  std::unordered_map<uint64_t, uint32_t> numbers_;
+};
+
+struct Score {
+  uint64_t tokens = 0;
+  uint64_t hit_tokens = 0;
+
+  double rate() const {
+    return tokens == 0 ? 0 : static_cast<double>(hit_tokens) / static_cast<double>(tokens);
+  }
+};
+
+struct Replay {
+  Score whole;
+  Score second_half;  // of the requests, by when the store is warm
+};
+
+// Each request is looked up and then put, as in the daemon. One that is larger than the store isn't put.
+Replay replay(const Trace& trace, uint64_t capacity_blocks, Policy policy);
+// Belady's rule, which knows the future and evicts what is needed last.
+Replay replay_with_foresight(const Trace& trace, uint64_t capacity_blocks);
+
+}  // namespace statecache::eviction

@@ -1,0 +1,121 @@
+// The policy in the real daemon.
+#include <gmock/gmock.h>
+
+#include "../store/support.h"
+#include "cli/trace.h"
+#include "workloads.h"
+
+namespace statecache::test {
+namespace {
+
+using eviction::Policy;
+
+// A block is 128 KiB, beside which the index is small.
+Manifest wide_rows() {
+  return manifest_of(R"({"name": "rows", "role": "rows", "dtype": "u8", "shape": ["prefix_tokens", 256]})",
+                     R"("block_tokens": 512,)");
+}
+
+// Looks each request up and puts it. Gives the share of the tokens that hit.
+double serve(const Daemon& daemon, std::span<const Workload::Ids> requests) {
+  const Client client = daemon.client();
+  const Manifest manifest = wide_rows();
+  const std::vector<std::byte> zeros(64 << 17);
+  eviction::Score score;
+  for (const Workload::Ids& ids : requests) {
+    Prompt prompt{std::vector<uint32_t>()};
+    for (const uint64_t id : ids) {
+      prompt.tokens[0].insert(prompt.tokens[0].end(), 512, static_cast<uint32_t>(id));
+    }
+    score.tokens += prompt.length();
+    score.hit_tokens += must(client.lookup(manifest, prompt)).tokens();
+    const TensorSource source{"rows", zeros.data(), DType::U8, {prompt.length(), 256}};
+    must(client.put(manifest, prompt, {&source, 1}));
+  }
+  return score.rate();
+}
+
+class BothPolicies : public ::testing::TestWithParam<std::string> {};
+INSTANTIATE_TEST_SUITE_P(, BothPolicies, ::testing::Values("default", "lru"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(BothPolicies, TheSimulatorPredictsTheDaemonFromItsOwnTrace) {
+  Daemon daemon({.arguments = {"--capacity", "32MiB", "--eviction", GetParam()}});
+  const std::string path = daemon.dir().path("trace");
+  order(daemon, "set trace_file " + path);
+  const Workload workload = Workload().chats(400, 20).with_scan(20);
+  const double served = serve(daemon, workload.requests);
+  const uint64_t blocks = daemon.stat("blocks");
+  order(daemon, "set trace_file off");
+
+  const eviction::Trace recorded = must(cli::parse_trace(read_file(path)));
+  EXPECT_EQ(recorded.requests().size(), workload.requests.size());
+  EXPECT_EQ(recorded.keys().size(), workload.trace().keys().size());
+  const double simulated =
+      eviction::replay(recorded, blocks, GetParam() == "lru" ? Policy::Lru : Policy::Default).whole.rate();
+  fmt::print("served {:.3f}, simulated {:.3f}, in {} blocks\n", served, simulated, blocks);
+  EXPECT_NEAR(served, simulated, 0.03);
+}
+
+TEST(Eviction, WhatWasLearnedSurvivesARestart) {
+  // Only the lessons tell that the second round of a loop is coming.
+  const Workload workload = Workload().loop(200, 40);
+  const std::span<const Workload::Ids> requests = workload.requests;
+  const auto after_a_restart = [&](bool forgets) {
+    Daemon daemon({.arguments = {"--capacity", "32MiB"}});
+    serve(daemon, requests.first(160));
+    daemon.stop();
+    if (forgets) {
+      EXPECT_TRUE(std::filesystem::remove(daemon.data_dir() + "/demand"));
+    }
+    daemon.start();
+    return serve(daemon, requests.last(40));
+  };
+  EXPECT_GT(after_a_restart(false), after_a_restart(true) + 0.15);
+}
+
+TEST(Eviction, APassedCheckpointGoesBeforeOlderConversationsAndRowsGoWithTheirLastOne) {
+  const Manifest manifest = manifest_of(R"(
+      {"name": "rows", "role": "rows", "dtype": "u8", "shape": ["prefix_tokens", 65536]},
+      {"name": "state", "role": "state", "dtype": "u8", "shape": [1048576]})");
+  Daemon daemon;
+  const Client client = daemon.client();
+  const auto turn = [&](uint64_t tokens, uint32_t seed) {
+    must(client.lookup(manifest, make_prompt(tokens, seed)));
+    must(put_state(client, manifest, make_prompt(tokens, seed)));
+  };
+  const auto evict_one = [&] {
+    order(daemon, "flush");
+    order(daemon, "set capacity " + std::to_string(daemon.stat("used_bytes") - (700 << 10)));
+  };
+  turn(16, 1);
+  turn(16, 2);
+  turn(32, 2);
+  evict_one();
+  EXPECT_EQ(daemon.stat("checkpoints"), 2);
+  EXPECT_EQ(must(client.probe(manifest, make_prompt(16, 2))).tokens, 0);
+  EXPECT_EQ(must(client.probe(manifest, make_prompt(16, 1))).tokens, 16);
+  evict_one();
+  evict_one();
+  EXPECT_EQ(daemon.stat("checkpoints"), 1);
+  EXPECT_EQ(daemon.stat("blocks"), 2);
+}
+
+TEST(Trace, HasNoTokenAndABadPathChangesNothing) {
+  Daemon daemon;
+  EXPECT_THAT(daemon.admin("set trace_file " + daemon.dir().path("absent/trace")),
+              ::testing::HasSubstr("can't open trace_file"));
+  std::vector<std::string> hashes;
+  for (const char* name : {"first", "second"}) {
+    order(daemon, "set trace_file " + daemon.dir().path(name));
+    must(daemon.client().lookup(wide_rows(), make_prompt(600)));
+    order(daemon, "set trace_file off");
+    const std::string line = read_file(daemon.dir().path(name));
+    EXPECT_THAT(line, ::testing::ContainsRegex(R"("input_length": 600, .*"hash_ids": \[[0-9]+, [0-9]+\])"));
+    hashes.push_back(line.substr(line.find('[')));
+  }
+  EXPECT_NE(hashes[0], hashes[1]);
+}
+
+}  // namespace
+}  // namespace statecache::test

@@ -1,0 +1,67 @@
+// The default policy beside LRU, on traffic that it wasn't tuned on. The table in docs/eviction.md is this
+// output.
+#include <fmt/core.h>
+#include <gtest/gtest.h>
+
+#include "eviction/demand.h"
+#include "workloads.h"
+
+namespace statecache::test {
+namespace {
+
+using eviction::Policy;
+
+// `gain` is what the default must add to LRU's hit rate at the smallest size.
+void compare(std::string_view name, const Workload& workload, double gain) {
+  const eviction::Trace trace = workload.trace();
+  for (const uint64_t blocks : {500, 1500, 5000}) {
+    const double learned = eviction::replay(trace, blocks, Policy::Default).whole.rate();
+    const double lru = eviction::replay(trace, blocks, Policy::Lru).whole.rate();
+    const double belady = eviction::replay_with_foresight(trace, blocks).whole.rate();
+    fmt::print("{}, {} blocks: default {:.1f}, LRU {:.1f}, Belady {:.1f}\n", name, blocks, 100 * learned,
+               100 * lru, 100 * belady);
+    EXPECT_GE(learned, lru + (blocks == 500 ? gain : -0.005)) << blocks;
+    EXPECT_LE(learned, belady);
+  }
+}
+
+TEST(Policy, Chats) {
+  compare("chats", Workload().chats(4000, 200), 0.01);
+}
+
+TEST(Policy, ChatsBesideAScan) {
+  compare("scan", Workload().chats(3000, 100).with_scan(3), 0.05);
+}
+
+TEST(Policy, ALoopThatIsLargerThanTheStore) {
+  compare("loop", Workload().loop(4000, 200), 0.1);
+}
+
+TEST(Policy, Agents) {
+  compare("agents", Workload().agents(2000, 30), 0);
+}
+
+TEST(Policy, PopularDocuments) {
+  compare("documents", Workload().popular(4000, 800), 0.01);
+}
+
+TEST(Policy, AWorkloadThatShifts) {
+  compare("shifting",
+          Workload().loop(1500, 200).chats(1500, 100).popular(1500, 400).agents(1000, 20).popular(1500, 400),
+          0.01);
+}
+
+TEST(Demand, StaysWithinItsHistory) {
+  eviction::Demand demand;
+  demand.fit(10, 0);
+  std::mt19937_64 random(1);
+  for (int i = 0; i < 5000; ++i) {
+    const uint64_t keys[] = {random(), random()};
+    demand.note_lookup({keys});
+  }
+  EXPECT_EQ(demand.lessons().sightings.size(), 256);
+  EXPECT_EQ(demand.lessons().watches.size(), 128);
+}
+
+}  // namespace
+}  // namespace statecache::test

@@ -1,0 +1,70 @@
+#include "cli/trace.h"
+
+#include <nlohmann/json.hpp>
+
+#include "model/json.h"
+#include "util/fail.h"
+#include "util/text.h"
+#include "util/try.h"
+
+namespace statecache::cli {
+namespace {
+
+using eviction::Trace;
+
+constexpr size_t kMaxBlocks = 1 << 24;  // different ones
+
+const nlohmann::json* field_of(const nlohmann::json& object, std::string_view name) {
+  for (auto item = object.begin(); object.is_object() && item != object.end(); ++item) {
+    if (util::to_lower(item.key()) == name) {
+      return &*item;
+    }
+  }
+  return nullptr;
+}
+
+Status add_line(Trace& trace, std::string_view line) {
+  SC_ASSIGN(const nlohmann::json request, model::parse_json(line));
+  const nlohmann::json* length = field_of(request, "input_length");
+  const nlohmann::json* hashes = field_of(request, "hash_ids");
+  if (length == nullptr || !length->is_number_unsigned()) {
+    return util::invalid("expected an object whose input_length is a count of tokens");
+  }
+  if (hashes == nullptr || !hashes->is_array() ||
+      !std::ranges::all_of(*hashes, [](const nlohmann::json& id) { return id.is_number_integer(); })) {
+    return util::invalid("expected hash_ids, a list of integers");
+  }
+  const auto tokens = length->get<uint64_t>();
+  const auto ids = hashes->get<std::vector<uint64_t>>();
+  // Some writers leave out a last block that isn't full.
+  if (ids.size() < tokens / Trace::kBlockTokens ||
+      ids.size() * Trace::kBlockTokens >= tokens + Trace::kBlockTokens) {
+    return util::invalid("{} hash_ids for {} tokens, expected one for each {}", ids.size(), tokens,
+                         Trace::kBlockTokens);
+  }
+  trace.add(tokens, ids);
+  return trace.keys().size() <= kMaxBlocks ? Status()
+                                           : util::invalid("more than {} different blocks", kMaxBlocks);
+}
+
+}  // namespace
+
+Result<Trace> parse_trace(std::string_view content) {
+  SC_ASSIGN(const std::string text, util::decode_text(content));
+  Trace trace;
+  size_t number = 1;
+  for (size_t begin = 0, end = 0; begin < text.size(); begin = end + 1, ++number) {
+    end = std::min(text.find('\n', begin), text.size());
+    std::string_view line = std::string_view(text).substr(begin, end - begin);
+    line = line.substr(0, line.find_last_not_of(" \t\r,") + 1);
+    if (const Status added = line.empty() ? Status() : add_line(trace, line); !added) {
+      return util::invalid("line {}: {}", number, added.error().message);
+    }
+  }
+  if (trace.requests().empty()) {
+    return util::invalid("it has no request");
+  }
+  return trace;
+}
+
+}  // namespace statecache::cli
