@@ -24,7 +24,7 @@ TEST_F(Simulate, CountsTokensAndEvictsTailFirst) {
 }
 
 TEST_F(Simulate, ReadsATraceAsPeopleSaveIt) {
-  const std::string line = "{\"Input_Length\": 512, \"HASH_IDS\": [7]}";
+  const std::string line = "{\"Input_Length\": 512.0, \"HASH_IDS\": [7]}";
   EXPECT_EQ(cli_json(once("\xEF\xBB\xBF" + line + ",\r\n\r\n  " + line + "\r\n", "5")).at("token_hit_rate"),
             0.5);
 }

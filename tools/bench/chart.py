@@ -37,7 +37,7 @@ def save(name: str, title: str, height: int, parts: list[str]) -> None:
 
 def eviction() -> None:
     report = json.load(sys.stdin)
-    rows, ceiling = report["token_hit_rates"], report["unlimited"]
+    rows, ceiling = report["token_hit_rates"], float(report["unlimited"])
     sizes = sorted({row["bytes"] for row in rows})
 
     def x(size: int) -> int:

@@ -1,5 +1,6 @@
 #include "cli/trace.h"
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "model/json.h"
@@ -23,19 +24,26 @@ const nlohmann::json* field_of(const nlohmann::json& object, std::string_view na
   return nullptr;
 }
 
+// pandas writes a count as 512.0 once its column has had a gap.
+bool is_whole(const nlohmann::json& number) {
+  return number.is_number_integer() ||
+         (number.is_number_float() && std::abs(number.get<double>()) <= 0x1p53 &&
+          number == std::trunc(number.get<double>()));
+}
+
 Status add_line(Trace& trace, std::string_view line) {
   SC_ASSIGN(const nlohmann::json request, model::parse_json(line));
   const nlohmann::json* length = field_of(request, "input_length");
   const nlohmann::json* hashes = field_of(request, "hash_ids");
-  if (length == nullptr || !length->is_number_unsigned()) {
+  if (length == nullptr || !is_whole(*length) || length->get<int64_t>() < 0) {
     return util::invalid("expected an object whose input_length is a count of tokens");
   }
-  if (hashes == nullptr || !hashes->is_array() ||
-      !std::ranges::all_of(*hashes, [](const nlohmann::json& id) { return id.is_number_integer(); })) {
+  if (hashes == nullptr || !hashes->is_array() || !std::ranges::all_of(*hashes, is_whole)) {
     return util::invalid("expected hash_ids, a list of integers");
   }
   const auto tokens = length->get<uint64_t>();
-  const auto ids = hashes->get<std::vector<uint64_t>>();
+  const auto signed_ids = hashes->get<std::vector<int64_t>>();
+  const std::vector<uint64_t> ids(signed_ids.begin(), signed_ids.end());
   // Some writers leave out a last block that isn't full.
   if (ids.size() < tokens / Trace::kBlockTokens ||
       ids.size() * Trace::kBlockTokens >= tokens + Trace::kBlockTokens) {
@@ -51,10 +59,11 @@ Status add_line(Trace& trace, std::string_view line) {
 
 Result<Trace> parse_trace(std::string_view content) {
   SC_ASSIGN(const std::string text, util::decode_text(content));
+  const char line_end = text.find('\n') == std::string::npos ? '\r' : '\n';
   Trace trace;
   size_t number = 1;
   for (size_t begin = 0, end = 0; begin < text.size(); begin = end + 1, ++number) {
-    end = std::min(text.find('\n', begin), text.size());
+    end = std::min(text.find(line_end, begin), text.size());
     std::string_view line = std::string_view(text).substr(begin, end - begin);
     line = line.substr(0, line.find_last_not_of(" \t\r,") + 1);
     if (const Status added = line.empty() ? Status() : add_line(trace, line); !added) {
