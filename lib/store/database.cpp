@@ -1,14 +1,17 @@
 #include "store/database.h"
 
 #include <rocksdb/cache.h>
+#include <rocksdb/convenience.h>
 #include <rocksdb/db.h>
 #include <rocksdb/env.h>
+#include <rocksdb/merge_operator.h>
 #include <rocksdb/table.h>
 #include <rocksdb/version.h>
 #include <rocksdb/write_batch.h>
 
 #include <array>
 #include <cstdarg>
+#include <cstring>
 #include <mutex>
 
 #include "store/files.h"
@@ -19,6 +22,15 @@
 
 namespace statecache::store {
 namespace {
+
+// With its MANIFEST cut short, RocksDB opens without the newest tables, and says nothing. So each batch sets
+// the number of batches and also adds one to a sum, and the two differ if some in the middle are lost.
+constexpr std::string_view kBatchNumberKey = "N";
+constexpr std::string_view kBatchSumKey = "S";
+
+std::string_view bytes_of(const uint64_t& number) {
+  return util::as_text(std::as_bytes(std::span(&number, 1)));
+}
 
 // RocksDB's own log file aborts the process when the disk is full.
 class ForwardingLogger final : public rocksdb::Logger {
@@ -41,6 +53,8 @@ rocksdb::Options make_options(uint64_t write_buffer_bytes, bool may_create) {
   table.block_cache = rocksdb::NewLRUCache(2 * write_buffer_bytes, 2);
   rocksdb::Options options;
   options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
+  // Without it, the first write fails.
+  rocksdb::MergeOperator::CreateFromString({}, "uint64add", &options.merge_operator).PermitUncheckedError();
   options.create_if_missing = may_create;
   options.info_log = std::make_shared<ForwardingLogger>();
   options.compression = rocksdb::kNoCompression;  // mostly hashes; and every build of RocksDB has it
@@ -105,7 +119,23 @@ Status Database::open() {
 
 Status Database::open_for_reading() {
   const std::unique_lock lock(mutex_);
-  return check(open_db(make_options(write_buffer_bytes_, false), path_, true, db_), "open");
+  SC_TRY(check(open_db(make_options(write_buffer_bytes_, false), path_, true, db_), "open"));
+  return check_batches();
+}
+
+Status Database::check_batches() {
+  const auto read = [&](std::string_view key) -> Result<uint64_t> {
+    std::string value;
+    const rocksdb::Status status = db_->Get({}, key, &value);
+    SC_TRY(status.IsNotFound() ? Status() : check(status, "read"));
+    uint64_t number = 0;
+    std::memcpy(&number, value.data(), std::min(value.size(), sizeof number));
+    return number;
+  };
+  SC_ASSIGN(batches_, read(kBatchNumberKey));
+  SC_ASSIGN(const uint64_t found, read(kBatchSumKey));
+  return found == batches_ ? Status()
+                           : check(rocksdb::Status::Corruption("it has lost earlier writes"), "open");
 }
 
 Status Database::open_locked() {
@@ -113,9 +143,13 @@ Status Database::open_locked() {
   db_.reset();
   Status status = check(open_db(make_options(write_buffer_bytes_, may_create_), path_, false, db_), "open");
   if (status) {
+    status = check_batches();
+  }
+  if (status) {
     writable_ = true;
     may_create_ = false;
   } else if (!corrupt_) {
+    db_.reset();
     // Its failure is no sign of corruption: a full disk may have kept the index from being created.
     open_db(make_options(write_buffer_bytes_, false), path_, true, db_).PermitUncheckedError();
   }
@@ -183,6 +217,12 @@ Status Database::write(const Changes& changes, bool sync) {
   rocksdb::WriteBatch batch;
   for (const auto& [key, value] : changes) {
     SC_TRY(check(value ? batch.Put(key, *value) : batch.Delete(key), "write"));
+  }
+  if (!changes.empty()) {
+    const uint64_t one = 1;
+    const uint64_t number = ++batches_;
+    SC_TRY(check(batch.Put(kBatchNumberKey, bytes_of(number)), "write"));
+    SC_TRY(check(batch.Merge(kBatchSumKey, bytes_of(one)), "write"));
   }
   rocksdb::WriteOptions options;
   options.sync = sync;  // SyncWAL() would abort after a failed append

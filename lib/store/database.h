@@ -43,19 +43,21 @@ class Database {
   // Visits the keys in [begin, end) in order, while `visit` returns true.
   Status scan(std::string_view begin, std::string_view end,
               const std::function<bool(std::string_view key, std::string_view value)>& visit) const;
-  // Atomic. With `sync`, this and all earlier writes survive power loss.
+  // Atomic. With `sync`, this and all earlier writes survive power loss. Calls must not overlap.
   Status write(const Changes& changes, bool sync);
   // Gives back the room of what was deleted.
   void compact();
 
  private:
   Status open_locked();
+  Status check_batches();
   Status check(const rocksdb::Status& status, std::string_view action) const;
 
   const std::string path_;
   const uint64_t write_buffer_bytes_;
   mutable std::shared_mutex mutex_;  // exclusive only to replace db_
   std::unique_ptr<rocksdb::DB> db_;
+  std::atomic<uint64_t> batches_ = 0;
   bool may_create_ = true;  // an index that vanishes later must not come back empty
   std::atomic<bool> writable_ = false;
   mutable std::atomic<bool> corrupt_ = false;

@@ -40,6 +40,24 @@ TEST(LostIndex, IsRebuiltWithPinsAndWithoutWhatWasCleared) {
   EXPECT_EQ(must(client.probe(dense(), make_prompt(50))).matched_tokens, 0);
 }
 
+TEST(LostIndex, IsNoticedWhereRocksDbOnlyForgetsATable) {
+  for (uint64_t cut_bytes = 1; cut_bytes < 200; cut_bytes += 33) {
+    Daemon daemon;
+    must(put_state(daemon.client(), dense(), make_prompt(20, 1)));
+    daemon.stop();
+    daemon.start();  // which turns the index's log into a table
+    must(put_state(daemon.client(), dense(), make_prompt(20, 2)));
+    daemon.stop();
+    for (const std::string& path : files_under(daemon.data_dir() + "/index")) {
+      if (contains(path, "/MANIFEST-")) {
+        fs::resize_file(path, fs::file_size(path) - std::min(cut_bytes, fs::file_size(path)));
+      }
+    }
+    daemon.start();
+    EXPECT_TRUE(restores(daemon.client(), dense(), make_prompt(20, 1), 20)) << cut_bytes;
+  }
+}
+
 TEST(LostIndex, KeepsAPinOnPutsThatRaced) {
   Daemon daemon;
   const Client client = daemon.client();
