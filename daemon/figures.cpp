@@ -9,6 +9,8 @@ std::vector<Figure> figures_of(const Service& service, const store::Stats& stats
   return {
       {"stored_bytes", Gauge, held.stored_bytes, "Tensor payload held, after quantization."},
       {"raw_bytes", Gauge, held.raw_bytes, "Tensor payload held, before quantization."},
+      {"saved_bytes", Gauge, held.raw_bytes - std::min(held.raw_bytes, held.stored_bytes),
+       "What quantization saves on the payload held."},
       {"used_bytes", Gauge, stats.used_bytes, "All that counts against the capacity."},
       {"capacity_bytes", Gauge, stats.capacity_bytes, "The most that the store takes on disk."},
       {"held_bytes", Gauge, stats.held_bytes, "What leases, pins and puts keep from eviction."},

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <span>
 
 #include "daemon/figures.h"
 
@@ -40,6 +41,15 @@ MetricFamily by_reason(std::string_view name, std::string_view help,
   for (size_t reason = 1; reason < counts.size(); ++reason) {
     result.metric.push_back(sample(static_cast<double>(counts[reason]),
                                    {{"reason", std::string(to_string(static_cast<StopReason>(reason)))}}));
+  }
+  return result;
+}
+
+MetricFamily by_type(std::string_view name, std::string_view help, std::span<const uint64_t> counts) {
+  MetricFamily result = family(name, MetricType::Counter, help);
+  for (size_t type = 0; type < counts.size(); ++type) {
+    result.metric.push_back(sample(static_cast<double>(counts[type]),
+                                   {{"type", std::string(store::EncodingCounts::name(type))}}));
   }
   return result;
 }
@@ -86,6 +96,7 @@ MetricFamily space_by_manifest(Service& service) {
 
 std::string metrics_text(Service& service) {
   const store::Stats stats = service.store().stats();
+  const store::EncodingCounts& encodings = stats.counters.encodings;
   std::vector<MetricFamily> families = {
       single("build_info", MetricType::Gauge, "The daemon's version.",
              sample(1, {{"version", STATECACHE_VERSION}})),
@@ -97,6 +108,13 @@ std::string metrics_text(Service& service) {
              sample(stats.write_failure.empty() ? 1 : 0)),
       by_reason("misses", "Lookups that found nothing.", stats.counters.misses),
       by_reason("short_hits", "Hits that stopped before their limit.", stats.counters.short_hits),
+      by_type("put_type_segments", "Segments written, by the type that they are stored as.",
+              encodings.segments),
+      by_type("put_type_bytes", "Payload written, by the type that it is stored as.", encodings.stored_bytes),
+      single("put_error_mean", MetricType::Gauge,
+             "Mean relative RMS error of the segments that were measured.", sample(encodings.mean_error())),
+      single("put_error_worst", MetricType::Gauge, "The greatest relative RMS error of a measured segment.",
+             sample(encodings.worst_error)),
       latencies(service),
       space_by_manifest(service),
   };

@@ -30,7 +30,7 @@ add_subdirectory(admin)
 add_subdirectory(eviction)
 
 statecache_test(codec
-  SOURCES codec/contract_test.cpp codec/vector_test.cpp
+  SOURCES codec/contract_test.cpp codec/transform_test.cpp codec/vector_test.cpp
   LIBRARIES statecache_codec)
 target_compile_definitions(codec_test PRIVATE
   STATECACHE_GGML_VECTORS="${CMAKE_CURRENT_SOURCE_DIR}/codec/ggml-blocks.safetensors")

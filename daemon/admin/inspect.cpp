@@ -148,6 +148,18 @@ Result<Json> stats(Service& service, const Request&) {
     fields[std::string(figure.name)] = figure.value;
   }
   fields["token_hit_rate"] = share_of(all.counters.hit_tokens, all.counters.lookup_tokens);
+  const store::EncodingCounts& encodings = all.counters.encodings;
+  fields["put_types"] = Json::object();
+  for (size_t type = 0; type < encodings.segments.size(); ++type) {
+    if (encodings.segments[type] > 0) {
+      fields["put_types"][std::string(store::EncodingCounts::name(type))] = {
+          {"segments", encodings.segments[type]}, {"stored_bytes", encodings.stored_bytes[type]}};
+    }
+  }
+  const auto in_millionths = [](double error) { return std::round(error * 1e6) / 1e6; };
+  fields["put_error"] = {{"segments", encodings.measured_segments},
+                         {"mean", in_millionths(encodings.mean_error())},
+                         {"worst", in_millionths(encodings.worst_error)}};
   fields["misses"] = by_reason(all.counters.misses);
   fields["short_hits"] = by_reason(all.counters.short_hits);
   for (size_t call = 0; call < kCallNames.size(); ++call) {

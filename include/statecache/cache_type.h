@@ -58,12 +58,23 @@ std::string_view to_string(KvStorage storage);
 std::ostream& operator<<(std::ostream& stream, KvStorage storage);
 Result<KvStorage> parse_kv_storage(std::string_view name);
 
+// What was done to a segment's values before they were quantized. docs/codecs.md defines it.
+enum class Transform : uint8_t {
+  None,
+  Rotated,   // a Hadamard rotation of each group
+  Centered,  // each channel's mean taken out, then that rotation
+};
+
+std::string_view to_string(Transform transform);
+
 // What one tensor is stored as, once all of a manifest's rules are applied.
 struct TensorStorage {
-  std::optional<CacheQuantType> type;  // nothing: exact
+  std::optional<CacheQuantType> type;  // nothing: exact. Under max_error, the smallest that may be chosen
   // Set for KvStorage::F16, where a finite value may become infinite. Under a CacheQuantType such a
   // segment is stored exact.
   bool allows_overflow = false;
+  bool transform = false;  // only for a type with groups
+  double max_error = 0;    // the bound on each segment's relative RMS error; 0 for none
 
   bool operator==(const TensorStorage&) const = default;
 };

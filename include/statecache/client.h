@@ -70,6 +70,9 @@ struct StoredSegment {
   uint64_t values = 0;
   std::optional<CacheQuantType> type;  // nothing: exact, in the manifest's dtype
   std::span<const std::byte> bytes;    // valid during the callback
+  // Unless this is None, `bytes` decode to transformed values. docs/codecs.md says how to undo that.
+  Transform transform = Transform::None;
+  std::span<const std::byte> parameters;  // for Centered: `values` means, as bf16
 };
 
 // Unguessable. Any connection in the namespace can read by it.

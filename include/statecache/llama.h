@@ -30,6 +30,8 @@ struct TranslatorOptions {
   // What float rows are stored as. Rows that llama.cpp has quantized keep their bytes, and fixed state too.
   std::optional<CacheQuantType> cache_type_k;
   std::optional<CacheQuantType> cache_type_v;
+  bool transform = false;  // these two as in a manifest's storage section
+  double max_error = 0;
 };
 
 // One sequence's state as tensors, for Client::put or Capture::step.

@@ -44,7 +44,8 @@ struct TensorSpec {
 };
 
 // Tensor payload before and after quantization. The stored size is nominal: a segment that its type
-// can't hold is stored exact.
+// can't hold is stored exact, one under max_error counts as exact, and a transform's parameters count
+// wherever they may be kept.
 struct PayloadSize {
   uint64_t raw_bytes = 0;
   uint64_t stored_bytes = 0;
@@ -78,6 +79,8 @@ struct ManifestStorage {
   KvStorage kv_storage = KvStorage::Exact;
   std::optional<CacheQuantType> cache_type_k;
   std::optional<CacheQuantType> cache_type_v;
+  bool transform = false;
+  double max_error = 0;  // 0 for none
 
   bool operator==(const ManifestStorage&) const = default;
 };

@@ -5,6 +5,7 @@
 #include "client/segment_reader.h"
 #include "client/state.h"
 #include "codec/codec.h"
+#include "codec/transform.h"
 
 namespace statecache {
 namespace client {
@@ -225,10 +226,16 @@ void fill(const Layout& layout, const StoredSegment& segment, DType manifest_dty
   const uint64_t row_bytes = segment.values * size_of(layout.dtype());
   const uint64_t step = std::clamp<uint64_t>(kDecodeChunkBytes / row_bytes, 1, segment.rows);
   std::byte* decoded = scratch.get(step * row_bytes).data();
+  std::optional<codec::ChannelTransform> transform;
+  if (segment.transform != Transform::None) {
+    transform.emplace(segment.values, segment.parameters);
+  }
   for (uint64_t row = segment.first_row; row < end_row; row += step) {
     const uint64_t rows = std::min(step, end_row - row);
     const std::byte* stored = segment.bytes.data() + (row - segment.first_row) * stored_row_bytes;
-    if (segment.type) {
+    if (transform) {
+      transform->decode(*segment.type, stored, rows, layout.dtype(), decoded);
+    } else if (segment.type) {
       codec::decode(*segment.type, stored, {rows, segment.values}, layout.dtype(), decoded);
     } else {
       codec::convert(manifest_dtype, stored, rows * segment.values, layout.dtype(), decoded);

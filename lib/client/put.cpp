@@ -5,6 +5,7 @@
 #include "client/range_set.h"
 #include "client/scratch.h"
 #include "client/state.h"
+#include "model/stored_size.h"
 
 namespace statecache {
 namespace client {
@@ -13,9 +14,7 @@ namespace {
 using model::Range;
 
 // A piece becomes a segment, which a reader holds in its L2 cache from the read to the scatter.
-constexpr uint64_t kPieceBytes = 128 << 10;
-constexpr uint64_t kQuantizedPieceBytes = 256 << 10;  // before quantization
-constexpr uint64_t kFrameBytes = 512 << 10;
+constexpr uint64_t kFrameBytes = 512 << 10;  // holds the largest piece
 constexpr size_t kMaxFramePieces = 1024;
 
 struct Source {
@@ -55,6 +54,7 @@ class Upload {
   // `request` has the prompt or the keyed block.
   Status begin(wire::BeginPut request, std::span<const model::Offer> offers, const Deadline& deadline) {
     request.manifest = manifest_.id();
+    starts_prompt_ = !request.block || request.block->parent.empty();
     for (const model::Offer& offer : offers) {
       SC_TRY(note_offer(offer));
       if (!all_rows(manifest_, offer.tensor, tokens()).empty()) {
@@ -215,9 +215,11 @@ class Upload {
   // Cuts one block's rows into pieces.
   Status add_rows(const Source& source, Range rows, const Deadline& deadline) {
     const TensorSpec& spec = manifest_.tensors()[source.tensor];
-    const bool quantized = spec.storage.type && spec.storage.type->group_values() > 1;
-    // A power of two, so a cut within a row falls between groups.
-    const uint64_t piece_values = (quantized ? kQuantizedPieceBytes : kPieceBytes) / size_of(spec.dtype);
+    if (starts_prompt_ && model::keeps_first_row(spec) && rows.begin == 0 && rows.end > 1) {
+      SC_TRY(add_rows(source, {0, 1}, deadline));
+      rows.begin = 1;
+    }
+    const uint64_t piece_values = model::piece_values(spec);
     const uint64_t row_values = tensors_[source.tensor].row_values;
     const uint64_t step = std::max<uint64_t>(piece_values / row_values, 1);
     for (uint64_t row = rows.begin; row < rows.end; row += step) {
@@ -271,6 +273,7 @@ class Upload {
   std::shared_ptr<Pool> pool_;
   Manifest manifest_;
   bool sync_;
+  bool starts_prompt_ = true;  // row 0 is a prompt's first, and not only a keyed block's
   uint64_t generation_ = process_generation();
   std::optional<Channel> channel_;  // while the daemon has the put open
   std::optional<Error> failure_;

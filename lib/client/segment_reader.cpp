@@ -2,6 +2,8 @@
 
 #include <sys/uio.h>
 
+#include "model/stored_size.h"
+
 namespace statecache::client {
 namespace {
 
@@ -122,7 +124,8 @@ Status SegmentReader::check_item(const model::FileRead::Item& item) {
       segment.bytes > kMaxSegmentBytes || segment.offset > INT64_MAX - kMaxSegmentBytes) {
     return reject("is too large");
   }
-  const uint64_t expected = piece.rows * model::row_bytes(dtype, segment.type(), piece.values);
+  const uint64_t expected = model::parameter_bytes(segment.transform(), piece.values) +
+                            piece.rows * model::row_bytes(dtype, segment.type(), piece.values);
   if (segment.bytes != expected) {
     return reject(fmt::format("has {} bytes, expected {}", segment.bytes, expected));
   }
@@ -183,6 +186,8 @@ Status SegmentReader::deliver(const model::FileRead::Item& item, util::Bytes sto
   if (!progress.values.insert({first, first + item.rows.size() * piece.values})) {
     return channel_->reject(fmt::format("it gives values of {} twice", describe(piece)));
   }
+  const util::Bytes parameters = stored.first(model::parameter_bytes(item.segment.transform(), piece.values));
+  stored = stored.subspan(parameters.size());
   const size_t row_bytes = stored.size() / piece.rows;
   sink(progress.index, {.tensor = scope_.manifest.tensors()[piece.tensor].name,
                         .first_row = item.rows.begin,
@@ -191,7 +196,9 @@ Status SegmentReader::deliver(const model::FileRead::Item& item, util::Bytes sto
                         .values = piece.values,
                         .type = item.segment.type(),
                         .bytes = stored.subspan((item.rows.begin - piece.first_row) * row_bytes,
-                                                item.rows.size() * row_bytes)});
+                                                item.rows.size() * row_bytes),
+                        .transform = item.segment.transform(),
+                        .parameters = parameters});
   return {};
 }
 

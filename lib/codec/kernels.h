@@ -26,6 +26,11 @@ struct KernelSet {
   bool (*convert)(DType from, const std::byte* input, size_t count, DType to, std::byte* output);
 
   bool (*all_finite)(DType dtype, const std::byte* input, size_t count);
+
+  // Multiplies each group by the Hadamard matrix, without normalizing it, in butterflies of distance 1, 2,
+  // 4, 8 and 16. Each value is then multiplied by kRotationScale, and its mean is added.
+  void (*rotate_groups)(const float* input, size_t groups, const float* means, DType dtype,
+                        std::byte* output);
 };
 
 // Plain scalar code, which defines the bytes that every other set must give.

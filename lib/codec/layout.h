@@ -37,6 +37,9 @@ inline constexpr int8_t kIq4NlLevels[16] = {-127, -104, -83, -65, -49, -35, -22,
 // iq4_nl stores a group whose values are all smaller than this as zeros.
 inline constexpr float kIq4NlSmallest = 1e-15F;
 
+// 1 / sqrt(32), which makes the Hadamard matrix its own inverse.
+inline constexpr float kRotationScale = 0.17677669F;
+
 template <auto kValue>
 using Constant = std::integral_constant<decltype(kValue), kValue>;
 

@@ -280,10 +280,31 @@ bool all_finite(DType dtype, const std::byte* input, size_t count) {
   });
 }
 
+void rotate_groups(const float* input, size_t groups, const float* means, DType dtype, std::byte* output) {
+  for (size_t first = 0; first < groups * kGroupValues; first += kGroupValues) {
+    Values values;
+    std::copy_n(input + first, kGroupValues, values.begin());
+    for (size_t distance = 1; distance < kGroupValues; distance *= 2) {
+      for (size_t i = 0; i < kGroupValues; ++i) {
+        if ((i & distance) == 0) {
+          const float sum = values[i] + values[i + distance];
+          values[i + distance] = values[i] - values[i + distance];
+          values[i] = sum;
+        }
+      }
+    }
+    for (size_t i = 0; i < kGroupValues; ++i) {
+      values[i] = values[i] * kRotationScale + means[first + i];
+    }
+    write_group(values, dtype, output + first * size_of(dtype));
+  }
+}
+
 }  // namespace
 
 const KernelSet& reference_kernels() {
-  static constexpr KernelSet kReference = {"reference", encode_groups, decode_groups, convert, all_finite};
+  static constexpr KernelSet kReference = {"reference", encode_groups, decode_groups,
+                                           convert,     all_finite,    rotate_groups};
   return kReference;
 }
 

@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstring>
 #include <string_view>
+#include <utility>
 
 #include "codec/kernels.h"
 #include "codec/layout.h"
@@ -94,6 +95,14 @@ class VectorKernels {
            reference_kernels().all_finite(dtype, input, bytes / size_of(dtype));
   }
 
+  static void rotate_groups(const float* input, size_t groups, const float* means, DType dtype,
+                            std::byte* output) {
+    const auto kernel = with_float_dtype(dtype, [](auto to) { return &rotate<to.value>; });
+    if (kernel != nullptr) {
+      kernel(input, groups, means, output);
+    }
+  }
+
  private:
   using Floats = typename Isa::Floats;
   using Ints = typename Isa::Ints;
@@ -101,6 +110,7 @@ class VectorKernels {
   using Codes = typename Isa::Codes;
 
   static constexpr size_t kParts = kGroupValues / Isa::kLanes;
+  static constexpr size_t kStagesBetweenParts = std::countr_zero(kParts);
 
   [[gnu::noinline]] static bool decodes_finite(CacheQuantType type, const std::byte* batch, DType dtype) {
     std::byte decoded[Isa::kLanes * kGroupValues * size_of(DType::F64)];
@@ -216,6 +226,52 @@ class VectorKernels {
     }
   }
 
+  static Floats load_floats(const float* from) {
+    return Isa::template load<DType::F32>(reinterpret_cast<const std::byte*>(from));
+  }
+
+  // A butterfly between the lanes of one vector. The upper lane of a pair subtracts by adding its negative.
+  template <size_t kDistance, size_t... kLane>
+  static Floats butterfly(Floats values, std::index_sequence<kLane...>) {
+    const Ints signs = {((kLane & kDistance) != 0 ? INT32_MIN : 0)...};
+    return __builtin_shufflevector(values, values, (kLane ^ kDistance)...) + Floats(Ints(values) ^ signs);
+  }
+
+  template <DType kDType>
+  [[gnu::flatten]] static void rotate(const float* input, size_t groups, const float* means,
+                                      std::byte* output) {
+    constexpr std::make_index_sequence<Isa::kLanes> kEachLane;
+    for (size_t first = 0; first < groups * kGroupValues; first += kGroupValues) {
+      Floats values[kParts];
+      STATECACHE_UNROLL
+      for (size_t part = 0; part < kParts; ++part) {
+        values[part] = butterfly<1>(load_floats(input + first + part * Isa::kLanes), kEachLane);
+        values[part] = butterfly<2>(values[part], kEachLane);
+        if constexpr (Isa::kLanes > 4) {
+          values[part] = butterfly<4>(values[part], kEachLane);
+        }
+      }
+      STATECACHE_UNROLL
+      for (size_t stage = 0; stage < kStagesBetweenParts; ++stage) {
+        const size_t distance = size_t{1} << stage;
+        STATECACHE_UNROLL
+        for (size_t part = 0; part < kParts; ++part) {
+          if ((part & distance) == 0) {
+            const Floats sum = values[part] + values[part | distance];
+            values[part | distance] = values[part] - values[part | distance];
+            values[part] = sum;
+          }
+        }
+      }
+      STATECACHE_UNROLL
+      for (size_t part = 0; part < kParts; ++part) {
+        const size_t at = first + part * Isa::kLanes;
+        values[part] = values[part] * kRotationScale + load_floats(means + at);
+      }
+      store_group<kDType>(output + first * size_of(kDType), values);
+    }
+  }
+
   template <DType kFrom, DType kTo>
   [[gnu::flatten]] static bool convert_groups(const std::byte* input, size_t groups, std::byte* output) {
     constexpr int kLargestFitting = first_overflowing(kFrom, kTo) - 1;
@@ -246,7 +302,12 @@ STATECACHE_END_VECTOR_CODE
 template <typename Isa>
 constexpr KernelSet vector_kernels(std::string_view name) {
   using Kernels = VectorKernels<Isa>;
-  return {name, Kernels::encode_groups, Kernels::decode_groups, Kernels::convert, Kernels::all_finite};
+  return {name,
+          Kernels::encode_groups,
+          Kernels::decode_groups,
+          Kernels::convert,
+          Kernels::all_finite,
+          Kernels::rotate_groups};
 }
 
 }  // namespace statecache::codec

@@ -98,6 +98,12 @@ Result<Manifest> describe(const std::vector<Mapped>& tensors, uint32_t window,
   if (!options.label.empty()) {
     manifest["label"] = options.label;
   }
+  if (options.transform) {
+    manifest["storage"]["transform"] = true;
+  }
+  if (options.max_error != 0) {
+    manifest["storage"]["max_error"] = options.max_error;
+  }
   for (const Mapped& tensor : tensors) {
     Json spec = {{"name", tensor.name}, {"role", to_string(tensor.role)}, {"dtype", to_string(tensor.dtype)}};
     spec["shape"] = tensor.role == Role::State ? Json::array({"batch", tensor.values})

@@ -13,6 +13,7 @@ add_library(statecache_model STATIC
   manifest_size.cpp
   precision.cpp
   prompt.cpp
+  stored_size.cpp
   value_input.cpp
   values.cpp
   words.cpp)

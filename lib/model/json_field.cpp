@@ -78,6 +78,22 @@ Result<uint64_t> JsonField::integer(uint64_t min, uint64_t max) const {
                            : fmt::format("an integer from {} to {}", min, max));
 }
 
+Result<double> JsonField::real(double min, double max) const {
+  if (is_number()) {
+    if (const auto number = value_->get<double>(); min <= number && number <= max) {
+      return number;
+    }
+  }
+  return expected(fmt::format("a number from {} to {}", min, max));
+}
+
+Result<bool> JsonField::boolean() const {
+  if (!value_->is_boolean()) {
+    return expected("true or false");
+  }
+  return value_->get<bool>();
+}
+
 Result<std::string> JsonField::text() const {
   if (!is_string()) {
     return expected("a string");

@@ -37,6 +37,8 @@ class JsonField {
   bool is_object() const;
 
   Result<uint64_t> integer(uint64_t min, uint64_t max) const;
+  Result<double> real(double min, double max) const;
+  Result<bool> boolean() const;
   Result<std::string> text() const;  // of at most kMaxTextBytes
   Result<std::string> name() const;  // see validate_name
   Result<std::vector<JsonField>> elements(size_t max_count) const;

@@ -80,7 +80,31 @@ Json json_of(const ManifestStorage& storage) {
   if (storage.cache_type_v) {
     json["cache_type_v"] = to_string(*storage.cache_type_v);
   }
+  if (storage.transform) {
+    json["transform"] = true;
+  }
+  if (storage.max_error > 0) {
+    json["max_error"] = storage.max_error;
+  }
   return json;
+}
+
+// Adds each field that the tensor wouldn't get from the section and the fields before it.
+void add_own_storage(Json& json, const TensorSpec& tensor, const ManifestStorage& storage) {
+  const TensorStorage& wanted = tensor.storage;
+  model::OwnStorage own;
+  const auto resolved = [&] { return model::resolve_storage(storage, tensor.role, tensor.dtype, own); };
+  if (wanted.type && wanted.max_error != resolved().max_error) {
+    own.max_error = wanted.max_error;
+    json["max_error"] = wanted.max_error > 0 ? Json(wanted.max_error) : Json();
+  }
+  if (wanted.type != resolved().type || wanted.allows_overflow != resolved().allows_overflow) {
+    own.store = TensorStorage{wanted.type};
+    json["store"] = wanted.type ? to_string(*wanted.type) : "exact";
+  }
+  if (wanted.transform != resolved().transform) {
+    json["transform"] = wanted.transform;
+  }
 }
 
 Json json_of(const TensorSpec& tensor, const ManifestStorage& storage) {
@@ -91,9 +115,7 @@ Json json_of(const TensorSpec& tensor, const ManifestStorage& storage) {
   for (const StateTensorDimension dimension : tensor.shape) {
     json["shape"].push_back(json_of(dimension));
   }
-  if (tensor.storage != model::inherited_storage(storage, tensor.role, tensor.dtype)) {
-    json["store"] = tensor.storage.type ? to_string(*tensor.storage.type) : "exact";
-  }
+  add_own_storage(json, tensor, storage);
   if (tensor.window > 0) {
     json["window"] = tensor.window;
   }

@@ -48,20 +48,27 @@ bool model::name_precedes(std::string_view left, std::string_view right) {
   return left_rest.empty() && right_rest.empty() ? left < right : left_rest.empty();
 }
 
-TensorStorage model::inherited_storage(const ManifestStorage& storage, Role role, DType dtype) {
-  if (!is_float(dtype) || role == Role::State) {
+TensorStorage model::resolve_storage(const ManifestStorage& storage, Role role, DType dtype,
+                                     const OwnStorage& own) {
+  if (!is_float(dtype) || (own.store && !own.store->type)) {
     return {};
   }
-  if (role == Role::Key && storage.cache_type_k) {
-    return {storage.cache_type_k};
+  const ManifestStorage inherited = role == Role::State ? ManifestStorage{} : storage;
+  TensorStorage result{.max_error = own.max_error.value_or(inherited.max_error)};
+  if (own.store) {
+    result.type = own.store->type;
+  } else if (role == Role::Key && inherited.cache_type_k) {
+    result.type = inherited.cache_type_k;
+  } else if (role == Role::Value && inherited.cache_type_v) {
+    result.type = inherited.cache_type_v;
+  } else if (result.max_error > 0) {
+    result.type = CacheQuantType::Q4_0;
+  } else if (inherited.kv_storage == KvStorage::F16) {
+    result = {.type = CacheQuantType::F16, .allows_overflow = true};
   }
-  if (role == Role::Value && storage.cache_type_v) {
-    return {storage.cache_type_v};
-  }
-  if (storage.kv_storage == KvStorage::F16) {
-    return {.type = CacheQuantType::F16, .allows_overflow = true};
-  }
-  return {};
+  result.transform =
+      own.transform.value_or(inherited.transform) && result.type && result.type->group_values() > 1;
+  return result;
 }
 
 struct Manifest::Data {

@@ -72,6 +72,9 @@ Json comparable(const Manifest& manifest) {
   json.erase("label");
   Json tensors;
   for (size_t i = 0; i < manifest.tensors().size(); ++i) {
+    if (Json& tensor = json["tensors"][i]; tensor.contains("max_error") && tensor["max_error"].is_null()) {
+      tensor["max_error"] = "none";  // null would pass for an absent field
+    }
     tensors[manifest.tensors()[i].name] = std::move(json["tensors"][i]);
   }
   json["tensors"] = std::move(tensors);

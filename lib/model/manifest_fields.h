@@ -26,8 +26,16 @@ Result<ManifestFields> read_manifest(std::string_view content);
 std::string write_manifest(const ManifestFields& fields);
 Digest manifest_id(const ManifestFields& fields);
 
-// What a tensor without its own `store` is stored as.
-TensorStorage inherited_storage(const ManifestStorage& storage, Role role, DType dtype);
+// The fields of storage that a tensor sets for itself.
+struct OwnStorage {
+  std::optional<TensorStorage> store;
+  std::optional<bool> transform;
+  std::optional<double> max_error;  // 0 for null
+};
+
+// What a tensor is stored as.
+TensorStorage resolve_storage(const ManifestStorage& storage, Role role, DType dtype,
+                              const OwnStorage& own = {});
 
 // A total order in which runs of digits compare by value. Tensor indexes on disk depend on it.
 bool name_precedes(std::string_view left, std::string_view right);

@@ -2,6 +2,8 @@
 //
 // It is a run of (tag, value) pairs. A new field gets a new tag and is written only where it is set, so
 // that manifests without it keep their ids.
+#include <bit>
+
 #include "model/manifest_fields.h"
 #include "util/sha256.h"
 
@@ -62,6 +64,12 @@ void add_storage(CanonicalForm& form, const ManifestStorage& storage) {
   if (storage.cache_type_v) {
     form.add("cache_type_v", to_string(*storage.cache_type_v));
   }
+  if (storage.transform) {
+    form.add("transform", "true");
+  }
+  if (storage.max_error > 0) {
+    form.add("max_error", std::bit_cast<uint64_t>(storage.max_error));
+  }
 }
 
 void add_tensor(CanonicalForm& form, const TensorSpec& tensor) {
@@ -74,6 +82,12 @@ void add_tensor(CanonicalForm& form, const TensorSpec& tensor) {
   if (tensor.storage.type) {
     form.add(tensor.storage.allows_overflow ? "tensor.kv_storage" : "tensor.store",
              to_string(*tensor.storage.type));
+  }
+  if (tensor.storage.transform) {
+    form.add("tensor.transform", "true");
+  }
+  if (tensor.storage.max_error > 0) {
+    form.add("tensor.max_error", std::bit_cast<uint64_t>(tensor.storage.max_error));
   }
   if (tensor.window > 0) {
     form.add("tensor.window", tensor.window);

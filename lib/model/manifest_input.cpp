@@ -6,6 +6,7 @@
 #include "model/axes.h"
 #include "model/limits.h"
 #include "model/manifest_fields.h"
+#include "model/stored_size.h"
 #include "model/value_input.h"
 #include "util/fail.h"
 #include "util/text.h"
@@ -116,9 +117,24 @@ Result<ManifestIdentity> read_identity(const JsonField& field) {
   return identity;
 }
 
+// The fields that `storage` and a tensor share.
+Result<OwnStorage> read_lossy_fields(const JsonField& object) {
+  OwnStorage own;
+  if (const auto transform = object.find("transform")) {
+    SC_ASSIGN(own.transform, transform->boolean());
+  }
+  if (const auto bound = object.find("max_error")) {
+    SC_ASSIGN(own.max_error,
+              bound->is_null() ? Result<double>(0.0) : bound->real(kLeastMaxError, kGreatestMaxError));
+  }
+  return own;
+}
+
 Result<ManifestStorage> read_storage(const JsonField& field) {
-  SC_TRY(field.check_fields(words("kv_storage", "cache_type_k", "cache_type_v")));
-  ManifestStorage storage;
+  SC_TRY(field.check_fields(words("kv_storage", "cache_type_k", "cache_type_v", "transform", "max_error")));
+  SC_ASSIGN(const OwnStorage lossy, read_lossy_fields(field));
+  ManifestStorage storage{.transform = lossy.transform.value_or(false),
+                          .max_error = lossy.max_error.value_or(0)};
   if (const auto kv_storage = field.find("kv_storage")) {
     SC_ASSIGN(storage.kv_storage, kv_storage->parsed(parse_kv_storage));
   }
@@ -210,6 +226,21 @@ Result<TensorStorage> read_store(const JsonField& field, DType dtype) {
   return TensorStorage{*type};
 }
 
+Status read_tensor_storage(const JsonField& field, const ManifestStorage& storage, TensorSpec& tensor) {
+  SC_ASSIGN(OwnStorage own, read_lossy_fields(field));
+  if (const auto store = field.find("store")) {
+    SC_ASSIGN(own.store, read_store(*store, tensor.dtype));
+  }
+  tensor.storage = resolve_storage(storage, tensor.role, tensor.dtype, own);
+  if (own.max_error.value_or(0) > 0 && !tensor.storage.type) {
+    return field.error("max_error can't apply to an integer tensor, or to one whose store is exact");
+  }
+  if (own.transform.value_or(false) && !tensor.storage.transform) {
+    return field.error("transform needs a float tensor with max_error or a type with groups, such as q4_0");
+  }
+  return {};
+}
+
 // All but the name.
 Result<TensorSpec> read_tensor(const JsonField& field, const ManifestFields& manifest) {
   TensorSpec tensor;
@@ -226,10 +257,7 @@ Result<TensorSpec> read_tensor(const JsonField& field, const ManifestFields& man
   if (const auto presence = field.find("presence")) {
     SC_TRY(read_presence(*presence, tensor));
   }
-  tensor.storage = inherited_storage(manifest.storage, tensor.role, tensor.dtype);
-  if (const auto store = field.find("store")) {
-    SC_ASSIGN(tensor.storage, read_store(*store, tensor.dtype));
-  }
+  SC_TRY(read_tensor_storage(field, manifest.storage, tensor));
   return tensor;
 }
 
@@ -311,8 +339,8 @@ Status read_tensors(const JsonField& field, ManifestFields& manifest) {
   std::map<std::string, size_t> entry_by_name;
   for (size_t i = 0; i < entries.size(); ++i) {
     const JsonField entry = with_tensor_name(entries[i]);
-    SC_TRY(
-        entry.check_fields(words("name", "layers", "role", "dtype", "shape", "window", "presence", "store")));
+    SC_TRY(entry.check_fields(words("name", "layers", "role", "dtype", "shape", "window", "presence", "store",
+                                    "transform", "max_error")));
     SC_ASSIGN(const std::vector<std::string> names, read_names(entry));
     SC_ASSIGN(const TensorSpec tensor, read_tensor(entry, manifest));
     if (manifest.tensors.size() + names.size() > kMaxTensors) {

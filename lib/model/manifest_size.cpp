@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "model/axes.h"
+#include "model/stored_size.h"
 #include "statecache/manifest.h"
 #include "util/fail.h"
 #include "util/text.h"
@@ -36,7 +37,7 @@ Wide times(Wide product, uint64_t factor) {
 }
 
 // No length in the range gives the tensor more bytes than this. It is exact for a single length.
-Wide most_bytes(const TensorSpec& tensor, uint32_t batch, Lengths lengths, Measure measure) {
+Wide most_bytes(const TensorSpec& tensor, const Manifest& manifest, Lengths lengths, Measure measure) {
   if (lengths.last < tensor.due_at_tokens) {
     return 0;
   }
@@ -45,29 +46,34 @@ Wide most_bytes(const TensorSpec& tensor, uint32_t batch, Lengths lengths, Measu
   for (const StateTensorDimension axis : tensor.shape) {
     const bool wraps =
         axis.kind() == Kind::PrefixTokensRem && lengths.first / axis.n() != lengths.last / axis.n();
-    const uint64_t extent = wraps ? axis.n() - 1 : axis.extent(batch, lengths.last);
+    const uint64_t extent = wraps ? axis.n() - 1 : axis.extent(manifest.batch(), lengths.last);
     if (tensor.role != Role::State && model::is_token_axis(axis.kind())) {
       rows = tensor.window > 0 ? std::min<uint64_t>(extent, tensor.window - 1) : extent;
     } else {
       values = times(values, extent);
     }
   }
-  const auto& type = tensor.storage.type;
+  const auto type = model::nominal_type(tensor);
   if (measure == Measure::Raw || !type) {
     return times(times(values, size_of(tensor.dtype)), rows);
   }
   const Wide groups = (values + type->group_values() - 1) / type->group_values();
-  return times(times(groups, type->group_bytes()), rows);
+  // Rows too wide for 64 bits have no parameters.
+  const auto width = static_cast<uint64_t>(std::min(values, kOverflow - 1));
+  const Wide parameters = times(model::centered_segments(tensor, manifest.block_tokens(), rows, width),
+                                model::parameter_bytes(Transform::Centered, width));
+  return times(times(groups, type->group_bytes()), rows) + parameters +
+         (rows > 0 ? model::first_row_bytes(tensor, width) : 0);
 }
 
 // Branch and bound over the lengths. Only Rem axes make a size fall as the prefix grows.
 class PeakSearch {
  public:
-  PeakSearch(const Manifest& manifest, Lengths lengths) : batch_(manifest.batch()), lengths_(lengths) {
+  PeakSearch(const Manifest& manifest, Lengths lengths) : manifest_(manifest), lengths_(lengths) {
     // Layers repeat a few kinds of tensor, and each kind is evaluated once.
     const auto kind_of = [](const TensorSpec& tensor) {
       return std::tuple(tensor.shape, tensor.role == Role::State, tensor.dtype, tensor.window,
-                        tensor.due_at_tokens,
+                        tensor.due_at_tokens, tensor.storage.transform, tensor.storage.max_error,
                         tensor.storage.type ? tensor.storage.type->to_u8() : CacheQuantType::kCount);
     };
     std::map<decltype(kind_of(TensorSpec())), size_t> term_by_kind;
@@ -137,7 +143,7 @@ class PeakSearch {
   Wide total(Lengths lengths, Measure measure) const {
     Wide sum = 0;
     for (const Term& term : terms_) {
-      sum += most_bytes(*term.tensor, batch_, lengths, measure) * term.count;
+      sum += most_bytes(*term.tensor, manifest_, lengths, measure) * term.count;
     }
     return sum;
   }
@@ -145,14 +151,14 @@ class PeakSearch {
   Error overflow(Measure measure) const {
     const auto largest =
         std::max_element(terms_.begin(), terms_.end(), [&](const Term& left, const Term& right) {
-          return most_bytes(*left.tensor, batch_, lengths_, measure) <
-                 most_bytes(*right.tensor, batch_, lengths_, measure);
+          return most_bytes(*left.tensor, manifest_, lengths_, measure) <
+                 most_bytes(*right.tensor, manifest_, lengths_, measure);
         });
     return util::invalid("the size overflows 64 bits by {} tokens; the largest tensor is {}", lengths_.last,
                          util::quote(largest->tensor->name));
   }
 
-  uint32_t batch_;
+  const Manifest& manifest_;
   Lengths lengths_;
   std::vector<Term> terms_;
   Wide period_ = 1;  // the least common multiple of the Rem axes' numbers

@@ -36,19 +36,27 @@ struct Piece {
 // A piece as it is stored in a block file.
 struct Segment {
   static constexpr uint8_t kExact = 255;
+  static constexpr uint8_t kTransformStep = 16;
 
   Piece piece;
-  uint8_t encoding = kExact;  // or a CacheQuantType's number
+  uint8_t encoding = kExact;  // or a CacheQuantType's number, plus kTransformStep times a Transform's
   uint64_t offset = 0;
   uint32_t bytes = 0;
   uint64_t checksum = 0;
 
   // Meaningful once `encoding` is known to be valid.
   std::optional<CacheQuantType> type() const {
-    if (encoding >= CacheQuantType::kCount) {
+    if (encoding % kTransformStep >= CacheQuantType::kCount || transform() > Transform::Centered) {
       return std::nullopt;
     }
-    return CacheQuantType(static_cast<CacheQuantType::Value>(encoding));
+    const CacheQuantType named(static_cast<CacheQuantType::Value>(encoding % kTransformStep));
+    return transform() == Transform::None || named.group_values() > 1 ? std::optional(named) : std::nullopt;
+  }
+  Transform transform() const {
+    return encoding == kExact ? Transform::None : static_cast<Transform>(encoding / kTransformStep);
+  }
+  static uint8_t encoding_of(CacheQuantType type, Transform transform) {
+    return static_cast<uint8_t>(type.to_u8() + kTransformStep * static_cast<uint8_t>(transform));
   }
 
   template <class Archive>

@@ -89,6 +89,11 @@ std::ostream& operator<<(std::ostream& stream, KvStorage storage) {
   return stream << to_string(storage);
 }
 
+std::string_view to_string(Transform transform) {
+  constexpr std::string_view kNames[] = {"none", "rotated", "centered"};
+  return kNames[static_cast<size_t>(transform)];
+}
+
 Result<KvStorage> parse_kv_storage(std::string_view name) {
   SC_ASSIGN(const size_t index, model::find_word("KV storage", name, model::kKvStorageWords));
   return static_cast<KvStorage>(index);

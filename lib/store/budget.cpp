@@ -1,5 +1,6 @@
 #include "store/budget.h"
 
+#include "model/stored_size.h"
 #include "store/rating.h"
 #include "util/fail.h"
 #include "util/text.h"
@@ -37,7 +38,7 @@ uint64_t early_window_bytes(const Manifest& manifest, uint64_t tokens) {
     const TensorSpec& spec = manifest.tensors()[tensor];
     if (const auto values = model::row_values(manifest, tensor, tokens); values && spec.window > 1) {
       bytes +=
-          window_of(spec.window, tokens).begin * model::row_bytes(spec.dtype, spec.storage.type, *values);
+          model::nominal_bytes(spec, manifest.block_tokens(), window_of(spec.window, tokens).begin, *values);
     }
   }
   return bytes;

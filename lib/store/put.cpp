@@ -140,6 +140,7 @@ class StorePut final : public Put {
     core_.counters.put_raw_bytes += raw_bytes_;
     core_.counters.put_stored_bytes += committed.stored_bytes;
     core_.counters.exact_segments += committed.exact_segments;
+    core_.counters.encodings.add(files_->encodings());
     return committed;
   }
 

@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 
+#include "codec/segment_codec.h"
+#include "model/stored_size.h"
 #include "store/block_file.h"
 #include "store/budget.h"
 #include "util/fail.h"
@@ -16,10 +18,6 @@ constexpr uint64_t kNominalSegmentBytes = 32 << 10;
 
 uint64_t last_token_of(const TensorSpec& tensor, uint64_t row) {
   return (row + 1) * tensor.shape[model::token_axis(tensor)].n() - 1;
-}
-
-uint64_t stored_bytes_of(const TensorSpec& tensor, uint64_t rows, uint64_t values) {
-  return rows * model::row_bytes(tensor.dtype, tensor.storage.type, values);
 }
 
 }  // namespace
@@ -62,9 +60,11 @@ PutFile PutFiles::make_file(const FileGroup& group, Range tokens, const Contents
   uint64_t stored_bytes = 0;
   for (const uint32_t tensor : group.tensors) {
     const TensorSpec& spec = manifest_.tensors()[tensor];
-    const uint64_t rows = rows_in_file(spec, tokens).size();
+    const Range range = rows_in_file(spec, tokens);
+    const uint64_t rows = range.size();
+    stored_bytes += range.contains({0, 1}) ? model::first_row_bytes(spec, tensors_[tensor].row_values) : 0;
     file.unclaimed_bytes += rows * tensors_[tensor].row_values * size_of(spec.dtype);
-    stored_bytes += stored_bytes_of(spec, rows, tensors_[tensor].row_values);
+    stored_bytes += model::nominal_bytes(spec, manifest_.block_tokens(), rows, tensors_[tensor].row_values);
   }
   file.info.raw_bytes = file.unclaimed_bytes;
   file.footer_base_bytes =
@@ -184,14 +184,15 @@ Status PutFiles::append(std::span<const Part> parts) {
   uint64_t nominal_bytes = 0;
   for (const Part& part : parts) {
     const TensorSpec& spec = manifest_.tensors()[part.piece.tensor];
-    const uint64_t bytes = stored_bytes_of(spec, part.piece.rows, part.piece.values);
+    const uint64_t bytes =
+        codec::most_encoded_bytes(spec.storage, spec.dtype, {part.piece.rows, part.piece.values});
     if (bytes > kMaxSegmentBytes) {
       return util::invalid(
           "tensor {}: a piece would take {} bytes once padded and encoded, and the limit is {}",
           util::quote(spec.name), bytes, kMaxSegmentBytes);
     }
     raw_bytes += part.raw.size();
-    nominal_bytes += spec.storage.type ? bytes : 0;
+    nominal_bytes += bytes;
   }
   thread_local SegmentEncoder encoder;
   encoder.reset(nominal_bytes);
@@ -223,6 +224,7 @@ Status PutFiles::append(std::span<const Part> parts) {
     each.segment.offset = std::exchange(file.end_offset, file.end_offset + each.segment.bytes);
     file.segments.push_back(each.segment);
     exact_segments_ += each.fell_back ? 1 : 0;
+    encodings_.add(each.counts());
     non_finite_ |= each.non_finite;
   }
   const uint64_t needed =

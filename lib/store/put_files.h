@@ -57,6 +57,7 @@ class PutFiles {
   void stop_counting() { written_bytes_ -= std::exchange(counted_bytes_, 0); }
 
   uint64_t exact_segments() const { return exact_segments_; }
+  const EncodingCounts& encodings() const { return encodings_; }
   bool non_finite() const { return non_finite_; }
 
  private:
@@ -93,6 +94,7 @@ class PutFiles {
   uint64_t counted_bytes_ = 0;
   uint64_t open_segments_ = 0;
   uint64_t exact_segments_ = 0;
+  EncodingCounts encodings_;
   bool non_finite_ = false;
 };
 

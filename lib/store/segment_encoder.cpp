@@ -1,8 +1,19 @@
 #include "store/segment_encoder.h"
 
-#include "codec/codec.h"
+#include "codec/segment_codec.h"
+#include "model/stored_size.h"
 
 namespace statecache::store {
+
+EncodingCounts EncodedSegment::counts() const {
+  EncodingCounts one{
+      .measured_segments = error ? 1U : 0U, .error_sum = error.value_or(0), .worst_error = error.value_or(0)};
+  const auto type = segment.type();
+  const size_t index = type ? type->to_u8() : EncodingCounts::kExact;
+  one.segments[index] = 1;
+  one.stored_bytes[index] = segment.bytes;
+  return one;
+}
 
 void SegmentEncoder::reset(size_t bytes) {
   if (bytes > capacity_) {
@@ -17,20 +28,18 @@ EncodedSegment SegmentEncoder::encode(const TensorSpec& tensor, const Digest& ke
   EncodedSegment encoded{.segment = {.piece = piece}, .stored = raw};
   const size_t count = size_t{piece.rows} * piece.values;
   bool known_finite = !is_float(tensor.dtype);
-  if (const auto type = tensor.storage.type) {
-    const util::MutableBytes output(memory_.get() + used_, piece.rows * type->row_bytes(piece.values));
-    if (tensor.storage.allows_overflow) {
-      codec::convert(tensor.dtype, raw.data(), count, DType::F16, output.data());
-    } else {
-      encoded.fell_back =
-          !codec::encode(*type, tensor.dtype, raw.data(), {piece.rows, piece.values}, output.data());
-    }
-    if (!encoded.fell_back) {
-      used_ += output.size();
-      encoded.stored = output;
-      encoded.segment.encoding = static_cast<CacheQuantType::Value>(*type);
-      known_finite = type->group_values() > 1;
-    }
+  const bool is_kept = model::keeps_first_row(tensor) && piece.row_range() == model::Range{0, 1};
+  const TensorStorage storage = is_kept ? TensorStorage{} : tensor.storage;
+  const codec::Encoded result = codec::encode_segment(storage, tensor.dtype, raw.data(),
+                                                      {piece.rows, piece.values}, memory_.get() + used_);
+  encoded.error = result.error;
+  if (result.type) {
+    encoded.stored = {memory_.get() + used_, result.bytes};
+    used_ += result.bytes;
+    encoded.segment.encoding = model::Segment::encoding_of(*result.type, result.transform);
+    known_finite = result.type->group_values() > 1;
+  } else {
+    encoded.fell_back = storage.type.has_value() && storage.max_error == 0;
   }
   encoded.non_finite = !known_finite && !codec::all_finite(tensor.dtype, raw.data(), count);
   encoded.segment.bytes = static_cast<uint32_t>(encoded.stored.size());

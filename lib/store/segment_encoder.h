@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "model/segment.h"
+#include "store/encoding_counts.h"
 
 namespace statecache::store {
 
@@ -12,6 +13,9 @@ struct EncodedSegment {
   util::Bytes stored;
   bool fell_back = false;  // exact, because its type can't hold the values
   bool non_finite = false;
+  std::optional<double> error;  // relative RMS, where it was measured
+
+  EncodingCounts counts() const;
 };
 
 class SegmentEncoder {
@@ -19,7 +23,7 @@ class SegmentEncoder {
   // `stored` is `raw` itself, or memory of this encoder that lasts until reset().
   EncodedSegment encode(const TensorSpec& tensor, const Digest& key, const model::Piece& piece,
                         util::Bytes raw);
-  // Makes room for the next pieces, whose encoded bytes add up to at most `bytes`.
+  // Makes room for the next pieces, whose codec::most_encoded_bytes add up to at most `bytes`.
   void reset(size_t bytes);
 
  private:

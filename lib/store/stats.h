@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <string>
 
+#include "store/encoding_counts.h"
+
 namespace statecache::store {
 
 // Of live entries.
@@ -43,6 +45,7 @@ struct Counters {
   uint64_t put_raw_bytes = 0;
   uint64_t put_stored_bytes = 0;
   uint64_t exact_segments = 0;  // stored exact, because their type couldn't hold the values
+  EncodingCounts encodings;
   uint64_t evicted_files = 0;
   uint64_t evicted_bytes = 0;
   uint64_t expired_files = 0;

@@ -111,7 +111,9 @@ void read_segments(const Hit& hit, const std::vector<std::string>& names, const 
     callbacks.call(on_segment, [&] {
       return nb::make_tuple(to_str(segment.tensor), segment.first_row, segment.rows, segment.first_value,
                             segment.values, to_str(segment.type ? to_string(*segment.type) : ""),
-                            nb::bytes(segment.bytes.data(), segment.bytes.size()));
+                            nb::bytes(segment.bytes.data(), segment.bytes.size()),
+                            to_str(to_string(segment.transform)),
+                            nb::bytes(segment.parameters.data(), segment.parameters.size()));
     });
   };
   callbacks.finish(without_gil([&] { return hit.read_stored(names, pass_on, options); }));

@@ -19,10 +19,11 @@ nb::list tensor_fields(const Manifest& manifest) {
       axes.append(to_json(axis));
     }
     const auto& type = spec.storage.type;
-    tensors.append(nb::make_tuple(
-        spec.name, to_str(to_string(spec.role)), to_str(to_string(spec.dtype)), axes,
-        to_str(type ? to_string(*type) : ""),
-        nb::make_tuple(spec.storage.allows_overflow, spec.window, spec.optional, spec.due_at_tokens)));
+    tensors.append(
+        nb::make_tuple(spec.name, to_str(to_string(spec.role)), to_str(to_string(spec.dtype)), axes,
+                       to_str(type ? to_string(*type) : ""),
+                       nb::make_tuple(spec.storage.allows_overflow, spec.window, spec.optional,
+                                      spec.due_at_tokens, spec.storage.transform, spec.storage.max_error)));
   }
   return tensors;
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from . import _checks, _native
 from ._manifest import Manifest, cache_type_of
@@ -22,6 +22,8 @@ class StoredSegment:
     values: int
     type: CacheQuantType | None  # None: exact, in the manifest's dtype
     data: bytes
+    transform: str = "none"  # or "rotated" or "centered": `data` then decodes to transformed values
+    parameters: bytes = b""  # for "centered": `values` means, as bf16
 
 
 class Hit:
@@ -112,11 +114,10 @@ class Hit:
         if not callable(on_segment):
             raise _checks.invalid("on_segment", on_segment, "a function")
 
-        def pass_on(
-            tensor: str, first_row: int, rows: int, first_value: int, values: int, store: str, data: bytes
-        ) -> None:
+        def pass_on(*fields: Any) -> None:
+            tensor, first_row, rows, first_value, values, store, *rest = fields
             on_segment(
-                StoredSegment(tensor, first_row, rows, first_value, values, cache_type_of(store), data)
+                StoredSegment(tensor, first_row, rows, first_value, values, cache_type_of(store), *rest)
             )
 
         checked = [_checks.text("a tensor's name", name) for name in _checks.items("names", names)]

@@ -24,11 +24,13 @@ class TensorSpec:
     role: Role
     dtype: DType
     shape: tuple[StateTensorDimension, ...]
-    store: CacheQuantType | None  # None: exact
+    store: CacheQuantType | None  # None: exact. Under max_error, the smallest type that may be chosen
     allows_overflow: bool  # under KvStorage.F16, where a finite value may become infinite
     window: int  # W of sliding attention; 0 for none
     optional: bool  # a state tensor that a checkpoint may leave out
     due_at_tokens: int  # a state tensor that exists only from this prefix length on
+    transform: bool = False
+    max_error: float = 0.0  # the bound on each segment's relative RMS error; 0 for none
 
     @property
     def token_axis(self) -> int | None:
@@ -70,6 +72,8 @@ class ManifestStorage(NamedTuple):
     kv_storage: KvStorage
     cache_type_k: CacheQuantType | None
     cache_type_v: CacheQuantType | None
+    transform: bool = False
+    max_error: float = 0.0
 
 
 class ManifestDifference(NamedTuple):
@@ -151,6 +155,8 @@ class Manifest:
             KvStorage(fields["kv_storage"]),
             cache_type_of(fields.get("cache_type_k")),
             cache_type_of(fields.get("cache_type_v")),
+            fields.get("transform", False),
+            fields.get("max_error", 0.0),
         )
 
     @property

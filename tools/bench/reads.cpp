@@ -35,6 +35,10 @@ void measure_reads(Report& report) {
                   side("exact, loopback TCP", "tcp_memcpy", {}, true),
                   side("exact, pages of 16", "read_paged_memcpy", {.order = Order::Paged})});
 
+  report.compare("The same, 2 threads", Workload::kBytes,
+                 [&] { return side("q8_0", "", {.stored = Stored::Q8}); },
+                 {side("q5_0, q4_0, transform", "read_transform_q8", {.stored = Stored::Transformed})});
+
   if (report.wants("read_valkey") || report.wants("tcp_valkey")) {
     if (const auto program = Valkey::find("read_valkey and tcp_valkey")) {
       const Valkey valkey(*program, false);

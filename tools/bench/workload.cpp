@@ -8,7 +8,7 @@
 #include <numeric>
 #include <random>
 
-#include "codec/codec.h"
+#include "codec/segment_codec.h"
 #include "support/must.h"
 #include "util/checksum.h"
 
@@ -24,6 +24,11 @@ constexpr uint64_t kPageTokens = 16;
 constexpr uint64_t kMemoryPageBytes = 4096;
 constexpr uint64_t kTensorValues = kHeads * Workload::kTokens * kHeadValues;
 constexpr uint64_t kTensorBytes = kTensorValues * sizeof(uint16_t);
+
+// By Stored. The last is the setting that docs/quantization.md recommends.
+constexpr std::string_view kStorage[] = {
+    "{}", R"({"cache_type_k": "q8_0", "cache_type_v": "q8_0"})",
+    R"({"cache_type_k": "q5_0", "cache_type_v": "q4_0", "transform": true})"};
 
 // Gaussian values, with a few channels much larger than the rest, as real keys have. They are drawn from
 // tables, since computing half a billion would take longer than the benchmark.
@@ -76,12 +81,12 @@ void round_through_q8(util::Bytes values, util::MutableBytes output) {
 
 Manifest Workload::manifest(Stored stored) {
   return must(Manifest::parse(fmt::format(
-      R"({{"version": 1, "identity": {{"weights": "benchmark"}}, "block_tokens": {0}, "tensors": [
+      R"({{"version": 1, "identity": {{"weights": "benchmark"}}, "block_tokens": {0}, "storage": {2}, "tensors": [
           {{"name": "layers.{{layer}}.key", "layers": 32, "role": "key", {1}}},
           {{"name": "layers.{{layer}}.value", "layers": 32, "role": "value", {1}}}]}})",
       kBlockTokens,
-      fmt::format(R"("dtype": "f16", "store": "{}", "shape": ["batch", {}, "prefix_tokens", {}])",
-                  stored == Stored::Q8 ? "q8_0" : "exact", kHeads, kHeadValues))));
+      fmt::format(R"("dtype": "f16", "shape": ["batch", {}, "prefix_tokens", {}])", kHeads, kHeadValues),
+      kStorage[static_cast<size_t>(stored)])));
 }
 
 Workload::Workload() : pages_(kTokens / kPageTokens) {
@@ -188,6 +193,16 @@ void Workload::verify_buffers(Stored stored, Order order) const {
           order == Order::Paged ? pages_[token / kPageTokens] * kPageTokens + token % kPageTokens : token;
       std::memcpy(&reordered[run * kRunBytes],
                   &tensors_[i].buffer[(row * kHeads + run / kTokens) * kRunBytes], kRunBytes);
+    }
+    if (stored == Stored::Transformed) {
+      // Its bytes depend on how the rows were cut. q4_0 on Gaussian values has an error of 0.086.
+      codec::ErrorSums sums;
+      sums.add(DType::F16, tensors_[i].values.data(),
+               reordered.empty() ? tensors_[i].buffer.data() : reordered.data(), kTensorValues);
+      if (!(sums.error < sums.signal * 0.1 * 0.1)) {
+        throw std::runtime_error(buffers_[i].name + " came back with too large an error");
+      }
+      continue;
     }
     const uint64_t expected = stored == Stored::Q8 ? tensors_[i].q8_checksum : tensors_[i].exact_checksum;
     if (util::checksum(reordered.empty() ? tensors_[i].buffer : reordered) != expected) {

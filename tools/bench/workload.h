@@ -11,7 +11,7 @@
 
 namespace statecache::bench {
 
-enum class Stored : uint8_t { Exact, Q8 };
+enum class Stored : uint8_t { Exact, Q8, Transformed };
 
 // How a read's buffers are laid out.
 enum class Order : uint8_t { HeadsFirst, TokensFirst, Paged };
@@ -47,7 +47,7 @@ class Workload {
   std::vector<util::MutableBytes> buffers(uint64_t piece_bytes) const;
 
   void clear_buffers();
-  // Throws unless the buffers hold exactly what that storage makes of the values.
+  // Throws unless the buffers hold what that storage makes of the values.
   void verify_buffers(Stored stored, Order order = Order::HeadsFirst) const;
 
   // One thread's memcpy of the values into the buffers, in a read's order: block by block, and in each

@@ -7,7 +7,8 @@ add_library(statecache_cli STATIC
   hf_families.cpp nearest_manifest.cpp progress.cpp put_input.cpp report.cpp request.cpp safetensors.cpp table.cpp
   terminal.cpp tokens.cpp trace.cpp ${commands})
 target_include_directories(statecache_cli PUBLIC ${PROJECT_SOURCE_DIR}/tools)
-target_link_libraries(statecache_cli PUBLIC statecache_client statecache_eviction statecache_model PRIVATE CLI11::CLI11)
+target_link_libraries(statecache_cli PUBLIC statecache_client statecache_eviction statecache_model
+  PRIVATE statecache_codec CLI11::CLI11)
 # Optimizing CLI11 takes long, and gains nothing on one command line.
 set_source_files_properties(command_line.cpp PROPERTIES
   COMPILE_OPTIONS -O0 COMPILE_DEFINITIONS STATECACHE_VERSION="${PROJECT_VERSION}")

@@ -7,6 +7,7 @@ Command lookup_command();
 Command get_command();
 Command explain_command();
 Command size_command();
+Command quality_command();
 Command admit_command();
 Command simulate_command();
 Command manifest_check_command();
@@ -41,6 +42,7 @@ const std::vector<Command>& commands() {
       get_command(),
       explain_command(),
       size_command(),
+      quality_command(),
       admit_command(),
       simulate_command(),
       {.name = "manifest", .summary = "Check, compare or write manifests"},

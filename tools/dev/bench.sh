@@ -1,4 +1,4 @@
-# ./dev bench. Each part is a program that takes --json and --only NAME; their ratios are joined.
+# ./dev bench. Each part is a program that takes --json, --quality and --only NAME; their ratios are joined.
 # shellcheck shell=bash disable=SC2154  # common.sh sets root and programs
 
 # shellcheck source=tools/dev/conda.sh
@@ -29,6 +29,11 @@ bench_transformers() {
   python "$root/tools/bench/engines/bench_transformers.py" "$@"
 }
 
+bench_quality() {
+  use_statecache_python
+  python "$root/tools/bench/engines/bench_quality.py" "$@"
+}
+
 bench_llama() {
   # shellcheck source=tools/dev/llama.sh
   source "$root/tools/dev/llama.sh"
@@ -48,6 +53,7 @@ json=false
 while [[ $# -gt 0 ]]; do
   case $1 in
     --json) json=true ;;
+    --quality) parts=(quality) only=() ;;
     --only)
       [[ $# -gt 1 ]] || refuse "expected a name after --only"
       shift
@@ -66,6 +72,7 @@ while [[ $# -gt 0 ]]; do
       echo "    transformers: ttft_hit, ttft_short_hit, ttft_miss, miss_throughput"
       echo "    llama: llama_ttft_hit, llama_ttft_short_hit, llama_ttft_miss, llama_miss_throughput, llama_disk"
       echo "    vllm, which runs only on request: vllm_ttft_hit, vllm_ttft_short_hit, vllm_ttft_miss"
+      echo "./dev bench --quality measures what each cache type does to two models' predictions."
       exit
       ;;
     *) refuse "bench takes --json and --only NAME, and not '$1'" ;;

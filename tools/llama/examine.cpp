@@ -36,7 +36,9 @@ Result<llama::TranslatorOptions> identify(const ServerFacts& facts, const CacheS
                                    .build = facts.build,
                                    .sliding_window = std::max(settings.sliding_window, gguf->sliding_window),
                                    .cache_type_k = settings.cache_type_k,
-                                   .cache_type_v = settings.cache_type_v};
+                                   .cache_type_v = settings.cache_type_v,
+                                   .transform = settings.transform,
+                                   .max_error = settings.max_error};
   SC_ASSIGN(options.weights, digest_files(gguf->files, files));
   for (const ServerFacts::Lora& lora : facts.loras) {
     if (lora.scale != 0) {

@@ -13,6 +13,8 @@ struct CacheSettings {
   uint32_t sliding_window = 0;           // if the GGUF doesn't tell
   std::optional<CacheQuantType> cache_type_k;
   std::optional<CacheQuantType> cache_type_v;
+  bool transform = false;
+  double max_error = 0;
 };
 
 struct Examined {

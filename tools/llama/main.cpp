@@ -10,6 +10,7 @@
 
 #include "llama/proxy.h"
 #include "llama/supervisor.h"
+#include "model/stored_size.h"
 #include "util/fail.h"
 #include "util/log.h"
 #include "util/text.h"
@@ -68,6 +69,11 @@ void describe(CLI::App& app, Arguments& arguments) {
   app.add_option("--cache-type-k", arguments.cache_type_k, "What keys are stored as; exact by default")
       ->type_name("TYPE");
   app.add_option("--cache-type-v", arguments.cache_type_v, "The same for values")->type_name("TYPE");
+  app.add_flag("--transform", arguments.cache.transform, "Tame outlier channels before quantizing");
+  app.add_option("--max-error", arguments.cache.max_error,
+                 "Store rows in the smallest type within this relative RMS error")
+      ->type_name("SHARE")
+      ->check(CLI::Range(model::kLeastMaxError, model::kGreatestMaxError).description(""));
   app.add_option("--sliding-window", arguments.cache.sliding_window,
                  "The model's window, if its GGUF doesn't tell")
       ->type_name("TOKENS");
@@ -109,6 +115,10 @@ Status check(Arguments& arguments) {
   }
   if (!arguments.cache_type_v.empty()) {
     SC_ASSIGN(arguments.cache.cache_type_v, CacheQuantType::parse(arguments.cache_type_v));
+  }
+  if (const CacheSettings& cache = arguments.cache;
+      cache.transform && !cache.cache_type_k && !cache.cache_type_v && cache.max_error == 0) {
+    return util::invalid("--transform needs --cache-type-k, --cache-type-v or --max-error");
   }
   if (!arguments.command.empty()) {
     SC_ASSIGN(arguments.cache.command, ServerCommand::parse(arguments.command));

@@ -60,6 +60,7 @@ class PrefixCache:
         model: Any,
         store: Store,
         cache_types: tuple[str, str] | None,
+        storage: dict[str, Any],
         identity: Mapping[str, str],
         always_restore: bool,
     ) -> None:
@@ -67,6 +68,7 @@ class PrefixCache:
         self._model = model
         self._store = store
         self._cache_types = cache_types
+        self._storage = storage
         self._extra_identity = identity
         self._always_restore = always_restore
         self._identity: Identity | None = None
@@ -113,7 +115,7 @@ class PrefixCache:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PrefixCache":
         twin = memo[id(self)] = PrefixCache(
-            None, self._store, self._cache_types, self._extra_identity, self._always_restore
+            None, self._store, self._cache_types, self._storage, self._extra_identity, self._always_restore
         )
         twin._model = copy.deepcopy(self._model, memo)
         twin._has_prompt_tuning = self._has_prompt_tuning
@@ -155,7 +157,8 @@ class PrefixCache:
             "identity": identity,
         }
         try:
-            manifest = statecache.Manifest(source | traits.layout.describe(self._cache_types))
+            described = traits.layout.describe(self._cache_types)
+            manifest = statecache.Manifest(source | described | {"storage": self._storage})
         except statecache.Error as error:
             raise Bypass(f"the model's manifest is refused: {error}") from error
         return Binding(identity, self._model.device, manifest, traits, costs)
@@ -238,6 +241,8 @@ def wrap(
     client: statecache.Client | None = None,
     *,
     cache_type: str | tuple[str, str] | None = None,
+    transform: bool = False,
+    max_error: float | None = None,
     identity: Mapping[str, str] | None = None,
     timeout: float = 1.0,
     always_restore: bool = False,
@@ -252,6 +257,8 @@ def wrap(
         model: A transformers model that can generate, or a PEFT model around one.
         client: Left out, the daemon at `STATECACHE_ADDRESS`, or else the user's default one.
         cache_type: What keys and values are stored as, such as "q8_0", or one for each. Left out, exact.
+        transform: Tames outlier channels before quantizing. It needs `cache_type` or `max_error`.
+        max_error: Stores keys and values in the smallest type within this relative RMS error.
         identity: Whatever else changes the model's state, such as a hook that steers it.
         timeout: Seconds to wait for a lookup. A read gets this much more than computing would take.
         always_restore: Restore also where computing is estimated to be quicker.
@@ -264,11 +271,15 @@ def wrap(
     if not timeout > 0:
         raise ValueError(f"timeout is {timeout}, expected a positive number of seconds")
     cache_types = (cache_type, cache_type) if isinstance(cache_type, str) else cache_type
+    if transform and not cache_types and max_error is None:
+        raise ValueError("transform needs cache_type or max_error")
+    storage = {"transform": transform, "max_error": max_error}
     # A trial manifest makes a bad setting an error now, and not a bypass later.
     statecache.Manifest(
         {
             "version": 1,
             "identity": {"weights": "trial", "extra": dict(identity or {})},
+            "storage": storage,
             "tensors": [
                 {"name": name, "role": name, "dtype": "f32", "shape": ["prefix_tokens"], "store": store}
                 for name, store in zip(("key", "value"), cache_types or ("exact", "exact"), strict=True)
@@ -279,7 +290,7 @@ def wrap(
     if "statecache" in inner.__dict__:
         inner.statecache.unwrap()
     store = Store(client or statecache.Client(), timeout, max_queued_bytes)
-    cache = PrefixCache(inner, store, cache_types, dict(identity or {}), always_restore)
+    cache = PrefixCache(inner, store, cache_types, storage, dict(identity or {}), always_restore)
     configs = getattr(outer, "peft_config", {}).values()
     cache._has_prompt_tuning = any(config.is_prompt_learning for config in configs)
     for name, override in _OVERRIDES.items():

@@ -149,8 +149,9 @@ def test_salts_share_nothing(cached, reused):
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "gemma3_text"])
-def test_a_lossy_restore_is_close_and_is_not_put_again(cached, daemon, family):
-    model = cached(family, cache_type="q8_0")
+@pytest.mark.parametrize("storage", [{"cache_type": "q8_0"}, {"max_error": 0.01, "transform": True}])
+def test_a_lossy_restore_is_close_and_is_not_put_again(cached, daemon, family, storage):
+    model = cached(family, **storage)
     generate(model, SYSTEM, max_new_tokens=1)
     assert model.statecache.drain()
     received = daemon.admin.stats()["put_raw_bytes"]

@@ -9,12 +9,19 @@
 namespace statecache::cli {
 namespace {
 
+std::string describe(const TensorStorage& storage) {
+  return fmt::format(
+      "{}{}{}", storage.type ? to_string(*storage.type) : "exact",
+      storage.max_error > 0 ? fmt::format(" or wider, within an error of {}", storage.max_error) : "",
+      storage.transform ? ", transformed" : "");
+}
+
 // Such as "32 key: f16, stored q8_0". Tensors that differ only in name and shape count together.
 std::string summarize_tensors(const Manifest& manifest) {
   std::map<std::string, uint64_t> counts;
   for (const TensorSpec& tensor : manifest.tensors()) {
     ++counts[fmt::format("{}: {}, stored {}{}", to_string(tensor.role), to_string(tensor.dtype),
-                         tensor.storage.type ? to_string(*tensor.storage.type) : "exact",
+                         describe(tensor.storage),
                          tensor.window > 0 ? fmt::format(", window {}", tensor.window) : "")];
   }
   std::string text;
