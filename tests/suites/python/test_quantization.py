@@ -94,9 +94,9 @@ def test_a_tensor_overrides_the_section(own, expected):
     assert (spec.store, spec.transform, spec.max_error) == expected
     assert manifest.tensor("s").store is None
     assert sc.Manifest(manifest.to_json()) == manifest
-    assert (manifest == manifest_of(more=[tensor | {"store": "exact"}, STATE], storage=storage)) == (
-        spec.store is None
-    )
+    inheriting = {name: value for name, value in tensor.items() if name not in own}
+    other = manifest_of(more=[inheriting, STATE], storage=storage)
+    assert (manifest != other) == bool(manifest.diff(other)) == bool(own)
 
 
 @pytest.mark.parametrize(
