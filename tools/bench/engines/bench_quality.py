@@ -137,7 +137,7 @@ def main() -> None:
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    ratios = {}
+    ratios: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as directory, statecache.Daemon(directory, capacity="1G") as daemon:
         for short, name in MODELS.items():
             with torch.no_grad():
