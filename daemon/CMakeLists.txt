@@ -7,8 +7,8 @@ pkg_check_modules(toml REQUIRED IMPORTED_TARGET tomlplusplus)
 
 # All but main(), so that fuzzers can call the parsers.
 add_library(statecache_daemon STATIC
-  activity.cpp command_line.cpp config.cpp config_file.cpp figures.cpp fsck.cpp logging.cpp metrics.cpp serve.cpp
-  service.cpp session.cpp settings.cpp sockets.cpp trace_recorder.cpp
+  activity.cpp command_line.cpp config.cpp config_file.cpp figures.cpp fsck.cpp logging.cpp metrics.cpp peer.cpp
+  serve.cpp service.cpp session.cpp settings.cpp sockets.cpp trace_recorder.cpp
   admin/change.cpp admin/commands.cpp admin/inspect.cpp
   net/admin_server.cpp net/connection_table.cpp net/data_server.cpp net/http_server.cpp net/listener.cpp
   net/reactor.cpp)

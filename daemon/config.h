@@ -18,6 +18,10 @@ struct Config {
   std::string socket_group;
   std::string admin_socket;
   std::string listen;
+  std::string tls_certificate;  // empty for plain TCP
+  std::string tls_key;
+  std::string tls_client_ca;  // if set, clients must show a certificate from it
+  bool allow_insecure_listen = false;
   std::string metrics_listen;
   store::Settings store;
   std::string trace_file;

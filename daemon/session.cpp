@@ -56,11 +56,11 @@ Reply failure_reply(const Error& error, uint32_t request_id) {
           .closes = error.code == ErrorCode::Protocol};
 }
 
-Session::Session(Service& service, bool is_local)
+Session::Session(Service& service, Peer peer)
     : service_(service),
       store_(service.store()),
       caller_{.connection = next_connection()},
-      is_local_(is_local) {}
+      peer_(std::move(peer)) {}
 
 Reply Session::handle(const wire::FrameHeader& header, util::Bytes message) {
   auto reply = dispatch(header, message);
@@ -129,7 +129,7 @@ Result<Reply> Session::dispatch(const wire::FrameHeader& header, util::Bytes mes
 Result<wire::Welcome> Session::serve(const wire::Hello& hello) {
   SC_ASSIGN(caller_.namespace_name, name_or(wire::kDefaultNamespace, "namespace", hello.namespace_name));
   SC_ASSIGN(caller_.name, name_or("unnamed", "client name", hello.client_name));
-  features_ = hello.features & (is_local_ ? wire::kFeatureDescriptors : 0);
+  features_ = hello.features & (peer_.is_local ? wire::kFeatureDescriptors : 0);
   client_ = &service_.clients().join(caller_.namespace_name, caller_.name);
   return wire::Welcome{.features = features_};
 }

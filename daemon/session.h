@@ -2,6 +2,7 @@
 // Calls to write() may overlap each other; no other calls overlap.
 #pragma once
 
+#include "daemon/peer.h"
 #include "daemon/service.h"
 #include "wire/frame.h"
 
@@ -27,7 +28,7 @@ Reply failure_reply(const Error& error, uint32_t request_id);
 
 class Session {
  public:
-  Session(Service& service, bool is_local);
+  Session(Service& service, Peer peer);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
 
@@ -67,7 +68,7 @@ class Session {
   Service& service_;
   store::Store& store_;
   store::Caller caller_;
-  bool is_local_;
+  Peer peer_;
   uint64_t features_ = 0;
   ClientRecord* client_ = nullptr;
   std::optional<Manifest> last_manifest_;

@@ -19,6 +19,7 @@ using enum Setting::Change;
 
 constexpr auto kLevelWords = model::words("debug", "info", "warning", "error");
 constexpr auto kPolicyWords = model::words("default", "lru");
+constexpr auto kSwitchWords = model::words("false", "true", "off", "on", "no", "yes", "0", "1");
 constexpr auto kFormatWords = model::words("text", "json");
 
 Status parse_socket(Text text, std::string& target) {
@@ -37,6 +38,17 @@ Status parse_address(Text text, std::string& target) {
 
 std::string or_off(const std::string& text) {
   return text.empty() ? "off" : text;
+}
+
+Status parse_file(Text text, std::string& target) {
+  target = is_off(text) ? "" : text;
+  return text.find('\0') != Text::npos ? util::invalid("expected a path") : Status();
+}
+
+Status parse_switch(Text text, bool& target) {
+  SC_ASSIGN(const size_t word, model::find_word("value", text, kSwitchWords));
+  target = word % 2 == 1;
+  return {};
 }
 
 Status parse_size(Text text, uint64_t minimum, uint64_t& target) {
@@ -106,9 +118,21 @@ const Setting kSettings[] = {
     {"admin_socket", "PATH", "The Unix socket for operators", AtStart,
      [](Text text, Config& config) { return parse_socket(text, config.admin_socket); },
      [](const Config& config) { return config.admin_socket; }},
-    {"listen", "HOST:PORT", "Also serve engines over TCP, without authentication", AtStart,
+    {"listen", "HOST:PORT", "Also serve engines over TCP", AtStart,
      [](Text text, Config& config) { return parse_address(text, config.listen); },
      [](const Config& config) { return or_off(config.listen); }},
+    {"tls_certificate", "FILE", "Serve TCP with TLS, and this PEM certificate chain", AtStart,
+     [](Text text, Config& config) { return parse_file(text, config.tls_certificate); },
+     [](const Config& config) { return or_off(config.tls_certificate); }},
+    {"tls_key", "FILE", "That certificate's PEM private key", AtStart,
+     [](Text text, Config& config) { return parse_file(text, config.tls_key); },
+     [](const Config& config) { return or_off(config.tls_key); }},
+    {"tls_client_ca", "FILE", "Require client certificates from these PEM authorities", AtStart,
+     [](Text text, Config& config) { return parse_file(text, config.tls_client_ca); },
+     [](const Config& config) { return or_off(config.tls_client_ca); }},
+    {"allow_insecure_listen", "BOOL", "Listen beyond loopback without both TLS and authentication", AtStart,
+     [](Text text, Config& config) { return parse_switch(text, config.allow_insecure_listen); },
+     [](const Config& config) { return std::string(config.allow_insecure_listen ? "true" : "false"); }},
     {"metrics_listen", "HOST:PORT", "Serve /metrics, /healthz and /readyz over HTTP", AtStart,
      [](Text text, Config& config) { return parse_address(text, config.metrics_listen); },
      [](const Config& config) { return or_off(config.metrics_listen); }},
@@ -134,10 +158,7 @@ const Setting kSettings[] = {
      },
      [](const Config& config) { return std::string(model::word_for(config.store.eviction, kPolicyWords)); }},
     {"trace_file", "FILE", "Add a line of keyed hashes to this file for each lookup", WhileRunning,
-     [](Text text, Config& config) -> Status {
-       config.trace_file = is_off(text) ? "" : text;
-       return text.find('\0') != Text::npos ? util::invalid("expected a path") : Status();
-     },
+     [](Text text, Config& config) { return parse_file(text, config.trace_file); },
      [](const Config& config) { return or_off(config.trace_file); }},
     {"time_to_live", "DURATION", "Remove what nobody has used for this long", WhileRunning,
      [](Text text, Config& config) { return parse_time_or_never(text, config.store.time_to_live); },

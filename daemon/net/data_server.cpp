@@ -103,7 +103,7 @@ class Connection {
       : shared_(shared),
         socket_(socket),
         seat_(seat),
-        session_(shared.service, is_local),
+        session_(shared.service, peer_of(socket.fd(), is_local)),
         write_done_(socket.stream().get_executor()) {}
 
   awaitable<void> run() {
