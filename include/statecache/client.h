@@ -30,7 +30,8 @@ namespace statecache {
 using Timeout = std::optional<std::chrono::milliseconds>;
 
 struct ClientOptions {
-  // A socket path or host:port. Empty: STATECACHE_ADDRESS, or else the daemon's default socket.
+  // A socket path, tls://host:port, tcp://host:port, or host:port, which means TLS if a tls_ option is set.
+  // Empty: STATECACHE_ADDRESS, or else the daemon's default socket.
   std::string address;
   // Empty: STATECACHE_NAMESPACE, or else "default".
   std::string namespace_name;
@@ -39,6 +40,13 @@ struct ClientOptions {
   std::string name;
   std::chrono::milliseconds lookup_timeout{5'000};     // calls that move no tensors
   std::chrono::milliseconds transfer_timeout{60'000};  // reads and puts
+
+  // Files, each read again for every new connection. Empty: STATECACHE_TOKEN_FILE, STATECACHE_TLS_CA,
+  // STATECACHE_TLS_CERTIFICATE and STATECACHE_TLS_KEY.
+  std::string token_file;       // it leaves this machine without TLS only for a tcp:// address
+  std::string tls_ca;           // the PEM authorities to trust; with none, the system's
+  std::string tls_certificate;  // a PEM chain, for a daemon that asks for one
+  std::string tls_key;          // its PEM private key
 };
 
 struct LookupOptions {

@@ -4,6 +4,7 @@
 #include <cerrno>
 
 #include "wire/address.h"
+#include "wire/credential_file.h"
 
 namespace statecache::client {
 namespace {
@@ -31,10 +32,15 @@ Pool::Pool(ClientOptions options) : options_(std::move(options)) {
       options_.name, or_else(wire::environment("STATECACHE_CLIENT_NAME"),
                              util::printable(std::string_view(program_invocation_short_name).substr(0, 32))));
   hello_.namespace_name = or_else(options_.namespace_name, wire::environment("STATECACHE_NAMESPACE"));
+  options_.token_file = or_else(options_.token_file, wire::environment("STATECACHE_TOKEN_FILE"));
 }
 
 Result<std::unique_ptr<Connection>> Pool::open(const Deadline& deadline) const {
-  return Connection::open(endpoint_, hello_, deadline);
+  wire::Hello hello = hello_;
+  if (!options_.token_file.empty()) {
+    SC_ASSIGN(hello.credential, wire::read_token(options_.token_file));
+  }
+  return Connection::open(endpoint_, hello, deadline);
 }
 
 std::unique_ptr<Connection> Pool::take_idle() {

@@ -1,0 +1,73 @@
+#include "wire/credential_file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "util/fail.h"
+#include "util/text.h"
+#include "util/try.h"
+#include "util/unique_fd.h"
+
+namespace statecache::wire {
+namespace {
+
+constexpr size_t kMaxTokenFileBytes = 64 << 10;
+constexpr size_t kMaxTokenBytes = 4096;
+
+}  // namespace
+
+Result<std::string> read_credential_file(std::string_view what, const std::string& path, size_t max_bytes) {
+  const std::string name = fmt::format("{} '{}'", what, util::printable(path));
+  const auto unreadable = [&](int number) {
+    return util::os_error(ErrorCode::InvalidArgument, "can't read " + name, number);
+  };
+  // Opening a pipe would otherwise wait for its writer.
+  const util::UniqueFd fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
+  struct stat status {};
+  if (!fd || ::fstat(fd.get(), &status) != 0) {
+    return unreadable(errno);
+  }
+  if (!S_ISREG(status.st_mode)) {
+    return util::invalid("{} isn't a regular file", name);
+  }
+  std::string content;
+  std::array<char, 4096> chunk{};
+  for (ssize_t count = -1; count != 0;) {
+    count = ::read(fd.get(), chunk.data(), chunk.size());
+    if (count < 0 && errno != EINTR) {
+      return unreadable(errno);
+    }
+    content.append(chunk.data(), count < 0 ? 0 : static_cast<size_t>(count));
+    if (content.size() > max_bytes) {
+      return util::invalid("{} is larger than {}", name, util::format_bytes(max_bytes));
+    }
+  }
+  auto text = util::decode_text(content);
+  if (!text) {
+    return util::invalid("{} isn't text in UTF-8 or UTF-16", name);
+  }
+  return text;
+}
+
+Result<std::string> read_token(const std::string& path) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  SC_ASSIGN(const std::string text, read_credential_file("the token file", path, kMaxTokenFileBytes));
+  for (size_t begin = text.find_first_not_of(kSpace); begin != std::string::npos;) {
+    const size_t end = text.find_first_of("\r\n", begin);
+    if (text[begin] != '#') {
+      std::string token = text.substr(begin, end - begin);
+      token.erase(token.find_last_not_of(kSpace) + 1);
+      if (token.size() > kMaxTokenBytes) {
+        return util::invalid("the token in {} is longer than {} bytes", util::quote(path), kMaxTokenBytes);
+      }
+      return token;
+    }
+    begin = text.find_first_not_of(kSpace, end);
+  }
+  return util::invalid("the token file {} holds no token", util::quote(path));
+}
+
+}  // namespace statecache::wire

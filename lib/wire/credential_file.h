@@ -1,0 +1,17 @@
+// Reads the files that hold tokens, keys and certificates. No error shows their content.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "statecache/error.h"
+
+namespace statecache::wire {
+
+// A regular file's text, as UTF-8. `what` names it in errors, such as "the token file".
+Result<std::string> read_credential_file(std::string_view what, const std::string& path, size_t max_bytes);
+
+// The first line that is neither blank nor a # comment, without the space around it.
+Result<std::string> read_token(const std::string& path);
+
+}  // namespace statecache::wire
