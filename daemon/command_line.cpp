@@ -53,7 +53,11 @@ Result<Invocation> parse_command_line(std::span<const std::string> words) {
   const CLI::Option* fsck = add("--fsck", "MODE", "check or repair a stopped store, and exit");
   const CLI::Option* json = app.add_flag("--json")->description("With --fsck, print one JSON object");
   for (const Setting& setting : settings()) {
-    add(setting.flag(), setting.placeholder, setting.help)->group("Settings");
+    if (setting.placeholder == "BOOL") {
+      app.add_flag(setting.flag())->description(std::string(setting.help))->group("Settings");
+    } else {
+      add(setting.flag(), setting.placeholder, setting.help)->group("Settings");
+    }
   }
 
   try {
@@ -73,6 +77,7 @@ Result<Invocation> parse_command_line(std::span<const std::string> words) {
     SC_ASSIGN(const size_t mode,
               model::find_word("mode of --fsck", fsck->results().back(), model::words("check", "repair")));
     invocation.action = mode == 0 ? Invocation::Action::CheckStore : Invocation::Action::RepairStore;
+    invocation.sources.skips_namespaces = true;
     invocation.as_json = json->count() > 0;
   } else if (json->count() > 0) {
     return usage_error("--json goes with --fsck; for the log, use --log-format json");

@@ -9,9 +9,11 @@
 #include <vector>
 
 #include "daemon/config_file.h"
+#include "daemon/namespace_config.h"
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/try.h"
+#include "util/units.h"
 #include "wire/address.h"
 
 namespace statecache::daemon {
@@ -40,16 +42,17 @@ std::string default_data_dir() {
   return !home.empty() && usable ? home + "/.cache/statecache/store" : fallback_data_parent() + "/store";
 }
 
-std::string path_in_file(const std::string& file, const std::string& path) {
-  if (path.starts_with("~/")) {
-    return home_directory() + path.substr(1);
-  }
-  return path.empty() ? path : (std::filesystem::path(file).parent_path() / path).string();
-}
-
-Status apply_file(const std::string& file, Config& config) {
+Status apply_file(const ConfigSources& sources, Config& config) {
+  const std::string& file = sources.file;
   SC_ASSIGN(const std::vector<ConfigLine> lines, read_config_file(file));
   for (const ConfigLine& line : lines) {
+    if (util::to_lower(line.key) == "namespaces") {
+      if (const Status applied = sources.skips_namespaces ? Status() : apply_namespaces(file, line, config);
+          !applied) {
+        return util::invalid("{}, line {}", util::printable(file), applied.error().message);
+      }
+      continue;
+    }
     const auto apply = [&]() -> Status {
       SC_ASSIGN(const Setting* setting, find_setting(line.key));
       if (config.origins.contains(setting->key)) {
@@ -71,6 +74,13 @@ Status apply_file(const std::string& file, Config& config) {
 }
 
 }  // namespace
+
+std::string path_in_file(const std::string& file, const std::string& path) {
+  if (path.starts_with("~/")) {
+    return home_directory() + path.substr(1);
+  }
+  return path.empty() ? path : (std::filesystem::path(file).parent_path() / path).string();
+}
 
 std::string fallback_data_parent() {
   return fmt::format("/var/tmp/statecache-{}", ::geteuid());
@@ -98,6 +108,10 @@ Result<const Setting*> find_setting(std::string_view key) {
     }
     keys.push_back(setting.key);
   }
+  if (wanted == "namespaces") {
+    return util::invalid("namespaces are set only by tables in the config file");
+  }
+  keys.emplace_back("namespaces");
   return util::invalid("unknown setting {}{}", util::quote(key), util::suggestion(wanted, keys));
 }
 
@@ -110,12 +124,30 @@ Status apply_setting(const Setting& setting, std::string_view name, std::string_
   return {};
 }
 
+Status check_config(const Config& config) {
+  if (config.tls_certificate.empty() != config.tls_key.empty()) {
+    return util::invalid("tls_certificate and tls_key must be set together");
+  }
+  if (!config.tls_client_ca.empty() && config.tls_certificate.empty()) {
+    return util::invalid("tls_client_ca needs tls_certificate and tls_key");
+  }
+  uint64_t unreserved_bytes = config.store.capacity_bytes;
+  for (const auto& [name, allowance] : config.store.namespaces) {
+    if (allowance.reserved_bytes > unreserved_bytes) {
+      return util::invalid("the namespaces' reserved shares add up to more than the capacity of {}",
+                           util::exact_size(config.store.capacity_bytes));
+    }
+    unreserved_bytes -= allowance.reserved_bytes;
+  }
+  return {};
+}
+
 Result<Config> load_config(const ConfigSources& sources) {
   Config config{.data_dir = default_data_dir(),
                 .socket = wire::default_socket(),
                 .admin_socket = wire::default_admin_socket()};
   if (!sources.file.empty()) {
-    SC_TRY(apply_file(sources.file, config));
+    SC_TRY(apply_file(sources, config));
   }
   for (const Setting& setting : settings()) {
     if (const auto flag = sources.flags.find(setting.key); flag != sources.flags.end()) {
@@ -129,6 +161,7 @@ Result<Config> load_config(const ConfigSources& sources) {
     return util::invalid("socket and admin_socket are both {}, expected two paths",
                          util::quote(config.socket));
   }
+  SC_TRY(check_config(config));
   return config;
 }
 

@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 
+#include "daemon/access.h"
 #include "statecache/error.h"
 #include "store/settings.h"
 #include "util/log.h"
@@ -24,6 +25,7 @@ struct Config {
   bool allow_insecure_listen = false;
   std::string metrics_listen;
   store::Settings store;
+  GrantTable grants;  // for the same namespaces as in `store`
   std::string trace_file;
   uint64_t max_connections = 1024;
   std::chrono::milliseconds stall_timeout{60'000};
@@ -60,6 +62,12 @@ Result<const Setting*> find_setting(std::string_view key);
 Status apply_setting(const Setting& setting, std::string_view name, std::string_view text,
                      std::string_view origin, Config& config);
 
+// A path as that config file means it.
+std::string path_in_file(const std::string& file, const std::string& path);
+
+// Whether the settings go together.
+Status check_config(const Config& config);
+
 // Where the default store lies for a user without a home. Anyone can create that name, so check its owner.
 std::string fallback_data_parent();
 
@@ -67,6 +75,7 @@ std::string fallback_data_parent();
 struct ConfigSources {
   std::string file;                                       // empty for none
   std::map<std::string, std::string, std::less<>> flags;  // by key
+  bool skips_namespaces = false;  // for work on a stopped store, which needs no tokens
 };
 
 // Flags override the environment, which overrides the file. Safe to call from any thread.

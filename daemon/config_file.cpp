@@ -67,6 +67,21 @@ std::optional<std::string> text_of(const toml::node& node) {
   return std::nullopt;
 }
 
+ConfigLine entry_of(size_t number, std::string_view key, const toml::node& node, int depth) {
+  ConfigLine entry{number, std::string(key), text_of(node), node.is_table(), node.is_array()};
+  if (depth > 0 && entry.is_table) {
+    for (const auto& [name, child] : *node.as_table()) {
+      entry.children.push_back(entry_of(name.source().begin.line, name.str(), child, depth - 1));
+    }
+    std::ranges::stable_sort(entry.children, {}, &ConfigLine::number);
+  } else if (depth > 0 && entry.is_list) {
+    for (const toml::node& item : *node.as_array()) {
+      entry.children.push_back(entry_of(item.source().begin.line, "", item, depth - 1));
+    }
+  }
+  return entry;
+}
+
 // The commonest mistake is a value such as 20G without its quotes.
 std::string hint_for(std::string_view line) {
   const bool is_bare =
@@ -76,13 +91,17 @@ std::string hint_for(std::string_view line) {
 
 }  // namespace
 
-Result<std::vector<ConfigLine>> read_config_file(const std::string& path) {
+Result<std::vector<std::string>> read_lines(const std::string& path) {
   SC_ASSIGN(const std::string content, read_bounded(path));
   const auto text = util::decode_text(content);
   if (!text) {
     return util::invalid("{}: {}", util::printable(path), text.error().message);
   }
-  const std::vector<std::string> lines = lines_of(*text);
+  return lines_of(*text);
+}
+
+Result<std::vector<ConfigLine>> read_config_file(const std::string& path) {
+  SC_ASSIGN(const std::vector<std::string> lines, read_lines(path));
   std::string joined;
   for (size_t i = 0; i < lines.size(); ++i) {
     // It also bounds the depth of dotted keys, which the parser doesn't.
@@ -92,12 +111,9 @@ Result<std::vector<ConfigLine>> read_config_file(const std::string& path) {
     }
     joined += lines[i] + '\n';
   }
-  std::vector<ConfigLine> entries;
   try {
-    const toml::table table = toml::parse(joined);
-    for (const auto& [key, value] : table) {
-      entries.push_back({key.source().begin.line, std::string(key.str()), text_of(value)});
-    }
+    constexpr int kDepth = 4;  // namespaces, a name, a key, an item
+    return entry_of(0, "", toml::parse(joined), kDepth).children;
   } catch (const toml::parse_error& error) {
     const size_t number = std::clamp<size_t>(error.source().begin.line, 1, lines.size());
     const bool is_duplicate = error.description().find("redefine") != std::string_view::npos;
@@ -105,8 +121,6 @@ Result<std::vector<ConfigLine>> read_config_file(const std::string& path) {
                          util::printable(error.description()),
                          is_duplicate ? "" : hint_for(lines[number - 1]));
   }
-  std::ranges::sort(entries, {}, &ConfigLine::number);
-  return entries;
 }
 
 }  // namespace statecache::daemon

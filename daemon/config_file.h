@@ -1,4 +1,4 @@
-// Reads a TOML file of top-level keys. Safe to call from any thread.
+// Reads a TOML file, and the text files that it names. Safe to call from any thread.
 #pragma once
 
 #include <optional>
@@ -16,7 +16,13 @@ struct ConfigLine {
   size_t number = 0;
   std::string key;
   std::optional<std::string> value;  // as a flag would have it; nothing for a table, a list or a date
+  bool is_table = false;
+  bool is_list = false;
+  std::vector<ConfigLine> children;  // of either, down to the items of a list in a table in a table
 };
+
+// Of a text file of at most kMaxConfigBytes, however it was saved. No error quotes its content.
+Result<std::vector<std::string>> read_lines(const std::string& path);
 
 // In the file's order.
 Result<std::vector<ConfigLine>> read_config_file(const std::string& path);

@@ -51,6 +51,8 @@ std::vector<Figure> figures_of(const Service& service, const store::Stats& stats
       {"expired_leases", Counter, counted.expired_leases, "Leases that ran out before their release."},
       {"refused_connections", Counter, service.refused_connections,
        "Connections refused at max_connections."},
+      {"denied_requests", Counter, service.refusals().count(),
+       "Connections and calls refused for lack of a grant."},
       {"failed_reloads", Counter, service.failed_reloads, "Reloads that kept the old settings."},
   };
 }

@@ -2,8 +2,10 @@
 #include <vector>
 
 #include "daemon/command_line.h"
+#include "daemon/exposure.h"
 #include "daemon/fsck.h"
 #include "daemon/logging.h"
+#include "daemon/namespace_config.h"
 #include "daemon/serve.h"
 #include "util/text.h"
 
@@ -25,6 +27,7 @@ void print_settings(const Config& config) {
                fmt::format("{} = \"{}\"", setting.key, util::printable(setting.print(config))),
                origin == config.origins.end() ? "default" : origin->second);
   }
+  fmt::print("{}", print_namespaces(config));
 }
 
 int run(std::span<const std::string> words) {
@@ -41,6 +44,9 @@ int run(std::span<const std::string> words) {
     return refuse(config.error());
   }
   if (invocation->action == Invocation::Action::CheckConfig) {
+    if (const Status safe = check_listen(*config); !safe) {
+      return refuse(safe.error());
+    }
     print_settings(*config);
     return 0;
   }

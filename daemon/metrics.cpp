@@ -92,6 +92,27 @@ MetricFamily space_by_manifest(Service& service) {
   return result;
 }
 
+void add_namespaces(std::span<const store::NamespaceStats> all, std::vector<MetricFamily>& families) {
+  const auto add = [&](std::string_view name, std::string_view help, auto field) {
+    MetricFamily result = family(name, MetricType::Gauge, help);
+    for (const store::NamespaceStats& each : all) {
+      if (const std::optional<uint64_t> bytes = each.*field) {
+        result.metric.push_back(sample(static_cast<double>(*bytes), {{"namespace", each.name}}));
+      }
+    }
+    if (!result.metric.empty()) {
+      families.push_back(std::move(result));
+    }
+  };
+  using Stats = store::NamespaceStats;
+  add("namespace_used_bytes", "All that counts against the namespace's quota.", &Stats::used_bytes);
+  add("namespace_held_bytes", "What the namespace's leases, pins and puts keep from eviction.",
+      &Stats::held_bytes);
+  add("namespace_quota_bytes", "The most that the namespace may take, if it has a quota.",
+      &Stats::quota_bytes);
+  add("namespace_reserved_bytes", "What is set aside for the namespace.", &Stats::reserved_bytes);
+}
+
 }  // namespace
 
 std::string metrics_text(Service& service) {
@@ -118,6 +139,7 @@ std::string metrics_text(Service& service) {
       latencies(service),
       space_by_manifest(service),
   };
+  add_namespaces(stats.namespaces, families);
   for (const Figure& figure : figures_of(service, stats)) {
     const MetricType type = figure.kind == Figure::Kind::Counter ? MetricType::Counter : MetricType::Gauge;
     families.push_back(single(figure.name, type, figure.help, sample(static_cast<double>(figure.value))));

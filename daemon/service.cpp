@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "daemon/exposure.h"
 #include "daemon/logging.h"
 #include "util/fail.h"
 #include "util/try.h"
@@ -38,6 +39,8 @@ Status Service::follow_trace_file(const Config& config) {
 
 Status Service::adopt(Config config) {
   const std::shared_ptr<const Config> old = this->config();
+  SC_TRY(check_config(config));
+  SC_TRY(addresses_.exposed.empty() ? Status() : check_exposure(config, addresses_.exposed));
   SC_TRY(control_.configure(config.store));
   if (const Status followed = config.trace_file == old->trace_file ? Status() : follow_trace_file(config);
       !followed) {
@@ -45,6 +48,9 @@ Status Service::adopt(Config config) {
     return followed;
   }
   configure_logging(config);
+  if (config.grants.empty() && !old->grants.empty()) {
+    log::warning("the config has no namespaces any more, so every client can use every namespace");
+  }
   const std::lock_guard lock(mutex_);
   config_ = std::make_shared<const Config>(std::move(config));
   return {};
@@ -70,6 +76,11 @@ Result<Reloaded> Service::reload_sources() {
     if (differs) {
       reloaded.changed.emplace_back(setting.key);
     }
+  }
+  if (next.grants != loaded.grants || next.store.namespaces != loaded.store.namespaces) {
+    next.grants = loaded.grants;
+    next.store.namespaces = loaded.store.namespaces;
+    reloaded.changed.emplace_back("namespaces");
   }
   SC_TRY(adopt(std::move(next)));
   return reloaded;

@@ -18,6 +18,7 @@ struct Addresses {
   std::string admin_socket;
   std::string listen;
   std::string metrics_listen;
+  std::string exposed;  // one for engines that is beyond loopback
 };
 
 // A long admin command that is running.
@@ -39,6 +40,8 @@ class Service {
   store::Store& store() { return *store_; }
   store::Control& control() { return control_; }
   Clients& clients() { return clients_; }
+  Refusals& refusals() { return refusals_; }
+  const Refusals& refusals() const { return refusals_; }
   Latency& latency(Call call) { return latencies_[static_cast<size_t>(call)]; }
   const Addresses& addresses() const { return addresses_; }
   const std::string& config_file() const { return sources_.file; }
@@ -74,6 +77,7 @@ class Service {
   const Addresses addresses_;
   const std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
   Clients clients_;
+  Refusals refusals_;
   std::array<Latency, kCallNames.size()> latencies_;
 
   std::mutex change_mutex_;   // held through a reload or a set

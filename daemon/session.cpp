@@ -43,6 +43,11 @@ Result<std::string> name_or(std::string_view fallback, std::string_view what, co
   return name.empty() ? std::string(fallback) : name;
 }
 
+Error read_only_error(const std::string& namespace_name) {
+  return util::fail(ErrorCode::Refused, "this client's access to namespace {} is read-only",
+                    util::quote(namespace_name));
+}
+
 wire::Found to_wire(store::Found found) {
   const Match& match = found.match;
   return {match.tokens, match.matched_tokens,     match.reason,
@@ -63,7 +68,8 @@ Session::Session(Service& service, Peer peer)
       peer_(std::move(peer)) {}
 
 Reply Session::handle(const wire::FrameHeader& header, util::Bytes message) {
-  auto reply = dispatch(header, message);
+  const bool is_revoked = is_greeted() && right() == Right::None;
+  auto reply = is_revoked ? refuse(Right::None) : dispatch(header, message);
   if (reply) {
     return *std::move(reply);
   }
@@ -75,8 +81,32 @@ Reply Session::handle(const wire::FrameHeader& header, util::Bytes message) {
     service_.clients().update(*client_, [](ClientRecord& client) { ++client.errors; });
   }
   Reply failure = failure_reply(error, header.request_id);
-  failure.closes |= !is_greeted();
+  failure.closes |= is_revoked || !is_greeted();
   return failure;
+}
+
+Right Session::right() const {
+  return right_of(service_.config()->grants, caller_.namespace_name, peer_, token_digest_);
+}
+
+Error Session::refuse(Right held) const {
+  const std::string name = util::quote(caller_.namespace_name);
+  const std::string_view cause = held == Right::Read ? "it may only read"
+                                 : !service_.config()->grants.contains(caller_.namespace_name)
+                                     ? "the config has no such namespace"
+                                 : token_digest_ ? "its token has no grant"
+                                                 : "it has no grant, and gave no token";
+  service_.refusals().add(fmt::format("client {} ({}) in namespace {}: {}", util::quote(caller_.name),
+                                      peer_.user ? fmt::format("uid {}", *peer_.user) : "over TCP", name,
+                                      cause));
+  if (held == Right::Read) {
+    return read_only_error(caller_.namespace_name);
+  }
+  return util::fail(ErrorCode::Refused,
+                    "access to namespace {} is denied: it doesn't exist, or this client's {}", name,
+                    token_digest_    ? "token isn't valid for it"
+                    : peer_.is_local ? "user has no grant and it gave no token"
+                                     : "token is missing");
 }
 
 template <class Request>
@@ -129,6 +159,12 @@ Result<Reply> Session::dispatch(const wire::FrameHeader& header, util::Bytes mes
 Result<wire::Welcome> Session::serve(const wire::Hello& hello) {
   SC_ASSIGN(caller_.namespace_name, name_or(wire::kDefaultNamespace, "namespace", hello.namespace_name));
   SC_ASSIGN(caller_.name, name_or("unnamed", "client name", hello.client_name));
+  if (!hello.credential.empty()) {
+    token_digest_ = digest_of_token(hello.credential);
+  }
+  if (right() == Right::None) {
+    return refuse(Right::None);
+  }
   features_ = hello.features & (peer_.is_local ? wire::kFeatureDescriptors : 0);
   client_ = &service_.clients().join(caller_.namespace_name, caller_.name);
   return wire::Welcome{.features = features_};
@@ -238,9 +274,12 @@ Result<Manifest> Session::manifest_of(const Digest& id, const std::string& json)
 Result<wire::Admitted> Session::serve(const wire::Admit& admit) {
   SC_ASSIGN(const Manifest manifest, manifest_of(admit.manifest, admit.manifest_json));
   SC_ASSIGN(Admission admission,
-            store_.admit(manifest, {admit.batch, admit.prompt_tokens, admit.max_predictions}));
+            store_.admit(caller_, manifest, {admit.batch, admit.prompt_tokens, admit.max_predictions}));
   if (service_.draining) {
     admission = {.size = admission.size, .reason = std::string(kDrainingMessage)};
+  }
+  if (right() != Right::Write) {
+    admission = {.size = admission.size, .reason = read_only_error(caller_.namespace_name).message};
   }
   return wire::Admitted{admission.admitted, admission.size.raw_bytes, admission.size.stored_bytes,
                         admission.fitting_tokens, admission.reason};
@@ -250,6 +289,9 @@ Result<wire::PutPlan> Session::serve(wire::BeginPut&& begin) {
   if (put_) {
     return util::fail(ErrorCode::Protocol,
                       "a connection has one put at a time, and this one's is still open");
+  }
+  if (const Right held = right(); held != Right::Write) {
+    return refuse(held);
   }
   put_began_ = Clock::now();
   SC_ASSIGN(const Manifest manifest, manifest_of(begin.manifest, begin.manifest_json));
@@ -270,6 +312,9 @@ Result<wire::PutPlan> Session::serve(wire::BeginPut&& begin) {
 }
 
 Status Session::write_checked(util::Bytes message, util::Bytes payload) {
+  if (right() != Right::Write) {
+    return util::fail(ErrorCode::Refused, "the grant was withdrawn while the put was in flight");
+  }
   SC_ASSIGN(const auto write, wire::decode<wire::Write>(message));
   if (util::checksum(payload) != write.payload_checksum) {
     return util::fail(ErrorCode::Protocol, "malformed Write: its payload fails its checksum");
@@ -298,6 +343,9 @@ void Session::write(util::Bytes message, util::Bytes payload) {
 Result<wire::Committed> Session::serve(const wire::Commit& commit) {
   if (!put_) {
     return util::fail(ErrorCode::Protocol, "there is no put to commit");
+  }
+  if (const Right held = right(); held != Right::Write) {
+    written_ = refuse(held);
   }
   const auto committed = written_ ? put_->commit(commit.sync) : written_.error();
   end_put();

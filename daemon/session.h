@@ -60,6 +60,11 @@ class Session {
   Result<wire::Committed> serve(const wire::Commit& commit);
   Result<Reply> read(uint32_t request_id, util::Bytes message);
 
+  // By the grants as they are now, so that a reload reaches open connections.
+  Right right() const;
+  // Counts and logs it. It doesn't tell the client whether the namespace exists.
+  Error refuse(Right held) const;
+
   void count_lookup(const store::Found& found);
   Result<Manifest> manifest_of(const Digest& id, const std::string& json);
   Status write_checked(util::Bytes message, util::Bytes payload);
@@ -69,6 +74,7 @@ class Session {
   store::Store& store_;
   store::Caller caller_;
   Peer peer_;
+  std::optional<Digest> token_digest_;
   uint64_t features_ = 0;
   ClientRecord* client_ = nullptr;
   std::optional<Manifest> last_manifest_;

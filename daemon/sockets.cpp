@@ -2,6 +2,7 @@
 
 #include <systemd/sd-daemon.h>
 
+#include "daemon/exposure.h"
 #include "util/text.h"
 #include "util/try.h"
 #include "wire/address.h"
@@ -12,6 +13,13 @@ namespace {
 // Empty if there is none of that kind.
 std::string address_of(const std::vector<Listener>& listeners, bool is_unix) {
   const auto found = std::ranges::find(listeners, is_unix, &Listener::is_unix);
+  return found == listeners.end() ? "" : found->address();
+}
+
+// The first that other machines can reach, or empty.
+std::string exposed_address(const std::vector<Listener>& listeners) {
+  const auto found = std::ranges::find_if(
+      listeners, [](const Listener& each) { return !each.is_unix() && !each.is_loopback(); });
   return found == listeners.end() ? "" : found->address();
 }
 
@@ -52,6 +60,11 @@ Status inherit(const Config& config, Sockets& sockets) {
 Result<Sockets> Sockets::prepare(const Config& config) {
   Sockets sockets;
   SC_TRY(inherit(config, sockets));
+  if (const std::string exposed = exposed_address(sockets.data); !exposed.empty()) {
+    SC_TRY(check_exposure(config, exposed));
+  } else if (address_of(sockets.data, false).empty()) {
+    SC_TRY(check_listen(config));
+  }
   if (address_of(sockets.data, true).empty()) {
     SC_TRY(Listener::check_path_is_free(config.socket));
   }
@@ -74,16 +87,19 @@ Status Sockets::open(const Config& config) {
   if (admin.empty()) {
     SC_TRY(add(admin, Listener::on_path(config.admin_socket, 0600, "")));
   }
-  for (const Listener& listener : data) {
-    if (!listener.is_unix() && !listener.is_loopback()) {
-      log::warning("anyone who can reach {} can read and write every namespace", listener.address());
+  // Again, since a host's name may resolve differently by now.
+  if (const std::string exposed = exposed_address(data); !exposed.empty()) {
+    SC_TRY(check_exposure(config, exposed));
+    if (const std::string missing = missing_protection(config); !missing.empty()) {
+      log::warning("serving {} without {}", exposed, missing);
     }
   }
   return {};
 }
 
 Addresses Sockets::addresses() const {
-  return {address_of(data, true), address_of(admin, true), address_of(data, false), address_of(http, false)};
+  return {address_of(data, true), address_of(admin, true), address_of(data, false), address_of(http, false),
+          exposed_address(data)};
 }
 
 }  // namespace statecache::daemon

@@ -40,6 +40,17 @@ Json by_reason(const std::array<uint64_t, store::kStopReasons>& counts) {
   return fields;
 }
 
+Json by_namespace(const store::Stats& stats) {
+  Json all = Json::object();
+  for (const store::NamespaceStats& each : stats.namespaces) {
+    all[each.name] = {{"used_bytes", each.used_bytes},
+                      {"held_bytes", each.held_bytes},
+                      {"quota_bytes", each.quota_bytes ? Json(*each.quota_bytes) : Json()},
+                      {"reserved_bytes", each.reserved_bytes}};
+  }
+  return all;
+}
+
 Json json_of(const store::ScopeInfo& scope) {
   const store::Totals& totals = scope.totals;
   return {{"id", to_hex(scope.key.manifest)},
@@ -138,6 +149,7 @@ Result<Json> status(Service& service, const Request&) {
               {"capacity_bytes", stats.capacity_bytes},
               {"connections", service.connections.load()},
               {"puts_in_flight", service.puts_in_flight.load()},
+              {"namespaces", by_namespace(stats)},
               {"jobs", jobs}};
 }
 
@@ -160,6 +172,7 @@ Result<Json> stats(Service& service, const Request&) {
   fields["put_error"] = {{"segments", encodings.measured_segments},
                          {"mean", in_millionths(encodings.mean_error())},
                          {"worst", in_millionths(encodings.worst_error)}};
+  fields["namespaces"] = by_namespace(all);
   fields["misses"] = by_reason(all.counters.misses);
   fields["short_hits"] = by_reason(all.counters.short_hits);
   for (size_t call = 0; call < kCallNames.size(); ++call) {
@@ -245,6 +258,10 @@ Result<Json> config(Service& service, const Request&) {
     const std::string key(setting.key);
     fields["settings"][key] = setting.print(*current);
     fields["origins"][key] = current->origins.contains(key) ? current->origins.at(key) : "default";
+  }
+  fields["grants"] = Json::object();
+  for (const auto& [name, grants] : current->grants) {
+    fields["grants"][name] = {{"read", grants.read.items}, {"write", grants.write.items}};
   }
   return fields;
 }

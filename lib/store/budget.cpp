@@ -2,16 +2,13 @@
 
 #include "model/stored_size.h"
 #include "store/rating.h"
+#include "store/tenancy.h"
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/try.h"
 
 namespace statecache::store {
 namespace {
-
-uint64_t minus(uint64_t a, uint64_t b) {
-  return a - std::min(a, b);
-}
 
 // The capacity, or less where the file system would fall below its floor first.
 uint64_t limit_bytes(const Core& core, const DiskSpace& disk) {
@@ -20,8 +17,26 @@ uint64_t limit_bytes(const Core& core, const DiskSpace& disk) {
                   minus(on_disk + disk.free_bytes, min_free_bytes(core.settings, disk)));
 }
 
-bool evict_one(Core& core) {
-  Entry* victim = core.tree.next_victim(core.settings.eviction);
+Tenancy tenancy_of(Core& core, const DiskSpace& disk) {
+  return {core, minus(limit_bytes(core, disk), core.overhead_bytes)};
+}
+
+// The next to go while a quota, the common space or the capacity is exceeded.
+Entry* surplus_entry(Core& core, const Tenancy& tenancy) {
+  for (const auto& [name, allowance] : core.settings.namespaces) {
+    if (Entry* victim = tenancy.exceeds_quota(name, 0) ? tenancy.own_victim(name) : nullptr) {
+      return victim;
+    }
+  }
+  Entry* victim = tenancy.is_common_overfull() ? tenancy.common_victim({}, 0) : nullptr;
+  if (victim == nullptr && used_bytes(core) > core.settings.capacity_bytes) {
+    // The capacity comes before the shares.
+    victim = core.tree.next_victim(core.settings.eviction, [](const Entry&) { return true; });
+  }
+  return victim;
+}
+
+bool evict(Core& core, Entry* victim) {
   if (victim == nullptr) {
     return false;
   }
@@ -47,7 +62,7 @@ uint64_t early_window_bytes(const Manifest& manifest, uint64_t tokens) {
 }  // namespace
 
 uint64_t used_bytes(const Core& core) {
-  return core.tree.disk_bytes() + core.overhead_bytes + core.reserved_bytes;
+  return core.tree.accounts().total().used_bytes() + core.overhead_bytes;
 }
 
 uint64_t with_compaction_room(uint64_t overhead_bytes, const Settings& settings) {
@@ -59,42 +74,66 @@ uint64_t min_free_bytes(const Settings& settings, const DiskSpace& disk) {
   return settings.min_free_bytes.value_or(std::min<uint64_t>(disk.total_bytes / 20, 1 << 30));
 }
 
-uint64_t largest_prefix_bytes(const Core& core, const DiskSpace& disk) {
-  return minus(limit_bytes(core, disk), core.overhead_bytes);
+uint64_t largest_prefix_bytes(Core& core, const DiskSpace& disk, const std::string& namespace_name) {
+  return tenancy_of(core, disk).largest_bytes(namespace_name);
 }
 
-Status check_room(const Core& core, const DiskSpace& disk, uint64_t bytes) {
+uint64_t disclosed_room_bytes(Core& core, const DiskSpace& disk, const std::string& namespace_name) {
+  return tenancy_of(core, disk).disclosed_room_bytes(namespace_name);
+}
+
+Status check_room(Core& core, const DiskSpace& disk, const std::string& namespace_name, uint64_t bytes) {
+  const bool is_tenant = !core.settings.namespaces.empty();
   // Far below the floor someone else is filling the disk, and would only take what we gave up.
   if (const uint64_t floor = min_free_bytes(core.settings, disk); disk.free_bytes < floor / 2) {
-    return util::fail(ErrorCode::NoSpace, "the disk has {} free, and min_free is {}",
-                      util::format_bytes(disk.free_bytes), util::format_bytes(floor));
+    return is_tenant ? util::fail(ErrorCode::NoSpace, "the disk has less free than min_free")
+                     : util::fail(ErrorCode::NoSpace, "the disk has {} free, and min_free is {}",
+                                  util::format_bytes(disk.free_bytes), util::format_bytes(floor));
   }
-  const uint64_t kept = core.tree.held_bytes() + core.reserved_bytes;
-  const uint64_t largest = largest_prefix_bytes(core, disk);
-  if (bytes > minus(largest, kept)) {
-    return util::fail(ErrorCode::NoSpace,
-                      "it needs {}, but leases, pins and puts in flight hold {} of the store's {}",
-                      util::format_bytes(bytes), util::format_bytes(kept), util::format_bytes(largest));
+  const Tenancy tenancy = tenancy_of(core, disk);
+  if (bytes <= tenancy.room_bytes(namespace_name)) {
+    return {};
   }
-  return {};
+  if (is_tenant) {
+    return util::fail(
+        ErrorCode::NoSpace,
+        "it needs {}, more than the namespace has room for; its leases, pins and puts in flight hold {}",
+        util::format_bytes(bytes), util::format_bytes(core.tree.accounts().of(namespace_name).kept_bytes()));
+  }
+  return util::fail(ErrorCode::NoSpace,
+                    "it needs {}, but leases, pins and puts in flight hold {} of the store's {}",
+                    util::format_bytes(bytes), util::format_bytes(core.tree.accounts().total().kept_bytes()),
+                    util::format_bytes(tenancy.largest_bytes(namespace_name)));
 }
 
-Status reserve(Core& core, const DiskSpace& disk, uint64_t bytes) {
-  SC_TRY(check_room(core, disk, bytes));
+Status reserve(Core& core, const DiskSpace& disk, const std::string& namespace_name, uint64_t bytes) {
+  SC_TRY(check_room(core, disk, namespace_name, bytes));
   const uint64_t limit = limit_bytes(core, disk);
-  while (used_bytes(core) + bytes > limit) {
-    if (!evict_one(core)) {
+  const Tenancy tenancy = tenancy_of(core, disk);
+  while (true) {
+    const bool is_over_quota = tenancy.exceeds_quota(namespace_name, bytes);
+    if (!is_over_quota && used_bytes(core) + bytes <= limit &&
+        !tenancy.exceeds_common(namespace_name, bytes)) {
+      break;
+    }
+    if ((is_over_quota || !evict(core, tenancy.common_victim(namespace_name, bytes))) &&
+        !evict(core, tenancy.own_victim(namespace_name))) {
       return util::fail(ErrorCode::NoSpace, "it needs {}, and nothing more can be evicted",
                         util::format_bytes(bytes));
     }
   }
-  core.reserved_bytes += bytes;
+  core.tree.accounts().add(namespace_name, &Account::put_bytes, bytes);
   return {};
 }
 
+void unreserve(Core& core, const std::string& namespace_name, uint64_t bytes) {
+  core.tree.accounts().subtract(namespace_name, &Account::put_bytes, bytes);
+}
+
 bool evict_to_capacity(Core& core, size_t max_count) {
+  const Tenancy tenancy(core, minus(core.settings.capacity_bytes, core.overhead_bytes));
   for (; max_count > 0; --max_count) {
-    if (used_bytes(core) <= core.settings.capacity_bytes || !evict_one(core)) {
+    if (!evict(core, surplus_entry(core, tenancy))) {
       return false;
     }
   }

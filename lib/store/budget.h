@@ -1,4 +1,5 @@
-// Keeps the store within its capacity and above the free-space floor. For the holder of the tree's lock.
+// Keeps the store within its capacity and quotas, and above the free-space floor. For the holder of the
+// tree's lock.
 #pragma once
 
 #include "store/core.h"
@@ -15,16 +16,20 @@ uint64_t used_bytes(const Core& core);
 uint64_t with_compaction_room(uint64_t overhead_bytes, const Settings& settings);
 uint64_t min_free_bytes(const Settings& settings, const DiskSpace& disk);
 
-// What one prefix could take if nothing else were stored.
-uint64_t largest_prefix_bytes(const Core& core, const DiskSpace& disk);
+// What one prefix of that namespace could take if nothing else were stored.
+uint64_t largest_prefix_bytes(Core& core, const DiskSpace& disk, const std::string& namespace_name);
+// What it may be told that it could add now.
+uint64_t disclosed_room_bytes(Core& core, const DiskSpace& disk, const std::string& namespace_name);
 
 // Fails with NoSpace unless evicting could make room for that many more bytes. It changes nothing.
-Status check_room(const Core& core, const DiskSpace& disk, uint64_t bytes);
-// Evicts as needed and adds to Core::reserved_bytes. A refusal evicts nothing.
-Status reserve(Core& core, const DiskSpace& disk, uint64_t bytes);
+Status check_room(Core& core, const DiskSpace& disk, const std::string& namespace_name, uint64_t bytes);
+// Evicts as needed, within the namespace's quota and the others' reserved shares, and counts the bytes as
+// used until unreserve(). What check_room() refuses evicts nothing.
+Status reserve(Core& core, const DiskSpace& disk, const std::string& namespace_name, uint64_t bytes);
+void unreserve(Core& core, const std::string& namespace_name, uint64_t bytes);
 
 // Each removes up to `max_count` entries, and returns whether more are due.
-bool evict_to_capacity(Core& core, size_t max_count);
+bool evict_to_capacity(Core& core, size_t max_count);  // and to the quotas
 bool expire(Core& core, size_t max_count);
 
 // An upper bound on the disk space of a prefix with that much payload.

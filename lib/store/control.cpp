@@ -205,6 +205,7 @@ Status Control::configure(const Settings& settings) {
                         util::format_bytes(core.tree.pinned_bytes()), util::format_bytes(allowed));
     }
     core.settings = settings;
+    core.tree.separate(settings.namespaces);
   }
   core.changed.notify_all();
   parts_.upkeep.enforce_capacity();

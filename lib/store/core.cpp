@@ -25,6 +25,7 @@ Core::Core(DataDir directory, const Settings& initial)
       manifests(dir.manifests_path()),
       settings(initial),
       tree(index, max_history(initial)) {
+  tree.separate(settings.namespaces);
   tree.set_run_source([this](const Entry& node) -> Result<Run> {
     SC_ASSIGN(const BlockFile file, BlockFile::open(dir, node.file));
     return file.footer.block().run(node.tokens);

@@ -20,7 +20,7 @@ struct Core {
   const DataDir dir;
   Index index;
   ManifestRegistry manifests;
-  std::atomic<uint64_t> written_bytes = 0;  // the part of reserved_bytes that is on the disk already
+  std::atomic<uint64_t> written_bytes = 0;  // what puts in flight have on the disk already
   std::atomic<bool> stopping = false;       // long work gives up
 
   // The rest is for the holder of a TreeLock.
@@ -32,7 +32,6 @@ struct Core {
   Counters counters;
   bool loading = true;          // until the tree holds the whole index
   bool clearing = false;        // puts wait meanwhile, so that they don't build on what is going
-  uint64_t reserved_bytes = 0;  // by puts in flight
   uint64_t overhead_bytes = 0;  // all on the disk but block files
   DiskSpace disk;               // as last measured
   uint64_t last_file_id = 0;

@@ -12,6 +12,7 @@
 
 namespace statecache::store {
 
+struct Account;
 struct Entry;
 struct Scope;
 
@@ -56,7 +57,8 @@ struct Entry : SiblingHook {
 };
 
 struct Scope {
-  ScopeKey key;     // constant
+  ScopeKey key;  // constant
+  Account* account = nullptr;
   EntryList roots;  // the nodes without a parent
   EntryList holes;
   Totals totals;         // of live entries

@@ -2,7 +2,9 @@
 
 #include <sys/random.h>
 
+#include "store/tenancy.h"
 #include "util/fail.h"
+#include "util/try.h"
 
 namespace statecache::store {
 
@@ -20,6 +22,21 @@ Leases::~Leases() {
   }
 }
 
+Status Leases::check_shared_limits(const std::string& namespace_name) const {
+  const auto found = by_namespace_.find(namespace_name);
+  const Tally own = found == by_namespace_.end() ? Tally() : found->second;
+  if (!is_at_limit(settings_, own.leases, leases_.size(), kMaxLeases) &&
+      !is_at_limit(settings_, own.files, held_entries_, kMaxLeasedFiles)) {
+    return {};
+  }
+  if (!settings_.namespaces.empty()) {
+    return util::fail(ErrorCode::Busy, "the namespace holds {} leases on {} files, and may have no more",
+                      own.leases, own.files);
+  }
+  return util::fail(ErrorCode::Busy, "there are {} leases on {} files, and the limits are {} and {}",
+                    leases_.size(), held_entries_, kMaxLeases, kMaxLeasedFiles);
+}
+
 Result<const Lease*> Leases::take(const LeaseId& id, const Caller& caller,
                                   std::span<const Candidate> candidates, const Match& match,
                                   std::chrono::milliseconds duration, int64_t now_us) {
@@ -30,10 +47,7 @@ Result<const Lease*> Leases::take(const LeaseId& id, const Caller& caller,
         ErrorCode::Busy, "the connection holds {} leases on {} files, and the limits are {} and {}",
         own->second.leases.size(), own->second.files, kMaxConnectionLeases, kMaxConnectionLeasedFiles);
   }
-  if (leases_.size() >= kMaxLeases || held_entries_ >= kMaxLeasedFiles) {
-    return util::fail(ErrorCode::Busy, "there are {} leases on {} files, and the limits are {} and {}",
-                      leases_.size(), held_entries_, kMaxLeases, kMaxLeasedFiles);
-  }
+  SC_TRY(check_shared_limits(caller.namespace_name));
   const auto now = std::chrono::steady_clock::now();
   duration = std::min(duration, kMaxLeaseTime);
   Lease& lease = leases_[id] = {.connection = caller.connection,
@@ -61,6 +75,9 @@ Result<const Lease*> Leases::take(const LeaseId& id, const Caller& caller,
   }
   held_entries_ += lease.held.size();
   owned.files += lease.held.size();
+  Tally& tally = by_namespace_[caller.namespace_name];
+  ++tally.leases;
+  tally.files += lease.held.size();
   return &lease;
 }
 
@@ -87,6 +104,11 @@ Leases::Table::iterator Leases::end_lease(Table::iterator lease) {
   own->second.files -= lease->second.held.size();
   if (own->second.leases.empty()) {
     by_connection_.erase(own);
+  }
+  const auto tally = by_namespace_.find(lease->second.namespace_name);
+  tally->second.files -= lease->second.held.size();
+  if (--tally->second.leases == 0) {
+    by_namespace_.erase(tally);
   }
   return leases_.erase(lease);
 }

@@ -42,7 +42,8 @@ Result<LeaseId> make_lease_id();
 
 class Leases {
  public:
-  Leases(PrefixTree& tree, Counters& counters) : tree_(tree), counters_(counters) {}
+  Leases(PrefixTree& tree, Counters& counters, const Settings& settings)
+      : tree_(tree), counters_(counters), settings_(settings) {}
   Leases(const Leases&) = delete;
   Leases& operator=(const Leases&) = delete;
   ~Leases();
@@ -67,12 +68,20 @@ class Leases {
     uint64_t files = 0;
   };
 
+  struct Tally {
+    uint64_t leases = 0;
+    uint64_t files = 0;
+  };
+
+  Status check_shared_limits(const std::string& namespace_name) const;
   Table::iterator end_lease(Table::iterator lease);
 
   PrefixTree& tree_;
   Counters& counters_;
+  const Settings& settings_;
   Table leases_;
   std::map<uint64_t, Owned> by_connection_;
+  std::map<std::string, Tally> by_namespace_;
   uint64_t held_entries_ = 0;
 };
 

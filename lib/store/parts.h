@@ -11,7 +11,7 @@ struct Parts {
 
   Core core;
   Syncer syncer{core};
-  Leases leases{core.tree, core.counters};
+  Leases leases{core.tree, core.counters, core.settings};
   ReadAhead read_ahead{core.dir};
   Pins pins{core};
   Upkeep upkeep{core, syncer, leases, pins};

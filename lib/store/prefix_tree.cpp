@@ -134,6 +134,7 @@ Entry& PrefixTree::create(const ScopeKey& scope, const Digest& node) {
   entry->scope = &scopes_[scope];
   if (entry->scope->entries++ == 0) {
     entry->scope->key = scope;
+    entry->scope->account = &accounts_.add(scope.namespace_name, &Account::scopes, 1);
   }
   return *entry;
 }
@@ -143,7 +144,7 @@ void PrefixTree::destroy(Entry& entry) {
     nodes_.erase(&entry);
     --holes_;
   } else {
-    retired_bytes_ -= disk_bytes_of(entry.file.bytes);
+    accounts_.subtract(*entry.scope->account, &Account::file_bytes, disk_bytes_of(entry.file.bytes));
     garbage_.push_back(entry.file.id);
     if (const auto writer = writers_.find(*entry.writer); --writer->second == 0) {
       writers_.erase(writer);
@@ -152,6 +153,7 @@ void PrefixTree::destroy(Entry& entry) {
   Scope& scope = *entry.scope;
   delete &entry;
   if (--scope.entries == 0) {
+    accounts_.subtract(scope.key.namespace_name, &Account::scopes, 1);
     scopes_.erase(scopes_.find(scope.key));
   }
 }
@@ -229,6 +231,7 @@ Entry& PrefixTree::load(const EntryRecord& record) {
     link(entry, find_loaded(record.node));
   }
   count(entry, 1);
+  accounts_.add(*entry.scope->account, &Account::file_bytes, disk_bytes_of(entry.file.bytes));
   queue_.offer(entry);
   return entry;
 }
@@ -274,7 +277,6 @@ void PrefixTree::retire(Entry& entry, StopReason reason) {
     }
   }
   count(entry, -1);
-  retired_bytes_ += disk_bytes_of(entry.file.bytes);
   index_.stage_removal(entry.ref());
   if (reason != StopReason::Diverged) {
     history_.add(entry, reason);
@@ -304,7 +306,7 @@ void PrefixTree::hold(Entry& entry, bool pin) {
     pinned_bytes_ += disk_bytes_of(entry.file.bytes);
   }
   if (entry.holds++ == 0) {
-    held_bytes_ += disk_bytes_of(entry.file.bytes);
+    accounts_.add(*entry.scope->account, &Account::held_bytes, disk_bytes_of(entry.file.bytes));
     queue_.take_out(entry);
   }
 }
@@ -316,7 +318,7 @@ void PrefixTree::release(Entry& entry, bool pin) {
   if (--entry.holds > 0) {
     return;
   }
-  held_bytes_ -= disk_bytes_of(entry.file.bytes);
+  accounts_.subtract(*entry.scope->account, &Account::held_bytes, disk_bytes_of(entry.file.bytes));
   if (entry.state == EntryState::Retired) {
     destroy(entry);
   } else {
@@ -353,15 +355,26 @@ bool PrefixTree::save_usage(size_t max_count) {
   return !touched_.empty();
 }
 
-Entry* PrefixTree::next_victim(eviction::Policy policy) {
+Entry* PrefixTree::cut_off_leaf(const EvictionQueue::Filter& may_go) {
   for (auto scope = scopes_.begin(); holes_ > 0 && scope != scopes_.end(); ++scope) {
     for (Entry& hole : scope->second.holes) {
-      if (Entry& leaf = first_leaf(hole); leaf.holds == 0) {
+      if (Entry& leaf = first_leaf(hole); leaf.holds == 0 && may_go(leaf)) {
         return &leaf;
       }
     }
   }
-  return queue_.next(policy);
+  return nullptr;
+}
+
+Entry* PrefixTree::next_victim(eviction::Policy policy, std::string_view namespace_name) {
+  Entry* leaf =
+      cut_off_leaf([&](const Entry& entry) { return entry.scope->key.namespace_name == namespace_name; });
+  return leaf != nullptr ? leaf : queue_.next(policy, namespace_name);
+}
+
+Entry* PrefixTree::next_victim(eviction::Policy policy, const EvictionQueue::Filter& may_go) {
+  Entry* leaf = cut_off_leaf(may_go);
+  return leaf != nullptr ? leaf : queue_.next(policy, may_go);
 }
 
 }  // namespace statecache::store

@@ -6,6 +6,7 @@
 #include <map>
 #include <unordered_set>
 
+#include "store/accounts.h"
 #include "store/entry.h"
 #include "store/eviction.h"
 #include "store/history.h"
@@ -68,9 +69,11 @@ class PrefixTree {
   // Stages the usage of up to `max_count` entries that were touched. Returns whether more are left.
   bool save_usage(size_t max_count);
 
-  // Entries that damage has cut off come first.
-  Entry* next_victim(eviction::Policy policy);
-  Entry* longest_unused() const { return queue_.longest_unused(); }
+  // As in EvictionQueue, but entries that damage has cut off come first.
+  Entry* next_victim(eviction::Policy policy, std::string_view namespace_name);
+  Entry* next_victim(eviction::Policy policy, const EvictionQueue::Filter& may_go);
+  void separate(const Allowances& namespaces) { queue_.separate(namespaces); }
+  Entry* longest_unused() { return queue_.longest_unused(); }
 
   // The ids of files that nothing refers to any more.
   std::vector<uint64_t> take_garbage() { return std::exchange(garbage_, {}); }
@@ -79,8 +82,10 @@ class PrefixTree {
   eviction::Demand& demand() { return queue_.demand(); }
   History& history() { return history_; }
   const Totals& totals() const { return totals_; }
-  uint64_t disk_bytes() const { return totals_.disk_bytes + retired_bytes_; }
-  uint64_t held_bytes() const { return held_bytes_; }
+  Accounts& accounts() { return accounts_; }
+  const Accounts& accounts() const { return accounts_; }
+  uint64_t disk_bytes() const { return accounts_.total().file_bytes; }
+  uint64_t held_bytes() const { return accounts_.total().held_bytes; }
   uint64_t pinned_bytes() const { return pinned_bytes_; }
 
  private:
@@ -101,6 +106,7 @@ class PrefixTree {
   void retire(Entry& entry, StopReason reason);
   void set_usage(Entry& entry, const Usage& usage);
   void count(const Entry& entry, int64_t sign);
+  Entry* cut_off_leaf(const EvictionQueue::Filter& may_go);
 
   Index& index_;
   std::function<void(const Digest&)> loader_;
@@ -113,9 +119,8 @@ class PrefixTree {
   std::vector<EntryRef> touched_;
   std::vector<uint64_t> garbage_;
   Totals totals_;
+  Accounts accounts_;
   uint64_t holes_ = 0;
-  uint64_t retired_bytes_ = 0;
-  uint64_t held_bytes_ = 0;
   uint64_t pinned_bytes_ = 0;
 };
 

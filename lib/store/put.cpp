@@ -4,6 +4,7 @@
 #include "store/placement.h"
 #include "store/put_files.h"
 #include "store/rating.h"
+#include "store/tenancy.h"
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/try.h"
@@ -35,7 +36,15 @@ Status check_writable(const Core& core) {
   return {};
 }
 
-Error too_large(const Core& core, uint64_t tokens, uint64_t bytes, uint64_t largest, uint64_t fitting) {
+Error too_large(const Core& core, const std::string& namespace_name, uint64_t tokens, uint64_t bytes,
+                uint64_t largest, uint64_t fitting) {
+  if (const Allowances& tenants = core.settings.namespaces; !tenants.empty()) {
+    const auto own = tenants.find(namespace_name);
+    const bool is_quota = own != tenants.end() && own->second.quota_bytes == largest;
+    return util::fail(ErrorCode::NoSpace, "{} tokens need {}, more than the namespace{}; {} tokens would fit",
+                      tokens, util::format_bytes(bytes),
+                      is_quota ? "'s quota of " + util::format_bytes(largest) : " has room for", fitting);
+  }
   return util::fail(
       ErrorCode::NoSpace,
       "{} tokens need {}, and the store has room for {} (its capacity is {}); {} tokens would fit", tokens,
@@ -58,7 +67,7 @@ class StorePut final : public Put {
   ~StorePut() override {
     files_.reset();
     const TreeLock lock(core_);
-    core_.reserved_bytes -= reserved_bytes_;
+    unreserve(core_, namespace_name(), reserved_bytes_);
     for (Entry* entry : held_) {
       core_.tree.release(*entry, false);
     }
@@ -101,11 +110,13 @@ class StorePut final : public Put {
     for (const Entry* entry : held_) {
       all_bytes += disk_bytes_of(entry->file.bytes);
     }
-    if (const uint64_t largest = largest_prefix_bytes(core_, disk);
-        all_bytes > largest && check_room(core_, disk, 0)) {
+    if (const uint64_t largest = largest_prefix_bytes(core_, disk, namespace_name());
+        all_bytes > largest && check_room(core_, disk, namespace_name(), 0)) {
       ++core_.counters.refused_puts;
-      return too_large(core_, keyed_.length(), all_bytes, largest,
-                       fitting_tokens(manifest_, keyed_.length() - 1, largest, plan_.has_early_window_rows));
+      const uint64_t room =
+          core_.settings.namespaces.empty() ? largest : disclosed_room_bytes(core_, disk, namespace_name());
+      return too_large(core_, namespace_name(), keyed_.length(), all_bytes, largest,
+                       fitting_tokens(manifest_, keyed_.length() - 1, room, plan_.has_early_window_rows));
     }
     return take_space(disk, new_bytes);
   }
@@ -145,6 +156,8 @@ class StorePut final : public Put {
   }
 
  private:
+  const std::string& namespace_name() const { return common_.scope.namespace_name; }
+
   void hold(Entry& entry) {
     held_.push_back(&entry);
     core_.tree.hold(entry, false);
@@ -160,7 +173,7 @@ class StorePut final : public Put {
   }
 
   Status take_space(const DiskSpace& disk, uint64_t bytes) {
-    if (const Status reserved = reserve(core_, disk, bytes); !reserved) {
+    if (const Status reserved = reserve(core_, disk, namespace_name(), bytes); !reserved) {
       ++core_.counters.refused_puts;
       return util::fail(ErrorCode::NoSpace, "no room for the put: {}", reserved.error().message);
     }
@@ -182,13 +195,29 @@ class StorePut final : public Put {
     return status.error().code == ErrorCode::Damaged ? Error{ErrorCode::Io, status.error().message} : status;
   }
 
+  Status check_manifest_count() {
+    const TreeLock lock(core_);
+    const uint64_t own = core_.tree.accounts().of(namespace_name()).scopes;
+    if (!is_at_limit(core_.settings, own, core_.manifests.size(), kMaxManifests)) {
+      return {};
+    }
+    if (core_.settings.namespaces.empty()) {
+      return core_.manifests.find(manifest_.id())
+                 ? Status()
+                 : util::fail(ErrorCode::Busy, "the store holds state under {} manifests, which is the limit",
+                              kMaxManifests);
+    }
+    // Whether another tenant uses the manifest must make no difference.
+    return core_.tree.scopes().contains(common_.scope)
+               ? Status()
+               : util::fail(ErrorCode::Busy,
+                            "the namespace holds state under {} manifests, and may have no more", own);
+  }
+
   Result<ManifestRegistry::Claim> claim_manifest() {
-    if (!core_.manifests.find(manifest_.id()) && core_.manifests.size() >= kMaxManifests) {
+    if (core_.manifests.size() >= kMaxManifests && !check_manifest_count()) {
       remove_unused_manifests(core_);
-      if (core_.manifests.size() >= kMaxManifests) {
-        return util::fail(ErrorCode::Busy, "the store holds state under {} manifests, which is the limit",
-                          kMaxManifests);
-      }
+      SC_TRY(check_manifest_count());
     }
     return core_.manifests.add(manifest_);
   }
@@ -255,7 +284,7 @@ class StorePut final : public Put {
     rate_put(core_, manifest_, path, plan_.reused_tokens);
     const uint64_t settled_bytes = std::min(reserved_bytes_, disk_bytes);
     reserved_bytes_ -= settled_bytes;
-    core_.reserved_bytes -= settled_bytes;
+    unreserve(core_, namespace_name(), settled_bytes);
     if (!put.entries.empty()) {
       syncer_.add(std::move(put), disk_bytes);
     }
@@ -318,24 +347,27 @@ Result<std::unique_ptr<Put>> begin_put(Core& core, Syncer& syncer, const Caller&
   return std::unique_ptr<Put>(std::move(put));
 }
 
-Admission admit(Core& core, const Manifest& manifest, uint64_t tokens, PayloadSize size) {
+Admission admit(Core& core, const Caller& caller, const Manifest& manifest, uint64_t tokens,
+                PayloadSize size) {
   const DiskSpace disk = space_of(core);
   const uint64_t bytes = prefix_disk_bytes(manifest, tokens, size.stored_bytes);
   const TreeLock lock(core);
-  const uint64_t largest = largest_prefix_bytes(core, disk);
-  const uint64_t room = largest - std::min(largest, core.tree.held_bytes() + core.reserved_bytes);
+  const uint64_t largest = largest_prefix_bytes(core, disk, caller.namespace_name);
+  const uint64_t room = disclosed_room_bytes(core, disk, caller.namespace_name);
   Admission admission{.size = size};
   Status taken = check_sizes(manifest, tokens);
   if (taken) {
     taken = check_writable(core);
   }
   if (taken) {
-    taken = check_room(core, disk, 0);
+    taken = check_room(core, disk, caller.namespace_name, 0);
   }
   if (taken) {
-    admission.fitting_tokens = bytes <= room ? tokens : fitting_tokens(manifest, tokens - 1, room, false);
-    taken = bytes > largest ? too_large(core, tokens, bytes, largest, admission.fitting_tokens)
-                            : check_room(core, disk, bytes);
+    taken = check_room(core, disk, caller.namespace_name, bytes);
+    admission.fitting_tokens = taken ? tokens : fitting_tokens(manifest, tokens - 1, room, false);
+    if (bytes > largest) {
+      taken = too_large(core, caller.namespace_name, tokens, bytes, largest, admission.fitting_tokens);
+    }
   }
   admission.admitted = taken.has_value();
   admission.reason = taken ? "" : taken.error().message;

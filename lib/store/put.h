@@ -11,7 +11,8 @@ Result<std::unique_ptr<Put>> begin_put(Core& core, Syncer& syncer, const Caller&
                                        std::span<const model::Offer> offers);
 
 // Whether a put of that many tokens and bytes would be taken now. It evicts nothing.
-Admission admit(Core& core, const Manifest& manifest, uint64_t tokens, PayloadSize size);
+Admission admit(Core& core, const Caller& caller, const Manifest& manifest, uint64_t tokens,
+                PayloadSize size);
 
 // Forgets the manifests that nothing is stored under.
 void remove_unused_manifests(Core& core);

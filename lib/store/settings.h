@@ -3,7 +3,9 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <string>
 
 #include "eviction/standing.h"
 
@@ -11,6 +13,15 @@ namespace statecache::store {
 
 // An empty store's directories and index take about half of this.
 constexpr uint64_t kMinCapacityBytes = 1 << 20;
+
+// One namespace's part of the capacity. Its block files and its puts in flight count.
+struct Allowance {
+  std::optional<uint64_t> quota_bytes;  // beyond it, the namespace evicts its own entries
+  uint64_t reserved_bytes = 0;          // set aside for it
+
+  bool operator==(const Allowance&) const = default;
+};
+using Allowances = std::map<std::string, Allowance, std::less<>>;
 
 struct Settings {
   // Bounds block files, those still leased after removal, puts in flight and the index.
@@ -26,6 +37,8 @@ struct Settings {
   // Every file's checksums are checked once in this time, unless that takes more than the rate. Zero: never.
   std::chrono::milliseconds scrub_interval = std::chrono::hours(24);
   uint64_t scrub_rate_bytes = 32 << 20;  // a second
+  // With any, callers are tenants: none is told a figure of the whole store, or can use up a limit.
+  Allowances namespaces;
 
   bool operator==(const Settings&) const = default;
 };

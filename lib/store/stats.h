@@ -3,7 +3,9 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "store/encoding_counts.h"
 
@@ -56,6 +58,14 @@ struct Counters {
   uint64_t scrubbed_bytes = 0;
 };
 
+struct NamespaceStats {
+  std::string name;
+  uint64_t used_bytes = 0;  // all that counts against its quota
+  uint64_t held_bytes = 0;
+  std::optional<uint64_t> quota_bytes;
+  uint64_t reserved_bytes = 0;
+};
+
 struct Stats {
   Totals held;
   uint64_t capacity_bytes = 0;
@@ -71,6 +81,7 @@ struct Stats {
   bool loading = false;       // the index is still being read, so `held` is incomplete and puts wait
   std::string write_failure;  // why puts are refused just now; empty if they aren't
   Counters counters;
+  std::vector<NamespaceStats> namespaces;  // those in the settings
 };
 
 }  // namespace statecache::store

@@ -44,6 +44,24 @@ Result<std::vector<Candidate>> candidates_of(const Core& core, const Caller& cal
   return candidates;
 }
 
+// Namespaces share the registry, so a tenant's lookup under a manifest that it holds nothing under must end
+// as if nobody did. For the holder of the tree's lock.
+bool is_hidden(Core& core, const Caller& caller, std::span<const Digest> manifests) {
+  return !core.settings.namespaces.empty() && !std::ranges::all_of(manifests, [&](const Digest& id) {
+    return core.tree.scopes().contains({caller.namespace_name, id});
+  });
+}
+
+std::vector<NamespaceStats> namespace_stats(const Core& core) {
+  std::vector<NamespaceStats> all;
+  for (const auto& [name, allowance] : core.settings.namespaces) {
+    const Account account = core.tree.accounts().of(name);
+    all.push_back(
+        {name, account.used_bytes(), account.held_bytes, allowance.quota_bytes, allowance.reserved_bytes});
+  }
+  return all;
+}
+
 void count_lookup(Counters& counters, const Found& found) {
   const Match& match = found.match;
   ++counters.lookups;
@@ -77,6 +95,9 @@ Result<Found> find_block(Parts& parts, const Caller& caller, const Manifest& man
   PrefixTree& tree = parts.core.tree;
   const ScopeKey scope{caller.namespace_name, manifest.id()};
   const Entry* node = tree.find(node_of_block(scope, manifest, key));
+  if (is_hidden(parts.core, caller, {&scope.manifest, 1})) {
+    return Found{.match = {.reason = StopReason::UnknownManifest}};
+  }
   const Prompt prompt = prompt_of_block(key, node == nullptr ? 1 : node->tokens.end);
   Candidate candidate{scope, manifest, KeyedPrompt(scope, manifest, prompt, KeyKind::Block)};
   candidate.path = tree.walk(candidate.prompt);
@@ -105,14 +126,18 @@ Result<std::unique_ptr<Store>> Store::open(const StoreOptions& options) {
 Result<Found> Store::lookup(const Caller& caller, const LookupRequest& request) {
   Core& core = parts_->core;
   SC_TRY(check_lookup(request));
-  SC_ASSIGN(std::vector<Candidate> candidates, candidates_of(core, caller, request));
+  auto keyed = candidates_of(core, caller, request);
 
   const TreeLock lock(core);
+  if (!keyed && !is_hidden(core, caller, request.manifests)) {
+    return keyed.error();
+  }
+  std::vector<Candidate> candidates = keyed ? *std::move(keyed) : std::vector<Candidate>();
   Found found{.match = {.reason = StopReason::UnknownManifest}};
   for (Candidate& candidate : candidates) {
     candidate.path = core.tree.walk(candidate.prompt);
   }
-  if (!candidates.empty()) {
+  if (!candidates.empty() && !is_hidden(core, caller, request.manifests)) {
     found.match = best_match(core.tree, candidates, request.prompt, request.max_tokens, request.align);
   }
   if (request.lease.count() == 0) {
@@ -246,14 +271,15 @@ Result<std::unique_ptr<Put>> Store::begin_put(const Caller& caller, const Manife
   return store::begin_put(parts_->core, parts_->syncer, caller, manifest, std::move(subject), offers);
 }
 
-Result<Admission> Store::admit(const Manifest& manifest, const CaptureRequestShape& request) {
+Result<Admission> Store::admit(const Caller& caller, const Manifest& manifest,
+                               const CaptureRequestShape& request) {
   SC_ASSIGN(const PayloadSize size, manifest.peak_size(request));
   const uint64_t tokens = request.prompt_tokens + request.max_predictions - 1;
   if (const uint64_t max_tokens = model::kMaxPromptTokens / manifest.batch(); tokens > max_tokens) {
     return Admission{.size = size,
                      .reason = fmt::format("it reaches {} tokens, and the limit is {}", tokens, max_tokens)};
   }
-  return store::admit(parts_->core, manifest, tokens, size);
+  return store::admit(parts_->core, caller, manifest, tokens, size);
 }
 
 Stats Store::stats() {
@@ -272,7 +298,8 @@ Stats Store::stats() {
           .pins = parts_->pins.size(),
           .loading = core.loading,
           .write_failure = core.write_failure,
-          .counters = core.counters};
+          .counters = core.counters,
+          .namespaces = namespace_stats(core)};
 }
 
 void Store::maintain() {

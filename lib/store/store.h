@@ -138,7 +138,7 @@ class Store {
                                          std::span<const model::Offer> offers);
 
   // Whether the state of such a request would be taken now. It evicts and reserves nothing.
-  Result<Admission> admit(const Manifest& manifest, const CaptureRequestShape& request);
+  Result<Admission> admit(const Caller& caller, const Manifest& manifest, const CaptureRequestShape& request);
 
   // It touches no disk.
   Stats stats();

@@ -48,6 +48,14 @@ Result<Report> run_status(const Arguments& arguments) {
   add("admin socket", status["admin_socket"].text());
   add("listen", status["listen"].text());
   add("metrics", status["metrics_listen"].text());
+  for (const std::string& name : status["namespaces"].names()) {
+    const Answer space = status["namespaces"][name];
+    const Answer quota = space["quota_bytes"];
+    add("namespace", fmt::format("{}: {}{}, {} reserved", util::printable(name),
+                                 util::format_bytes(space["used_bytes"].number()),
+                                 quota.is_null() ? "" : " of " + util::format_bytes(quota.number()),
+                                 util::format_bytes(space["reserved_bytes"].number())));
+  }
   for (const Answer& job : status["jobs"].items()) {
     add("running",
         fmt::format("{}: {} of {}", job["command"].text(), util::format_bytes(job["done_bytes"].number()),
@@ -133,9 +141,17 @@ Result<Report> run_config(const Arguments& arguments) {
     const std::string value = config["settings"][key].text();
     table.add({util::printable(key), value.empty() ? "-" : value, config["origins"][key].text()});
   }
+  std::string grants;
+  for (const std::string& name : config["grants"].names()) {
+    for (const char* right : {"read", "write"}) {
+      for (const Answer& item : config["grants"][name][right].items()) {
+        grants += fmt::format("namespace {}: {} for {}\n", util::printable(name), right, item.text());
+      }
+    }
+  }
   return report_of(
-      config, fmt::format("config file: {}\n{}", config["file"].is_null() ? "none" : config["file"].text(),
-                          table.text()));
+      config, fmt::format("config file: {}\n{}{}", config["file"].is_null() ? "none" : config["file"].text(),
+                          table.text(), grants));
 }
 
 }  // namespace
