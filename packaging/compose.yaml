@@ -9,7 +9,8 @@ services:
     volumes:
       - store:/var/lib/statecache
       - socket:/run/statecache
-    network_mode: none # remove this to use listen or metrics_listen
+    # Remove this to use metrics_listen, or listen, which then needs TLS and authentication (docs/security.md).
+    network_mode: none
     read_only: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
