@@ -24,3 +24,4 @@ set_source_files_properties(command_line.cpp config_file.cpp namespace_config.cp
 
 add_executable(statecached main.cpp)
 target_link_libraries(statecached PRIVATE statecache_daemon)
+target_sources(statecache_daemon PRIVATE net/socket_tls.cpp net/tls_identity.cpp)

@@ -97,6 +97,7 @@ Status serve(const ConfigSources& sources, const Config& config) {
   ::umask(0077);  // the store holds prompts
   raise_descriptor_limit();
   const Signals signals;
+  SC_ASSIGN(const std::unique_ptr<TlsIdentity> tls, TlsIdentity::load(config));
   SC_ASSIGN(Sockets sockets, Sockets::prepare(config));
 
   // In this order, so that the servers end before what they use.
@@ -111,14 +112,14 @@ Status serve(const ConfigSources& sources, const Config& config) {
   const Addresses addresses = sockets.addresses();
   service.emplace(sources, config, std::move(store), addresses);
   SC_TRY(service->follow_trace_file(config));
-  servers.push_back(serve_data(*service, sockets.data));
+  servers.push_back(serve_data(*service, sockets.data, tls.get()));
   servers.push_back(serve_admin(*service, sockets.admin));
   opened = &*service;
 
   log::info("statecached {} is serving {} with a capacity of {}", STATECACHE_VERSION,
             util::printable(config.data_dir), util::format_bytes(config.store.capacity_bytes));
   log::info("engines connect to {}{}, and operators to {}", util::printable(addresses.socket),
-            addresses.listen.empty() ? "" : " or " + addresses.listen,
+            addresses.listen.empty() ? "" : (tls ? " or tls://" : " or ") + addresses.listen,
             util::printable(addresses.admin_socket));
   if (!addresses.metrics_listen.empty()) {
     log::info("metrics are at http://{}/metrics", addresses.metrics_listen);

@@ -7,6 +7,7 @@
 #include <boost/asio/use_awaitable.hpp>
 
 #include "daemon/net/connection_table.h"
+#include "daemon/net/frame_memory.h"
 #include "daemon/net/reactor.h"
 #include "daemon/net/servers.h"
 #include "daemon/session.h"
@@ -31,45 +32,11 @@ constexpr size_t kMaxWritesInFlight = 4;
 constexpr uint64_t kMaxHelloBytes = 64 << 10;
 constexpr uint64_t kReservedDescriptors = 512;  // for the index, block files and the admin socket
 
-// Bytes that connections share. Thread-safe.
-class Allowance {
- public:
-  explicit Allowance(uint64_t bytes) : left_(bytes) {}
-
-  // It gives them back when the last copy of the result goes. Null if there aren't as many left.
-  std::shared_ptr<void> take(uint64_t bytes) {
-    for (uint64_t left = left_; left >= bytes;) {
-      if (left_.compare_exchange_weak(left, left - bytes)) {
-        return {this, [bytes](Allowance* self) { self->left_ += bytes; }};
-      }
-    }
-    return nullptr;
-  }
-
- private:
-  std::atomic<uint64_t> left_;
-};
-
-// Memory that isn't touched before the bytes arrive.
-class Buffer {
- public:
-  util::MutableBytes resize(size_t size) {
-    if (size > capacity_) {
-      memory_ = std::make_unique_for_overwrite<std::byte[]>(size);
-      capacity_ = size;
-    }
-    return {memory_.get(), size};
-  }
-
- private:
-  std::unique_ptr<std::byte[]> memory_;
-  size_t capacity_ = 0;
-};
-
 // Each kind of work has its own pool, so that a slow disk or a burst of puts doesn't hold up lookups.
 struct Shared {
-  Shared(Service& served, size_t threads)
+  Shared(Service& served, TlsIdentity* identity, size_t threads)
       : service(served),
+        tls(identity),
         lookups(std::max<size_t>(2, threads)),
         reads(2 * threads + 2),
         begins(threads + 2),
@@ -87,6 +54,7 @@ struct Shared {
   }
 
   Service& service;
+  TlsIdentity* tls;
   ConnectionTable table;
   Allowance messages{kSharedMessageBytes};
   Allowance extra_writes{kSharedWriteBytes};
@@ -95,6 +63,7 @@ struct Shared {
   asio::thread_pool begins;
   asio::thread_pool writes;
   asio::thread_pool commits;
+  asio::thread_pool tls_files{1};
 };
 
 class Connection {
@@ -106,9 +75,14 @@ class Connection {
         session_(shared.service, peer_of(socket.fd(), is_local)),
         write_done_(socket.stream().get_executor()) {}
 
-  awaitable<void> run() {
+  awaitable<void> run(bool has_tls) {
     try {
-      for (bool open = true; open;) {
+      socket_.expire_after(std::min<Clock::duration>(kHelloTimeout, shared_.service.config()->stall_timeout));
+      bool open = true;
+      if (has_tls) {
+        open = co_await shake_hands();
+      }
+      while (open) {
         open = co_await serve_frame();
       }
     } catch (const std::exception& error) {
@@ -121,7 +95,18 @@ class Connection {
   }
 
  private:
-  // Sets the deadline for a client that has nothing under way.
+  awaitable<bool> shake_hands() {
+    bool open = co_await socket_.expect_tls();
+    if (open) {
+      std::shared_ptr<const wire::TlsContext> context;
+      const std::function<void()> refresh = [&] { context = shared_.tls->refresh(); };
+      co_await run_on(shared_.tls_files, refresh);
+      open = co_await socket_.start_tls(*context);
+    }
+    co_return open;
+  }
+
+  // Sets the deadline for a client that has nothing under way. Until its hello, the first one stands.
   void wait_as_idle() {
     const Clock::time_point now = Clock::now();
     if (const auto began = session_.put_began()) {
@@ -130,8 +115,6 @@ class Connection {
       socket_.never_expire();
       seat_.yields_at = now + stall_timeout_;
       spare_buffers_.clear();
-    } else {
-      socket_.expire_after(std::min<Clock::duration>(kHelloTimeout, stall_timeout_));
     }
   }
 
@@ -334,9 +317,10 @@ uint64_t connections_that_fit() {
 
 class DataServer final : public Server {
  public:
-  DataServer(Service& service, std::span<const Listener> listeners)
-      : shared_(service, thread_count(*service.config())),
-        reactors_(std::max<size_t>(1, thread_count(*service.config()) / 2)) {
+  DataServer(Service& service, std::span<const Listener> listeners, TlsIdentity* tls)
+      : shared_(service, tls, thread_count(*service.config())),
+        // With TLS they encrypt too.
+        reactors_(std::max<size_t>(1, thread_count(*service.config()) / (tls == nullptr ? 2 : 1))) {
     for (const Listener& listener : listeners) {
       acceptor_.listen(listener, [this, is_local = listener.is_unix()](util::UniqueFd fd) {
         accept(std::move(fd), is_local);
@@ -363,7 +347,8 @@ class DataServer final : public Server {
     Connection connection(stay.shared, socket, *stay.seat, is_local);
     // The seat names the descriptor, so it must go first.
     const std::shared_ptr<void> leave(nullptr, [&stay](void*) { stay.shared.table.leave(stay.seat); });
-    co_await connection.run();
+    const bool has_tls = !is_local && stay.shared.tls != nullptr;
+    co_await connection.run(has_tls);
   }
 
   void accept(util::UniqueFd fd, bool is_local) {
@@ -389,8 +374,8 @@ class DataServer final : public Server {
 
 }  // namespace
 
-std::unique_ptr<Server> serve_data(Service& service, std::span<const Listener> listeners) {
-  return std::make_unique<DataServer>(service, listeners);
+std::unique_ptr<Server> serve_data(Service& service, std::span<const Listener> listeners, TlsIdentity* tls) {
+  return std::make_unique<DataServer>(service, listeners, tls);
 }
 
 }  // namespace statecache::daemon

@@ -66,6 +66,10 @@ void tune_tcp(int fd) {
 }  // namespace
 
 awaitable<size_t> Socket::read_some(util::MutableBytes bytes) {
+  if (tls_ != nullptr) {
+    const size_t count = co_await read_some_tls(bytes);
+    co_return count;
+  }
   boost::system::error_code error;
   auto token = into(error);
   const asio::mutable_buffer buffer(bytes.data(), bytes.size());
@@ -85,6 +89,10 @@ awaitable<bool> Socket::read(util::MutableBytes bytes) {
 }
 
 awaitable<bool> Socket::write(util::Bytes bytes) {
+  if (tls_ != nullptr) {
+    const bool sent = co_await write_tls(bytes);
+    co_return sent;
+  }
   boost::system::error_code error;
   auto token = into(error);
   while (!bytes.empty() && !error) {
@@ -120,6 +128,10 @@ awaitable<bool> Socket::write(util::Bytes bytes, const std::vector<util::UniqueF
 }
 
 awaitable<bool> Socket::send_file(int file, uint64_t offset, uint64_t bytes) {
+  if (tls_ != nullptr) {
+    const bool sent = co_await send_file_tls(file, offset, bytes);
+    co_return sent;
+  }
   auto position = static_cast<off_t>(offset);
   bool alive = true;
   while (alive && bytes > 0) {

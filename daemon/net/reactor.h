@@ -17,6 +17,7 @@
 
 #include "daemon/net/listener.h"
 #include "util/bytes.h"
+#include "wire/tls.h"
 
 namespace statecache::daemon {
 
@@ -37,6 +38,11 @@ class Socket {
   void expire_after(Clock::duration time) { deadline_ = Clock::now() + time; }
   void never_expire() { deadline_ = Clock::time_point::max(); }
 
+  // Waits for the first byte. A peer that doesn't begin a handshake is told so in a plain frame.
+  awaitable<bool> expect_tls();
+  // Shakes hands. All that follows goes through TLS, and can't carry descriptors.
+  awaitable<bool> start_tls(const wire::TlsContext& context);
+
   awaitable<size_t> read_some(util::MutableBytes bytes);  // 0 at the end
   awaitable<bool> read(util::MutableBytes bytes);
   awaitable<bool> write(util::Bytes bytes);
@@ -49,7 +55,15 @@ class Socket {
   friend class Reactor;
 
   awaitable<bool> wait_writable();
+  // With nothing to wait for, it still gives the other sockets a turn.
+  awaitable<bool> pause(wire::TlsSession::Wait wait);
+  // Reads until the peer closes, since closing over unread bytes could destroy the last that were sent.
+  awaitable<void> linger();
+  awaitable<size_t> read_some_tls(util::MutableBytes bytes);
+  awaitable<bool> write_tls(util::Bytes bytes);
+  awaitable<bool> send_file_tls(int file, uint64_t offset, uint64_t bytes);
 
+  std::unique_ptr<wire::TlsSession> tls_;  // null without TLS
   asio::posix::stream_descriptor stream_;
   Clock::time_point deadline_ = Clock::time_point::max();
 };

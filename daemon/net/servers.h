@@ -7,6 +7,7 @@
 #include <span>
 
 #include "daemon/net/listener.h"
+#include "daemon/net/tls_identity.h"
 #include "daemon/service.h"
 
 namespace statecache::daemon {
@@ -19,7 +20,8 @@ class Server {
   virtual bool is_responsive() const = 0;
 };
 
-std::unique_ptr<Server> serve_data(Service& service, std::span<const Listener> listeners);
+// `tls` is for the TCP listeners, and null for plain TCP.
+std::unique_ptr<Server> serve_data(Service& service, std::span<const Listener> listeners, TlsIdentity* tls);
 std::unique_ptr<Server> serve_admin(Service& service, std::span<const Listener> listeners);
 // `service` is null until the store is open.
 std::unique_ptr<Server> serve_http(const std::atomic<Service*>& service, std::span<const Listener> listeners);

@@ -20,15 +20,16 @@ Error failure_in(std::string_view message) {
 
 }  // namespace
 
-Result<std::unique_ptr<Connection>> Connection::open(const Endpoint& endpoint, const wire::Hello& hello,
+Result<std::unique_ptr<Connection>> Connection::open(const Route& route, wire::Hello hello,
                                                      const Deadline& deadline) {
-  SC_ASSIGN(ProcessFd fd, dial(endpoint, deadline));
-  std::unique_ptr<Connection> connection(new Connection(Socket(std::move(fd), endpoint.address)));
+  SC_ASSIGN(hello.credential, route.token());
+  SC_ASSIGN(Socket socket, route.connect(deadline));
+  std::unique_ptr<Connection> connection(new Connection(std::move(socket)));
   SC_ASSIGN(const wire::Welcome welcome, connection->call(hello, deadline));
   if (welcome.version != wire::kProtocolVersion) {
     return util::fail(ErrorCode::VersionMismatch,
                       "the daemon at {} speaks protocol version {}, and this client version {}",
-                      util::quote(endpoint.address), welcome.version, wire::kProtocolVersion);
+                      util::quote(route.address()), welcome.version, wire::kProtocolVersion);
   }
   connection->features_ = welcome.features & hello.features;
   return connection;

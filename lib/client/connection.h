@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "client/socket.h"
+#include "client/route.h"
 #include "util/try.h"
 #include "wire/frame.h"
 
@@ -11,8 +11,8 @@ namespace statecache::client {
 
 class Connection {
  public:
-  // Connects and exchanges the hello.
-  static Result<std::unique_ptr<Connection>> open(const Endpoint& endpoint, const wire::Hello& hello,
+  // Connects and exchanges the hello, to which it adds the route's token.
+  static Result<std::unique_ptr<Connection>> open(const Route& route, wire::Hello hello,
                                                   const Deadline& deadline);
 
   // Sends a request and takes its reply's message. Any payload must then be received or skipped.

@@ -3,9 +3,6 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "wire/address.h"
-#include "wire/credential_file.h"
-
 namespace statecache::client {
 namespace {
 
@@ -16,31 +13,19 @@ bool is_spare(const std::unique_ptr<Connection>& connection) {
   return !connection->holds_leases();
 }
 
-std::string or_else(const std::string& text, const std::string& fallback) {
-  return text.empty() ? fallback : text;
-}
-
 }  // namespace
 
-Pool::Pool(ClientOptions options) : options_(std::move(options)) {
-  const std::string address = or_else(options_.address, wire::environment("STATECACHE_ADDRESS"));
-  endpoint_.address = or_else(address, wire::default_socket());
-  endpoint_.is_unix = wire::is_socket_path(endpoint_.address);
-  endpoint_.in_default_dir = endpoint_.address == wire::default_socket();
-  hello_.features = endpoint_.is_unix ? wire::kFeatureDescriptors : 0;
-  hello_.client_name = or_else(
-      options_.name, or_else(wire::environment("STATECACHE_CLIENT_NAME"),
-                             util::printable(std::string_view(program_invocation_short_name).substr(0, 32))));
-  hello_.namespace_name = or_else(options_.namespace_name, wire::environment("STATECACHE_NAMESPACE"));
-  options_.token_file = or_else(options_.token_file, wire::environment("STATECACHE_TOKEN_FILE"));
+Pool::Pool(ClientOptions options) : options_(std::move(options)), route_(options_) {
+  hello_.features = route_.is_unix() ? wire::kFeatureDescriptors : 0;
+  hello_.client_name = option_or_variable(options_.name, "STATECACHE_CLIENT_NAME");
+  if (hello_.client_name.empty()) {
+    hello_.client_name = util::printable(std::string_view(program_invocation_short_name).substr(0, 32));
+  }
+  hello_.namespace_name = option_or_variable(options_.namespace_name, "STATECACHE_NAMESPACE");
 }
 
 Result<std::unique_ptr<Connection>> Pool::open(const Deadline& deadline) const {
-  wire::Hello hello = hello_;
-  if (!options_.token_file.empty()) {
-    SC_ASSIGN(hello.credential, wire::read_token(options_.token_file));
-  }
-  return Connection::open(endpoint_, hello, deadline);
+  return Connection::open(route_, hello_, deadline);
 }
 
 std::unique_ptr<Connection> Pool::take_idle() {

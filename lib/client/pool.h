@@ -32,7 +32,7 @@ class Pool {
   void forget_parents_releases();
 
   ClientOptions options_;
-  Endpoint endpoint_;
+  Route route_;
   wire::Hello hello_;
 
   // Under lock_process().

@@ -7,10 +7,12 @@
 #include <cstring>
 
 #include "util/try.h"
-#include "wire/messages.h"
+#include "wire/frame.h"
 
 namespace statecache::client {
 namespace {
+
+using Wait = wire::TlsSession::Wait;
 
 void take_fds(msghdr& message, PassedFds& passed) {
   passed.truncated |= (message.msg_flags & MSG_CTRUNC) != 0;
@@ -51,7 +53,87 @@ Status Socket::await_retry(short events, const Deadline& deadline) const {
   return {};
 }
 
+Status Socket::await_step(const Result<wire::TlsSession::Step>& step, const Deadline& deadline) const {
+  if (!step) {
+    return util::fail(step.error().code, "TLS with the daemon at {} failed: {}", util::quote(address_),
+                      step.error().message);
+  }
+  if (step->wait != Wait::Nothing &&
+      !wait_for(fd_.get(), step->wait == Wait::Readable ? POLLIN : POLLOUT, deadline)) {
+    return deadline.error(fmt::format("waiting for the daemon at {}", util::quote(address_)));
+  }
+  return {};
+}
+
+Status Socket::check_answers_in_tls() const {
+  struct {
+    wire::FrameHeader header{.magic = 0};
+    std::array<std::byte, 512> message{};
+  } frame;
+  if (::recv(fd_.get(), &frame, sizeof frame, MSG_PEEK) <= 0 || frame.header.magic != wire::kFrameMagic) {
+    return {};
+  }
+  // A full daemon says so before any handshake. Nothing vouches for its words, so they aren't passed on.
+  const size_t size = std::min<size_t>(frame.header.message_bytes, frame.message.size());
+  if (const auto failure = wire::decode<wire::Failure>(std::span(frame.message).first(size));
+      failure && failure->code == ErrorCode::Busy) {
+    return util::fail(ErrorCode::Busy, "the daemon at {} has reached its limit of connections",
+                      util::quote(address_));
+  }
+  return util::fail(ErrorCode::Protocol,
+                    "the daemon at {} doesn't speak TLS; give it a tls_certificate, or connect with tcp://",
+                    util::quote(address_));
+}
+
+Status Socket::start_tls(std::unique_ptr<wire::TlsSession> session, const Deadline& deadline) {
+  tls_ = std::move(session);
+  for (bool is_first = true;; is_first = false) {
+    const auto step = tls_->handshake(fd_.get());
+    if (const Status ready = await_step(step, deadline); !ready) {
+      return step
+                 ? deadline.error(fmt::format("waiting for the TLS handshake with {}", util::quote(address_)))
+                 : ready;
+    }
+    if (step->wait == Wait::Nothing) {
+      return {};
+    }
+    if (is_first) {
+      SC_TRY(check_answers_in_tls());
+    }
+  }
+}
+
+Status Socket::send_tls(util::Bytes head, util::Bytes tail, const Deadline& deadline) {
+  for (util::Bytes bytes : {head, tail}) {
+    while (!bytes.empty()) {
+      const auto step = tls_->write(fd_.get(), bytes);
+      SC_TRY(await_step(step, deadline));
+      bytes = bytes.subspan(step->bytes);
+    }
+  }
+  while (true) {
+    const auto step = tls_->flush(fd_.get());
+    SC_TRY(await_step(step, deadline));
+    if (step->wait == Wait::Nothing) {
+      return {};
+    }
+  }
+}
+
+Result<size_t> Socket::receive_some_tls(util::MutableBytes bytes, const Deadline& deadline) {
+  while (true) {
+    const auto step = tls_->read(fd_.get(), bytes);
+    SC_TRY(await_step(step, deadline));
+    if (step->bytes > 0) {
+      return step->bytes;
+    }
+  }
+}
+
 Status Socket::send(util::Bytes head, util::Bytes tail, const Deadline& deadline) {
+  if (tls_ != nullptr) {
+    return send_tls(head, tail, deadline);
+  }
   while (!head.empty() || !tail.empty()) {
     std::array parts{iovec{const_cast<std::byte*>(head.data()), head.size()},
                      iovec{const_cast<std::byte*>(tail.data()), tail.size()}};
@@ -69,6 +151,9 @@ Status Socket::send(util::Bytes head, util::Bytes tail, const Deadline& deadline
 }
 
 Result<size_t> Socket::receive_some(util::MutableBytes bytes, const Deadline& deadline, PassedFds* passed) {
+  if (tls_ != nullptr) {
+    return receive_some_tls(bytes, deadline);
+  }
   alignas(cmsghdr) std::array<char, CMSG_SPACE(wire::kMaxBatchFiles * sizeof(int))> control{};
   while (true) {
     iovec part{bytes.data(), bytes.size()};
@@ -102,7 +187,8 @@ Status Socket::receive(util::MutableBytes bytes, const Deadline& deadline, Passe
 
 bool Socket::is_quiet() const {
   std::byte next{};
-  return ::recv(fd_.get(), &next, 1, MSG_PEEK) < 0 && (errno == EAGAIN || errno == EINTR);
+  return ::recv(fd_.get(), &next, 1, MSG_PEEK) < 0 && (errno == EAGAIN || errno == EINTR) &&
+         (tls_ == nullptr || !tls_->has_input());
 }
 
 }  // namespace statecache::client

@@ -7,6 +7,7 @@
 #include "client/deadline.h"
 #include "client/process.h"
 #include "util/bytes.h"
+#include "wire/tls.h"
 
 namespace statecache::client {
 
@@ -32,6 +33,9 @@ class Socket {
  public:
   Socket(ProcessFd fd, std::string address) : fd_(std::move(fd)), address_(std::move(address)) {}
 
+  // Shakes hands. All that follows goes through the session.
+  Status start_tls(std::unique_ptr<wire::TlsSession> session, const Deadline& deadline);
+
   // These try once even if the deadline has passed.
   Status send(util::Bytes head, util::Bytes tail, const Deadline& deadline);
   Status receive(util::MutableBytes bytes, const Deadline& deadline, PassedFds* passed = nullptr);
@@ -44,9 +48,16 @@ class Socket {
  private:
   // Waits if the call that set errno should be made again, and fails otherwise.
   Status await_retry(short events, const Deadline& deadline) const;
+  // Waits for what the step asks for, or passes its error on.
+  Status await_step(const Result<wire::TlsSession::Step>& step, const Deadline& deadline) const;
+  // Fails if the answer to the handshake is a frame.
+  Status check_answers_in_tls() const;
+  Status send_tls(util::Bytes head, util::Bytes tail, const Deadline& deadline);
+  Result<size_t> receive_some_tls(util::MutableBytes bytes, const Deadline& deadline);
 
   ProcessFd fd_;
   std::string address_;
+  std::unique_ptr<wire::TlsSession> tls_;  // null without TLS
 };
 
 }  // namespace statecache::client

@@ -300,9 +300,11 @@ void bind_client(nb::module_& module) {
   nb::class_<Client>(module, "Client")
       .def_static("make",
                   [](const nb::bytes& address, const std::string& namespace_name, const std::string& name,
-                     int64_t lookup_timeout, int64_t transfer_timeout) {
+                     int64_t lookup_timeout, int64_t transfer_timeout, const nb::bytes& token_file,
+                     const nb::bytes& tls_ca, const nb::bytes& tls_certificate, const nb::bytes& tls_key) {
                     return Client({from_bytes(address), namespace_name, name, milliseconds(lookup_timeout),
-                                   milliseconds(transfer_timeout)});
+                                   milliseconds(transfer_timeout), from_bytes(token_file), from_bytes(tls_ca),
+                                   from_bytes(tls_certificate), from_bytes(tls_key)});
                   })
       .def("lookup", lookup)
       .def("probe", probe)

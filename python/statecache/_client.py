@@ -92,11 +92,17 @@ class Put:
         self.close()
 
 
+def _optional_file(name: str, path: _checks.PathLike | None) -> bytes:
+    return b"" if path is None else os.fsencode(_checks.path(name, path))
+
+
 class Client:
     """Talks to a daemon. It connects on demand, and may be shared between threads and across a fork.
 
-    `address` is a socket path or host:port; left out, it is STATECACHE_ADDRESS or the daemon's default
-    socket. `namespace` and `name` default to STATECACHE_NAMESPACE and STATECACHE_CLIENT_NAME.
+    `address` is a socket path, host:port or tls://host:port; left out, it is STATECACHE_ADDRESS or the
+    daemon's default socket. `namespace` and `name` default to STATECACHE_NAMESPACE and
+    STATECACHE_CLIENT_NAME. `token_file` and the `tls_` options are files, each read for every new connection,
+    and default to STATECACHE_TOKEN_FILE, STATECACHE_TLS_CA and so on. With a `tls_` one, host:port means TLS.
     Times are in seconds: `transfer_timeout` is for reads and puts, and `lookup_timeout` for all else.
     Every failure, an absent daemon included, raises `Error`.
     """
@@ -109,6 +115,10 @@ class Client:
         name: str | None = None,
         lookup_timeout: float = 5.0,
         transfer_timeout: float = 60.0,
+        token_file: _checks.PathLike | None = None,
+        tls_ca: _checks.PathLike | None = None,
+        tls_certificate: _checks.PathLike | None = None,
+        tls_key: _checks.PathLike | None = None,
     ) -> None:
         self._address = os.environ.get("STATECACHE_ADDRESS", "")
         if address is not None:
@@ -119,6 +129,10 @@ class Client:
             "" if name is None else _checks.text("name", name),
             _checks.milliseconds("lookup_timeout", lookup_timeout),
             _checks.milliseconds("transfer_timeout", transfer_timeout),
+            _optional_file("token_file", token_file),
+            _optional_file("tls_ca", tls_ca),
+            _optional_file("tls_certificate", tls_certificate),
+            _optional_file("tls_key", tls_key),
         )
 
     def lookup(

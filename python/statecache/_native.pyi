@@ -71,7 +71,16 @@ class Put:
 class Client:
     @staticmethod
     def make(
-        address: bytes, namespace: str, name: str, lookup_timeout: int, transfer_timeout: int, /
+        address: bytes,
+        namespace: str,
+        name: str,
+        lookup_timeout: int,
+        transfer_timeout: int,
+        token_file: bytes,
+        tls_ca: bytes,
+        tls_certificate: bytes,
+        tls_key: bytes,
+        /,
     ) -> Client: ...
     def lookup(self, manifests: list[Manifest], prompt: PromptFields, options: _LookupOptions, /) -> Hit: ...
     def probe(

@@ -20,6 +20,10 @@ class Options:
     weights: str | None = None
     lookup_timeout: float = 1.0
     transfer_timeout: float = 20.0
+    token_file: str | None = None
+    tls_ca: str | None = None
+    tls_certificate: str | None = None
+    tls_key: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], section: str = "kv_connector_extra_config") -> Self:
@@ -40,4 +44,8 @@ class Options:
             name=self.name,
             lookup_timeout=self.lookup_timeout,
             transfer_timeout=self.transfer_timeout,
+            token_file=self.token_file,
+            tls_ca=self.tls_ca,
+            tls_certificate=self.tls_certificate,
+            tls_key=self.tls_key,
         )

@@ -3,9 +3,11 @@
 
 #include <fmt/core.h>
 
+#include <cstdlib>
 #include <string>
 
 #include "support/assertions.h"
+#include "support/certificates.h"
 #include "support/daemon.h"
 #include "support/tensors.h"
 
@@ -45,19 +47,46 @@ inline ::testing::AssertionResult restores(const Client& client, const Manifest&
   return ::testing::AssertionSuccess();
 }
 
+// ASCII text as Notepad may save it: UTF-16 with a byte order mark, and CRLF.
+inline std::string as_windows_text(std::string_view text) {
+  std::string saved = "\xFF\xFE";
+  for (const char letter : text) {
+    saved += letter == '\n' ? std::string{'\r', 0, '\n', 0} : std::string{letter, 0};
+  }
+  return saved;
+}
+
+// Sets an environment variable, and unsets it at the end.
+class ScopedVariable {
+ public:
+  ScopedVariable(const char* name, const std::string& value) : name_(name) {
+    ::setenv(name, value.c_str(), 1);
+  }
+  ScopedVariable(const ScopedVariable&) = delete;
+  ScopedVariable& operator=(const ScopedVariable&) = delete;
+  ~ScopedVariable() { ::unsetenv(name_); }
+
+ private:
+  const char* name_;
+};
+
 // A daemon and a client, on the transport that the parameter names.
 class OnEachTransport : public ::testing::TestWithParam<std::string> {
  protected:
-  std::string address() const { return GetParam() == "tcp" ? daemon_.tcp_address() : daemon_.socket(); }
+  std::string address() const { return GetParam() == "unix" ? daemon_.socket() : daemon_.tcp_address(); }
   Client new_client() const { return Client(Daemon::client_options(address())); }
 
-  Daemon daemon_{{.tcp = GetParam() == "tcp"}};
+  Authority authority_;
+  ScopedVariable trusted_{"STATECACHE_TLS_CA", GetParam() == "tls" ? authority_.file() : ""};
+  Daemon daemon_{
+      {.tcp = GetParam() != "unix",
+       .arguments = GetParam() == "tls" ? authority_.issue().flags() : std::vector<std::string>()}};
   Client client_ = new_client();
 };
 
-#define ON_EACH_TRANSPORT(suite)                                      \
-  using suite = OnEachTransport;                                      \
-  INSTANTIATE_TEST_SUITE_P(, suite, ::testing::Values("unix", "tcp"), \
+#define ON_EACH_TRANSPORT(suite)                                             \
+  using suite = OnEachTransport;                                             \
+  INSTANTIATE_TEST_SUITE_P(, suite, ::testing::Values("unix", "tcp", "tls"), \
                            [](const auto& test) { return test.param; })
 
 }  // namespace statecache::test

@@ -26,7 +26,7 @@ const std::vector<Measurement> kMeasurements = {
      measure_reads,
      {"read_one_thread", "read_memcpy", "read_q8_one_thread", "read_q8_memcpy", "read_layers_memcpy",
       "read_tokens_first_memcpy", "read_q8_tokens_first_memcpy", "read_paged_memcpy", "read_transform_q8",
-      "tcp_memcpy", "read_valkey", "tcp_valkey", "cold_disk", "cold_layers_disk"}},
+      "tcp_memcpy", "tls_tcp", "read_valkey", "tcp_valkey", "cold_disk", "cold_layers_disk"}},
     {"put", measure_puts, {"put_valkey", "put_disk", "durable_q8_disk"}},
     {"lookup", measure_lookups, {"lookup_valkey"}},
     {"codec",

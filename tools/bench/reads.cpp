@@ -1,9 +1,35 @@
 // Reads, lookup and checksums included.
 #include "bench/measurements.h"
 #include "bench/peers.h"
+#include "support/certificates.h"
 #include "support/tensors.h"
 
 namespace statecache::bench {
+namespace {
+
+// The same read from a second daemon, whose port speaks TLS.
+void compare_tls(Report& report, Workload& workload, const Prompt& prompt, const Side& plain) {
+  test::Authority authority;
+  test::DaemonOptions daemon_options = Workload::daemon_options();
+  std::ranges::copy(authority.issue().flags(), std::back_inserter(daemon_options.arguments));
+  test::Daemon daemon(daemon_options);
+  ClientOptions options = test::Daemon::client_options("tls://" + daemon.tcp_address());
+  options.tls_ca = authority.file();
+  const Client client(options);
+  const auto prepare = [&] {
+    workload.put(client, Stored::Exact, prompt, {.sync = true});
+    workload.clear_buffers();
+  };
+  report.compare("The same, loopback TCP", Workload::kBytes, [&] { return plain; },
+                 {{.label = "exact, TLS",
+                   .ratio = "tls_tcp",
+                   .daemon = &daemon,
+                   .prepare = prepare,
+                   .run = [&] { workload.restore(client, prompt, {}); },
+                   .verify = plain.verify}});
+}
+
+}  // namespace
 
 void measure_reads(Report& report) {
   test::Daemon daemon(Workload::daemon_options());
@@ -38,6 +64,10 @@ void measure_reads(Report& report) {
   report.compare("The same, 2 threads", Workload::kBytes,
                  [&] { return side("q8_0", "", {.stored = Stored::Q8}); },
                  {side("q5_0, q4_0, transform", "read_transform_q8", {.stored = Stored::Transformed})});
+
+  if (report.wants("tls_tcp")) {
+    compare_tls(report, workload, prompt, side("exact, plain", "", {}, true));
+  }
 
   if (report.wants("read_valkey") || report.wants("tcp_valkey")) {
     if (const auto program = Valkey::find("read_valkey and tcp_valkey")) {

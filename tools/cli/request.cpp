@@ -57,7 +57,11 @@ std::string_view explain(StopReason reason) {
 Client client_of(const Arguments& arguments) {
   return Client({.address = arguments.text("--connect"),
                  .namespace_name = arguments.text("--namespace"),
-                 .name = arguments.text("--client-name")});
+                 .name = arguments.text("--client-name"),
+                 .token_file = arguments.text("--token-file"),
+                 .tls_ca = arguments.text("--tls-ca"),
+                 .tls_certificate = arguments.text("--tls-certificate"),
+                 .tls_key = arguments.text("--tls-key")});
 }
 
 Result<CaptureRequestShape> request_shape_of(const Arguments& arguments) {

@@ -47,9 +47,16 @@ void describe(CLI::App& app, Arguments& arguments) {
   app.add_option("--listen", arguments.listen, "Where clients connect")
       ->type_name("HOST:PORT")
       ->capture_default_str();
-  app.add_option("--connect", arguments.client.address, "The daemon's socket, or host:port")
+  app.add_option("--connect", arguments.client.address, "The daemon's socket, host:port or tls://host:port")
       ->type_name("ADDRESS");
   app.add_option("--namespace", arguments.client.namespace_name, "The daemon's namespace")->type_name("NAME");
+  const auto add_file = [&](const char* flag, std::string& path, const char* help) {
+    app.add_option(flag, path, help)->type_name("FILE")->check(CLI::ExistingFile.description(""));
+  };
+  add_file("--token-file", arguments.client.token_file, "Holds the token that grants the namespace");
+  add_file("--tls-ca", arguments.client.tls_ca, "Use TLS to the daemon, and trust these PEM authorities");
+  add_file("--tls-certificate", arguments.client.tls_certificate, "The PEM certificate chain to show it");
+  add_file("--tls-key", arguments.client.tls_key, "That certificate's PEM private key");
   app.add_option("--timeout", arguments.timeout, "How long to wait for a lookup")
       ->type_name("DURATION")
       ->capture_default_str();

@@ -188,9 +188,9 @@ class Site:
         self.run(program("statecache"), "flush").check_returncode()
         return sum(path.stat().st_size for path in (self.directory / "store").rglob("*") if path.is_file())
 
-    def daemon(self) -> Process:
+    def daemon(self, *more: object) -> Process:
         flags = ["--data-dir", self.directory / "store", "--socket", self.address, "--capacity", "8GiB"]
-        daemon: Process = self._start(Process, [program("statecached"), *flags], {})
+        daemon: Process = self._start(Process, [program("statecached"), *flags, *more], {})
         daemon.until(lambda: self.run(program("statecache"), "status").returncode == 0, "the daemon")
         return daemon
 

@@ -1,0 +1,109 @@
+#include "client/route.h"
+
+#include <netinet/in.h>
+
+#include "util/try.h"
+#include "wire/address.h"
+#include "wire/credential_file.h"
+
+namespace statecache::client {
+namespace {
+
+bool is_loopback(const sockaddr_storage& peer) {
+  if (peer.ss_family == AF_INET) {
+    return ntohl(reinterpret_cast<const sockaddr_in&>(peer).sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+  }
+  const in6_addr& address = reinterpret_cast<const sockaddr_in6&>(peer).sin6_addr;
+  return peer.ss_family == AF_INET6 &&
+         (IN6_IS_ADDR_LOOPBACK(&address) ||
+          (IN6_IS_ADDR_V4MAPPED(&address) && address.s6_addr[12] == IN_LOOPBACKNET));
+}
+
+}  // namespace
+
+std::string option_or_variable(const std::string& option, const char* variable) {
+  return option.empty() ? wire::environment(variable) : option;
+}
+
+Route::Route(const ClientOptions& options)
+    : token_file_(option_or_variable(options.token_file, "STATECACHE_TOKEN_FILE")),
+      tls_ca_(option_or_variable(options.tls_ca, "STATECACHE_TLS_CA")),
+      tls_certificate_(option_or_variable(options.tls_certificate, "STATECACHE_TLS_CERTIFICATE")),
+      tls_key_(option_or_variable(options.tls_key, "STATECACHE_TLS_KEY")) {
+  std::string& address = endpoint_.address = option_or_variable(options.address, "STATECACHE_ADDRESS");
+  if (address.empty()) {
+    address = wire::default_socket();
+  }
+  if (const size_t end = address.find("://"); end < address.find('/')) {
+    const std::string scheme = util::to_lower(address.substr(0, end));
+    scheme_ = scheme == "tls" ? Scheme::Tls : scheme == "tcp" ? Scheme::Tcp : Scheme::Unknown;
+    if (scheme_ != Scheme::Unknown) {
+      address.erase(0, end + 3);
+      address.erase(address.find_last_not_of('/') + 1);
+    }
+  }
+  endpoint_.is_unix = scheme_ == Scheme::None && wire::is_socket_path(address);
+  endpoint_.in_default_dir = endpoint_.is_unix && address == wire::default_socket();
+  const bool has_tls_option = !tls_ca_.empty() || !tls_certificate_.empty() || !tls_key_.empty();
+  if (scheme_ == Scheme::None && !endpoint_.is_unix && has_tls_option) {
+    scheme_ = Scheme::Tls;
+  }
+}
+
+Result<std::shared_ptr<const wire::TlsContext>> Route::tls_context() const {
+  SC_ASSIGN(wire::TlsFiles files, wire::TlsFiles::read(tls_certificate_, tls_key_, tls_ca_));
+  auto lock = lock_process();
+  std::shared_ptr<const wire::TlsContext> context = tls_;
+  lock.unlock();
+  if (context == nullptr || context->files() != files) {
+    SC_ASSIGN(context, wire::TlsContext::make(wire::TlsRole::Client, std::move(files)));
+    // The old one is freed outside the lock, which OpenSSL's users must not hold.
+    lock.lock();
+    const auto old = std::exchange(tls_, context);
+    lock.unlock();
+  }
+  return context;
+}
+
+Result<Socket> Route::connect(const Deadline& deadline) const {
+  if (scheme_ == Scheme::Unknown) {
+    return util::invalid("the address starts with {}, expected tls://, tcp://, host:port or a socket path",
+                         util::quote(address().substr(0, address().find("://") + 3)));
+  }
+  std::unique_ptr<wire::TlsSession> session;
+  if (scheme_ == Scheme::Tls) {
+    SC_ASSIGN(const wire::TcpAddress parsed, wire::parse_tcp_address(address()));
+    SC_ASSIGN(const auto context, tls_context());
+    SC_ASSIGN(session, wire::TlsSession::as_client(*context, parsed.host));
+  }
+  SC_ASSIGN(ProcessFd fd, dial(endpoint_, deadline));
+  if (!token_file_.empty() && !is_unix()) {
+    sockaddr_storage peer{};
+    socklen_t size = sizeof peer;
+    // It fails only if the connection has ended already, which sending then reports.
+    if (::getpeername(fd.get(), reinterpret_cast<sockaddr*>(&peer), &size) == 0) {
+      SC_TRY(check_token_is_safe(peer));
+    }
+  }
+  Socket socket(std::move(fd), address());
+  if (session != nullptr) {
+    SC_TRY(socket.start_tls(std::move(session), deadline));
+  }
+  return socket;
+}
+
+Result<std::string> Route::token() const {
+  return token_file_.empty() ? std::string() : wire::read_token(token_file_);
+}
+
+Status Route::check_token_is_safe(const sockaddr_storage& peer) const {
+  if (scheme_ == Scheme::None && !is_loopback(peer)) {
+    return util::invalid(
+        "the token would travel unencrypted to {}; start the address with tls://, or with tcp:// if the "
+        "network is private",
+        util::quote(address()));
+  }
+  return {};
+}
+
+}  // namespace statecache::client
