@@ -26,9 +26,12 @@ bool includes(const Grantees& grantees, const Peer& peer, const std::optional<Di
          std::ranges::find_first_of(peer.groups, grantees.groups) != peer.groups.end();
 }
 
+// The kernel gives this id to every peer that the daemon's user namespace doesn't map.
+constexpr uid_t kNobody = 65534;
+
 // They can read and change the store's files anyway.
 bool is_trusted(const Peer& peer) {
-  return peer.user && (*peer.user == 0 || *peer.user == ::geteuid());
+  return peer.user && *peer.user != kNobody && (*peer.user == 0 || *peer.user == ::geteuid());
 }
 
 }  // namespace

@@ -14,6 +14,7 @@
 #include "util/try.h"
 #include "util/units.h"
 #include "wire/address.h"
+#include "wire/credential_file.h"
 
 namespace statecache::daemon {
 namespace {
@@ -52,7 +53,8 @@ Status add_tokens(const std::string& path, Grantees& grantees) {
   SC_ASSIGN(const std::vector<std::string> lines, read_lines(path));
   for (size_t i = 0; i < lines.size(); ++i) {
     const std::string_view token = trimmed(lines[i]);
-    if (token.empty()) {
+    // As for a client. Otherwise a token that was commented out would stay valid, with a # before it.
+    if (token.empty() || token.front() == '#') {
       continue;
     }
     if (token.size() < kMinTokenBytes || token.size() > kMaxTokenBytes ||
@@ -92,10 +94,12 @@ Status add_item(const std::string& file, std::string_view item, Grantees& grante
   } else if (kind == "group") {
     SC_TRY(add_id(kind, name, ::getgrnam_r, &group::gr_gid, grantees.groups));
   } else if (kind == "token-file") {
+    SC_TRY(wire::check_is_no_token(name, path_in_file(file, name)));
     name = path_in_file(file, name);
     SC_TRY(add_tokens(name, grantees));
   } else if (kind == "credential") {
     SC_ASSIGN(const std::string path, credential_path(name));
+    SC_TRY(wire::check_is_no_token(name, path));
     SC_TRY(add_tokens(path, grantees));
   } else {
     return util::invalid("expected user:NAME, group:NAME, token-file:PATH or credential:NAME");

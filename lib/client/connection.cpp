@@ -32,6 +32,7 @@ Result<std::unique_ptr<Connection>> Connection::open(const Route& route, wire::H
                       util::quote(route.address()), welcome.version, wire::kProtocolVersion);
   }
   connection->features_ = welcome.features & hello.features;
+  connection->credential_ = std::move(hello.credential);
   return connection;
 }
 

@@ -50,6 +50,9 @@ class Connection {
   std::shared_ptr<const void> lease_token() const { return lease_token_; }
   bool holds_leases() const { return lease_token_.use_count() > 1; }
 
+  // What its hello presented.
+  const std::string& credential() const { return credential_; }
+
   bool passes_descriptors() const { return (features_ & wire::kFeatureDescriptors) != 0; }
   // Whether the daemon's file system takes RWF_NOWAIT, as far as is known.
   bool has_nowait() const { return has_nowait_; }
@@ -68,6 +71,7 @@ class Connection {
   Result<std::string> receive_reply(wire::MessageType expected, const Deadline& deadline, PassedFds* passed);
 
   Socket socket_;
+  std::string credential_;
   std::shared_ptr<const void> lease_token_ = std::make_shared<char>();
   uint64_t features_ = 0;
   uint64_t payload_left_bytes_ = 0;

@@ -28,6 +28,14 @@ Result<std::unique_ptr<Connection>> Pool::open(const Deadline& deadline) const {
   return Connection::open(route_, hello_, deadline);
 }
 
+bool Pool::is_stale(const Connection& connection, const Error& error) const {
+  if (error.code != ErrorCode::Refused) {
+    return error.code == ErrorCode::Unavailable;
+  }
+  const auto token = route_.token();
+  return token && *token != connection.credential();
+}
+
 std::unique_ptr<Connection> Pool::take_idle() {
   while (true) {
     std::unique_ptr<Connection> connection;

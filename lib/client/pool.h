@@ -30,6 +30,8 @@ class Pool {
   std::unique_ptr<Connection> take_idle();  // null if none is alive
   void give_back(std::unique_ptr<Connection> connection) noexcept;
   void forget_parents_releases();
+  // Whether a new connection may succeed where this one, which lay idle, failed.
+  bool is_stale(const Connection& connection, const Error& error) const;
 
   ClientOptions options_;
   Route route_;
@@ -49,13 +51,13 @@ class Channel {
   Channel& operator=(Channel&&) = delete;
   ~Channel();
 
-  // As Connection::call. An idle connection can die unnoticed, so the first request on one is sent again
-  // on a new connection if it breaks. No request that comes first changes the store.
+  // As Connection::call. An idle connection can die unnoticed or outlive its token, and then its first
+  // request is sent again on a new connection. No request that comes first changes the store.
   template <class Request>
   Result<typename Request::Reply> call(const Request& request, const Deadline& deadline,
                                        PassedFds* passed = nullptr) {
     auto reply = connection_->call(request, deadline, passed);
-    if (std::exchange(was_idle_, false) && !reply && reply.error().code == ErrorCode::Unavailable) {
+    if (std::exchange(was_idle_, false) && !reply && pool_->is_stale(*connection_, reply.error())) {
       SC_ASSIGN(connection_, pool_->open(deadline));
       if (passed != nullptr) {
         *passed = {};

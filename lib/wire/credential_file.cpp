@@ -52,8 +52,18 @@ Result<std::string> read_credential_file(std::string_view what, const std::strin
   return text;
 }
 
+Status check_is_no_token(std::string_view name, const std::string& path) {
+  const bool looks_random = name.size() >= 16 && name.find_first_of("./") == std::string_view::npos &&
+                            name.find_first_of("0123456789") != std::string_view::npos;
+  if (looks_random && ::access(path.c_str(), F_OK) != 0) {
+    return util::invalid("the token file doesn't exist, and its name looks like a token; put that in a file");
+  }
+  return {};
+}
+
 Result<std::string> read_token(const std::string& path) {
   constexpr std::string_view kSpace = " \t\r\n";
+  SC_TRY(check_is_no_token(path, path));
   SC_ASSIGN(const std::string text, read_credential_file("the token file", path, kMaxTokenFileBytes));
   for (size_t begin = text.find_first_not_of(kSpace); begin != std::string::npos;) {
     const size_t end = text.find_first_of("\r\n", begin);
