@@ -20,6 +20,7 @@ add_subdirectory(operate)
 add_subdirectory(faults EXCLUDE_FROM_ALL)
 add_subdirectory(fuzz)
 add_subdirectory(store)
+add_subdirectory(tenants)
 
 statecache_test(model
   SOURCES model/checksum_test.cpp model/geometry_test.cpp model/manifest_test.cpp model/values_test.cpp

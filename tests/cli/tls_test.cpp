@@ -38,5 +38,24 @@ TEST_F(OverTls, FlagsAndVariablesNameTheFiles) {
   EXPECT_EQ(cli_json(lookup).at("tokens"), 20);
 }
 
+TEST_F(OverTls, ATokenGrantsItsNamespace) {
+  Authority authority;
+  const std::string token = write("token", "0123456789abcdef\n");
+  const std::string config = write("config", "[namespaces.default]\nread = 'token-file:" + token + "'");
+  const Daemon daemon({.tcp = true, .arguments = authority.issue().flags() + Words{"--config", config}});
+  const std::string text =
+      manifest_text(R"({"name": "key", "role": "key", "dtype": "f16", "shape": ["prefix_tokens", 32]})");
+  const Prompt prompt = make_prompt(20);
+  must(put_state(daemon.client(), must(Manifest::parse(text)), prompt));
+  const Words lookup = Words{"lookup", "--connect", daemon.tcp_address(), "--tls-ca", authority.file()} +
+                       Words{"--manifest", write("manifest", text)} +
+                       Words{"--tokens", write("tokens", Json(prompt.tokens).dump())};
+
+  EXPECT_TRUE(refused(cli(lookup), 3, "token is missing"));
+  EXPECT_TRUE(
+      refused(cli(lookup + Words{"--token-file", write("wrong", "fedcba9876543210")}), 3, "isn't valid"));
+  EXPECT_EQ(cli_json(lookup + Words{"--token-file", token}).at("tokens"), 20);
+}
+
 }  // namespace
 }  // namespace statecache::test

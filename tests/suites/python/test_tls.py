@@ -49,6 +49,29 @@ def test_refusals(address, files, tmp_path):
         sc.Client(address, tls_ca=5)
 
 
+def test_a_token_grants_its_namespace(files, tmp_path):
+    for name in ("writer", "reader", "stranger"):
+        (tmp_path / name).write_text(f"0123456789abcdef-{name}\n")
+    config = tmp_path / "statecache.toml"
+    config.write_text("[namespaces.red]\nwrite = 'token-file:writer'\nread = 'token-file:reader'\n")
+    settings = {"config": config, "tls_certificate": files["tls_certificate"], "tls_key": files["tls_key"]}
+    with sc.Daemon(tmp_path / "store", capacity="256MiB", listen="127.0.0.1:0", **settings) as daemon:
+        address = daemon.admin.status()["listen"]
+
+        def showing(name):
+            token_file = name and tmp_path / name
+            return sc.Client(address, namespace="red", tls_ca=files["tls_ca"], token_file=token_file)
+
+        showing("writer").put(DENSE, range(100), {"k": rows(100)})
+        np.testing.assert_array_equal(restore(showing("reader"), range(100)), rows(100))
+        with fails("refused", "read-only"):
+            showing("reader").put(DENSE, range(200), {"k": rows(200)})
+        with fails("refused", "isn't valid"):
+            showing("stranger").probe(DENSE, [1])
+        with fails("refused", "token is missing"):
+            showing(None).probe(DENSE, [1])
+
+
 def test_plug_ins_take_the_same_options(address, files):
     given = {"address": address, **{name: str(path) for name, path in files.items()}}
     assert Options.parse(given).client().probe(DENSE, [1]).tokens == 0
@@ -69,7 +92,8 @@ def test_a_queue_drains_at_exit(address, files):
 
 
 @pytest.mark.parametrize(
-    ("highest", "chosen"), [(ssl.TLSVersion.TLSv1_2, "TLSv1.2"), (ssl.TLSVersion.MAXIMUM_SUPPORTED, "TLSv1.3")]
+    ("highest", "chosen"),
+    [(ssl.TLSVersion.TLSv1_2, "TLSv1.2"), (ssl.TLSVersion.MAXIMUM_SUPPORTED, "TLSv1.3")],
 )
 def test_another_client_agrees_on_a_version(address, files, highest, chosen):
     context = ssl.create_default_context(cafile=files["tls_ca"])
