@@ -77,3 +77,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A reload kept the old settings, and a restart would fail. Run `statecached --check-config`.
+
+      - alert: StatecacheBucketFailing
+        expr: statecache_s3_paused == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: No state is shared, and no clear gets through. `statecache status` gives the cause.

@@ -118,7 +118,9 @@ Result<const Setting*> find_setting(std::string_view key) {
 Status apply_setting(const Setting& setting, std::string_view name, std::string_view text,
                      std::string_view origin, Config& config) {
   if (const Status parsed = setting.parse(text, config); !parsed) {
-    return util::invalid("{} is {}: {}", name, util::quote(text), parsed.error().message);
+    const bool has_password = setting.placeholder == "URL" && text.find('@') != std::string_view::npos;
+    return util::invalid("{} is {}: {}", name, util::quote(has_password ? "...@..." : text),
+                         parsed.error().message);
   }
   config.origins[std::string(setting.key)] = origin;
   return {};

@@ -8,6 +8,7 @@
 #include "daemon/access.h"
 #include "statecache/error.h"
 #include "store/settings.h"
+#include "tier/tier.h"
 #include "util/log.h"
 
 namespace statecache::daemon {
@@ -26,6 +27,7 @@ struct Config {
   std::string metrics_listen;
   store::Settings store;
   GrantTable grants;  // for the same namespaces as in `store`
+  tier::Settings tier;
   std::string trace_file;
   uint64_t max_connections = 1024;
   std::chrono::milliseconds stall_timeout{60'000};

@@ -1,54 +1,17 @@
 // The only file that includes toml++, which is slow to compile.
 #include "daemon/config_file.h"
 
-#include <fcntl.h>
 #include <toml++/toml.h>
 
 #include <algorithm>
 
 #include "util/fail.h"
 #include "util/text.h"
+#include "util/text_file.h"
 #include "util/try.h"
-#include "util/unique_fd.h"
 
 namespace statecache::daemon {
 namespace {
-
-Result<std::string> read_bounded(const std::string& path) {
-  const std::string action = "can't read " + util::printable(path);
-  // Without O_NONBLOCK, a reload would wait for ever on a named pipe that nobody writes to.
-  const util::UniqueFd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  if (!file || ::fcntl(file.get(), F_SETFL, 0) != 0) {
-    return util::os_error(ErrorCode::InvalidArgument, action, errno);
-  }
-  std::string content(kMaxConfigBytes + 1, '\0');
-  for (size_t size = 0; size < content.size();) {
-    const ssize_t count = ::read(file.get(), content.data() + size, content.size() - size);
-    if (count < 0) {
-      return util::os_error(ErrorCode::InvalidArgument, action, errno);
-    }
-    if (count == 0) {
-      content.resize(size);
-      return content;
-    }
-    size += count;
-  }
-  return util::invalid("{} is larger than the limit of {}", util::printable(path),
-                       util::format_bytes(kMaxConfigBytes));
-}
-
-// With every kind of line end as LF.
-std::vector<std::string> lines_of(std::string_view text) {
-  std::vector<std::string> lines(1);
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '\n' || (text[i] == '\r' && !text.substr(i + 1).starts_with('\n'))) {
-      lines.emplace_back();
-    } else if (text[i] != '\r') {
-      lines.back() += text[i];
-    }
-  }
-  return lines;
-}
 
 std::optional<std::string> text_of(const toml::node& node) {
   if (const auto* text = node.as_string()) {
@@ -91,17 +54,8 @@ std::string hint_for(std::string_view line) {
 
 }  // namespace
 
-Result<std::vector<std::string>> read_lines(const std::string& path) {
-  SC_ASSIGN(const std::string content, read_bounded(path));
-  const auto text = util::decode_text(content);
-  if (!text) {
-    return util::invalid("{}: {}", util::printable(path), text.error().message);
-  }
-  return lines_of(*text);
-}
-
 Result<std::vector<ConfigLine>> read_config_file(const std::string& path) {
-  SC_ASSIGN(const std::vector<std::string> lines, read_lines(path));
+  SC_ASSIGN(const std::vector<std::string> lines, util::read_lines(path, kMaxConfigBytes));
   std::string joined;
   for (size_t i = 0; i < lines.size(); ++i) {
     // It also bounds the depth of dotted keys, which the parser doesn't.

@@ -1,4 +1,4 @@
-// Reads a TOML file, and the text files that it names. Safe to call from any thread.
+// Reads a TOML file. Safe to call from any thread.
 #pragma once
 
 #include <optional>
@@ -20,9 +20,6 @@ struct ConfigLine {
   bool is_list = false;
   std::vector<ConfigLine> children;  // of either, down to the items of a list in a table in a table
 };
-
-// Of a text file of at most kMaxConfigBytes, however it was saved. No error quotes its content.
-Result<std::vector<std::string>> read_lines(const std::string& path);
 
 // In the file's order.
 Result<std::vector<ConfigLine>> read_config_file(const std::string& path);

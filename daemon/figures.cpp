@@ -6,6 +6,7 @@ std::vector<Figure> figures_of(const Service& service, const store::Stats& stats
   using enum Figure::Kind;
   const store::Totals& held = stats.held;
   const store::Counters& counted = stats.counters;
+  const tier::Stats s3 = service.tier() == nullptr ? tier::Stats() : service.tier()->stats();
   return {
       {"stored_bytes", Gauge, held.stored_bytes, "Tensor payload held, after quantization."},
       {"raw_bytes", Gauge, held.raw_bytes, "Tensor payload held, before quantization."},
@@ -54,6 +55,22 @@ std::vector<Figure> figures_of(const Service& service, const store::Stats& stats
       {"denied_requests", Counter, service.refusals().count(),
        "Connections and calls refused for lack of a grant."},
       {"failed_reloads", Counter, service.failed_reloads, "Reloads that kept the old settings."},
+      {"s3_paused", Gauge, s3.failure.empty() ? 0U : 1U, "1 while the bucket fails."},
+      {"s3_queued_uploads", Gauge, s3.queued_uploads, "Puts that may not be in the bucket yet."},
+      {"s3_fetches", Gauge, s3.fetches, "Fetches from the bucket, waiting or running."},
+      {"s3_pending_clears", Gauge, s3.pending_clears, "Clears that haven't reached the bucket."},
+      {"s3_lookups", Counter, s3.lookups, "Lookups and probes that asked the bucket."},
+      {"s3_late_lookups", Counter, s3.late_lookups, "Those that were answered before their fetch had ended."},
+      {"s3_fetched_objects", Counter, s3.fetched_objects, "Objects that were fetched and verified."},
+      {"s3_uploaded_objects", Counter, s3.uploaded_objects, "Objects that were written to the bucket."},
+      {"s3_damaged_objects", Counter, s3.damaged_objects, "Objects that failed a check."},
+      {"s3_dropped_uploads", Counter, s3.dropped_uploads, "Puts that left the queue without being uploaded."},
+      {"s3_requests", Counter, s3.requests, "Requests to the bucket, with retries."},
+      {"s3_failed_requests", Counter, s3.failed_requests, "Those that failed."},
+      {"s3_skipped_requests", Counter, s3.skipped_requests,
+       "Requests not sent because the bucket was failing."},
+      {"s3_received_bytes", Counter, s3.received_bytes, "Bytes received from the bucket."},
+      {"s3_sent_bytes", Counter, s3.sent_bytes, "Bytes sent to the bucket."},
   };
 }
 

@@ -47,6 +47,9 @@ int run(std::span<const std::string> words) {
     if (const Status safe = check_listen(*config); !safe) {
       return refuse(safe.error());
     }
+    if (const Status found = tier::check_settings(config->tier); !found) {
+      return refuse(found.error());
+    }
     print_settings(*config);
     return 0;
   }

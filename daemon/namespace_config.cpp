@@ -11,6 +11,7 @@
 #include "model/words.h"
 #include "util/fail.h"
 #include "util/text.h"
+#include "util/text_file.h"
 #include "util/try.h"
 #include "util/units.h"
 #include "wire/address.h"
@@ -50,7 +51,7 @@ Status add_id(std::string_view what, const std::string& name,
 
 // An empty file is no error, since a reload that failed on it would keep the last token valid.
 Status add_tokens(const std::string& path, Grantees& grantees) {
-  SC_ASSIGN(const std::vector<std::string> lines, read_lines(path));
+  SC_ASSIGN(const std::vector<std::string> lines, util::read_lines(path, kMaxConfigBytes));
   for (size_t i = 0; i < lines.size(); ++i) {
     const std::string_view token = trimmed(lines[i]);
     // As for a client. Otherwise a token that was commented out would stay valid, with a # before it.

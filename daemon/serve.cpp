@@ -98,6 +98,7 @@ Status serve(const ConfigSources& sources, const Config& config) {
   raise_descriptor_limit();
   const Signals signals;
   SC_ASSIGN(const std::unique_ptr<TlsIdentity> tls, TlsIdentity::load(config));
+  SC_TRY(tier::check_settings(config.tier));
   SC_ASSIGN(Sockets sockets, Sockets::prepare(config));
 
   // In this order, so that the servers end before what they use.
@@ -108,9 +109,13 @@ Status serve(const ConfigSources& sources, const Config& config) {
     servers.push_back(serve_http(opened, sockets.http));
   }
   SC_ASSIGN(auto store, open_store(config, signals));
+  std::unique_ptr<tier::Tier> tier;
+  if (!config.tier.bucket.url.empty()) {
+    SC_ASSIGN(tier, tier::Tier::open(config.tier, *store));
+  }
   SC_TRY(sockets.open(config));
   const Addresses addresses = sockets.addresses();
-  service.emplace(sources, config, std::move(store), addresses);
+  service.emplace(sources, config, std::move(store), std::move(tier), addresses);
   SC_TRY(service->follow_trace_file(config));
   servers.push_back(serve_data(*service, sockets.data, tls.get()));
   servers.push_back(serve_admin(*service, sockets.admin));
@@ -130,6 +135,9 @@ Status serve(const ConfigSources& sources, const Config& config) {
   log::info("stopping");
   ::sd_notify(0, "STOPPING=1");
   service->control().interrupt();
+  if (service->tier() != nullptr) {
+    service->tier()->interrupt();
+  }
   servers.clear();
   service.reset();
   log::info("stopped");

@@ -10,9 +10,10 @@
 namespace statecache::daemon {
 
 Service::Service(ConfigSources sources, Config config, std::unique_ptr<store::Store> store,
-                 Addresses addresses)
+                 std::unique_ptr<tier::Tier> tier, Addresses addresses)
     : sources_(std::move(sources)),
       store_(std::move(store)),
+      tier_(std::move(tier)),
       control_(*store_),
       addresses_(std::move(addresses)),
       config_(std::make_shared<const Config>(std::move(config))) {}

@@ -35,10 +35,13 @@ struct Reloaded {
 
 class Service {
  public:
-  Service(ConfigSources sources, Config config, std::unique_ptr<store::Store> store, Addresses addresses);
+  Service(ConfigSources sources, Config config, std::unique_ptr<store::Store> store,
+          std::unique_ptr<tier::Tier> tier, Addresses addresses);
 
   store::Store& store() { return *store_; }
   store::Control& control() { return control_; }
+  // Null without one.
+  tier::Tier* tier() const { return tier_.get(); }
   Clients& clients() { return clients_; }
   Refusals& refusals() { return refusals_; }
   const Refusals& refusals() const { return refusals_; }
@@ -73,6 +76,7 @@ class Service {
 
   const ConfigSources sources_;
   const std::unique_ptr<store::Store> store_;
+  const std::unique_ptr<tier::Tier> tier_;
   store::Control control_;
   const Addresses addresses_;
   const std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();

@@ -9,7 +9,6 @@
 namespace statecache::daemon {
 namespace {
 
-using Clock = std::chrono::steady_clock;
 using wire::MessageType;
 
 constexpr std::string_view kDrainingMessage = "the daemon is draining, and takes no puts";
@@ -48,12 +47,6 @@ Error read_only_error(const std::string& namespace_name) {
                     util::quote(namespace_name));
 }
 
-wire::Found to_wire(store::Found found) {
-  const Match& match = found.match;
-  return {match.tokens, match.matched_tokens,     match.reason,
-          found.lease,  std::move(found.omitted), match.prefix_id};
-}
-
 }  // namespace
 
 Reply failure_reply(const Error& error, uint32_t request_id) {
@@ -68,8 +61,19 @@ Session::Session(Service& service, Peer peer)
       peer_(std::move(peer)) {}
 
 Reply Session::handle(const wire::FrameHeader& header, util::Bytes message) {
+  return conclude(header, [&] { return dispatch(header, message); });
+}
+
+Reply Session::resume(const wire::FrameHeader& header, const Deferral& deferral) {
+  if (!deferral.wait->leave()) {
+    service_.tier()->count_late_lookup();
+  }
+  return conclude(header, deferral.answer);
+}
+
+Reply Session::conclude(const wire::FrameHeader& header, const std::function<Result<Reply>()>& answer) {
   const bool is_revoked = is_greeted() && right() == Right::None;
-  auto reply = is_revoked ? refuse(Right::None) : dispatch(header, message);
+  auto reply = is_revoked ? refuse(Right::None) : answer();
   if (reply) {
     return *std::move(reply);
   }
@@ -126,9 +130,9 @@ Result<Reply> Session::dispatch(const wire::FrameHeader& header, util::Bytes mes
       SC_TRY(check_version(message));
       return answer<wire::Hello>(id, message);
     case MessageType::Lookup:
-      return answer<wire::Lookup>(id, message);
+      return lookup(id, message);
     case MessageType::LookupBlocks:
-      return answer<wire::LookupBlocks>(id, message);
+      return lookup_blocks(id, message);
     case MessageType::Attach:
       return answer<wire::Attach>(id, message);
     case MessageType::Read:
@@ -168,47 +172,6 @@ Result<wire::Welcome> Session::serve(const wire::Hello& hello) {
   features_ = hello.features & (peer_.is_local ? wire::kFeatureDescriptors : 0);
   client_ = &service_.clients().join(caller_.namespace_name, caller_.name);
   return wire::Welcome{.features = features_};
-}
-
-Result<wire::Found> Session::serve(wire::Lookup&& lookup) {
-  const auto started = Clock::now();
-  const store::LookupRequest request{std::move(lookup.manifests), std::move(lookup.prompt), lookup.max_tokens,
-                                     lookup.align, std::chrono::milliseconds(lookup.lease_ms)};
-  SC_ASSIGN(store::Found found, store_.lookup(caller_, request));
-  service_.latency(Call::Lookup).add(started);
-  if (lookup.lease_ms > 0) {
-    count_lookup(found);
-    if (const auto trace = service_.trace();
-        trace && model::validate_prompt(request.prompt, request.prompt.tokens.size())) {
-      trace->record(caller_.namespace_name, request.manifests.front(), request.prompt);
-    }
-  }
-  return to_wire(std::move(found));
-}
-
-Result<wire::FoundBlocks> Session::serve(wire::LookupBlocks&& lookup) {
-  const auto started = Clock::now();
-  SC_ASSIGN(std::vector<store::Found> all,
-            store_.lookup_blocks(caller_, {lookup.manifest, std::move(lookup.keys),
-                                           std::chrono::milliseconds(lookup.lease_ms)}));
-  service_.latency(Call::Lookup).add(started);
-  wire::FoundBlocks reply;
-  for (store::Found& found : all) {
-    if (lookup.lease_ms > 0) {
-      count_lookup(found);
-    }
-    reply.blocks.push_back(to_wire(std::move(found)));
-  }
-  return reply;
-}
-
-void Session::count_lookup(const store::Found& found) {
-  service_.clients().update(*client_, [&](ClientRecord& client) {
-    ++client.lookups;
-    client.hits += found.match.tokens > 0 ? 1 : 0;
-    client.lookup_tokens += found.wanted_tokens;
-    client.hit_tokens += found.match.tokens;
-  });
 }
 
 Result<wire::Found> Session::serve(const wire::Attach& attach) {
@@ -351,6 +314,9 @@ Result<wire::Committed> Session::serve(const wire::Commit& commit) {
   end_put();
   if (!committed) {
     return committed.error();
+  }
+  if (service_.tier() != nullptr) {
+    service_.tier()->upload(committed->prefix);
   }
   service_.latency(Call::Put).add(put_began_);
   bool is_first_non_finite = false;

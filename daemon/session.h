@@ -8,6 +8,15 @@
 
 namespace statecache::daemon {
 
+struct Reply;
+
+// A lookup that is answered once its fetch has ended, or at the deadline.
+struct Deferral {
+  std::shared_ptr<tier::Wait> wait;
+  std::chrono::steady_clock::time_point deadline;
+  std::function<Result<Reply>()> answer;
+};
+
 struct Reply {
   // A run of the payload, from one of the files.
   struct Extent {
@@ -20,11 +29,14 @@ struct Reply {
   std::vector<util::UniqueFd> files;
   bool passes_files = false;
   std::vector<Extent> payload;
-  bool closes = false;  // the stream can't be followed any further
+  bool closes = false;               // the stream can't be followed any further
+  std::optional<Deferral> deferral;  // in place of all the rest
 };
 
 // It closes the connection after a fault in the protocol.
 Reply failure_reply(const Error& error, uint32_t request_id);
+
+wire::Found to_wire(store::Found found);
 
 class Session {
  public:
@@ -34,6 +46,8 @@ class Session {
 
   // For every message but Write.
   Reply handle(const wire::FrameHeader& header, util::Bytes message);
+  // For a deferred reply, once the wait is over.
+  Reply resume(const wire::FrameHeader& header, const Deferral& deferral);
   // A fault is kept for Commit to report.
   void write(util::Bytes message, util::Bytes payload);
   // Ends the put and the leases.
@@ -51,21 +65,31 @@ class Session {
   Result<Reply> answer(uint32_t request_id, util::Bytes message);
 
   Result<wire::Welcome> serve(const wire::Hello& hello);
-  Result<wire::Found> serve(wire::Lookup&& lookup);
-  Result<wire::FoundBlocks> serve(wire::LookupBlocks&& lookup);
   Result<wire::Found> serve(const wire::Attach& attach);
   Result<wire::Done> serve(const wire::ReportDamage& report);
   Result<wire::Admitted> serve(const wire::Admit& admit);
   Result<wire::PutPlan> serve(wire::BeginPut&& begin);
   Result<wire::Committed> serve(const wire::Commit& commit);
   Result<Reply> read(uint32_t request_id, util::Bytes message);
+  Reply conclude(const wire::FrameHeader& header, const std::function<Result<Reply>()>& answer);
+
+  // session_lookups.cpp
+  using Clock = std::chrono::steady_clock;
+  Result<Reply> lookup(uint32_t request_id, util::Bytes message);
+  Result<Reply> lookup_blocks(uint32_t request_id, util::Bytes message);
+  Reply reply_with(store::Found found, const store::LookupRequest& request, uint32_t request_id,
+                   Clock::time_point started);
+  Result<Reply> answer_or_defer(std::shared_ptr<tier::Wait> wait, Clock::time_point started, uint32_t wait_ms,
+                                std::function<Result<Reply>()> answer);
+  // Null unless lookups may go there.
+  tier::Tier* usable_tier() const;
+  void count_lookup(const store::Found& found);
 
   // By the grants as they are now, so that a reload reaches open connections.
   Right right() const;
   // Counts and logs it. It doesn't tell the client whether the namespace exists.
   Error refuse(Right held) const;
 
-  void count_lookup(const store::Found& found);
   Result<Manifest> manifest_of(const Digest& id, const std::string& json);
   Status write_checked(util::Bytes message, util::Bytes payload);
   void end_put();

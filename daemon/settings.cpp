@@ -97,6 +97,15 @@ Status parse_share(Text text, Config& config) {
   return {};
 }
 
+Status parse_optional(Text text, Result<std::string> (*parse)(Text), std::string& target) {
+  SC_ASSIGN(target, is_off(text) || util::to_lower(text) == "auto" ? std::string() : parse(text));
+  return {};
+}
+
+std::string or_auto(const std::string& text) {
+  return text.empty() ? "auto" : text;
+}
+
 const Setting kSettings[] = {
     {"data_dir", "DIR", "The store's directory", AtStart,
      [](Text text, Config& config) -> Status {
@@ -174,6 +183,34 @@ const Setting kSettings[] = {
     {"scrub_rate", "SIZE", "The most that those checks read in a second", WhileRunning,
      [](Text text, Config& config) { return parse_size(text, 4096, config.store.scrub_rate_bytes); },
      [](const Config& config) { return util::exact_size(config.store.scrub_rate_bytes); }},
+    {"s3_url", "URL", "Share state with other daemons through s3://BUCKET/PREFIX", AtStart,
+     [](Text text, Config& config) { return parse_optional(text, s3::parse_url, config.tier.bucket.url); },
+     [](const Config& config) { return or_off(config.tier.bucket.url); }},
+    {"s3_endpoint", "URL", "The bucket's server; auto is AWS_ENDPOINT_URL, or AWS's config file", AtStart,
+     [](Text text, Config& config) {
+       return parse_optional(text, s3::parse_endpoint, config.tier.bucket.endpoint);
+     },
+     [](const Config& config) { return or_auto(config.tier.bucket.endpoint); }},
+    {"s3_region", "NAME", "Its region; auto is AWS_REGION, AWS's config file, or us-east-1", AtStart,
+     [](Text text, Config& config) {
+       return parse_optional(text, s3::parse_region, config.tier.bucket.region);
+     },
+     [](const Config& config) { return or_auto(config.tier.bucket.region); }},
+    {"s3_credentials_file", "FILE", "A file in AWS's format, in place of AWS's variables and files", AtStart,
+     [](Text text, Config& config) { return parse_file(text, config.tier.bucket.credentials_file); },
+     [](const Config& config) { return or_off(config.tier.bucket.credentials_file); }},
+    {"s3_poll_interval", "DURATION", "How often other daemons' clears are looked for", AtStart,
+     [](Text text, Config& config) { return parse_time(text, 100ms, 1h, config.tier.poll_interval); },
+     [](const Config& config) { return util::exact_duration(config.tier.poll_interval); }},
+    {"s3_lookup_timeout", "DURATION", "The most that a lookup waits for the bucket", WhileRunning,
+     [](Text text, Config& config) { return parse_time(text, 1ms, 10min, config.tier.lookup_timeout); },
+     [](const Config& config) { return util::exact_duration(config.tier.lookup_timeout); }},
+    {"s3_min_tokens", "N", "Ask the bucket when a local hit is this many tokens short", WhileRunning,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(config.tier.min_tokens, util::parse_count(text, 1, UINT32_MAX));
+       return {};
+     },
+     [](const Config& config) { return std::to_string(config.tier.min_tokens); }},
     {"max_connections", "N", "The most connections from engines", WhileRunning,
      [](Text text, Config& config) -> Status {
        SC_ASSIGN(config.max_connections, util::parse_count(text, 1, 65536));

@@ -70,17 +70,48 @@ Result<Json> evict(Service& service, const Request& request) {
 }
 
 Result<Json> clear(Service& service, const Request& request) {
-  if (request.flags.empty() || (request.has("--all") && request.flags.size() > 1)) {
-    return usage_error(*request.command,
-                       request.flags.empty() ? "say what to clear" : "--all goes with no other flag");
+  const bool has_filter = request.has("--manifest") || request.has("--namespace");
+  if (request.has("--all") == has_filter) {
+    return usage_error(*request.command, has_filter ? "--all goes with no other flag" : "say what to clear");
   }
   SC_ASSIGN(const store::ScopeFilter filter, filter_of(service, request));
-  SC_ASSIGN(const store::Removed removed, service.control().clear(filter));
-  return report(
-      fmt::format(
-          "cleared {} in {}", filter.manifest ? "manifest " + to_hex(*filter.manifest) : "every manifest",
-          filter.namespace_name ? "namespace " + util::quote(*filter.namespace_name) : "every namespace"),
-      removed);
+  const std::string what = fmt::format(
+      "cleared {} in {}", filter.manifest ? "manifest " + to_hex(*filter.manifest) : "every manifest",
+      filter.namespace_name ? "namespace " + util::quote(*filter.namespace_name) : "every namespace");
+  if (service.tier() == nullptr || request.has("--local")) {
+    SC_ASSIGN(const store::Removed removed, service.control().clear(filter));
+    Json fields = report(what, removed);
+    fields["bucket"] = nullptr;
+    return fields;
+  }
+  SC_ASSIGN(const tier::Cleared cleared, service.tier()->clear(filter));
+  Json fields = report(what, cleared.local);
+  if (!cleared.reached) {
+    log::warning("the clear hasn't reached the bucket, and will be sent again: {}", cleared.error);
+  }
+  fields["bucket"] = {{"reached", cleared.reached},
+                      {"removed_objects", cleared.swept.removed_objects},
+                      {"removed_bytes", cleared.swept.removed_bytes},
+                      {"error", cleared.error.empty() ? Json() : Json(cleared.error)}};
+  return fields;
+}
+
+Result<Json> gc(Service& service, const Request& request) {
+  const auto max_bytes =
+      request.has("--max-size") ? util::parse_size(request.text("--max-size")) : UINT64_MAX;
+  if (!max_bytes) {
+    return util::invalid("--max-size is {}: {}", util::quote(request.text("--max-size")),
+                         max_bytes.error().message);
+  }
+  if (service.tier() == nullptr) {
+    return util::invalid("gc works on a bucket, and s3_url is off");
+  }
+  SC_ASSIGN(const tier::Swept swept, service.tier()->collect_garbage(*max_bytes));
+  log::info("gc deleted {} objects, {}", swept.removed_objects, util::format_bytes(swept.removed_bytes));
+  return Json{{"removed_objects", swept.removed_objects},
+              {"removed_bytes", swept.removed_bytes},
+              {"objects", swept.objects},
+              {"bytes", swept.bytes}};
 }
 
 Result<Json> verify(Service& service, const Request& request) {

@@ -23,6 +23,7 @@ Result<Json> pin(Service& service, const Request& request);
 Result<Json> unpin(Service& service, const Request& request);
 Result<Json> evict(Service& service, const Request& request);
 Result<Json> clear(Service& service, const Request& request);
+Result<Json> gc(Service& service, const Request& request);
 Result<Json> verify(Service& service, const Request& request);
 Result<Json> flush(Service& service, const Request& request);
 Result<Json> snapshot(Service& service, const Request& request);

@@ -51,6 +51,18 @@ Json by_namespace(const store::Stats& stats) {
   return all;
 }
 
+Json bucket_of(const Service& service) {
+  if (service.tier() == nullptr) {
+    return nullptr;
+  }
+  const tier::Stats stats = service.tier()->stats();
+  return {{"url", stats.url},
+          {"endpoint", stats.endpoint},
+          {"failure", text_or_null(stats.failure)},
+          {"queued_uploads", stats.queued_uploads},
+          {"pending_clears", stats.pending_clears}};
+}
+
 Json json_of(const store::ScopeInfo& scope) {
   const store::Totals& totals = scope.totals;
   return {{"id", to_hex(scope.key.manifest)},
@@ -150,6 +162,7 @@ Result<Json> status(Service& service, const Request&) {
               {"connections", service.connections.load()},
               {"puts_in_flight", service.puts_in_flight.load()},
               {"namespaces", by_namespace(stats)},
+              {"bucket", bucket_of(service)},
               {"jobs", jobs}};
 }
 

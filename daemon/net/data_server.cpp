@@ -217,9 +217,28 @@ class Connection {
     };
     co_await run_on(shared_.pool_for(header.type), handle);
     buffer = {};
+    if (reply.deferral) {
+      const Deferral deferral = *std::move(reply.deferral);
+      co_await wait_for_fetch(deferral);
+      const std::function<void()> resume = [&] { reply = session_.resume(header, deferral); };
+      co_await run_on(shared_.lookups, resume);
+    }
     allowed.reset();
     open = co_await send(reply);
     co_return open;
+  }
+
+  // It holds no thread, so a slow bucket can't delay other lookups.
+  awaitable<void> wait_for_fetch(const Deferral& deferral) {
+    const auto timer = std::make_shared<asio::steady_timer>(write_done_.get_executor(), deferral.deadline);
+    const bool is_running =
+        deferral.wait->listen([timer] { asio::post(timer->get_executor(), [timer] { timer->cancel(); }); });
+    boost::system::error_code ignored;
+    auto token = asio::redirect_error(asio::use_awaitable, ignored);
+    if (is_running) {
+      co_await timer->async_wait(token);
+    }
+    deferral.wait->leave();
   }
 
   // The next frame is read while the pool encodes and writes this one.

@@ -73,6 +73,11 @@ Result<uint32_t> lease_ms_of(std::chrono::milliseconds lease) {
   return static_cast<uint32_t>(std::min<int64_t>(lease.count(), UINT32_MAX));
 }
 
+// The other half is for the answer.
+uint32_t wait_ms_of(const client::Deadline& deadline) {
+  return static_cast<uint32_t>(deadline.left().count() / 2);
+}
+
 // Takes over what the daemon found, and its lease. `lease` has its pool and manifests already.
 Status adopt(const Channel& channel, wire::Found found, client::Lease& lease) {
   if (found.tokens > 0) {
@@ -97,7 +102,8 @@ Status find_blocks(const std::shared_ptr<client::Pool>& pool, const Manifest& ma
   while (!keys.empty()) {
     const auto batch = keys.first(std::min(keys.size(), model::kMaxBlockKeys));
     keys = keys.subspan(batch.size());
-    const wire::LookupBlocks request{manifest.id(), {batch.begin(), batch.end()}, lease_ms};
+    const wire::LookupBlocks request{
+        manifest.id(), {batch.begin(), batch.end()}, lease_ms, wait_ms_of(deadline)};
     SC_ASSIGN(wire::FoundBlocks reply, channel.call(request, deadline));
     if (reply.blocks.size() != batch.size()) {
       return channel->reject(fmt::format("it has {} blocks, expected {}", reply.blocks.size(), batch.size()));
@@ -131,6 +137,7 @@ Result<Hit> Client::lookup(std::span<const Manifest> manifests, const Prompt& pr
     hit->manifests.assign(manifests.begin(), manifests.end());
 
     SC_ASSIGN(Channel channel, Channel::borrow(state_->pool, deadline));
+    request.wait_ms = wait_ms_of(deadline);
     SC_ASSIGN(wire::Found found, channel.call(request, deadline));
     SC_ASSIGN(hit->match, check_match(channel, found, prompt.length(), options));
     SC_TRY(adopt(channel, std::move(found), *hit));
@@ -147,8 +154,9 @@ Result<Match> Client::probe(std::span<const Manifest> manifests, const Prompt& p
                             const LookupOptions& options) const {
   return client::without_exceptions([&]() -> Result<Match> {
     const client::Deadline deadline = state_->pool->lookup_deadline(options.timeout);
-    SC_ASSIGN(const wire::Lookup request, make_lookup(manifests, prompt, options));
+    SC_ASSIGN(wire::Lookup request, make_lookup(manifests, prompt, options));
     SC_ASSIGN(Channel channel, Channel::borrow(state_->pool, deadline));
+    request.wait_ms = wait_ms_of(deadline);
     SC_ASSIGN(const wire::Found found, channel.call(request, deadline));
     return check_match(channel, found, prompt.length(), options);
   });

@@ -72,8 +72,7 @@ Result<FileInfo> finish_block_file(const File& file, uint64_t offset, const Foot
   return describe(footer, offset, trailer);
 }
 
-Result<Footer> parse_footer(util::Bytes bytes, uint64_t segment_bytes) {
-  SC_ASSIGN(Footer footer, decode_record<Footer>(bytes));
+Status check_footer(const Footer& footer, uint64_t segment_bytes) {
   const Range tokens = footer.contents.tokens;
   const bool tokens_agree = footer.batch > 0 && !tokens.empty() && tokens.end <= model::kMaxPromptTokens &&
                             footer.block_begin <= tokens.begin &&
@@ -86,6 +85,12 @@ Result<Footer> parse_footer(util::Bytes bytes, uint64_t segment_bytes) {
   if (footer.contents.kind > EntryKind::Checkpoint || !tokens_agree || !segments_fit) {
     return util::fail(ErrorCode::Damaged, "its footer contradicts itself");
   }
+  return {};
+}
+
+Result<Footer> parse_footer(util::Bytes bytes, uint64_t segment_bytes) {
+  SC_ASSIGN(Footer footer, decode_record<Footer>(bytes));
+  SC_TRY(check_footer(footer, segment_bytes));
   return footer;
 }
 

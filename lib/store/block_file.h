@@ -28,7 +28,9 @@ struct BlockFile {
 // Opens a file and reads all of it.
 Status verify_block_file(const DataDir& dir, const FileInfo& expected);
 
-// Decodes a footer, and checks it against itself and the `segment_bytes` before it.
+// Checks a footer against itself and the `segment_bytes` before it.
+Status check_footer(const Footer& footer, uint64_t segment_bytes);
+// Decodes it first.
 Result<Footer> parse_footer(util::Bytes bytes, uint64_t segment_bytes);
 
 // Whether a failure to read a file says something about the file, rather than about this moment.

@@ -16,6 +16,8 @@ constexpr std::string_view kClearsFile = "clears";
 constexpr std::string_view kDemandFile = "demand";
 constexpr std::string_view kHistoryFile = "history";
 constexpr std::string_view kPinsFile = "pins";
+constexpr std::string_view kTierFile = "tier";
+constexpr std::string_view kUploadsFile = "uploads";
 constexpr std::string_view kWitnessFile = "synced";
 
 struct DiskSpace {

@@ -4,19 +4,13 @@
 #include "store/placement.h"
 #include "store/put_files.h"
 #include "store/rating.h"
-#include "store/tenancy.h"
+#include "store/writing.h"
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/try.h"
 
 namespace statecache::store {
 namespace {
-
-// Without a measurement, the write itself will tell.
-DiskSpace space_of(const Core& core) {
-  const auto space = core.dir.space();
-  return space ? *space : DiskSpace{UINT64_MAX / 4, UINT64_MAX / 4};
-}
 
 // Within these limits no sum of a put's sizes overflows.
 Status check_sizes(const Manifest& manifest, uint64_t tokens) {
@@ -27,13 +21,6 @@ Status check_sizes(const Manifest& manifest, uint64_t tokens) {
   return size.stored_bytes < uint64_t{1} << 62
              ? Status()
              : util::invalid("at {} tokens the stored size overflows", tokens);
-}
-
-Status check_writable(const Core& core) {
-  if (!core.write_failure.empty()) {
-    return util::fail(ErrorCode::Io, "the store takes no puts just now: {}", core.write_failure);
-  }
-  return {};
 }
 
 Error too_large(const Core& core, const std::string& namespace_name, uint64_t tokens, uint64_t bytes,
@@ -130,7 +117,7 @@ class StorePut final : public Put {
 
   Result<Committed> commit(bool sync) override {
     SC_TRY(count_disk_error(files_->finish()));
-    const auto claim = claim_manifest();
+    const auto claim = claim_manifest(core_, common_.scope, manifest_);
     SC_TRY(claim ? Status() : count_disk_error(claim.error()));
     Committed committed{.exact_segments = files_->exact_segments(), .non_finite = files_->non_finite()};
     {
@@ -195,33 +182,6 @@ class StorePut final : public Put {
     return status.error().code == ErrorCode::Damaged ? Error{ErrorCode::Io, status.error().message} : status;
   }
 
-  Status check_manifest_count() {
-    const TreeLock lock(core_);
-    const uint64_t own = core_.tree.accounts().of(namespace_name()).scopes;
-    if (!is_at_limit(core_.settings, own, core_.manifests.size(), kMaxManifests)) {
-      return {};
-    }
-    if (core_.settings.namespaces.empty()) {
-      return core_.manifests.find(manifest_.id())
-                 ? Status()
-                 : util::fail(ErrorCode::Busy, "the store holds state under {} manifests, which is the limit",
-                              kMaxManifests);
-    }
-    // Whether another tenant uses the manifest must make no difference.
-    return core_.tree.scopes().contains(common_.scope)
-               ? Status()
-               : util::fail(ErrorCode::Busy,
-                            "the namespace holds state under {} manifests, and may have no more", own);
-  }
-
-  Result<ManifestRegistry::Claim> claim_manifest() {
-    if (core_.manifests.size() >= kMaxManifests && !check_manifest_count()) {
-      remove_unused_manifests(core_);
-      SC_TRY(check_manifest_count());
-    }
-    return core_.manifests.add(manifest_);
-  }
-
   Status check_intact() const {
     if (core_.clears.voids(common_.scope, common_.generation)) {
       return util::fail(ErrorCode::Refused, "an operator cleared this state while the put was in flight");
@@ -282,6 +242,7 @@ class StorePut final : public Put {
       }
     }
     rate_put(core_, manifest_, path, plan_.reused_tokens);
+    committed.prefix = {path.tail()->node, keyed_.length(), block_.has_value()};
     const uint64_t settled_bytes = std::min(reserved_bytes_, disk_bytes);
     reserved_bytes_ -= settled_bytes;
     unreserve(core_, namespace_name(), settled_bytes);
@@ -326,22 +287,7 @@ Result<std::unique_ptr<Put>> begin_put(Core& core, Syncer& syncer, const Caller&
     return util::invalid("the put could take {} files, and the limit is {}; raise block_tokens", files,
                          kMaxPutFiles);
   }
-  bool must_sync = false;
-  bool must_measure = false;
-  {
-    const TreeLock lock(core);
-    must_sync = syncer.unsynced_bytes() > kMaxUnsyncedBytes;
-    // Between measurements the estimate only grows, and a burst of puts could fill a small store with it.
-    must_measure = core.overhead_bytes > core.settings.capacity_bytes / 4;
-  }
-  if (must_measure) {
-    const uint64_t overhead_bytes = core.dir.measure_overhead_bytes();
-    const TreeLock lock(core);
-    core.overhead_bytes = with_compaction_room(overhead_bytes, core.settings);
-  }
-  if (must_sync) {
-    SC_TRY(syncer.sync(false));
-  }
+  SC_TRY(prepare_to_write(core, syncer));
   auto put = std::make_unique<StorePut>(core, syncer, caller, manifest, std::move(prompt), std::move(block));
   SC_TRY(put->begin(offers));
   return std::unique_ptr<Put>(std::move(put));
@@ -372,19 +318,6 @@ Admission admit(Core& core, const Caller& caller, const Manifest& manifest, uint
   admission.admitted = taken.has_value();
   admission.reason = taken ? "" : taken.error().message;
   return admission;
-}
-
-void remove_unused_manifests(Core& core) {
-  core.manifests.remove_unused([&] {
-    const TreeLock lock(core);
-    std::set<Digest> used;
-    for (const auto& [key, scope] : core.tree.scopes()) {
-      if (scope.totals.files() > 0) {
-        used.insert(key.manifest);
-      }
-    }
-    return used;
-  });
 }
 
 }  // namespace statecache::store

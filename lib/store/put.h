@@ -14,7 +14,4 @@ Result<std::unique_ptr<Put>> begin_put(Core& core, Syncer& syncer, const Caller&
 Admission admit(Core& core, const Caller& caller, const Manifest& manifest, uint64_t tokens,
                 PayloadSize size);
 
-// Forgets the manifests that nothing is stored under.
-void remove_unused_manifests(Core& core);
-
 }  // namespace statecache::store

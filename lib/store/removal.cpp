@@ -1,7 +1,7 @@
 #include "store/removal.h"
 
-#include "store/put.h"
 #include "store/state_file.h"
+#include "store/writing.h"
 #include "util/fail.h"
 
 namespace statecache::store {

@@ -12,7 +12,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr uint64_t kWriteBufferBytes = 8 << 20;
+constexpr uint64_t kMaxTierFileBytes = 64 << 20;
+constexpr size_t kWriteBufferBytes = 8 << 20;
 
 // The store at one moment. Its files stay until they are copied.
 class Moment {
@@ -28,6 +29,8 @@ class Moment {
   }
 
   Status capture() {
+    // First, so that the copy never claims a fleet's clear that its blocks haven't been through.
+    SC_ASSIGN(tier_, read_small_file(core_.dir.path_of(kTierFile), kMaxTierFileBytes));
     TreeLock lock(core_);
     SC_TRY(lock.wait_until_settled());
     core_.tree.for_each([&](Entry& entry) {
@@ -55,6 +58,7 @@ class Moment {
     }
     SC_TRY(save_state(dir.path_of(kClearsFile), clears_));
     SC_TRY(save_state(dir.path_of(kPinsFile), pins_));
+    SC_TRY(tier_ ? replace_small_file(dir.path_of(kTierFile), *tier_) : Status());
     Index index(dir.index_path(), kWriteBufferBytes);
     SC_TRY(index.database().open());
     while (!items_.empty()) {
@@ -116,6 +120,7 @@ class Moment {
   std::vector<Manifest> manifests_;
   std::vector<PinRecord> pins_;
   Clears clears_;
+  std::optional<std::string> tier_;
   uint64_t total_bytes_ = 0;
   Totals copied_;
 };

@@ -123,7 +123,7 @@ Result<std::unique_ptr<Store>> Store::open(const StoreOptions& options) {
   return std::unique_ptr<Store>(new Store(std::move(parts)));
 }
 
-Result<Found> Store::lookup(const Caller& caller, const LookupRequest& request) {
+Result<Found> Store::lookup(const Caller& caller, const LookupRequest& request, uint64_t min_tokens) {
   Core& core = parts_->core;
   SC_TRY(check_lookup(request));
   auto keyed = candidates_of(core, caller, request);
@@ -139,6 +139,9 @@ Result<Found> Store::lookup(const Caller& caller, const LookupRequest& request) 
   }
   if (!candidates.empty() && !is_hidden(core, caller, request.manifests)) {
     found.match = best_match(core.tree, candidates, request.prompt, request.max_tokens, request.align);
+  }
+  if (found.match.tokens < min_tokens) {
+    return found;
   }
   if (request.lease.count() == 0) {
     ++core.counters.probes;

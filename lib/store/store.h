@@ -83,7 +83,15 @@ struct ReadBatch {
   std::optional<model::ReadCursor> next;
 };
 
+// Names a stored prefix, also across a restart.
+struct PrefixRef {
+  Digest node{};  // the one that it ends in
+  uint64_t tokens = 0;
+  bool is_keyed = false;
+};
+
 struct Committed {
+  PrefixRef prefix;
   uint64_t stored_bytes = 0;
   uint64_t exact_segments = 0;
   bool non_finite = false;  // it held a NaN or an infinity
@@ -119,7 +127,8 @@ class Store {
   // Syncs everything, recency too.
   ~Store();
 
-  Result<Found> lookup(const Caller& caller, const LookupRequest& request);
+  // A hit below `min_tokens` takes no lease and counts for nothing, since the caller will ask again.
+  Result<Found> lookup(const Caller& caller, const LookupRequest& request, uint64_t min_tokens = 0);
   // A result for each key, with a lease of its own. A block is found whole or not at all.
   Result<std::vector<Found>> lookup_blocks(const Caller& caller, const BlockLookupRequest& request);
   Result<Found> attach(const Caller& caller, const LeaseId& lease, const Digest& manifest);
@@ -148,6 +157,7 @@ class Store {
 
  private:
   friend class Control;
+  friend class Exchange;
   explicit Store(std::unique_ptr<Parts> parts);
 
   std::unique_ptr<Parts> parts_;

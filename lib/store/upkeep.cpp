@@ -1,10 +1,10 @@
 #include "store/upkeep.h"
 
 #include "store/budget.h"
-#include "store/put.h"
 #include "store/rating.h"
 #include "store/rebuild.h"
 #include "store/state_file.h"
+#include "store/writing.h"
 #include "util/log.h"
 #include "util/text.h"
 

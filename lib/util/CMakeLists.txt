@@ -3,7 +3,7 @@ find_package(fmt REQUIRED)
 find_package(OpenSSL 3 REQUIRED)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET GLOBAL libxxhash)
 
-add_library(statecache_util STATIC checksum.cpp sha256.cpp text.cpp units.cpp)
+add_library(statecache_util STATIC checksum.cpp sha256.cpp text.cpp text_file.cpp units.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(statecache_util PRIVATE checksum_avx2.cpp checksum_avx512.cpp)
   set_source_files_properties(checksum_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-O2")

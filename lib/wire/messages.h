@@ -107,7 +107,8 @@ struct Lookup {
   uint64_t max_tokens = 0;
   uint32_t align = 1;
   uint32_t lease_ms = 0;  // 0: a probe
-  SC_MESSAGE(Lookup, manifests, prompt, max_tokens, align, lease_ms)
+  uint32_t wait_ms = 0;   // the most that it may wait for the shared tier
+  SC_MESSAGE(Lookup, manifests, prompt, max_tokens, align, lease_ms, wait_ms)
 };
 
 struct FoundBlocks {
@@ -120,7 +121,8 @@ struct LookupBlocks {
   Digest manifest{};
   std::vector<std::string> keys;
   uint32_t lease_ms = 0;  // 0: a probe
-  SC_MESSAGE(LookupBlocks, manifest, keys, lease_ms)
+  uint32_t wait_ms = 0;   // as in Lookup
+  SC_MESSAGE(LookupBlocks, manifest, keys, lease_ms, wait_ms)
 };
 
 // Describes one manifest's part of a lease.

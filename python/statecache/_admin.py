@@ -79,10 +79,19 @@ class Admin:
         return self._run("evict", prefix_id, writer=writer)
 
     def clear(
-        self, *, all: bool = False, manifest: Manifest | str | None = None, namespace: str | None = None
+        self,
+        *,
+        all: bool = False,
+        manifest: Manifest | str | None = None,
+        namespace: str | None = None,
+        local: bool = False,
     ) -> Answer:
-        """Removes all that matches for good, pinned or not. At least one argument is needed."""
-        return self._run("clear", all=all, manifest=manifest, namespace=namespace)
+        """Removes all that matches for good, pinned or not: from the bucket too, unless `local`."""
+        return self._run("clear", all=all, manifest=manifest, namespace=namespace, local=local)
+
+    def gc(self, *, max_size: int | str | None = None) -> Answer:
+        """Deletes cleared objects from the bucket, and the oldest beyond `max_size`, such as "2T"."""
+        return self._run("gc", max_size=max_size)
 
     def verify(self) -> Answer:
         """Checks every file's checksums, and drops those that fail."""

@@ -23,6 +23,7 @@ Command pin_command();
 Command unpin_command();
 Command evict_command();
 Command clear_command();
+Command gc_command();
 Command verify_command();
 Command flush_command();
 Command snapshot_command();
@@ -59,6 +60,7 @@ const std::vector<Command>& commands() {
       unpin_command(),
       evict_command(),
       clear_command(),
+      gc_command(),
       verify_command(),
       flush_command(),
       snapshot_command(),

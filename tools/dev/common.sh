@@ -52,8 +52,9 @@ install_build_packages() {
     boost=libboost1.81-dev
   fi
   install_packages g++ cmake ninja-build ccache pkgconf "$boost" \
-    libcereal-dev libcli11-dev libfmt-dev libgmock-dev libgtest-dev librocksdb-dev libspdlog-dev \
-    libssl-dev libsystemd-dev libtomlplusplus-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev "$@"
+    libcereal-dev libcli11-dev libcurl4-openssl-dev libexpat1-dev libfmt-dev libgmock-dev libgtest-dev \
+    librocksdb-dev libspdlog-dev libssl-dev libsystemd-dev libtomlplusplus-dev libxxhash-dev \
+    nlohmann-json3-dev prometheus-cpp-dev "$@"
 }
 
 # configure PRESET [CMAKE FLAG...]: makes build/PRESET, or brings it up to date.

@@ -124,3 +124,13 @@ tests:
         eval_time: 5m
         exp_samples: []
       - {expr: *ReloadFailed, eval_time: 15m, exp_samples: [{labels: '{instance="bad"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'statecache_s3_paused{instance="bad"}', values: 1x30}
+      - {series: 'statecache_s3_paused{instance="good"}', values: 1x5 0x25}
+    promql_expr_test:
+      - expr: &BucketFailing 'count by (instance) (ALERTS{alertname="StatecacheBucketFailing",alertstate="firing"})'
+        eval_time: 4m
+        exp_samples: []
+      - {expr: *BucketFailing, eval_time: 15m, exp_samples: [{labels: '{instance="bad"}', value: 1}]}

@@ -48,6 +48,12 @@ Result<Report> run_status(const Arguments& arguments) {
   add("admin socket", status["admin_socket"].text());
   add("listen", status["listen"].text());
   add("metrics", status["metrics_listen"].text());
+  if (const Answer bucket = status["bucket"]; !bucket.is_null()) {
+    add("bucket", fmt::format("{} at {}; waiting: {}, {}", bucket["url"].text(), bucket["endpoint"].text(),
+                              count_of(bucket["queued_uploads"].number(), "upload"),
+                              count_of(bucket["pending_clears"].number(), "clear")));
+    add("bucket fails", bucket["failure"].text());
+  }
   for (const std::string& name : status["namespaces"].names()) {
     const Answer space = status["namespaces"][name];
     const Answer quota = space["quota_bytes"];

@@ -1,4 +1,4 @@
-// The admin commands that decide what is kept: pin, unpin, evict and clear.
+// The admin commands that decide what is kept: pin, unpin, evict, clear and gc.
 #include "cli/admin.h"
 #include "cli/progress.h"
 #include "cli/request.h"
@@ -61,12 +61,30 @@ Report missed(const Target& target, std::string_view outcome) {
                       .dump()};
 }
 
+std::string amount(const Answer& answer, std::string_view count, std::string_view noun,
+                   std::string_view bytes) {
+  return fmt::format("{} ({})", count_of(answer[count].number(), noun),
+                     util::format_bytes(answer[bytes].number()));
+}
+
 Result<Report> remove(const Arguments& arguments, const std::string& line) {
   const Progress progress("removing");
   SC_ASSIGN(const Answer removed, ask(arguments, line, kDiskWait));
-  return report_of(removed,
-                   fmt::format("removed {} ({})\n", count_of(removed["removed_files"].number(), "file"),
-                               util::format_bytes(removed["removed_bytes"].number())));
+  Report report = report_of(
+      removed, fmt::format("removed {}\n", amount(removed, "removed_files", "file", "removed_bytes")));
+  const Answer bucket = removed["bucket"];
+  if (bucket["reached"].json() == "true") {
+    report.text += fmt::format("reached the bucket, and removed {}\n",
+                               amount(bucket, "removed_objects", "object", "removed_bytes"));
+    report.text += bucket["error"].is_null()
+                       ? ""
+                       : fmt::format("`statecache gc` removes the rest: {}\n", bucket["error"].text());
+  } else if (!bucket.is_null()) {
+    report.text +=
+        fmt::format("didn't reach the bucket; the daemon keeps trying: {}\n", bucket["error"].text());
+    report.status = ExitStatus::Failed;
+  }
+  return report;
 }
 
 Result<Report> run_pin(const Arguments& arguments) {
@@ -125,7 +143,16 @@ Result<Report> run_clear(const Arguments& arguments) {
   if (arguments.has("--all") != filter.empty()) {
     return util::invalid("say what to clear: --all alone, or --manifest ID, --namespace NAME or both");
   }
-  return remove(arguments, "clear" + (filter.empty() ? " --all" : filter));
+  return remove(arguments, "clear" + (filter.empty() ? " --all" : filter) +
+                               (arguments.has("--local") ? " --local" : ""));
+}
+
+Result<Report> run_gc(const Arguments& arguments) {
+  const Progress progress("collecting");
+  SC_ASSIGN(const Answer swept, ask(arguments, "gc" + admin_flags(arguments, {"--max-size"}), kDiskWait));
+  return report_of(swept, fmt::format("removed {}\nthe bucket holds {}\n",
+                                      amount(swept, "removed_objects", "object", "removed_bytes"),
+                                      amount(swept, "objects", "object", "bytes")));
 }
 
 }  // namespace
@@ -148,8 +175,17 @@ Command evict_command() {
 Command clear_command() {
   return {"clear",
           "Remove a manifest, a --namespace or all, for good",
-          {{"--all", "", "Everything, in every namespace"}, kManifestFilterFlag},
+          {{"--all", "", "Everything, in every namespace"},
+           kManifestFilterFlag,
+           {"--local", "", "Leave the bucket and the other daemons alone"}},
           run_clear};
+}
+
+Command gc_command() {
+  return {"gc",
+          "Delete cleared or old objects from the bucket",
+          {{"--max-size", "SIZE", "Delete the oldest until this much is left"}},
+          run_gc};
 }
 
 }  // namespace statecache::cli

@@ -1,0 +1,27 @@
+// The answers that S3 gives as XML. Safe to call from any thread.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "statecache/error.h"
+
+namespace statecache::s3 {
+
+struct Object {
+  std::string key;
+  uint64_t bytes = 0;
+  int64_t modified_s = 0;  // since 1970
+};
+
+struct Page {
+  std::vector<Object> objects;  // by key
+  std::string next;             // what to ask for to go on; empty at the end
+};
+
+// Of ListObjectsV2.
+Result<Page> parse_page(std::string_view xml);
+// Such as "NoSuchKey". Empty if there is none.
+std::string parse_error_code(std::string_view xml);
+
+}  // namespace statecache::s3

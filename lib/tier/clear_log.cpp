@@ -1,0 +1,234 @@
+#include "tier/clear_log.h"
+
+#include <thread>
+
+#include "store/files.h"
+#include "tier/envelope.h"
+#include "util/archive.h"
+#include "util/log.h"
+#include "util/text.h"
+#include "util/try.h"
+
+namespace statecache::tier {
+namespace {
+
+using store::ScopeFilter;
+
+constexpr uint32_t kMaxRaces = 8;
+constexpr std::string_view kStateName = "tier";
+
+int64_t now_us() {
+  return std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+}
+
+template <class Record>
+Result<Record> open_record(std::string_view name, std::string_view envelope) {
+  SC_ASSIGN(const std::string_view record, unseal(name, envelope));
+  return util::decode<Record>(util::as_bytes(record), ErrorCode::Damaged, "record");
+}
+
+}  // namespace
+
+ClearLog::ClearLog(s3::Bucket& bucket, store::Store& store, std::string path, Clock::duration max_age)
+    : bucket_(bucket), control_(store), path_(std::move(path)), max_age_(max_age) {}
+
+Status ClearLog::load() {
+  const std::string bucket = bucket_.location().url();
+  SC_ASSIGN(const auto content, store::read_small_file(path_, kMaxEnvelopeBytes));
+  const auto saved = content ? open_record<State>(kStateName, *content) : State();
+  if (!saved && saved.error().code != ErrorCode::Damaged) {
+    return saved.error();
+  }
+  if (saved && saved->bucket == bucket) {
+    state_ = *saved;
+    return {};
+  }
+  if (!saved) {
+    log::warning("{} is damaged, so the bucket's clears will all be applied again", util::printable(path_));
+  }
+  state_ = {.bucket = bucket, .joined_us = saved ? now_us() : 0};
+  // A full disk mustn't keep the daemon from serving. The next change is saved, or fails.
+  if (const Status kept = save(state_); !kept) {
+    log::warning("{}", kept.error().message);
+  }
+  return {};
+}
+
+Status ClearLog::save(const State& state) const {
+  return store::replace_small_file(path_, seal(kStateName, util::encode(state)));
+}
+
+ClearLog::State ClearLog::state() const {
+  const std::lock_guard lock(mutex_);
+  return state_;
+}
+
+// The caller ends the block on the scopes, once the state keeps them from their old folders.
+Result<store::Removed> ClearLog::clear_store(const ScopeFilter& filter) {
+  {
+    const std::lock_guard lock(mutex_);
+    clearing_.push_back(filter);
+  }
+  return control_.clear(filter);
+}
+
+Result<store::Removed> ClearLog::clear(const ScopeFilter& filter) {
+  const std::lock_guard change_lock(change_mutex_);
+  State next = state();
+  std::erase_if(next.pending, [&](const ScopeFilter& earlier) { return filter.includes(earlier); });
+  if (next.pending.size() >= kMaxClearRules) {
+    return util::fail(ErrorCode::Busy, "{} clears wait for the bucket, which is the limit", kMaxClearRules);
+  }
+  next.pending.push_back(filter);
+  const auto removed = clear_store(filter);
+  const Status saved = removed ? save(next) : removed.error();
+  const std::lock_guard lock(mutex_);
+  clearing_.clear();
+  if (removed) {
+    state_ = std::move(next);
+    ++clears_;
+  }
+  return saved ? removed : saved.error();
+}
+
+Result<ClearRules> ClearLog::exchange_rules(const State& state, ClearRules& own) {
+  for (uint32_t races = 0; races < kMaxRaces; ++races) {
+    const auto object = bucket_.get_text(kClearsName, kMaxEnvelopeBytes);
+    if (!object && object.error().code != ErrorCode::Damaged) {
+      return object.error();
+    }
+    const auto found = !object   ? object.error()
+                       : *object ? open_record<ClearRules>(kClearsName, (*object)->content)
+                                 : ClearRules();
+    if (!found && found.error().code != ErrorCode::Damaged) {
+      return found.error();
+    }
+    ClearRules rules = found ? *found : ClearRules();
+    if (found && state.pending.empty() && rules.covers(state.applied)) {
+      return rules;
+    }
+    for (const ClearRules::Rule& rule : state.applied.rules) {
+      rules.merge(rule);
+    }
+    own = {};
+    for (const ScopeFilter& filter : state.pending) {
+      rules.merge(own.rules.emplace_back(rules.next(filter, now_us())));
+    }
+    const std::string condition = !object   ? ""
+                                  : *object ? s3::if_unchanged((*object)->version)
+                                            : s3::if_absent();
+    SC_ASSIGN(const bool is_written,
+              bucket_.put_text(kClearsName, seal(kClearsName, util::encode(rules)), condition));
+    if (is_written) {
+      if (!found) {
+        log::warning("replaced the bucket's list of clears: {}", found.error().message);
+      }
+      return rules;
+    }
+    std::this_thread::sleep_for(s3::with_jitter(std::chrono::milliseconds(10 << std::min(races, 4U))));
+  }
+  return util::fail(ErrorCode::Busy, "other daemons changed the list of clears {} times in a row", kMaxRaces);
+}
+
+Status ClearLog::sync_once() {
+  std::unique_lock lock(mutex_);
+  const State before = state_;
+  const uint64_t clears_before = clears_;
+  lock.unlock();
+  ClearRules own;
+  SC_ASSIGN(const ClearRules rules, exchange_rules(before, own));
+  if (before.joined_us == 0 && before.pending.empty() && before.applied.covers(rules)) {
+    return {};
+  }
+
+  const std::lock_guard change_lock(change_mutex_);
+  State next = state();
+  Status done;
+  for (const ClearRules::Rule& rule : rules.rules) {
+    if (done && rule.generation >= next.joined_us && !next.applied.covers(rule) && !own.covers(rule)) {
+      const auto removed = clear_store(rule.filter);
+      done = removed ? Status() : removed.error();
+      log::info("applied another daemon's clear: {} files", removed ? removed->files : 0);
+    }
+  }
+  next.applied = rules;
+  next.joined_us = 0;
+  // After a clear that came meanwhile, they are all sent again.
+  if (clears_ == clears_before) {
+    next.pending.clear();
+  }
+  done = done ? save(next) : done;
+  lock.lock();
+  clearing_.clear();
+  if (done) {
+    state_ = std::move(next);
+    sent_.insert(sent_.end(), before.pending.begin(), before.pending.end());
+  }
+  return done;
+}
+
+Status ClearLog::sync_and_note() {
+  const Clock::time_point began = Clock::now();
+  Status synced = sync_once();
+  const std::string failure = synced ? "" : synced.error().message;
+  const std::lock_guard lock(mutex_);
+  if (!synced && failure_.empty()) {
+    log::warning("can't use the bucket: {}", failure);
+  } else if (synced && (!synced_at_ || !failure_.empty())) {
+    log::info("sharing state through {}", state_.bucket);
+  }
+  failure_ = failure;
+  if (synced) {
+    synced_at_ = began;
+  } else if (synced.error().code == ErrorCode::VersionMismatch) {
+    synced_at_.reset();
+  }
+  return synced;
+}
+
+Status ClearLog::sync() {
+  const std::lock_guard sync_lock(sync_mutex_);
+  return sync_and_note();
+}
+
+std::vector<ScopeFilter> ClearLog::take_sent() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(sent_, {});
+}
+
+Status ClearLog::sync_if_out_of_date() {
+  const auto is_current = [this] {
+    const std::lock_guard lock(mutex_);
+    return synced_at_ && Clock::now() - *synced_at_ <= max_age_;
+  };
+  if (is_current()) {
+    return {};
+  }
+  const std::lock_guard sync_lock(sync_mutex_);
+  return is_current() ? Status() : sync_and_note();
+}
+
+Result<Folder> ClearLog::folder_of(const store::ScopeKey& scope) const {
+  const auto matches = [&](const ScopeFilter& filter) { return filter.matches(scope); };
+  const std::lock_guard lock(mutex_);
+  if (std::ranges::any_of(clearing_, matches) || std::ranges::any_of(state_.pending, matches)) {
+    return util::fail(ErrorCode::Busy, "a clear is under way");
+  }
+  return Folder(scope, state_.applied.generation_of(scope));
+}
+
+ClearRules ClearLog::rules() const {
+  return state().applied;
+}
+
+size_t ClearLog::pending() const {
+  const std::lock_guard lock(mutex_);
+  return state_.pending.size();
+}
+
+std::string ClearLog::failure() const {
+  const std::lock_guard lock(mutex_);
+  return failure_;
+}
+
+}  // namespace statecache::tier

@@ -1,0 +1,62 @@
+#include "tier/clear_rules.h"
+
+#include <algorithm>
+
+#include "tier/names.h"
+
+namespace statecache::tier {
+namespace {
+
+using Rule = ClearRules::Rule;
+
+bool outdoes(const Rule& rule, const Rule& other) {
+  return rule.generation >= other.generation && rule.filter.includes(other.filter);
+}
+
+template <class Matches>
+int64_t latest(const std::vector<Rule>& rules, const Matches& matches) {
+  int64_t generation = 0;
+  for (const Rule& rule : rules) {
+    generation = rule.generation > generation && matches(rule.filter) ? rule.generation : generation;
+  }
+  return generation;
+}
+
+}  // namespace
+
+bool ClearRules::covers(const Rule& rule) const {
+  return std::ranges::any_of(rules, [&](const Rule& own) { return outdoes(own, rule); });
+}
+
+bool ClearRules::covers(const ClearRules& others) const {
+  return std::ranges::all_of(others.rules, [&](const Rule& rule) { return covers(rule); });
+}
+
+void ClearRules::merge(const Rule& rule) {
+  if (covers(rule)) {
+    return;
+  }
+  std::erase_if(rules, [&](const Rule& own) { return outdoes(rule, own); });
+  rules.push_back(rule);
+  if (rules.size() > kMaxClearRules) {
+    rules = {next({}, 0)};
+  }
+}
+
+Rule ClearRules::next(const store::ScopeFilter& filter, int64_t now_us) const {
+  const int64_t last = latest(rules, [](const store::ScopeFilter&) { return true; });
+  return {filter, std::max(now_us, last + (last < INT64_MAX ? 1 : 0))};
+}
+
+int64_t ClearRules::generation_of(const store::ScopeKey& scope) const {
+  return latest(rules, [&](const store::ScopeFilter& filter) { return filter.matches(scope); });
+}
+
+int64_t ClearRules::generation_of(std::string_view namespace_folder, const Digest& manifest) const {
+  return latest(rules, [&](const store::ScopeFilter& filter) {
+    return (!filter.manifest || filter.manifest == manifest) &&
+           (!filter.namespace_name || folder_of_namespace(*filter.namespace_name) == namespace_folder);
+  });
+}
+
+}  // namespace statecache::tier

@@ -1,0 +1,40 @@
+// A fleet's clears. Any two copies merge, so that a lost one can be restored from the others. A plain value.
+#pragma once
+
+#include "store/clears.h"
+
+namespace statecache::tier {
+
+constexpr size_t kMaxClearRules = 4096;
+
+struct ClearRules {
+  struct Rule {
+    store::ScopeFilter filter;
+    int64_t generation = 0;  // microseconds since 1970, but above every earlier rule's
+
+    template <class Archive>
+    void serialize(Archive& archive) {
+      archive(filter, generation);
+    }
+  };
+
+  std::vector<Rule> rules;
+
+  // Whether one of these clears at least as much, and no earlier.
+  bool covers(const Rule& rule) const;
+  bool covers(const ClearRules& others) const;
+  // Past kMaxClearRules, they all become one that clears everything.
+  void merge(const Rule& rule);
+  Rule next(const store::ScopeFilter& filter, int64_t now_us) const;
+
+  // 0 if it was never cleared.
+  int64_t generation_of(const store::ScopeKey& scope) const;
+  int64_t generation_of(std::string_view namespace_folder, const Digest& manifest) const;
+
+  template <class Archive>
+  void serialize(Archive& archive) {
+    archive(rules);
+  }
+};
+
+}  // namespace statecache::tier

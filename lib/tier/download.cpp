@@ -1,0 +1,146 @@
+#include "tier/download.h"
+
+#include "model/prompt_archive.h"
+#include "tier/envelope.h"
+#include "tier/parallel.h"
+#include "util/archive.h"
+#include "util/log.h"
+#include "util/try.h"
+
+namespace statecache::tier {
+namespace {
+
+// Two fetches that want keyed blocks in different orders would otherwise wait for each other.
+constexpr std::chrono::seconds kMaxClaimWait{5};
+
+// Takes an object as it streams in.
+class Unpacker {
+ public:
+  explicit Unpacker(const Wanted& wanted) : wanted_(wanted) {}
+
+  Status write(uint64_t offset, util::Bytes bytes) {
+    if (offset == 0) {
+      envelope_.clear();
+      arrival_.reset();
+    }
+    if (arrival_) {
+      return arrival_->write(bytes);
+    }
+    envelope_ += util::as_text(bytes);
+    if (envelope_.size() < kEnvelopeHeadBytes) {
+      return {};
+    }
+    SC_ASSIGN(const uint64_t size, envelope_bytes(envelope_));
+    if (envelope_.size() < size) {
+      return {};
+    }
+    const std::string_view received = envelope_;
+    SC_ASSIGN(const std::string_view record, unseal(wanted_.name, received.substr(0, size)));
+    SC_ASSIGN(auto footers,
+              util::decode<std::vector<store::Footer>>(util::as_bytes(record), ErrorCode::Damaged, "record"));
+    SC_ASSIGN(arrival_, wanted_.import->receive(std::move(footers)));
+    return arrival_->write(util::as_bytes(received.substr(size)));
+  }
+
+  Result<std::unique_ptr<store::Arrival>> finish() {
+    if (!arrival_ || !arrival_->is_whole()) {
+      return util::fail(ErrorCode::Damaged, "it is cut short");
+    }
+    return std::move(arrival_);
+  }
+
+ private:
+  const Wanted& wanted_;
+  std::string envelope_;
+  std::unique_ptr<store::Arrival> arrival_;
+};
+
+}  // namespace
+
+std::shared_ptr<void> Downloads::claim(const std::string& name) {
+  std::unique_lock lock(mutex_);
+  released_.wait_for(lock, kMaxClaimWait, [&] { return !claimed_.contains(name); });
+  const auto claimed = claimed_.insert(name);
+  lock.unlock();
+  return {nullptr, [this, claimed](void*) {
+            const std::lock_guard release_lock(mutex_);
+            claimed_.erase(claimed);
+            released_.notify_all();
+          }};
+}
+
+// Its name is then free for the next put.
+void Downloads::discard(const std::string& name, const Error& cause) {
+  ++context_.damaged_objects;
+  context_.seen.forget(name);
+  log::warning("deleting the damaged object {}: {}", name, cause.message);
+  (void)context_.bucket.remove(name);
+}
+
+Result<std::unique_ptr<store::Arrival>> Downloads::receive(const Wanted& wanted) {
+  Unpacker unpacker(wanted);
+  const auto version = context_.bucket.get(wanted.name, std::bind_front(&Unpacker::write, &unpacker));
+  if (version) {
+    context_.seen.note(wanted.name, *version);
+  }
+  using Received = Result<std::unique_ptr<store::Arrival>>;
+  Received arrival = !version ? Received(version.error()) : *version ? unpacker.finish() : Received(nullptr);
+  if (!arrival && arrival.error().code == ErrorCode::Damaged) {
+    discard(wanted.name, arrival.error());
+    return Received(nullptr);
+  }
+  return arrival;
+}
+
+Status Downloads::run(std::span<const Wanted> objects, size_t max_absent) {
+  struct Slot {
+    std::shared_ptr<void> claim;
+    std::unique_ptr<store::Arrival> arrival;
+    bool is_done = false;
+  };
+  std::vector<Slot> slots(objects.size());
+  std::mutex mutex;
+  size_t placed = 0;
+  std::atomic<size_t> absent = 0;
+  return in_parallel(objects.size(), kTransferWidth, [&](size_t i) -> Status {
+    Slot slot{.is_done = true};
+    if (absent < max_absent) {
+      slot.claim = claim(objects[i].name);
+      if (!objects[i].is_stored()) {
+        SC_ASSIGN(slot.arrival, receive(objects[i]));
+        absent += slot.arrival ? 0 : 1;
+      }
+    }
+    // Each is placed as soon as those before it are, so that a lookup which can't wait gets a part.
+    const std::lock_guard lock(mutex);
+    slots[i] = std::move(slot);
+    while (placed < slots.size() && slots[placed].is_done) {
+      const Wanted& wanted = objects[placed];
+      const Slot next = std::move(slots[placed++]);
+      if (next.arrival) {
+        SC_TRY(wanted.import->place(*next.arrival));
+        ++context_.fetched_objects;
+      }
+    }
+    return {};
+  });
+}
+
+Result<std::optional<Manifest>> Downloads::manifest(const Folder& folder, const Digest& id) {
+  const std::string name = folder.manifest();
+  const auto object = context_.bucket.get_text(name, kMaxEnvelopeBytes);
+  if (object && !*object) {
+    context_.seen.forget(name);
+    return std::nullopt;
+  }
+  const auto json = object ? unseal(name, (*object)->content) : object.error();
+  if (!json && json.error().code == ErrorCode::Damaged) {
+    discard(name, json.error());
+    return std::nullopt;
+  }
+  // One that doesn't parse may be a later release's.
+  SC_ASSIGN(Manifest manifest, json ? Manifest::parse(*json) : json.error());
+  return manifest.id() == id ? std::optional(std::move(manifest)) : std::nullopt;
+}
+
+}  // namespace statecache::tier

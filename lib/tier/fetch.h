@@ -1,0 +1,14 @@
+// Brings what the bucket has of a lookup into the store. Thread-safe.
+#pragma once
+
+#include "tier/download.h"
+
+namespace statecache::tier {
+
+// Each calls `searched` once it knows what to download.
+Status fetch_prefix(Context& context, Downloads& downloads, const store::ScopeKey& scope,
+                    const store::LookupRequest& request, const std::function<void()>& searched);
+Status fetch_blocks(Context& context, Downloads& downloads, const store::ScopeKey& scope,
+                    std::span<const std::string> keys, const std::function<void()>& searched);
+
+}  // namespace statecache::tier

@@ -1,0 +1,14 @@
+// Deletes objects from the bucket, and never one whose name isn't ours. Thread-safe.
+#pragma once
+
+#include "tier/context.h"
+#include "tier/results.h"
+
+namespace statecache::tier {
+
+// Each adds to `swept` as it goes, so that a failure leaves a true count.
+Status remove_cleared(Context& context, const store::ScopeFilter& filter, Swept& swept);
+// What was cleared, and then the oldest until at most `max_bytes` are left.
+Status collect_garbage(Context& context, uint64_t max_bytes, Swept& swept);
+
+}  // namespace statecache::tier

@@ -1,0 +1,52 @@
+// The shared tier: a bucket behind the store, in which daemons meet. docs/fleet.md describes it. Thread-safe.
+#pragma once
+
+#include "s3/location.h"
+#include "tier/results.h"
+#include "tier/wait.h"
+
+namespace statecache::tier {
+
+struct Settings {
+  s3::Settings bucket;  // without a URL there is no tier
+  std::chrono::milliseconds poll_interval{10'000};
+  std::chrono::milliseconds lookup_timeout{1000};
+  uint64_t min_tokens = 64;
+};
+
+// Whether the bucket's address and the credentials can be found. It sends no request.
+Status check_settings(const Settings& settings);
+
+class Tier {
+ public:
+  // It borrows the store, and doesn't wait for the bucket.
+  static Result<std::unique_ptr<Tier>> open(const Settings& settings, store::Store& store);
+  ~Tier();
+
+  // These return at once. A fetch goes on after `timeout`, and gives null if it isn't worth waiting for.
+  void upload(const store::PrefixRef& prefix);
+  std::shared_ptr<Wait> fetch(const std::string& namespace_name,
+                              std::shared_ptr<const store::LookupRequest> request,
+                              std::chrono::milliseconds timeout);
+  std::shared_ptr<Wait> fetch_blocks(const std::string& namespace_name,
+                                     const store::BlockLookupRequest& request,
+                                     std::chrono::milliseconds timeout);
+  // For a lookup that was answered before its fetch had ended.
+  void count_late_lookup();
+
+  // Clears the store too. A clear that doesn't reach the bucket is kept, and sent later.
+  Result<Cleared> clear(const store::ScopeFilter& filter);
+  Result<Swept> collect_garbage(uint64_t max_bytes);
+
+  Stats stats() const;
+  // Makes every request give up, now and later.
+  void interrupt();
+
+ private:
+  struct Parts;
+  explicit Tier(std::unique_ptr<Parts> parts);
+
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace statecache::tier
