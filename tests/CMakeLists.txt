@@ -21,6 +21,7 @@ add_subdirectory(faults EXCLUDE_FROM_ALL)
 add_subdirectory(fuzz)
 add_subdirectory(store)
 add_subdirectory(tenants)
+add_subdirectory(tier)
 
 statecache_test(model
   SOURCES model/checksum_test.cpp model/geometry_test.cpp model/manifest_test.cpp model/values_test.cpp
