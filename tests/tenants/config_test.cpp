@@ -146,7 +146,7 @@ TEST_F(Settings, AReloadCantTakeAuthenticationFromAnExposedDaemon) {
   const daemon::ConfigSources sources{.file = config_path_};
   const daemon::Config config = must(daemon::load_config(sources));
   daemon::Service service(sources, config, must(store::Store::open({dir_.path("store"), config.store})),
-                          {.exposed = "0.0.0.0:7000"});
+                          nullptr, {.exposed = "0.0.0.0:7000"});
   for (const char* too_late : {"", "allow_insecure_listen = true", "tls_client_ca = 'ca.pem'"}) {
     write_file(config_path_, tls_ + too_late);
     EXPECT_TRUE(fails(service.reload(), ErrorCode::InvalidArgument, "takes authentication")) << too_late;
