@@ -10,6 +10,7 @@
 #include "util/text.h"
 #include "util/text_file.h"
 #include "util/try.h"
+#include "util/units.h"
 
 namespace statecache::s3 {
 namespace {
@@ -149,6 +150,11 @@ Result<std::string> parse_endpoint(std::string_view text) {
   const size_t host = lower.starts_with("https://") ? 8 : lower.starts_with("http://") ? 7 : 0;
   if (host == 0 || text.size() == host || !is_made_of(text.substr(host), "-._:[]")) {
     return util::invalid("expected https://HOST[:PORT] or http://HOST[:PORT], with no path or user");
+  }
+  const size_t colon = text.find_last_of(":]");
+  if (colon >= host && text[colon] == ':' &&
+      (colon == host || !util::parse_count(text.substr(colon + 1), 1, UINT16_MAX))) {
+    return util::invalid("expected a host, and after it a port from 1 to {}", UINT16_MAX);
   }
   return lower;
 }

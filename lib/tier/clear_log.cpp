@@ -91,7 +91,7 @@ Result<store::Removed> ClearLog::clear(const ScopeFilter& filter) {
   return saved ? removed : saved.error();
 }
 
-Result<ClearRules> ClearLog::exchange_rules(const State& state, ClearRules& own) {
+Result<ClearRules> ClearLog::exchange_rules(const State& state, ClearRules& earlier) {
   for (uint32_t races = 0; races < kMaxRaces; ++races) {
     const auto object = bucket_.get_text(kClearsName, kMaxEnvelopeBytes);
     if (!object && object.error().code != ErrorCode::Damaged) {
@@ -105,14 +105,15 @@ Result<ClearRules> ClearLog::exchange_rules(const State& state, ClearRules& own)
     }
     ClearRules rules = found ? *found : ClearRules();
     if (found && state.pending.empty() && rules.covers(state.applied)) {
+      earlier = rules;
       return rules;
     }
     for (const ClearRules::Rule& rule : state.applied.rules) {
       rules.merge(rule);
     }
-    own = {};
+    earlier = rules;
     for (const ScopeFilter& filter : state.pending) {
-      rules.merge(own.rules.emplace_back(rules.next(filter, now_us())));
+      rules.merge(rules.next(filter, now_us()));
     }
     const std::string condition = !object   ? ""
                                   : *object ? s3::if_unchanged((*object)->version)
@@ -135,8 +136,8 @@ Status ClearLog::sync_once() {
   const State before = state_;
   const uint64_t clears_before = clears_;
   lock.unlock();
-  ClearRules own;
-  SC_ASSIGN(const ClearRules rules, exchange_rules(before, own));
+  ClearRules earlier;
+  SC_ASSIGN(const ClearRules rules, exchange_rules(before, earlier));
   if (before.joined_us == 0 && before.pending.empty() && before.applied.covers(rules)) {
     return {};
   }
@@ -144,8 +145,9 @@ Status ClearLog::sync_once() {
   const std::lock_guard change_lock(change_mutex_);
   State next = state();
   Status done;
-  for (const ClearRules::Rule& rule : rules.rules) {
-    if (done && rule.generation >= next.joined_us && !next.applied.covers(rule) && !own.covers(rule)) {
+  // Also those that our own outdo, since they cover what was put here after ours.
+  for (const ClearRules::Rule& rule : earlier.rules) {
+    if (done && rule.generation >= next.joined_us && !next.applied.covers(rule)) {
       const auto removed = clear_store(rule.filter);
       done = removed ? Status() : removed.error();
       log::info("applied another daemon's clear: {} files", removed ? removed->files : 0);

@@ -53,8 +53,8 @@ class ClearLog {
 
   Status sync_and_note();
   Status sync_once();
-  // Gives the bucket's rules as they are afterwards.
-  Result<ClearRules> exchange_rules(const State& state, ClearRules& own);
+  // Gives the bucket's rules as they are afterwards, and in `earlier` as they were without the pending ones.
+  Result<ClearRules> exchange_rules(const State& state, ClearRules& earlier);
   Result<store::Removed> clear_store(const store::ScopeFilter& filter);
   Status save(const State& state) const;
   State state() const;

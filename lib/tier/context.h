@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "store/exchange.h"
+#include "tier/claims.h"
 #include "tier/clear_log.h"
 
 namespace statecache::tier {
@@ -51,6 +52,7 @@ struct Context {
   store::Exchange& store;
   ClearLog& clears;
   SeenObjects seen;
+  Claims uploading;
   std::atomic<uint64_t> fetched_objects = 0;
   std::atomic<uint64_t> uploaded_objects = 0;
   std::atomic<uint64_t> damaged_objects = 0;

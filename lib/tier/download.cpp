@@ -10,9 +10,6 @@
 namespace statecache::tier {
 namespace {
 
-// Two fetches that want keyed blocks in different orders would otherwise wait for each other.
-constexpr std::chrono::seconds kMaxClaimWait{5};
-
 // Takes an object as it streams in.
 class Unpacker {
  public:
@@ -57,18 +54,6 @@ class Unpacker {
 
 }  // namespace
 
-std::shared_ptr<void> Downloads::claim(const std::string& name) {
-  std::unique_lock lock(mutex_);
-  released_.wait_for(lock, kMaxClaimWait, [&] { return !claimed_.contains(name); });
-  const auto claimed = claimed_.insert(name);
-  lock.unlock();
-  return {nullptr, [this, claimed](void*) {
-            const std::lock_guard release_lock(mutex_);
-            claimed_.erase(claimed);
-            released_.notify_all();
-          }};
-}
-
 // Its name is then free for the next put.
 void Downloads::discard(const std::string& name, const Error& cause) {
   ++context_.damaged_objects;
@@ -93,6 +78,12 @@ Result<std::unique_ptr<store::Arrival>> Downloads::receive(const Wanted& wanted)
 }
 
 Status Downloads::run(std::span<const Wanted> objects, size_t max_absent) {
+  const Status done = run(objects, max_absent, kTransferWidth);
+  // Later objects may have taken the room that an earlier one needed.
+  return !done && done.error().code == ErrorCode::NoSpace ? run(objects, max_absent, 1) : done;
+}
+
+Status Downloads::run(std::span<const Wanted> objects, size_t max_absent, size_t width) {
   struct Slot {
     std::shared_ptr<void> claim;
     std::unique_ptr<store::Arrival> arrival;
@@ -102,13 +93,16 @@ Status Downloads::run(std::span<const Wanted> objects, size_t max_absent) {
   std::mutex mutex;
   size_t placed = 0;
   std::atomic<size_t> absent = 0;
-  return in_parallel(objects.size(), kTransferWidth, [&](size_t i) -> Status {
+  std::atomic<size_t> last_wanted = objects.size();
+  return in_parallel(objects.size(), width, [&](size_t i) -> Status {
     Slot slot{.is_done = true};
-    if (absent < max_absent) {
-      slot.claim = claim(objects[i].name);
+    if (i <= last_wanted) {
+      slot.claim = claims_.claim(objects[i].name);
       if (!objects[i].is_stored()) {
         SC_ASSIGN(slot.arrival, receive(objects[i]));
-        absent += slot.arrival ? 0 : 1;
+        if (!slot.arrival && ++absent == max_absent) {
+          last_wanted = i;
+        }
       }
     }
     // Each is placed as soon as those before it are, so that a lookup which can't wait gets a part.

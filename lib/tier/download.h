@@ -1,9 +1,6 @@
 // Brings objects into the store, verified and in order. Thread-safe.
 #pragma once
 
-#include <condition_variable>
-#include <set>
-
 #include "tier/context.h"
 
 namespace statecache::tier {
@@ -25,16 +22,13 @@ class Downloads {
   Result<std::optional<Manifest>> manifest(const Folder& folder, const Digest& id);
 
  private:
-  // Marks an object as on its way. If it is already, this first waits for that download to end.
-  std::shared_ptr<void> claim(const std::string& name);
+  Status run(std::span<const Wanted> objects, size_t max_absent, size_t width);
   // Null if it is absent or damaged.
   Result<std::unique_ptr<store::Arrival>> receive(const Wanted& wanted);
   void discard(const std::string& name, const Error& cause);
 
   Context& context_;
-  std::mutex mutex_;
-  std::condition_variable released_;
-  std::multiset<std::string> claimed_;
+  Claims claims_;
 };
 
 }  // namespace statecache::tier

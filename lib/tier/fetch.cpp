@@ -1,12 +1,17 @@
 #include "tier/fetch.h"
 
 #include <deque>
+#include <map>
 
+#include "tier/parallel.h"
 #include "tier/search.h"
 #include "util/try.h"
 
 namespace statecache::tier {
 namespace {
+
+constexpr int kMaxAgreementRounds = 8;
+constexpr int kMaxPlans = 2;  // the second is for an earlier end, if an object was absent or damaged
 
 struct Source {
   uint64_t local_generation = 0;
@@ -42,38 +47,131 @@ struct BlockImport {
   std::unique_ptr<store::Import> import;
 };
 
-}  // namespace
+// One manifest's share of a lookup.
+class Part {
+ public:
+  Part(Context& context, const store::ScopeKey& scope, Source source, const store::LookupRequest& request)
+      : context_(context),
+        source_(std::move(source)),
+        prompt_(scope, source_.manifest, request.prompt),
+        align_(request.align),
+        import_(context.store.begin_import(scope, source_.manifest, prompt_, store::KeyKind::Prefix,
+                                           source_.local_generation)) {}
 
-Status fetch_prefix(Context& context, Downloads& downloads, const store::ScopeKey& scope,
-                    const store::LookupRequest& request, const std::function<void()>& searched) {
-  SC_ASSIGN(const std::optional<Source> source, find_source(context, downloads, scope));
-  if (!source) {
-    searched();
+  // Plans the longest hit of at most that many tokens.
+  Status plan(uint64_t max_tokens) {
+    const store::Holding local = import_->holding(max_tokens, align_);
+    SC_ASSIGN(plan_,
+              search(context_, {source_.folder, source_.manifest, prompt_, max_tokens, align_, local}));
+    plan_.tokens = std::max(plan_.tokens, local.hit_tokens);
+    max_tokens_ = max_tokens;
     return {};
   }
-  const Manifest& manifest = source->manifest;
-  SC_TRY(model::validate_prompt(request.prompt, manifest.batch()));
-  if (request.prompt.length() / manifest.block_tokens() > store::kMaxPutFiles) {
-    return util::invalid("the prompt has more blocks than a put can store");
-  }
-  const store::KeyedPrompt prompt(scope, manifest, request.prompt);
-  const auto import =
-      context.store.begin_import(scope, manifest, prompt, store::KeyKind::Prefix, source->local_generation);
-  const uint64_t max_tokens = std::min(request.max_tokens, prompt.length());
-  const auto holding = [&] { return import->holding(max_tokens, request.align); };
-  SC_ASSIGN(const Plan plan,
-            search(context, {source->folder, manifest, prompt, max_tokens, request.align, holding()}));
-  searched();
+  uint64_t planned_tokens() const { return plan_.tokens; }
 
-  std::vector<Wanted> objects;
-  for (uint64_t count = plan.blocks.begin + 1; count <= plan.blocks.end; ++count) {
-    objects.push_back({source->folder.block(key_of_blocks(prompt, count)), import.get(),
-                       [&, count] { return import->row_tokens() >= count * manifest.block_tokens(); }});
+  // Each under the length that it reaches.
+  void add_objects(std::multimap<uint64_t, Wanted>& objects) {
+    for (uint64_t count = plan_.blocks.begin + 1; count <= plan_.blocks.end; ++count) {
+      const uint64_t tokens = count * source_.manifest.block_tokens();
+      objects.emplace(std::min(tokens, plan_.tokens),
+                      Wanted{source_.folder.block(key_of_blocks(prompt_, count)), import_.get(),
+                             [this, tokens] { return import_->row_tokens() >= tokens; }});
+    }
+    if (!plan_.end.empty()) {
+      objects.emplace(plan_.tokens, Wanted{plan_.end, import_.get(), [this] { return has_arrived(); }});
+    }
   }
-  if (!plan.end.empty()) {
-    objects.push_back({plan.end, import.get(), [&] { return holding().hit_tokens >= plan.tokens; }});
+
+  bool has_arrived() { return import_->holding(max_tokens_, align_).hit_tokens >= plan_.tokens; }
+  // The most that could be had without the first object that didn't arrive.
+  uint64_t tokens_before_gap() {
+    const uint64_t block_tokens = source_.manifest.block_tokens();
+    return std::min(plan_.tokens, (import_->row_tokens() / block_tokens + 1) * block_tokens) - 1;
   }
-  return downloads.run(objects, 1);
+
+ private:
+  Context& context_;
+  const Source source_;
+  const store::KeyedPrompt prompt_;
+  const uint32_t align_;
+  const std::unique_ptr<store::Import> import_;
+  Plan plan_;
+  uint64_t max_tokens_ = 0;
+};
+
+using Parts = std::vector<std::unique_ptr<Part>>;
+
+// None if a manifest is unknown, since a hit needs them all.
+Result<Parts> find_parts(Context& context, Downloads& downloads, const std::string& namespace_name,
+                         const store::LookupRequest& request) {
+  Parts parts(request.manifests.size());
+  const auto find_part = [&](size_t i) -> Status {
+    const store::ScopeKey scope{namespace_name, request.manifests[i]};
+    SC_ASSIGN(std::optional<Source> source, find_source(context, downloads, scope));
+    if (!source) {
+      return {};
+    }
+    SC_TRY(model::validate_prompt(request.prompt, source->manifest.batch()));
+    if (request.prompt.length() / source->manifest.block_tokens() > store::kMaxPutFiles) {
+      return util::invalid("the prompt has more blocks than a put can store");
+    }
+    parts[i] = std::make_unique<Part>(context, scope, *std::move(source), request);
+    return {};
+  };
+  SC_TRY(in_parallel(parts.size(), kTransferWidth, find_part));
+  if (std::ranges::any_of(parts, std::logical_not())) {
+    parts.clear();
+  }
+  return parts;
+}
+
+// Gives whether the parts have plans for one length above 0. Those that go further search again.
+Result<bool> agree(const Parts& parts, uint64_t max_tokens) {
+  for (int round = 0; round < kMaxAgreementRounds && max_tokens > 0 && !parts.empty(); ++round) {
+    SC_TRY(in_parallel(parts.size(), kTransferWidth, [&](size_t i) {
+      return round > 0 && parts[i]->planned_tokens() == max_tokens ? Status() : parts[i]->plan(max_tokens);
+    }));
+    const auto [least, most] = std::ranges::minmax_element(parts, {}, &Part::planned_tokens);
+    max_tokens = (*least)->planned_tokens();
+    if (max_tokens == (*most)->planned_tokens()) {
+      return max_tokens > 0;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+Status fetch_prefix(Context& context, Downloads& downloads, const std::string& namespace_name,
+                    const store::LookupRequest& request, const std::function<void()>& searched) {
+  SC_ASSIGN(const Parts parts, find_parts(context, downloads, namespace_name, request));
+  uint64_t max_tokens = std::min(request.max_tokens, request.prompt.length());
+  for (int attempt = 0; attempt < kMaxPlans; ++attempt) {
+    SC_ASSIGN(const bool has_plan, agree(parts, max_tokens));
+    searched();
+    if (!has_plan) {
+      break;
+    }
+    // The parts grow in step, so that a lookup which can't wait gets a hit.
+    std::multimap<uint64_t, Wanted> by_length;
+    for (const auto& part : parts) {
+      part->add_objects(by_length);
+    }
+    std::vector<Wanted> objects;
+    for (auto& [tokens, wanted] : by_length) {
+      objects.push_back(std::move(wanted));
+    }
+    SC_TRY(downloads.run(objects, 1));
+
+    const uint64_t asked_tokens = max_tokens;
+    for (const auto& part : parts) {
+      max_tokens = part->has_arrived() ? max_tokens : std::min(max_tokens, part->tokens_before_gap());
+    }
+    if (max_tokens == asked_tokens) {
+      break;
+    }
+  }
+  return {};
 }
 
 Status fetch_blocks(Context& context, Downloads& downloads, const store::ScopeKey& scope,

@@ -5,8 +5,8 @@
 
 namespace statecache::tier {
 
-// Each calls `searched` once it knows what to download.
-Status fetch_prefix(Context& context, Downloads& downloads, const store::ScopeKey& scope,
+// Each calls `searched` whenever it knows what to download.
+Status fetch_prefix(Context& context, Downloads& downloads, const std::string& namespace_name,
                     const store::LookupRequest& request, const std::function<void()>& searched);
 Status fetch_blocks(Context& context, Downloads& downloads, const store::ScopeKey& scope,
                     std::span<const std::string> keys, const std::function<void()>& searched);

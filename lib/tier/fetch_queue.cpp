@@ -26,7 +26,7 @@ void FetchQueue::judge(Fetch& fetch) {
   fetch.is_judged = true;
 }
 
-std::shared_ptr<Wait> FetchQueue::start(std::vector<Work> works, uint64_t bytes, Clock::duration time) {
+std::shared_ptr<Wait> FetchQueue::start(Work work, uint64_t bytes, Clock::duration time) {
   const Clock::time_point now = Clock::now();
   const std::lock_guard lock(mutex_);
   for (std::list<Fetch>* fetches : {&running_, &waiting_}) {
@@ -36,14 +36,13 @@ std::shared_ptr<Wait> FetchQueue::start(std::vector<Work> works, uint64_t bytes,
       }
     }
   }
-  if (waiting_.size() + running_.size() + works.size() > kMaxFetches || bytes_ + bytes > kMaxFetchBytes) {
+  if (waiting_.size() + running_.size() >= kMaxFetches || bytes_ + bytes > kMaxFetchBytes) {
     return nullptr;
   }
-  const auto wait = std::make_shared<Wait>(works.size());
-  for (Work& work : works) {
-    bytes_ += waiting_.emplace_back(Fetch{std::move(work), wait, bytes / works.size(), now + time}).bytes;
-    changed_.notify_one();
-  }
+  const auto wait = std::make_shared<Wait>();
+  waiting_.push_back({std::move(work), wait, bytes, now + time});
+  bytes_ += bytes;
+  changed_.notify_one();
   return late_searches_ < kLateSearchesToStopWaiting ? wait : nullptr;
 }
 
@@ -67,7 +66,7 @@ void FetchQueue::run() {
       log::debug("a fetch from the bucket ended with {}", to_string(fetched.error().code));
     }
     lock.lock();
-    fetch->wait->end_one();
+    fetch->wait->end();
     bytes_ -= fetch->bytes;
     running_.erase(fetch);
   }

@@ -27,7 +27,7 @@ class FetchQueue {
 
   // One that hasn't started within `time` is dropped, and a search that takes longer is late. Gives null if
   // there is no room, or if searches have been late.
-  std::shared_ptr<Wait> start(std::vector<Work> works, uint64_t bytes, Clock::duration time);
+  std::shared_ptr<Wait> start(Work work, uint64_t bytes, Clock::duration time);
   size_t size() const;
 
  private:

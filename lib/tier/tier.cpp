@@ -38,7 +38,7 @@ struct Tier::Parts {
       const Status sent = without_exceptions([&] { return upload_prefix(context, item->prefix); });
       const ErrorCode code = sent ? ErrorCode::Internal : sent.error().code;
       if (code == ErrorCode::Unavailable || code == ErrorCode::Busy || code == ErrorCode::VersionMismatch) {
-        uploads.retry(*item);
+        uploads.retry(*item, context.uploaded_objects);
         continue;
       }
       if (!sent) {
@@ -48,11 +48,19 @@ struct Tier::Parts {
     }
   }
 
-  Status poll() {
-    // Temporary credentials are renewed in their file. One that is half written keeps the old ones.
-    if (auto credentials = s3::find_credentials(settings.bucket)) {
+  // Temporary credentials are renewed in their file. One that is half written keeps the old ones.
+  void renew_credentials() {
+    auto credentials = s3::find_credentials(settings.bucket);
+    if (credentials) {
       bucket.set_credentials(*std::move(credentials));
+    } else if (could_read_credentials) {
+      log::warning("keeping the S3 credentials that were read before: {}", credentials.error().message);
     }
+    could_read_credentials = credentials.has_value();
+  }
+
+  Status poll() {
+    renew_credentials();
     SC_TRY(clears.sync());
     const std::unique_lock lock(sweep_mutex, std::try_to_lock);
     Swept swept;
@@ -84,7 +92,8 @@ struct Tier::Parts {
   Context context{bucket, exchange, clears};
   Downloads downloads{context};
   UploadQueue uploads;
-  std::mutex sweep_mutex;  // so that a clear deletes, and counts, its own objects
+  std::mutex sweep_mutex;              // so that a clear deletes, and counts, its own objects
+  bool could_read_credentials = true;  // only the polling thread uses it
   std::atomic<uint64_t> lookups = 0;
   std::atomic<uint64_t> late_lookups = 0;
   // Last, so that their threads end first.
@@ -133,15 +142,11 @@ void Tier::upload(const store::PrefixRef& prefix) {
 std::shared_ptr<Wait> Tier::fetch(const std::string& namespace_name,
                                   std::shared_ptr<const store::LookupRequest> request,
                                   std::chrono::milliseconds timeout) {
-  std::vector<FetchQueue::Work> works;
-  for (const Digest& manifest : request->manifests) {
-    works.emplace_back([&parts = *parts_, scope = store::ScopeKey{namespace_name, manifest},
-                        request](const std::function<void()>& searched) {
-      return fetch_prefix(parts.context, parts.downloads, scope, *request, searched);
-    });
-  }
+  const auto work = [&parts = *parts_, namespace_name, request](const std::function<void()>& searched) {
+    return fetch_prefix(parts.context, parts.downloads, namespace_name, *request, searched);
+  };
   ++parts_->lookups;
-  auto wait = parts_->fetches.start(std::move(works), bytes_of(request->prompt), timeout);
+  auto wait = parts_->fetches.start(work, bytes_of(request->prompt), timeout);
   parts_->late_lookups += wait ? 0 : 1;
   return wait;
 }
@@ -162,7 +167,7 @@ std::shared_ptr<Wait> Tier::fetch_blocks(const std::string& namespace_name,
     return tier::fetch_blocks(parts.context, parts.downloads, scope, keys, searched);
   };
   ++parts_->lookups;
-  auto wait = parts_->fetches.start({work}, bytes, timeout);
+  auto wait = parts_->fetches.start(work, bytes, timeout);
   parts_->late_lookups += wait ? 0 : 1;
   return wait;
 }

@@ -69,6 +69,7 @@ class Pack {
 };
 
 Status ensure(Context& context, const std::string& name, const std::function<Result<Pack>()>& make_pack) {
+  const auto claim = context.uploading.claim(name);
   if (context.seen.has(name)) {
     return {};
   }

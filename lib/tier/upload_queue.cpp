@@ -90,13 +90,13 @@ std::optional<UploadQueue::Item> UploadQueue::take() {
 
 void UploadQueue::finish(const Item& item, bool is_dropped) {
   const std::lock_guard lock(mutex_);
-  ++(is_dropped ? dropped_ : successes_);
+  dropped_ += is_dropped ? 1 : 0;
   free_slot(item.slot);
 }
 
-void UploadQueue::retry(Item item) {
+void UploadQueue::retry(Item item, uint64_t written_objects) {
   std::unique_lock lock(mutex_);
-  item.failures += std::exchange(item.successes_seen, successes_) != successes_ ? 1 : 0;
+  item.failures += std::exchange(item.written_objects, written_objects) != written_objects ? 1 : 0;
   if (item.failures >= kMaxFailures) {
     ++dropped_;
     free_slot(item.slot);

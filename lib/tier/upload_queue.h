@@ -20,7 +20,7 @@ class UploadQueue {
     store::PrefixRef prefix;
     uint32_t slot = 0;
     uint32_t failures = 0;
-    uint64_t successes_seen = 0;  // the queue's, at its last failure
+    uint64_t written_objects = 0;  // by all uploads, at its last failure
   };
 
   // A slot that fails its checksum is free.
@@ -31,8 +31,8 @@ class UploadQueue {
   // Waits for one, which stays in the file until it is finished. Nothing once stopped.
   std::optional<Item> take();
   void finish(const Item& item, bool is_dropped);
-  // Queues it again after a pause, unless it keeps failing while others succeed.
-  void retry(Item item);
+  // Queues it again after a pause, unless it keeps failing while others raise `written_objects`.
+  void retry(Item item, uint64_t written_objects);
   void stop();
 
   size_t size() const;  // with those that are taken
@@ -50,7 +50,6 @@ class UploadQueue {
   std::set<uint32_t> free_slots_;  // the lowest is used first, to keep the file small
   uint32_t slots_ = 0;
   uint64_t last_sequence_ = 0;
-  uint64_t successes_ = 0;
   uint64_t dropped_ = 0;
   bool stopping_ = false;
 };

@@ -5,31 +5,30 @@
 
 namespace statecache::tier {
 
-// Tells a lookup when its fetches have ended. Thread-safe.
+// Tells a lookup when its fetch has ended. Thread-safe.
 class Wait {
  public:
-  explicit Wait(size_t fetches) : left_(fetches) {}
-
-  // `ended` is called at most once, from any thread, and must not wait. Gives false if they have ended
+  // `ended` is called at most once, from any thread, and must not wait. Gives false if it has ended
   // already.
   bool listen(std::function<void()> ended) {
     const std::lock_guard lock(mutex_);
     ended_ = std::move(ended);
-    return left_ > 0;
+    return !has_ended_;
   }
-  // No call comes after this. Gives whether they have ended.
+  // No call comes after this. Gives whether it has ended.
   bool leave() { return !listen(nullptr); }
 
-  void end_one() {
+  void end() {
     const std::lock_guard lock(mutex_);
-    if (--left_ == 0 && ended_) {
+    has_ended_ = true;
+    if (ended_) {
       ended_();
     }
   }
 
  private:
   std::mutex mutex_;
-  size_t left_;
+  bool has_ended_ = false;
   std::function<void()> ended_;
 };
 
