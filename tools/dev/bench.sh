@@ -47,7 +47,18 @@ bench_vllm() {
   python "$root/tools/bench/engines/bench_vllm.py" "$@"
 }
 
-parts=(store transformers llama)
+bench_s3() {
+  if ! (use_conda seaweedfs seaweedfs=4.18); then
+    echo "SeaweedFS can't be had, so the S3 ratios are left out."
+    return
+  fi
+  use_conda seaweedfs seaweedfs=4.18
+  install_packages curl
+  use_statecache_python
+  python "$root/tools/bench/engines/bench_s3.py" "$@"
+}
+
+parts=(store s3 transformers llama)
 only=()
 json=false
 while [[ $# -gt 0 ]]; do
@@ -58,7 +69,8 @@ while [[ $# -gt 0 ]]; do
       [[ $# -gt 1 ]] || refuse "expected a name after --only"
       shift
       case $1 in
-        store | transformers | llama | vllm) parts=("$1") only=() ;;
+        store | s3 | transformers | llama | vllm) parts=("$1") only=() ;;
+        s3_read | s3_fetch | s3_local | s3_local_search | s3_local_lookup) parts=(s3) only=(--only "$1") ;;
         vllm_*ttft_hit | vllm_*ttft_short_hit | vllm_*ttft_miss) parts=(vllm) only=(--only "$1") ;;
         ttft_hit | ttft_short_hit | ttft_miss | miss_throughput) parts=(transformers) only=(--only "$1") ;;
         llama_ttft_hit | llama_ttft_short_hit | llama_ttft_miss | llama_miss_throughput | llama_disk)
@@ -69,6 +81,7 @@ while [[ $# -gt 0 ]]; do
     -h | --help)
       bench_store --help
       echo "./dev bench also takes --only store for all of those, and:"
+      echo "    s3: s3_read, s3_fetch, s3_local, s3_local_search, s3_local_lookup"
       echo "    transformers: ttft_hit, ttft_short_hit, ttft_miss, miss_throughput"
       echo "    llama: llama_ttft_hit, llama_ttft_short_hit, llama_ttft_miss, llama_miss_throughput, llama_disk"
       echo "    vllm, which runs only on request: vllm_ttft_hit, vllm_ttft_short_hit, vllm_ttft_miss"
