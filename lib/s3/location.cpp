@@ -117,7 +117,7 @@ Result<Credentials> checked(Credentials found, const std::string& source) {
   return found;
 }
 
-Result<std::string> named(std::string_view what, const std::string& text, Result<std::string> parsed) {
+Result<std::string> named(std::string_view what, const std::string& text, const Result<std::string>& parsed) {
   return parsed ? parsed
                 : util::invalid("the S3 {} is {}: {}", what, util::quote(text), parsed.error().message);
 }

@@ -50,9 +50,9 @@ struct Tier::Parts {
 
   // Temporary credentials are renewed in their file. One that is half written keeps the old ones.
   void renew_credentials() {
-    auto credentials = s3::find_credentials(settings.bucket);
+    const auto credentials = s3::find_credentials(settings.bucket);
     if (credentials) {
-      bucket.set_credentials(*std::move(credentials));
+      bucket.set_credentials(*credentials);
     } else if (could_read_credentials) {
       log::warning("keeping the S3 credentials that were read before: {}", credentials.error().message);
     }
@@ -140,7 +140,7 @@ void Tier::upload(const store::PrefixRef& prefix) {
 }
 
 std::shared_ptr<Wait> Tier::fetch(const std::string& namespace_name,
-                                  std::shared_ptr<const store::LookupRequest> request,
+                                  const std::shared_ptr<const store::LookupRequest>& request,
                                   std::chrono::milliseconds timeout) {
   const auto work = [&parts = *parts_, namespace_name, request](const std::function<void()>& searched) {
     return fetch_prefix(parts.context, parts.downloads, namespace_name, *request, searched);

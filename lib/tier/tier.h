@@ -26,7 +26,7 @@ class Tier {
   // These return at once. A fetch goes on after `timeout`, and gives null if it isn't worth waiting for.
   void upload(const store::PrefixRef& prefix);
   std::shared_ptr<Wait> fetch(const std::string& namespace_name,
-                              std::shared_ptr<const store::LookupRequest> request,
+                              const std::shared_ptr<const store::LookupRequest>& request,
                               std::chrono::milliseconds timeout);
   std::shared_ptr<Wait> fetch_blocks(const std::string& namespace_name,
                                      const store::BlockLookupRequest& request,

@@ -1,3 +1,4 @@
+import concurrent.futures
 import json
 import os
 import shutil
@@ -103,5 +104,5 @@ class Fleet:
                 for secret in (*self.server.writer, *self.server.reader):
                     assert secret not in said
         finally:
-            for node in self._nodes:
-                node.stop()
+            with concurrent.futures.ThreadPoolExecutor(8) as pool:
+                list(pool.map(Node.stop, self._nodes))
