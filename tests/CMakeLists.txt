@@ -15,21 +15,20 @@ endfunction()
 
 add_subdirectory(support)
 add_subdirectory(${PROJECT_SOURCE_DIR}/tools/bench bench)
-add_subdirectory(client)
-add_subdirectory(operate)
 add_subdirectory(faults EXCLUDE_FROM_ALL)
-add_subdirectory(fuzz)
-add_subdirectory(store)
-add_subdirectory(tenants)
-add_subdirectory(tier)
+
+# Every other folder with a CMakeLists.txt, so that none can be forgotten.
+file(GLOB lists CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */CMakeLists.txt)
+list(TRANSFORM lists REPLACE "/.*" "" OUTPUT_VARIABLE folders)
+list(REMOVE_ITEM folders support faults)
+foreach(folder IN LISTS folders)
+  add_subdirectory(${folder})
+endforeach()
 
 statecache_test(model
   SOURCES model/checksum_test.cpp model/geometry_test.cpp model/manifest_test.cpp model/values_test.cpp
   LIBRARIES statecache_model PkgConfig::xxhash)
 target_compile_definitions(model_test PRIVATE STATECACHE_CONFIG_DIR="${PROJECT_SOURCE_DIR}/config")
-add_subdirectory(cli)
-add_subdirectory(admin)
-add_subdirectory(eviction)
 
 statecache_test(codec
   SOURCES codec/contract_test.cpp codec/transform_test.cpp codec/vector_test.cpp
