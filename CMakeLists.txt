@@ -10,6 +10,7 @@ option(STATECACHE_WERROR "Treat warnings as errors" OFF)
 set(STATECACHE_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 set(STATECACHE_PYTHON "" CACHE FILEPATH "An interpreter that has nanobind; adds the target _native")
 
+include(cmake/Layers.cmake)
 include(cmake/Options.cmake)
 
 add_subdirectory(lib/util)
@@ -27,6 +28,8 @@ if(STATECACHE_BUILD_PROGRAMS)
   add_subdirectory(daemon)
   add_subdirectory(tools)
 endif()
+
+statecache_enforce_layers()
 
 if(SKBUILD)
   add_subdirectory(python)

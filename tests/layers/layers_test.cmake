@@ -1,0 +1,45 @@
+# Builds a copy of the project with wrong includes in it, and expects each to be named.
+cmake_minimum_required(VERSION 3.25)
+
+file(REMOVE_RECURSE ${work})
+foreach(part IN ITEMS CMakeLists.txt cmake daemon include lib tools)
+  file(COPY ${source}/${part} DESTINATION ${work}/source)
+endforeach()
+file(COPY ${source}/python/bindings DESTINATION ${work}/source/python)
+execute_process(COMMAND ${CMAKE_COMMAND} -S ${work}/source -B ${work}/build -G ${generator}
+  -D CMAKE_CXX_COMPILER=${compiler} "-DCMAKE_PREFIX_PATH=${prefixes}"
+  -D STATECACHE_BUILD_TESTS=OFF -D STATECACHE_INSTALL=OFF
+  OUTPUT_QUIET COMMAND_ERROR_IS_FATAL ANY)
+execute_process(COMMAND ${CMAKE_COMMAND} --build ${work}/build --target statecache_layers COMMAND_ERROR_IS_FATAL ANY)
+
+set(expected "")
+function(plant file include why)
+  file(APPEND ${work}/source/${file} "#include ${include}\n")
+  string(REGEX REPLACE "[<>\"]" "" name "${include}")
+  set(expected ${expected} "${file}: error: it includes ${name}, but ${why}" PARENT_SCOPE)
+endfunction()
+plant(lib/client/planted.h <store/store.h> "lib/client doesn't link lib/store")
+plant(lib/store/store.cpp [["wire/frame.h"]] "lib/store doesn't link lib/wire")
+plant(lib/util/fail.h [["../model/limits.h"]] "lib/util doesn't link lib/model")
+plant(lib/tier/tier.cpp <daemon/config.h> "lib/tier doesn't link daemon")
+plant(daemon/admin/planted.h <client/pool.h> "daemon doesn't link lib/client")
+plant(tools/cli/main.cpp <store/store.h> "tools/cli doesn't link lib/store")
+plant(include/statecache/error.h <fmt/format.h> "the public API may use only the C++ standard library")
+plant(include/statecache/error.h <util/fail.h> "include/statecache may use only the public API")
+plant(python/bindings/planted.h <util/fail.h> "python/bindings may use only the public API")
+plant(lib/tier/tier.cpp <rocksdb/db.h> "that library stays in lib/store")
+plant(lib/tier/tier.cpp <curl/curl.h> "that library stays in lib/s3")
+plant(daemon/session.cpp <boost/asio.hpp> "that library stays in daemon/net and tools/llama")
+
+execute_process(COMMAND ${CMAKE_COMMAND} --build ${work}/build --target statecache_util
+  RESULT_VARIABLE status OUTPUT_VARIABLE output ERROR_VARIABLE output)
+if(status EQUAL 0)
+  message(FATAL_ERROR "The build passed:\n${output}")
+endif()
+foreach(line IN LISTS expected)
+  string(FIND "${output}" "${line}" position)
+  if(position EQUAL -1)
+    message(FATAL_ERROR "The build didn't say '${line}':\n${output}")
+  endif()
+endforeach()
+file(REMOVE_RECURSE ${work})
