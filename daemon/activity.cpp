@@ -2,14 +2,9 @@
 
 #include <algorithm>
 
+#include "util/clock.h"
+
 namespace statecache::daemon {
-namespace {
-
-int64_t now_us() {
-  return std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
-}
-
-}  // namespace
 
 ClientRecord& Clients::join(const std::string& namespace_name, const std::string& name) {
   const std::lock_guard lock(mutex_);
@@ -17,7 +12,7 @@ ClientRecord& Clients::join(const std::string& namespace_name, const std::string
       records_.try_emplace({namespace_name, name}, ClientRecord{name, namespace_name});
   ClientRecord& client = found->second;
   departed_ -= client.connections++ == 0 && !is_new ? 1 : 0;
-  client.last_seen_us = now_us();
+  client.last_seen_us = util::now_us();
   return client;
 }
 
@@ -34,7 +29,7 @@ void Clients::leave(ClientRecord& client) {
 void Clients::update(ClientRecord& client, const std::function<void(ClientRecord&)>& change) {
   const std::lock_guard lock(mutex_);
   change(client);
-  client.last_seen_us = now_us();
+  client.last_seen_us = util::now_us();
 }
 
 std::vector<ClientRecord> Clients::all() const {

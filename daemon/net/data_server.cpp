@@ -23,7 +23,7 @@ using wire::MessageType;
 constexpr auto kHelloTimeout = 10s;
 constexpr auto kHelloGrace = 250ms;  // before a silent newcomer can be displaced
 constexpr auto kMaxPutTime = 1h;
-// A connection may always hold one frame of this size. More comes out of allowances that all share, and that
+// A connection may always hold one frame of this size. More comes out of limits that all share, and that
 // nobody waits for, so a stalled client can't hold up another.
 constexpr uint64_t kOwnMessageBytes = 1 << 20;
 constexpr uint64_t kSharedMessageBytes = 192 << 20;
@@ -56,8 +56,8 @@ struct Shared {
   Service& service;
   TlsIdentity* tls;
   ConnectionTable table;
-  Allowance messages{kSharedMessageBytes};
-  Allowance extra_writes{kSharedWriteBytes};
+  ByteLimit messages{kSharedMessageBytes};
+  ByteLimit extra_writes{kSharedWriteBytes};
   asio::thread_pool lookups;
   asio::thread_pool reads;
   asio::thread_pool begins;

@@ -10,15 +10,15 @@
 namespace statecache::daemon {
 
 // Bytes that connections share. Thread-safe.
-class Allowance {
+class ByteLimit {
  public:
-  explicit Allowance(uint64_t bytes) : left_(bytes) {}
+  explicit ByteLimit(uint64_t bytes) : left_(bytes) {}
 
   // It gives them back when the last copy of the result goes. Null if there aren't as many left.
   std::shared_ptr<void> take(uint64_t bytes) {
     for (uint64_t left = left_; left >= bytes;) {
       if (left_.compare_exchange_weak(left, left - bytes)) {
-        return {this, [bytes](Allowance* self) { self->left_ += bytes; }};
+        return {this, [bytes](ByteLimit* self) { self->left_ += bytes; }};
       }
     }
     return nullptr;

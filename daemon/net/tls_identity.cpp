@@ -15,10 +15,7 @@ Error expired(const wire::TlsContext& context) {
 }  // namespace
 
 Result<std::unique_ptr<TlsIdentity>> TlsIdentity::load(const Config& config) {
-  if (config.tls_certificate.empty() && config.tls_key.empty()) {
-    if (!config.tls_client_ca.empty()) {
-      return util::invalid("tls_client_ca needs tls_certificate and tls_key");
-    }
+  if (config.tls_certificate.empty()) {
     return nullptr;
   }
   SC_ASSIGN(wire::TlsFiles files,

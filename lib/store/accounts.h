@@ -1,6 +1,7 @@
 // What each namespace takes of the store. Not thread-safe: the tree's lock guards it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -12,6 +13,7 @@ struct Account {
   uint64_t held_bytes = 0;  // the part of that which leases, pins and puts hold
   uint64_t put_bytes = 0;   // reserved by puts in flight
   uint64_t scopes = 0;
+  uint64_t largest_file_bytes = 0;  // that it has had
 
   uint64_t used_bytes() const { return file_bytes + put_bytes; }
   uint64_t kept_bytes() const { return held_bytes + put_bytes; }  // what no eviction can free
@@ -49,6 +51,11 @@ class Accounts {
   void subtract(Account& account, Field field, uint64_t amount) {
     account.*field -= amount;
     total_.*field -= amount;
+  }
+
+  void add_file(Account& account, uint64_t bytes) {
+    add(account, &Account::file_bytes, bytes);
+    account.largest_file_bytes = std::max(account.largest_file_bytes, bytes);
   }
 
  private:

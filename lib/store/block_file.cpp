@@ -28,6 +28,20 @@ Error damaged(const File& file, std::string_view what) {
   return util::fail(ErrorCode::Damaged, "{}: {}", util::printable(file.path), what);
 }
 
+// A wrong owner or mode says nothing about a file's bytes, and an operator can put it right.
+Result<File> open_to_read(std::string path) {
+  util::UniqueFd fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (fd) {
+    return File{std::move(fd), std::move(path)};
+  }
+  const int number = errno;
+  Error error = file_error("open", path, number);
+  if (number == EACCES || number == EPERM) {
+    error.code = ErrorCode::Busy;
+  }
+  return error;
+}
+
 FileInfo describe(const Footer& footer, uint64_t segment_bytes, const Trailer& trailer) {
   return {footer.file_id,       segment_bytes + trailer.footer_bytes + sizeof trailer,
           trailer.footer_bytes, trailer.footer_checksum,
@@ -95,13 +109,19 @@ Result<Footer> parse_footer(util::Bytes bytes, uint64_t segment_bytes) {
 }
 
 Result<BlockFile> BlockFile::open(const DataDir& dir, const FileInfo& expected) {
-  SC_ASSIGN(File file, File::open(dir.block_path(expected.id), O_RDONLY));
+  SC_ASSIGN(File file, open_to_read(dir.block_path(expected.id)));
   return read_footer(std::move(file), expected.id, expected.bytes,
                      {expected.footer_bytes, expected.footer_checksum});
 }
 
+Result<BlockFile> BlockFile::open_verified(const DataDir& dir, const FileInfo& expected) {
+  SC_ASSIGN(BlockFile file, open(dir, expected));
+  SC_TRY(file.verify_segments());
+  return file;
+}
+
 Result<BlockFile> BlockFile::open_unindexed(const DataDir& dir, uint64_t file_id) {
-  SC_ASSIGN(File file, File::open(dir.block_path(file_id), O_RDONLY));
+  SC_ASSIGN(File file, open_to_read(dir.block_path(file_id)));
   SC_ASSIGN(const uint64_t size, file.size());
   Trailer trailer;
   if (size < sizeof trailer) {
@@ -125,8 +145,8 @@ Status BlockFile::verify_segments() const {
 }
 
 Status verify_block_file(const DataDir& dir, const FileInfo& expected) {
-  SC_ASSIGN(const BlockFile file, BlockFile::open(dir, expected));
-  return file.verify_segments();
+  SC_TRY(BlockFile::open_verified(dir, expected));
+  return {};
 }
 
 }  // namespace statecache::store

@@ -19,6 +19,8 @@ struct BlockFile {
 
   // Fails with Damaged unless it is the very file that `expected` describes.
   static Result<BlockFile> open(const DataDir& dir, const FileInfo& expected);
+  // The same, and it reads and checks every segment.
+  static Result<BlockFile> open_verified(const DataDir& dir, const FileInfo& expected);
   // For a file that no index knows. It vouches for itself.
   static Result<BlockFile> open_unindexed(const DataDir& dir, uint64_t file_id);
 

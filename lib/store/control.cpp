@@ -1,7 +1,7 @@
 #include "store/control.h"
 
 #include "store/parts.h"
-#include "store/removal.h"
+#include "store/remover.h"
 #include "store/snapshot.h"
 #include "util/fail.h"
 #include "util/text.h"
@@ -9,8 +9,6 @@
 
 namespace statecache::store {
 namespace {
-
-constexpr size_t kGroupsPerStep = 256;
 
 Status settle(Core& core) {
   return TreeLock(core).wait_until_settled();
@@ -84,15 +82,15 @@ Result<ListPage> Control::list(const ListRequest& request) {
   Core& core = parts_.core;
   SC_TRY(settle(core));
   ListPage page;
-  for (std::optional<Digest> after = request.after; !core.stopping;) {
-    SC_ASSIGN(const auto groups, core.index.groups_after(after, kGroupsPerStep));
+  for (GroupPages pages(core.index, request.after);;) {
+    SC_TRY(core.check_running());
+    SC_ASSIGN(const auto groups, pages.next());
     if (groups.empty()) {
       return page;
     }
     const TreeLock lock(core);
     for (const EntryGroup& group : groups) {
-      after = group.front().node;
-      const Entry* node = core.tree.find(*after);
+      const Entry* node = core.tree.find(group.front().node);
       auto info = node == nullptr ? std::nullopt : describe(*node, parts_.pins, request);
       if (info && page.prefixes.size() == request.limit) {
         page.next = page.prefixes.back().id;
@@ -103,7 +101,6 @@ Result<ListPage> Control::list(const ListRequest& request) {
       }
     }
   }
-  return util::fail(ErrorCode::Busy, "the store is closing");
 }
 
 Result<Digest> Control::find_manifest(std::string_view digits) {
@@ -176,14 +173,14 @@ Result<Verified> Control::verify(const Progress& progress) {
     total = core.tree.totals().disk_bytes;
   }
   FileCheck check(core);
-  while (!core.stopping) {
+  while (true) {
+    SC_TRY(core.check_running());
     SC_ASSIGN(const bool more, check.next());
     if (!more) {
       return check.verified();
     }
     progress(check.verified().bytes, std::max(total, check.verified().bytes));
   }
-  return util::fail(ErrorCode::Busy, "the store is closing");
 }
 
 Status Control::flush() {

@@ -1,6 +1,7 @@
 #include "store/core.h"
 
 #include "store/block_file.h"
+#include "util/clock.h"
 #include "util/fail.h"
 #include "util/log.h"
 #include "util/try.h"
@@ -32,9 +33,12 @@ Core::Core(DataDir directory, const Settings& initial)
   });
 }
 
+Status Core::check_running() const {
+  return stopping ? util::fail(ErrorCode::Busy, "the store is closing") : Status();
+}
+
 int64_t Core::now_us() {
-  const auto now = std::chrono::system_clock::now().time_since_epoch();
-  last_now_us_ = std::max<int64_t>(last_now_us_ + 1, now / std::chrono::microseconds(1));
+  last_now_us_ = std::max(last_now_us_ + 1, util::now_us());
   return last_now_us_;
 }
 

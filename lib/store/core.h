@@ -37,6 +37,8 @@ struct Core {
   uint64_t last_file_id = 0;
   std::string write_failure;  // why puts are refused; empty if they aren't
 
+  // Fails with Busy once `stopping` is set. It needs no lock.
+  Status check_running() const;
   // Microseconds since 1970. Never the same twice, so that it orders uses.
   int64_t now_us();
   // The first of `count` consecutive ids that no file has had.
@@ -65,6 +67,7 @@ class TreeLock {
 };
 
 constexpr std::chrono::seconds kMaxSettleWait{20};
+constexpr size_t kEntriesPerStep = 256;  // that long work changes under one hold of the lock
 
 // Removes an entry whose file failed a check. False if it is gone already. Takes the lock.
 bool drop_damaged(Core& core, const EntryRef& entry, const Error& cause);

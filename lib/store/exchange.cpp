@@ -9,20 +9,6 @@
 namespace statecache::store {
 namespace {
 
-// Nothing if a node is missing.
-std::optional<Path> path_to(Entry* node, uint64_t tokens) {
-  Path path;
-  for (uint64_t reach = tokens; reach > 0; reach = node->tokens.begin, node = node->parent) {
-    if (node == nullptr || node->state != EntryState::Live || reach <= node->tokens.begin ||
-        reach > node->tokens.end) {
-      return std::nullopt;
-    }
-    path.steps.push_back({node, reach});
-  }
-  std::ranges::reverse(path.steps);
-  return path;
-}
-
 Outline::Part part_of(const Entry& entry) {
   return {entry.ref(), entry.file};
 }
@@ -61,12 +47,12 @@ Result<std::optional<Outline>> Exchange::outline(const PrefixRef& prefix) {
 }
 
 Result<Footer> Exchange::verify(const Outline::Part& part) {
-  auto file = BlockFile::open(parts_.core.dir, part.file);
-  if (const Status whole = file ? file->verify_segments() : file.error(); !whole) {
-    if (is_damage(whole.error())) {
-      drop_damaged(parts_.core, part.entry, whole.error());
+  auto file = BlockFile::open_verified(parts_.core.dir, part.file);
+  if (!file) {
+    if (is_damage(file.error())) {
+      drop_damaged(parts_.core, part.entry, file.error());
     }
-    return whole.error();
+    return file.error();
   }
   return std::move(file->footer);
 }

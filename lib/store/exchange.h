@@ -100,7 +100,6 @@ class Import {
   const uint64_t generation_;
   // Under the tree's lock.
   Path path_;
-  size_t walked_blocks_ = 0;
   std::vector<Entry*> held_;
   std::optional<uint64_t> reused_tokens_;  // set once something is placed
 };

@@ -27,6 +27,8 @@ ErrorCode code_of(int number) {
     case EMFILE:
     case ENFILE:
     case ENOMEM:
+    case ENOBUFS:
+    case EAGAIN:
       return ErrorCode::Busy;
     case ENOENT:
       return ErrorCode::Damaged;

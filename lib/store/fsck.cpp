@@ -11,8 +11,6 @@
 namespace statecache::store {
 namespace {
 
-constexpr size_t kGroupsPerStep = 256;
-
 class Checker {
  public:
   explicit Checker(const DataDir& dir) : dir_(dir) {}
@@ -78,6 +76,9 @@ class Checker {
     for (const std::string& name : names) {
       const std::string path = dir_.manifests_path() + "/" + name;
       const auto content = read_small_file(path, model::kMaxManifestBytes);
+      if (!content && content.error().code != ErrorCode::Damaged) {
+        return content.error();
+      }
       const auto manifest = Manifest::parse(content ? content->value_or("") : "");
       SC_TRY(!name.ends_with(".json") || (manifest && name == to_hex(manifest->id()) + ".json")
                  ? Status()
@@ -95,15 +96,14 @@ class Checker {
       return util::fail(ErrorCode::Damaged, "the index is incomplete, or has lost synced writes");
     }
     SC_TRY(index.journal_after(*watermark));
-    for (std::optional<Digest> after;;) {
-      SC_ASSIGN(const auto groups, index.groups_after(after, kGroupsPerStep));
+    for (GroupPages pages(index);;) {
+      SC_ASSIGN(const auto groups, pages.next());
       if (groups.empty()) {
         return {};
       }
       for (const EntryGroup& group : groups) {
-        after = group.front().node;
         if (group.front().contents.kind == EntryKind::Rows) {
-          SC_TRY(index.run(*after));
+          SC_TRY(index.run(group.front().node));
         }
         for (const EntryRecord& record : group) {
           if (!clears_.voids(record.contents.scope, record.contents.generation)) {

@@ -140,13 +140,9 @@ void Import::walk() {
   if (std::ranges::any_of(path_.steps,
                           [](const PathStep& step) { return step.node->state != EntryState::Live; })) {
     path_ = {};
-    walked_blocks_ = 0;
   }
   const size_t known_steps = path_.steps.size();
-  while (walked_blocks_ < prompt_.blocks().size() &&
-         parts_.core.tree.extend(path_, prompt_.blocks()[walked_blocks_])) {
-    ++walked_blocks_;
-  }
+  parts_.core.tree.walk_on(path_, prompt_);
   for (size_t i = known_steps; i < path_.steps.size(); ++i) {
     hold(*path_.steps[i].node);
   }

@@ -184,4 +184,12 @@ Result<std::vector<EntryGroup>> Index::scan_groups(const std::string& begin, con
   return groups;
 }
 
+Result<std::vector<EntryGroup>> GroupPages::next() {
+  SC_ASSIGN(auto groups, index_.groups_after(after_, kPageGroups));
+  if (!groups.empty()) {
+    after_ = groups.back().front().node;
+  }
+  return groups;
+}
+
 }  // namespace statecache::store

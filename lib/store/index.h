@@ -61,4 +61,19 @@ class Index {
   Changes writing_;
 };
 
+// Reads an index's groups in order, a page at a time. It borrows the index. For one thread at a time.
+class GroupPages {
+ public:
+  static constexpr size_t kPageGroups = 256;
+
+  explicit GroupPages(const Index& index, std::optional<Digest> after = {}) : index_(index), after_(after) {}
+
+  // Empty at the end.
+  Result<std::vector<EntryGroup>> next();
+
+ private:
+  const Index& index_;
+  std::optional<Digest> after_;
+};
+
 }  // namespace statecache::store

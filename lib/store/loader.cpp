@@ -9,8 +9,6 @@
 namespace statecache::store {
 namespace {
 
-constexpr size_t kGroupsPerStep = 256;
-
 // The block files on the disk, and which of them the index knows.
 class FileList {
  public:
@@ -186,21 +184,19 @@ Status Loader::load_all() {
   FileList files;
   SC_TRY(files.read(core_.dir));
   uint64_t missing = 0;
-  for (std::optional<Digest> after;;) {
-    if (core_.stopping) {
-      return util::fail(ErrorCode::Busy, "the store is closing");
-    }
-    SC_ASSIGN(const auto groups, core_.index.groups_after(after, kGroupsPerStep));
+  for (GroupPages pages(core_.index);;) {
+    SC_TRY(core_.check_running());
+    SC_ASSIGN(const auto groups, pages.next());
     if (groups.empty()) {
       break;
     }
     const TreeLock lock(core_);
     for (const EntryGroup& group : groups) {
-      after = group.front().node;
-      if (!is_loaded(*after)) {
+      const Digest& node = group.front().node;
+      if (!is_loaded(node)) {
         load_group(group);
       }
-      scanned_to_ = std::max(scanned_to_, after);
+      scanned_to_ = std::max(scanned_to_, std::optional(node));
       for (const EntryRecord& record : group) {
         if (Entry* entry = core_.tree.find(record.ref()); entry != nullptr && !files.claim(record.file.id)) {
           core_.tree.remove(*entry, StopReason::Damaged);

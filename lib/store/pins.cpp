@@ -29,27 +29,13 @@ void find_moved_nodes(PrefixTree& tree, std::vector<PinRecord>& records) {
 
 }  // namespace
 
-std::optional<Path> path_to(Entry& node) {
-  Path path;
-  uint64_t reach = node.tokens.end;
-  for (Entry* step = &node; reach > 0; step = step->parent) {
-    if (step == nullptr || step->state != EntryState::Live || reach > step->tokens.end ||
-        reach <= step->tokens.begin) {
-      return std::nullopt;
-    }
-    path.steps.push_back({step, std::exchange(reach, step->tokens.begin)});
-  }
-  std::ranges::reverse(path.steps);
-  return path;
-}
-
 Pins::~Pins() {
   release_if([](const Pin&) { return true; });
 }
 
 Result<Pins::Pin> Pins::hold(PinRecord record) {
   Entry* node = core_.tree.find(record.node);
-  const auto path = node == nullptr ? std::nullopt : path_to(*node);
+  const auto path = node == nullptr ? std::nullopt : path_to(node, node->tokens.end);
   const auto manifest = path ? core_.manifests.find(node->scope->key.manifest) : std::nullopt;
   record.tokens = manifest ? longest_hit(*manifest, *path, record.tokens) : 0;
   if (record.tokens == 0) {

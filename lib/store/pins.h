@@ -9,9 +9,6 @@ namespace statecache::store {
 
 constexpr size_t kMaxPins = 4096;
 
-// The nodes from position 0 to that one, if no gap cuts it off. For the holder of the tree's lock.
-std::optional<Path> path_to(Entry& node);
-
 class Pins {
  public:
   explicit Pins(Core& core) : core_(core) {}

@@ -36,6 +36,19 @@ void add_to(Totals& totals, const Entry& entry, int64_t sign) {
   totals.disk_bytes += sign * disk_bytes_of(entry.file.bytes);
 }
 
+std::optional<Path> path_to(Entry* node, uint64_t tokens) {
+  Path path;
+  for (uint64_t reach = tokens; reach > 0; reach = node->tokens.begin, node = node->parent) {
+    if (node == nullptr || node->state != EntryState::Live || reach <= node->tokens.begin ||
+        reach > node->tokens.end) {
+      return std::nullopt;
+    }
+    path.steps.push_back({node, reach});
+  }
+  std::ranges::reverse(path.steps);
+  return path;
+}
+
 PrefixTree::PrefixTree(Index& index, size_t max_history) : index_(index), history_(max_history) {}
 
 PrefixTree::~PrefixTree() {
@@ -86,12 +99,13 @@ Entry* PrefixTree::find(const EntryRef& ref) {
 
 Path PrefixTree::walk(const KeyedPrompt& prompt) {
   Path path;
-  for (const Block& block : prompt.blocks()) {
-    if (!extend(path, block)) {
-      break;
-    }
-  }
+  walk_on(path, prompt);
   return path;
+}
+
+void PrefixTree::walk_on(Path& path, const KeyedPrompt& prompt) {
+  while (path.reach() < prompt.length() && extend(path, prompt.block_of(path.reach()))) {
+  }
 }
 
 bool PrefixTree::extend(Path& path, const Block& block) {
@@ -231,7 +245,7 @@ Entry& PrefixTree::load(const EntryRecord& record) {
     link(entry, find_loaded(record.node));
   }
   count(entry, 1);
-  accounts_.add(*entry.scope->account, &Account::file_bytes, disk_bytes_of(entry.file.bytes));
+  accounts_.add_file(*entry.scope->account, disk_bytes_of(entry.file.bytes));
   queue_.offer(entry);
   return entry;
 }

@@ -8,7 +8,7 @@
 
 #include "store/accounts.h"
 #include "store/entry.h"
-#include "store/eviction.h"
+#include "store/eviction_queue.h"
 #include "store/history.h"
 #include "store/index.h"
 
@@ -16,6 +16,11 @@ namespace statecache::store {
 
 // Counts an entry in, or with a sign of -1 out.
 void add_to(Totals& totals, const Entry& entry, int64_t sign);
+
+// The nodes from position 0 to that length, which ends in `node`. Nothing if one is missing. It goes by
+// parents, which only order eviction: a node that fills a hole inherits its branches, whatever its later
+// tokens are. So a hit always comes from walk(), which goes by keys.
+std::optional<Path> path_to(Entry* node, uint64_t tokens);
 
 class PrefixTree {
  public:
@@ -42,6 +47,8 @@ class PrefixTree {
 
   // Follows the prompt as far as stored nodes do.
   Path walk(const KeyedPrompt& prompt);
+  // The same, from where an earlier walk of that prompt ended.
+  void walk_on(Path& path, const KeyedPrompt& prompt);
   // Goes on through one block, from its start or from the path's reach within it. Returns whether it got
   // to the block's end.
   bool extend(Path& path, const Block& block);

@@ -199,14 +199,7 @@ class StorePut final : public Put {
     PrefixTree& tree = core_.tree;
     const int64_t now_us = core_.now_us();
     uint64_t disk_bytes = 0;
-    Path path;
-    size_t walked_blocks = 0;
-    const auto walk = [&] {
-      while (walked_blocks < keyed_.blocks().size() && tree.extend(path, keyed_.blocks()[walked_blocks])) {
-        ++walked_blocks;
-      }
-    };
-    walk();
+    Path path = tree.walk(keyed_);
     SC_TRY(check_block_length(path));
     if (path.reach() < plan_.reused_tokens) {
       return util::fail(ErrorCode::LeaseGone, "a part of the prefix can't be read any more; put it again");
@@ -223,7 +216,7 @@ class StorePut final : public Put {
         const Digest parent = path.tail() == nullptr ? tree.keyed_parent(block.key_at(1), plan_.keyed_parent)
                                                      : path.tail()->node;
         entry = &place_node(tree, record, block, path.reach(), parent);
-        walk();
+        tree.walk_on(path, keyed_);
       }
       if (entry != nullptr) {
         file.kept = true;

@@ -11,14 +11,10 @@
 namespace statecache::store {
 namespace {
 
-Status check_running(const Core& core) {
-  return core.stopping ? util::fail(ErrorCode::Busy, "the store is closing") : Status();
-}
-
 // Writes what the tree has. A node's tokens come from its file.
 Status restage(Core& core, const std::vector<EntryRef>& entries) {
   for (const EntryRef& ref : entries) {
-    SC_TRY(check_running(core));
+    SC_TRY(core.check_running());
     const auto file = BlockFile::open_unindexed(core.dir, ref.file_id);
     if (!file && !is_damage(file.error())) {
       return file.error();
@@ -70,7 +66,7 @@ class Adoption {
  private:
   // Nothing for a file that is unfinished or damaged, which is deleted.
   Result<std::optional<BlockFile>> open(uint64_t file_id) const {
-    SC_TRY(check_running(core_));
+    SC_TRY(core_.check_running());
     auto file = BlockFile::open_unindexed(core_.dir, file_id);
     if (file) {
       return std::optional(*std::move(file));

@@ -8,7 +8,6 @@
 namespace statecache::store {
 namespace {
 
-constexpr size_t kGroupsPerStep = 64;
 constexpr double kMaxCreditSeconds = 2;
 
 // So that a daemon that restarts often doesn't check the same files each time.
@@ -22,16 +21,16 @@ Digest random_key() {
 
 Result<bool> FileCheck::next() {
   if (queue_.empty()) {
-    SC_ASSIGN(const auto groups, core_.index.groups_after(after_, kGroupsPerStep));
+    SC_ASSIGN(const auto groups, pages_.next());
     for (const EntryGroup& group : groups) {
       queue_.insert(queue_.end(), group.begin(), group.end());
-      after_ = group.front().node;
     }
     if (queue_.empty()) {
       return false;
     }
   }
-  const EntryRecord& record = queue_.front();
+  const EntryRecord record = std::move(queue_.front());
+  queue_.pop_front();
   const Status whole = verify_block_file(core_.dir, record.file);
   if (!whole && !is_damage(whole.error())) {
     return whole.error();
@@ -42,7 +41,6 @@ Result<bool> FileCheck::next() {
     verified_.bytes += disk_bytes_of(record.file.bytes);
     verified_.damaged_files += whole ? 0 : 1;
   }
-  queue_.pop_front();
   return true;
 }
 

@@ -10,16 +10,16 @@ namespace statecache::store {
 // One pass over every file, in the index's order. For one thread at a time.
 class FileCheck {
  public:
-  explicit FileCheck(Core& core, std::optional<Digest> after = {}) : core_(core), after_(after) {}
+  explicit FileCheck(Core& core, std::optional<Digest> after = {}) : core_(core), pages_(core.index, after) {}
 
-  // Checks one more file. False at the end of the pass.
+  // Checks one more file. False at the end of the pass. After a failure, it goes on with the next file.
   Result<bool> next();
 
   const Verified& verified() const { return verified_; }
 
  private:
   Core& core_;
-  std::optional<Digest> after_;
+  GroupPages pages_;
   std::deque<EntryRecord> queue_;
   Verified verified_;
 };

@@ -62,9 +62,7 @@ class Moment {
     Index index(dir.index_path(), kWriteBufferBytes);
     SC_TRY(index.database().open());
     while (!items_.empty()) {
-      if (core_.stopping) {
-        return util::fail(ErrorCode::Busy, "the store is closing");
-      }
+      SC_TRY(core_.check_running());
       SC_TRY(copy(items_.back(), dir, index));
       progress(copied_.disk_bytes, total_bytes_);
       const TreeLock lock(core_);
@@ -89,12 +87,12 @@ class Moment {
   // A damaged file is dropped here, and left out there.
   Status copy(const Item& item, const DataDir& dir, Index& index) {
     const Entry& entry = *item.entry;
-    const auto file = BlockFile::open(core_.dir, entry.file);
-    if (Status whole = file ? file->verify_segments() : file.error(); !whole) {
-      if (!is_damage(whole.error())) {
-        return whole;
+    const auto file = BlockFile::open_verified(core_.dir, entry.file);
+    if (!file) {
+      if (!is_damage(file.error())) {
+        return file.error();
       }
-      drop_damaged(core_, entry.ref(), whole.error());
+      drop_damaged(core_, entry.ref(), file.error());
       return {};
     }
     SC_TRY(file->file.copy_to(dir.block_path(entry.file.id), entry.file.bytes));

@@ -227,6 +227,7 @@ Result<ReadBatch> Store::read(const Caller& caller, const ReadRequest& request) 
     const TreeLock lock(core);
     // A lease that ended meanwhile may have taken its files with it.
     SC_TRY(parts_->leases.renew(caller, request.lease));
+    core.counters.disk_errors += !batch && culprit != nullptr && !is_damage(batch.error()) ? 1 : 0;
     for (size_t i = 0; batch && i < batch->files.size(); ++i) {
       for (const auto& item : batch->files[i].items) {
         core.counters.read_bytes += item.segment.bytes;

@@ -40,9 +40,21 @@ uint64_t Tenancy::largest_bytes(std::string_view name) const {
 
 uint64_t Tenancy::room_bytes(std::string_view name, uint64_t step_bytes) const {
   const uint64_t kept = account_of(name).kept_bytes();
-  const uint64_t common = minus(common_bytes_, common_taken(&Account::kept_bytes));
+  uint64_t all_kept = core_.tree.accounts().total().kept_bytes();
+  uint64_t common_kept = common_taken(&Account::kept_bytes);
+  // Files go whole and never take their owner below its share, so up to one file above that may have to stay.
+  for (const auto& [other, allowance] : core_.settings.namespaces) {
+    if (allowance.reserved_bytes > 0 && other != name) {
+      const Account account = account_of(other);
+      const uint64_t share = share_of(other);
+      const uint64_t staying = std::min(account.used_bytes(), share + account.largest_file_bytes);
+      all_kept += minus(staying, account.kept_bytes());
+      common_kept += minus(staying, std::max(share, account.kept_bytes()));
+    }
+  }
+  const uint64_t common = minus(common_bytes_, common_kept);
   return std::min({minus(quota_of(name), kept), minus(share_of(name), kept) + common - common % step_bytes,
-                   minus(space_bytes_, core_.tree.accounts().total().kept_bytes())});
+                   minus(space_bytes_, all_kept)});
 }
 
 uint64_t Tenancy::room_bytes(std::string_view name) const {

@@ -18,7 +18,7 @@ class Tenancy {
 
   // What the namespace could take if nothing else were stored.
   uint64_t largest_bytes(std::string_view name) const;
-  // What it could add by evicting.
+  // What it can add for certain by evicting.
   uint64_t room_bytes(std::string_view name) const;
   // No more than that, and too coarse to follow other namespaces' work by.
   uint64_t disclosed_room_bytes(std::string_view name) const;

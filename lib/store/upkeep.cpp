@@ -14,8 +14,6 @@ namespace {
 constexpr std::chrono::milliseconds kRoundInterval{500};
 constexpr uint64_t kRoundsPerUsageSave = 20;
 constexpr uint64_t kRoundsPerDemandSave = 600;
-constexpr size_t kEntriesPerStep = 256;  // under one hold of the lock
-
 constexpr size_t kMaxUnusedManifests = 16;
 
 size_t scope_count(Core& core) {

@@ -5,6 +5,7 @@
 #include "store/files.h"
 #include "tier/envelope.h"
 #include "util/archive.h"
+#include "util/clock.h"
 #include "util/log.h"
 #include "util/text.h"
 #include "util/try.h"
@@ -16,10 +17,6 @@ using store::ScopeFilter;
 
 constexpr uint32_t kMaxRaces = 8;
 constexpr std::string_view kStateName = "tier";
-
-int64_t now_us() {
-  return std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
-}
 
 template <class Record>
 Result<Record> open_record(std::string_view name, std::string_view envelope) {
@@ -46,7 +43,7 @@ Status ClearLog::load() {
   if (!saved) {
     log::warning("{} is damaged, so the bucket's clears will all be applied again", util::printable(path_));
   }
-  state_ = {.bucket = bucket, .joined_us = saved ? now_us() : 0};
+  state_ = {.bucket = bucket, .joined_us = saved ? util::now_us() : 0};
   // A full disk mustn't keep the daemon from serving. The next change is saved, or fails.
   if (const Status kept = save(state_); !kept) {
     log::warning("{}", kept.error().message);
@@ -113,7 +110,7 @@ Result<ClearRules> ClearLog::exchange_rules(const State& state, ClearRules& earl
     }
     earlier = rules;
     for (const ScopeFilter& filter : state.pending) {
-      rules.merge(rules.next(filter, now_us()));
+      rules.merge(rules.next(filter, util::now_us()));
     }
     const std::string condition = !object   ? ""
                                   : *object ? s3::if_unchanged((*object)->version)

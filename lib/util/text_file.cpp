@@ -2,43 +2,44 @@
 
 #include <fcntl.h>
 
+#include <array>
+
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/try.h"
 #include "util/unique_fd.h"
 
 namespace statecache::util {
-namespace {
 
-Result<std::string> read_bounded(const std::string& path, uint64_t max_bytes) {
-  const std::string action = "can't read " + printable(path);
+Result<std::string> read_bounded(int fd, std::string_view name, uint64_t max_bytes) {
+  std::string content;
+  std::array<char, 4096> chunk{};
+  while (content.size() <= max_bytes) {
+    const ssize_t count = ::read(fd, chunk.data(), chunk.size());
+    if (count == 0) {
+      return content;
+    }
+    if (count > 0) {
+      content.append(chunk.data(), count);
+    } else if (const int number = errno; number != EINTR) {
+      return os_error(ErrorCode::InvalidArgument, fmt::format("can't read {}", name), number);
+    }
+  }
+  return invalid("{} is larger than the limit of {}", name, format_bytes(max_bytes));
+}
+
+Result<std::vector<std::string>> read_lines(const std::string& path, uint64_t max_bytes) {
+  const std::string name = printable(path);
   // Without O_NONBLOCK, opening would wait for ever on a named pipe that nobody writes to.
   const UniqueFd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   if (!file || ::fcntl(file.get(), F_SETFL, 0) != 0) {
-    return os_error(ErrorCode::InvalidArgument, action, errno);
+    const int number = errno;
+    return os_error(ErrorCode::InvalidArgument, "can't read " + name, number);
   }
-  std::string content(max_bytes + 1, '\0');
-  for (size_t size = 0; size < content.size();) {
-    const ssize_t count = ::read(file.get(), content.data() + size, content.size() - size);
-    if (count < 0 && errno != EINTR) {
-      return os_error(ErrorCode::InvalidArgument, action, errno);
-    }
-    if (count == 0) {
-      content.resize(size);
-      return content;
-    }
-    size += count > 0 ? count : 0;
-  }
-  return invalid("{} is larger than the limit of {}", printable(path), format_bytes(max_bytes));
-}
-
-}  // namespace
-
-Result<std::vector<std::string>> read_lines(const std::string& path, uint64_t max_bytes) {
-  SC_ASSIGN(const std::string content, read_bounded(path, max_bytes));
+  SC_ASSIGN(const std::string content, read_bounded(file.get(), name, max_bytes));
   const auto decoded = decode_text(content);
   if (!decoded) {
-    return invalid("{}: {}", printable(path), decoded.error().message);
+    return invalid("{}: {}", name, decoded.error().message);
   }
   const std::string_view text = *decoded;
   std::vector<std::string> lines(1);

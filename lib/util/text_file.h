@@ -9,6 +9,9 @@
 
 namespace statecache::util {
 
+// All that is left to read of an open file. `name` stands for it in errors.
+Result<std::string> read_bounded(int fd, std::string_view name, uint64_t max_bytes);
+
 // The lines of a file, whatever its encoding and line ends. Errors name the file and never quote it.
 Result<std::vector<std::string>> read_lines(const std::string& path, uint64_t max_bytes);
 

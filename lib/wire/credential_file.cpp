@@ -4,10 +4,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <array>
-
 #include "util/fail.h"
 #include "util/text.h"
+#include "util/text_file.h"
 #include "util/try.h"
 #include "util/unique_fd.h"
 
@@ -21,30 +20,18 @@ constexpr size_t kMaxTokenBytes = 4096;
 
 Result<std::string> read_credential_file(std::string_view what, const std::string& path, size_t max_bytes) {
   const std::string name = fmt::format("{} '{}'", what, util::printable(path));
-  const auto unreadable = [&](int number) {
-    return util::os_error(ErrorCode::InvalidArgument, "can't read " + name, number);
-  };
+
   // Opening a pipe would otherwise wait for its writer.
   const util::UniqueFd fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
   struct stat status {};
   if (!fd || ::fstat(fd.get(), &status) != 0) {
-    return unreadable(errno);
+    const int number = errno;
+    return util::os_error(ErrorCode::InvalidArgument, "can't read " + name, number);
   }
   if (!S_ISREG(status.st_mode)) {
     return util::invalid("{} isn't a regular file", name);
   }
-  std::string content;
-  std::array<char, 4096> chunk{};
-  for (ssize_t count = -1; count != 0;) {
-    count = ::read(fd.get(), chunk.data(), chunk.size());
-    if (count < 0 && errno != EINTR) {
-      return unreadable(errno);
-    }
-    content.append(chunk.data(), count < 0 ? 0 : static_cast<size_t>(count));
-    if (content.size() > max_bytes) {
-      return util::invalid("{} is larger than {}", name, util::format_bytes(max_bytes));
-    }
-  }
+  SC_ASSIGN(const std::string content, util::read_bounded(fd.get(), name, max_bytes));
   auto text = util::decode_text(content);
   if (!text) {
     return util::invalid("{} isn't text in UTF-8 or UTF-16", name);

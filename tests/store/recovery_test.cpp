@@ -1,4 +1,9 @@
 // Lost indexes, damaged blocks, fsck and snapshots, through the real daemon.
+#include <linux/capability.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include <future>
 #include <thread>
 
 #include "store/support.h"
@@ -69,6 +74,83 @@ TEST(LostIndex, KeepsAPinOnPutsThatRaced) {
   fs::remove_all(daemon.data_dir() + "/index");
   daemon.start();
   EXPECT_TRUE(contains(order(daemon, "list --pinned"), R"("tokens":16,"expires")"));
+}
+
+// A node's key covers only its first token, so another prompt's node can take a lost one's place.
+TEST(LostNode, LendsItsDescendantsToNoPromptThatSharesOnlyItsStart) {
+  for (const Manifest& manifest : {dense(), hybrid()}) {
+    Daemon daemon;
+    const Client client = daemon.client();
+    const Prompt original = make_prompt(48);
+    const Prompt fork = branch(original, 8, 40);
+    must(put_state(client, manifest, original));
+    must(put_state(client, manifest, fork));
+    fs::remove(files_by_age(daemon).front());
+    order(daemon, "verify");
+
+    // They differ from the two in their second token alone.
+    Prompt twin = original;
+    Prompt twin_fork = fork;
+    twin.tokens[0][1] = twin_fork.tokens[0][1] = original.tokens[0][1] + 1;
+    must(put_state(client, manifest, branch(twin, 16, 16)));
+    for (int start = 0; start < 3; ++start) {
+      EXPECT_TRUE(restores(client, manifest, twin, 16));
+      EXPECT_EQ(must(client.probe(manifest, twin)).matched_tokens, 16);
+      EXPECT_EQ(must(client.probe(manifest, twin_fork)).matched_tokens, 8);
+      EXPECT_EQ(must(client.probe(manifest, original)).matched_tokens, 1);
+      daemon.stop();
+      if (start == 1) {
+        fs::remove_all(daemon.data_dir() + "/index");
+      }
+      daemon.start();
+    }
+    for (const Prompt& prompt : {twin, original, twin_fork, fork}) {
+      must(put_state(client, manifest, prompt));
+    }
+    for (const Prompt& prompt : {twin, original, twin_fork, fork}) {
+      EXPECT_TRUE(restores(client, manifest, prompt, prompt.length()));
+    }
+  }
+}
+
+void forbid_and_allow_block_files() {
+  Daemon daemon;
+  const Client client = daemon.client();
+  const Prompt prompt = make_prompt(40);
+  must(put_state(client, dense(), prompt));
+  const std::vector<std::string> files = daemon.block_files();
+  const auto set_mode = [&](fs::perms mode) {
+    for (const std::string& path : files) {
+      fs::permissions(path, mode);
+    }
+  };
+
+  set_mode(fs::perms::none);
+  const auto read = read_like(must(client.lookup(dense(), prompt)), make_state(dense(), prompt));
+  ASSERT_FALSE(read);
+  EXPECT_TRUE(contains(read.error().message, "Permission denied")) << read.error().message;
+  EXPECT_TRUE(contains(daemon.admin("verify"), "Permission denied"));
+  EXPECT_EQ(daemon.stat("damaged_files"), 0);
+  EXPECT_GT(daemon.stat("disk_errors"), 0);
+  daemon.stop();
+  fs::remove_all(daemon.data_dir() + "/index");
+  ASSERT_FALSE(daemon.try_start());
+  EXPECT_TRUE(contains(daemon.process().errors(), "Permission denied"));
+
+  set_mode(fs::perms::owner_read);
+  daemon.start();
+  EXPECT_TRUE(restores(daemon.client(), dense(), prompt, 40));
+}
+
+TEST(ForbiddenBlockFiles, AreKeptUntilTheyCanBeReadAgain) {
+  // Modes don't stop root. So the daemon starts from a thread that can't pass on that privilege.
+  std::async(std::launch::async, [] {
+    if (::geteuid() == 0 && (::prctl(PR_CAPBSET_DROP, CAP_DAC_OVERRIDE) != 0 ||
+                             ::prctl(PR_CAPBSET_DROP, CAP_DAC_READ_SEARCH) != 0)) {
+      GTEST_SKIP() << "root can't give up reading every file";
+    }
+    forbid_and_allow_block_files();
+  }).get();
 }
 
 TEST(UnreadableIndex, BetweenBeginAndCommitLosesNothing) {

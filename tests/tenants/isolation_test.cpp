@@ -174,6 +174,18 @@ TEST_F(Isolation, SharesThatFillTheCapacityLeaveRoomForTheIndex) {
   EXPECT_THAT(daemon_.admin("set capacity 15M"), HasSubstr("reserved shares"));
 }
 
+TEST_F(Isolation, APutThatAnothersLastFileLeavesNoRoomForEvictsNothing) {
+  start("capacity = '32M'\n" + table("red") + table("blue", "reserved = '5M'"));
+  // Two files of 4 MiB. They pass the share, and neither can go without taking blue below it.
+  must(put_state(client("blue"), manifest_of(kDenseTensors, R"("block_tokens": 4096,)"), make_prompt(8192)));
+  flood("red", 1, 3);
+
+  EXPECT_TRUE(fails(begin("red", 25'000, 9), ErrorCode::NoSpace));
+  EXPECT_EQ(daemon_.stat("evicted_files"), 0);
+  EXPECT_EQ(stored("red", 1), 1024);
+  EXPECT_TRUE(begin("red", 22'000, 9));
+}
+
 TEST_F(Isolation, OneTenantCantTakeEveryLease) {
   start(table("red") + table("blue"));
   const Manifest manifest = manifest_of(

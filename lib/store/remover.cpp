@@ -1,4 +1,4 @@
-#include "store/removal.h"
+#include "store/remover.h"
 
 #include "store/state_file.h"
 #include "store/writing.h"
@@ -6,8 +6,6 @@
 
 namespace statecache::store {
 namespace {
-
-constexpr uint64_t kEntriesPerStep = 256;  // under one hold of the lock
 
 // Any entry of the scope that has nothing live above it.
 Entry* any_top(Scope& scope) {

@@ -1,4 +1,4 @@
-#include "store/eviction.h"
+#include "store/eviction_queue.h"
 
 namespace statecache::store {
 
