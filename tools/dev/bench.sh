@@ -48,11 +48,11 @@ bench_vllm() {
 }
 
 bench_s3() {
-  if ! (use_conda seaweedfs seaweedfs=4.18); then
+  if ! (use_conda weed seaweedfs=4.18); then
     echo "SeaweedFS can't be had, so the S3 ratios are left out."
     return
   fi
-  use_conda seaweedfs seaweedfs=4.18
+  use_conda weed seaweedfs=4.18
   install_packages curl
   use_statecache_python
   python "$root/tools/bench/engines/bench_s3.py" "$@"

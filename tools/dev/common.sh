@@ -25,7 +25,7 @@ install_packages() {
     say "this system has no apt-get; make sure that it has the equivalents of: $*"
     return
   fi
-  local installed package missing=() as_root=()
+  local installed package output missing=() as_root=()
   installed=$(dpkg-query --show --showformat='${db:Status-Status} ${Package}\n' "$@" 2>/dev/null || true)
   for package in "$@"; do
     grep -qxF "installed $package" <<<"$installed" || missing+=("$package")
@@ -39,8 +39,12 @@ install_packages() {
   say "installing ${missing[*]}"
   # One broken third-party source fails the update, and needn't stop the install.
   "${as_root[@]}" apt-get update -qq >&2 || say "apt-get update failed; trying the package lists as they are"
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
-    apt-get install -y -qq --no-install-recommends -o DPkg::Lock::Timeout=300 "${missing[@]}" >&2
+  # dpkg prints three lines for each package, which would bury what the user came for.
+  if ! output=$("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends -o DPkg::Lock::Timeout=300 "${missing[@]}" 2>&1); then
+    tail -n 30 <<<"$output" >&2
+    refuse "apt-get couldn't install ${missing[*]}"
+  fi
 }
 
 # install_build_packages [PACKAGE...]: what a build needs, and those.

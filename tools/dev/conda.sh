@@ -1,11 +1,13 @@
 # Programs from conda-forge, for the suites and benchmarks that run beside them.
 # shellcheck shell=bash disable=SC2154  # common.sh sets cache_dir
 
-# use_conda NAME SPEC...: puts an environment with those packages last on PATH, so that its openssl and the like
-# hide nothing. It is named after the specs, so checkouts share it, and a changed pin makes a new one.
+# use_conda PROGRAM SPEC...: unless the program is on PATH, puts an environment with those packages there. It goes
+# last, so that its openssl and the like hide nothing. It is named after the specs, so checkouts share it, and a
+# changed pin makes a new one.
 use_conda() {
   local name=$1 key environment
   shift
+  ! command -v "$name" >/dev/null || return 0
   key=$(printf '%s\n' "$(uname -m)" "$@" | sha256sum)
   environment=$cache_dir/conda/$name-${key:0:16}
   mkdir -p "$cache_dir/conda"

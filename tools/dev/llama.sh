@@ -5,7 +5,7 @@ source "$root/tools/dev/conda.sh"
 
 # Puts llama-server on PATH unless one is there, and a python that can write models and start the programs.
 use_llama() {
-  command -v llama-server >/dev/null || use_conda llama-server 'llama.cpp=9222=cpu*'
+  use_conda llama-server 'llama.cpp=9222=cpu*'
   use_python "$root/tools/dev/requirements-llama.txt" --no-deps
   export LLAMA_SUITE_PROGRAMS=$root/build/release/bin LLAMA_SUITE_MODELS=$cache_dir/gguf
   export HF_HUB_DISABLE_TELEMETRY=1 PYTHONPATH=$root/tools/bench/engines${PYTHONPATH:+:$PYTHONPATH}
