@@ -63,6 +63,11 @@ Status add_tokens(const std::string& path, Grantees& grantees) {
       return util::invalid("{}, line {}: expected a token of {} to {} ASCII characters without spaces",
                            util::printable(path), i + 1, kMinTokenBytes, kMaxTokenBytes);
     }
+    // Taken as a part of the token, it would lock its client out without a word.
+    if (token.back() == ',' || token.back() == ';') {
+      return util::invalid("{}, line {}: remove the '{}' after the token; each has a line of its own",
+                           util::printable(path), i + 1, token.back());
+    }
     if (grantees.token_digests.size() == kMaxGrantTokens) {
       return util::invalid("the list has more than the limit of {} tokens", kMaxGrantTokens);
     }

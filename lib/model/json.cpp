@@ -22,6 +22,13 @@ Error syntax_error(std::string_view text, size_t offset, std::string_view reason
                        util::printable(reason.substr(0, kMaxReasonBytes)));
 }
 
+// Whether a bracket there closes straight after a comma. The library would name only what it expected.
+bool follows_comma(std::string_view text, size_t offset) {
+  const size_t last = text.substr(0, offset).find_last_not_of(" \t\r\n");
+  return offset < text.size() && (text[offset] == ']' || text[offset] == '}') &&
+         last != std::string_view::npos && text[last] == ',';
+}
+
 // The library's own builder keeps the last of two equal keys, and its callback form takes quadratic time.
 class StrictBuilder {
  public:
@@ -57,7 +64,10 @@ class StrictBuilder {
     if (const size_t dash = reason.find(" - "); dash != std::string_view::npos) {
       reason.remove_prefix(dash + 3);
     }
-    error_ = syntax_error(text_, std::max<size_t>(bytes_read, 1) - 1, reason);
+    const size_t offset = std::max<size_t>(bytes_read, 1) - 1;
+    const bool is_trailing = reason.starts_with("unexpected") && follows_comma(text_, offset);
+    error_ = syntax_error(text_, offset,
+                          is_trailing ? "a trailing comma comes before this bracket; remove it" : reason);
     return false;
   }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "util/fail.h"
+#include "util/try.h"
 
 namespace statecache::util {
 namespace {
@@ -70,8 +71,19 @@ size_t edit_distance(std::string_view a, std::string_view b) {
   return previous.back();
 }
 
-Result<std::string> from_utf16(std::string content) {
-  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+// iconv's name for it. Without a mark, it shows in the first character, which is ASCII in all of our files.
+const char* utf16_kind(std::string_view content) {
+  if (content.starts_with("\xFF\xFE") || content.starts_with("\xFE\xFF")) {
+    return "UTF-16";
+  }
+  if (content.size() < 2 || content.size() % 2 != 0 || (content[0] == '\0') == (content[1] == '\0')) {
+    return nullptr;
+  }
+  return content[0] == '\0' ? "UTF-16BE" : "UTF-16LE";
+}
+
+Result<std::string> from_utf16(std::string content, const char* kind) {
+  iconv_t converter = iconv_open("UTF-8", kind);
   if (reinterpret_cast<intptr_t>(converter) == -1) {
     return invalid("the text is UTF-16, which this system can't convert; save it as UTF-8");
   }
@@ -159,14 +171,17 @@ std::string suggestion(std::string_view word, std::span<const std::string_view> 
 }
 
 Result<std::string> decode_text(std::string_view content) {
-  if (content.starts_with("\xFF\xFE") || content.starts_with("\xFE\xFF")) {
-    return from_utf16(std::string(content));
+  std::string converted;
+  if (const char* kind = utf16_kind(content)) {
+    SC_ASSIGN(converted, from_utf16(std::string(content), kind));
+    content = converted;
   }
-  if (content.starts_with("\xEF\xBB\xBF")) {
+  // A tool that takes a mark for text puts a second one before it.
+  while (content.starts_with("\xEF\xBB\xBF")) {
     content.remove_prefix(3);
   }
   if (content.find('\0') != std::string_view::npos) {
-    return invalid("the text holds NUL bytes: it is binary, or UTF-16 without a byte order mark");
+    return invalid("the text holds NUL bytes: it is binary or UTF-32; save it as UTF-8");
   }
   if (!is_utf8(content)) {
     return invalid("the text isn't UTF-8; save it as UTF-8");
