@@ -25,7 +25,9 @@ Status refuse_extras(const CLI::App& app) {
   }
   std::vector<std::string> names;
   for (const CLI::Option* option : app.get_options()) {
-    names.push_back(option->get_name());
+    if (!option->get_group().empty()) {
+      names.push_back(option->get_name());
+    }
   }
   const std::vector<std::string_view> flags(names.begin(), names.end());
   const std::string word = extras.front().substr(0, extras.front().find('='));
@@ -50,8 +52,9 @@ Result<Invocation> parse_command_line(std::span<const std::string> words) {
   const CLI::Option* file = add("--config", "FILE", "Read settings from this TOML file [STATECACHE_CONFIG]");
   const CLI::Option* check =
       app.add_flag("--check-config")->description("Check the settings, print them and exit");
-  const CLI::Option* fsck = add("--fsck", "MODE", "check or repair a stopped store, and exit");
-  const CLI::Option* json = app.add_flag("--json")->description("With --fsck, print one JSON object");
+  // These two are for `statecache fsck`, which has no store of its own. An empty group hides them.
+  const CLI::Option* fsck = add("--fsck", "MODE", "")->group("");
+  const CLI::Option* json = app.add_flag("--json")->group("");
   for (const Setting& setting : settings()) {
     if (setting.placeholder == "BOOL") {
       app.add_flag(setting.flag())->description(std::string(setting.help))->group("Settings");
@@ -80,7 +83,7 @@ Result<Invocation> parse_command_line(std::span<const std::string> words) {
     invocation.sources.skips_namespaces = true;
     invocation.as_json = json->count() > 0;
   } else if (json->count() > 0) {
-    return usage_error("--json goes with --fsck; for the log, use --log-format json");
+    return usage_error("unknown flag '--json'; for the log, use --log-format json");
   }
   invocation.sources.file =
       file->count() > 0 ? file->results().back() : wire::environment("STATECACHE_CONFIG");

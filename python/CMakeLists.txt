@@ -11,7 +11,8 @@ target_compile_options(nanobind-static PRIVATE -w)
 target_compile_definitions(_native PRIVATE STATECACHE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE statecache::client)
 # Other extensions in the process can neither see nor replace what is linked in.
-target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+target_link_options(_native PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+set_target_properties(_native PROPERTIES LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/statecache)
 
 if(SKBUILD)

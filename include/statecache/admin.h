@@ -10,8 +10,8 @@
 namespace statecache {
 
 struct AdminOptions {
-  std::string socket;  // empty: STATECACHE_ADMIN_SOCKET, or else the daemon's default
-  std::chrono::milliseconds timeout{30'000};
+  std::string socket;                          // empty: STATECACHE_ADMIN_SOCKET, or else the daemon's default
+  std::chrono::milliseconds timeout{600'000};  // verify and snapshot read the whole store
 };
 
 // Sends one command line on a connection of its own, and returns the answer: one JSON object, with

@@ -35,11 +35,15 @@ struct TranslatorOptions {
 };
 
 // One sequence's state as tensors, for Client::put or Capture::step.
-struct Sequence {
+class Sequence {
+ public:
   uint64_t length = 0;                // in tokens
   std::vector<uint32_t> tokens;       // a slot file has them; else empty
   std::vector<TensorSource> sources;  // valid while this and the state's bytes live
-  std::shared_ptr<const void> tables;
+
+ private:
+  friend class Translator;
+  std::shared_ptr<const void> page_tables_;  // the sources point into them
 };
 
 class Translator {

@@ -182,7 +182,10 @@ Result<Sequence> Translator::split(std::span<const std::byte> state, uint64_t st
     tables->emplace_back(cells.end() - static_cast<ptrdiff_t>(kept), cells.end());
   }
 
-  Sequence sequence{.length = map.length, .tokens = std::move(map.tokens), .tables = tables};
+  Sequence sequence;
+  sequence.length = map.length;
+  sequence.tokens = std::move(map.tokens);
+  sequence.page_tables_ = tables;
   for (const Mapped& tensor : data_->tensors) {
     const std::byte* data = state.data() + map.offsets[tensor.run];
     if (tensor.role == Role::State) {

@@ -30,6 +30,7 @@ from ._values import (
     Role,
     ServePrecision,
     StateTensorDimension,
+    Transform,
 )
 from ._views import TensorView
 
@@ -77,8 +78,9 @@ __all__ = [
     "TensorSpec",
     "TensorView",
     "TopologyPlace",
+    "Transform",
 ]
 
-# Tracebacks and pickles then name the exceptions as users do.
-for _error in (Error, InvalidArgumentError, CaptureError):
-    _error.__module__ = __name__
+# Tracebacks and pickles then name the classes as users do, and the private modules are free to change.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

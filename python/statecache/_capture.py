@@ -5,12 +5,12 @@ import logging
 import time
 import weakref
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from . import _checks, _native
 from ._capture_shape import CaptureRequestShape, request_fields
 from ._client import Client
-from ._exclusive import Exclusive
+from ._exclusive import ClosedOnExit, Exclusive
 from ._manifest import Manifest, native_manifest
 from ._prompt import PromptLike, prompt_fields
 from ._views import Tensors, bind_sources, fields_of
@@ -32,7 +32,7 @@ class CaptureStats:
     last_error: str  # of a refusal, a drop or a failure
 
 
-class Capture:
+class Capture(ClosedOnExit):
     """One request. Closing it discards what wasn't committed."""
 
     def __init__(self, native: _native.Capture, manifest: Manifest, queue: "CaptureQueue") -> None:
@@ -62,12 +62,6 @@ class Capture:
     def close(self) -> None:
         """Frees the copies. Puts that are queued go on."""
         self._native.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 class CaptureQueue:

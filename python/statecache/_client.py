@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from . import _checks, _native
 from ._capture_shape import CaptureRequestShape, request_fields
-from ._exclusive import Exclusive
+from ._exclusive import ClosedOnExit, Exclusive
 from ._hit import Hit
 from ._manifest import Manifest, PayloadSize, native_manifest
 from ._prompt import Match, Prompt, PromptLike, prompt_fields
@@ -57,7 +57,7 @@ class KeyedBlock:
     parent: str | bytes = ""
 
 
-class Put:
+class Put(ClosedOnExit):
     """A put in steps. Nothing is visible before `commit`; closing it earlier, or a failure, abandons it."""
 
     def __init__(self, native: _native.Put, manifest: Manifest) -> None:
@@ -84,12 +84,6 @@ class Put:
     def close(self) -> None:
         """Abandons the put, unless it was committed."""
         self._native.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def _optional_file(name: str, path: _checks.PathLike | None) -> bytes:

@@ -1,16 +1,28 @@
 """Guards a native object that is for one thread at a time, in the process that made it."""
 
+import abc
 import contextlib
 import os
 import threading
 from collections.abc import Iterator
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
 
 from ._errors import InvalidArgumentError
 
 
 class Closable(Protocol):
     def close(self) -> None: ...
+
+
+class ClosedOnExit(abc.ABC):
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 Native = TypeVar("Native", bound=Closable)

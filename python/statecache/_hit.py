@@ -7,7 +7,7 @@ from typing import Any, Self
 from . import _checks, _native
 from ._manifest import Manifest, cache_type_of
 from ._prompt import Match, StopReason
-from ._values import CacheQuantType
+from ._values import CacheQuantType, Transform
 from ._views import Tensors, bind_buffers, fields_of
 
 
@@ -22,8 +22,8 @@ class StoredSegment:
     values: int
     type: CacheQuantType | None  # None: exact, in the manifest's dtype
     data: bytes
-    transform: str = "none"  # or "rotated" or "centered": `data` then decodes to transformed values
-    parameters: bytes = b""  # for "centered": `values` means, as bf16
+    transform: Transform  # unless NONE, `data` decodes to transformed values
+    parameters: bytes  # for CENTERED: `values` means, as bf16
 
 
 class Hit:
@@ -53,8 +53,8 @@ class Hit:
         return self._match.reason
 
     @property
-    def prefix_id(self) -> str:
-        """Names the last block that the prompt follows, for the admin commands."""
+    def prefix_id(self) -> str | None:
+        """Names the last block that the prompt follows, for the admin commands. None if it follows none."""
         return self._match.prefix_id
 
     @property
@@ -115,10 +115,9 @@ class Hit:
             raise _checks.invalid("on_segment", on_segment, "a function")
 
         def pass_on(*fields: Any) -> None:
-            tensor, first_row, rows, first_value, values, store, *rest = fields
-            on_segment(
-                StoredSegment(tensor, first_row, rows, first_value, values, cache_type_of(store), *rest)
-            )
+            tensor, first_row, rows, first_value, values, store, data, transform, parameters = fields
+            place = (tensor, first_row, rows, first_value, values)
+            on_segment(StoredSegment(*place, cache_type_of(store), data, Transform(transform), parameters))
 
         checked = [_checks.text("a tensor's name", name) for name in _checks.items("names", names)]
         self._native.read_stored(checked, self._options(part, begin_token, end_token, 1, timeout), pass_on)

@@ -29,8 +29,8 @@ class TensorSpec:
     window: int  # W of sliding attention; 0 for none
     optional: bool  # a state tensor that a checkpoint may leave out
     due_at_tokens: int  # a state tensor that exists only from this prefix length on
-    transform: bool = False
-    max_error: float = 0.0  # the bound on each segment's relative RMS error; 0 for none
+    transform: bool
+    max_error: float  # the bound on each segment's relative RMS error; 0 for none
 
     @property
     def token_axis(self) -> int | None:
@@ -66,14 +66,15 @@ class ManifestIdentity:
     extra: Mapping[str, str]
 
 
-class ManifestStorage(NamedTuple):
+@dataclass(frozen=True)
+class ManifestStorage:
     """The `storage` section as declared. `TensorSpec.store` is what it comes to for a tensor."""
 
     kv_storage: KvStorage
     cache_type_k: CacheQuantType | None
     cache_type_v: CacheQuantType | None
-    transform: bool = False
-    max_error: float = 0.0
+    transform: bool
+    max_error: float  # 0 for none
 
 
 class ManifestDifference(NamedTuple):

@@ -108,9 +108,9 @@ class Match:
     tokens: int  # the prefix that can be restored; 0 on a miss. Never shorten it.
     matched_tokens: int  # how far the prompt follows any known prefix
     reason: StopReason
-    prefix_id: str  # names the last block that the prompt follows, for the admin commands
+    prefix_id: str | None  # names the last block that the prompt follows, if any, for the admin commands
 
     @classmethod
     def _of(cls, fields: tuple[int, int, str, str]) -> Self:
         tokens, matched_tokens, reason, prefix_id = fields
-        return cls(tokens, matched_tokens, StopReason(reason), prefix_id)
+        return cls(tokens, matched_tokens, StopReason(reason), prefix_id if prefix_id.strip("0") else None)

@@ -49,6 +49,14 @@ class KvStorage(Word):
     F16 = enum.auto()
 
 
+class Transform(Word):
+    """What was done to a segment's values before they were quantized."""
+
+    NONE = enum.auto()
+    ROTATED = enum.auto()
+    CENTERED = enum.auto()
+
+
 class CacheQuantType(Word):
     """One of ggml's nine cache types, widest first."""
 

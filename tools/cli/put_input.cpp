@@ -97,6 +97,15 @@ Status check_complete(const Manifest& manifest, uint64_t tokens, const std::vect
 
 }  // namespace
 
+Result<std::vector<safetensors::Tensor>> list_tensors(const InputFile& file) {
+  std::vector<std::byte> start(std::min<uint64_t>(file.size(), safetensors::kLengthBytes));
+  SC_TRY(file.read(0, start));
+  SC_ASSIGN(const size_t header_end, safetensors::header_end(start, file.size()));
+  start.resize(header_end);
+  SC_TRY(file.read(0, start));
+  return safetensors::parse(start, file.size());
+}
+
 Result<std::vector<InputTensor>> check_put_input(const Manifest& manifest, uint64_t tokens,
                                                  std::span<const safetensors::Tensor> tensors) {
   std::vector<InputTensor> inputs;

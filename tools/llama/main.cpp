@@ -43,13 +43,14 @@ void describe(CLI::App& app, Arguments& arguments) {
       "Give llama-server's command after --, as in:\n"
       "  statecache-llama --replicas 2 -- llama-server -m model.gguf\n"
       "LLAMA_API_KEY is the key for the proxy's own calls to the servers.");
-  app.set_version_flag("--version", "statecache-llama " STATECACHE_VERSION);
+  app.set_version_flag("--version", "statecache-llama " STATECACHE_VERSION, "Print the version and exit");
   app.add_option("--listen", arguments.listen, "Where clients connect")
       ->type_name("HOST:PORT")
       ->capture_default_str();
   app.add_option("--connect", arguments.client.address, "The daemon's socket, host:port or tls://host:port")
       ->type_name("ADDRESS");
   app.add_option("--namespace", arguments.client.namespace_name, "The daemon's namespace")->type_name("NAME");
+  app.add_option("--client-name", arguments.client.name, "The name that operators see")->type_name("NAME");
   const auto add_file = [&](const char* flag, std::string& path, const char* help) {
     app.add_option(flag, path, help)->type_name("FILE")->check(CLI::ExistingFile.description(""));
   };
@@ -79,11 +80,11 @@ void describe(CLI::App& app, Arguments& arguments) {
   app.add_flag("--transform", arguments.cache.transform, "Tame outlier channels before quantizing");
   app.add_option("--max-error", arguments.cache.max_error,
                  "Store rows in the smallest type within this relative RMS error")
-      ->type_name("SHARE")
+      ->type_name("NUMBER")
       ->check(CLI::Range(model::kLeastMaxError, model::kGreatestMaxError).description(""));
   app.add_option("--sliding-window", arguments.cache.sliding_window,
                  "The model's window, if its GGUF doesn't tell")
-      ->type_name("TOKENS");
+      ->type_name("N");
 }
 
 Result<Address> address_of(const std::string& url) {

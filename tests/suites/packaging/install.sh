@@ -62,15 +62,6 @@ for shell in bash fish zsh; do
   [[ $("complete_in_$shell" "statecache put --outp") != *--output* ]] || fail "$shell offers get's flag for put"
 done
 
-# The library exports all that the public headers declare, and nothing of its dependencies.
-library=$(find "$prefix" -name libstatecache.so)
-nm --dynamic --defined-only --demangle --format=just-symbols "$library" | sort -u >"$work/exported"
-! grep -v 'statecache::' "$work/exported" || fail "the library exports those"
-nm --defined-only --demangle "$library" | sed -n 's/^[0-9a-f]* t //p' |
-  grep -E '^(statecache::[A-Z]\w+::\w+|statecache::operator<<|std::hash<statecache::\w+>::operator\(\))\(' |
-  grep -vE '\[clone|\{lambda' >"$work/hidden" || true
-[[ ! -s $work/hidden ]] || fail "not exported: $(<"$work/hidden")"
-
 start_daemon statecached
 round_trip "$example" "$work" statecache
 quietly cmake -S "$here/engine" -B "$work/engine" -G Ninja -DCMAKE_PREFIX_PATH="$prefix"

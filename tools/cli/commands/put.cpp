@@ -18,12 +18,7 @@ constexpr Parameter kInputFlag = {"--input", "FILE", "The prompt's tensors, as s
 constexpr Parameter kSyncFlag = {"--sync", "", "Return only once the state would survive power loss"};
 
 Result<std::vector<InputTensor>> read_inputs(const InputFile& file, const Request& request) {
-  std::vector<std::byte> start(std::min<uint64_t>(file.size(), safetensors::kLengthBytes));
-  SC_TRY(file.read(0, start));
-  SC_ASSIGN(const size_t header_end, safetensors::header_end(start, file.size()));
-  start.resize(header_end);
-  SC_TRY(file.read(0, start));
-  SC_ASSIGN(const auto tensors, safetensors::parse(start, file.size()));
+  SC_ASSIGN(const auto tensors, list_tensors(file));
   return check_put_input(request.manifest, request.prompt.length(), tensors);
 }
 

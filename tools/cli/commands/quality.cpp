@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "cli/files.h"
+#include "cli/put_input.h"
 #include "cli/request.h"
 #include "cli/safetensors.h"
 #include "cli/table.h"
@@ -147,12 +148,7 @@ struct Survey {
 
 // Holds one tensor at a time.
 Result<Survey> survey_of(const Manifest& manifest, const InputFile& file) {
-  std::vector<std::byte> start(std::min<uint64_t>(file.size(), safetensors::kLengthBytes));
-  SC_TRY(file.read(0, start));
-  SC_ASSIGN(const size_t header_end, safetensors::header_end(start, file.size()));
-  start.resize(header_end);
-  SC_TRY(file.read(0, start));
-  SC_ASSIGN(const auto tensors, safetensors::parse(start, file.size()));
+  SC_ASSIGN(const auto tensors, list_tensors(file));
   Survey survey;
   for (const safetensors::Tensor& tensor : tensors) {
     SC_ASSIGN(const uint32_t index, manifest.find_tensor(tensor.name));
