@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include "codec/layout.h"
 #include "codec/segment_codec.h"
 #include "model/stored_size.h"
 #include "store/block_file.h"
@@ -13,7 +14,6 @@
 namespace statecache::store {
 namespace {
 
-constexpr uint64_t kGroupValues = 32;
 constexpr uint64_t kNominalSegmentBytes = 32 << 10;
 
 uint64_t last_token_of(const TensorSpec& tensor, uint64_t row) {
@@ -109,8 +109,9 @@ Status PutFiles::check(const model::Piece& piece) const {
   }
   const bool in_row =
       piece.values > 0 && piece.first_value < row_values && piece.values <= row_values - piece.first_value;
-  const bool on_groups = piece.first_value % kGroupValues == 0 &&
-                         (piece.values % kGroupValues == 0 || piece.first_value + piece.values == row_values);
+  const bool on_groups =
+      piece.first_value % codec::kGroupValues == 0 &&
+      (piece.values % codec::kGroupValues == 0 || piece.first_value + piece.values == row_values);
   if (piece.rows == 0 || !in_row || !on_groups || (piece.rows > 1 && piece.values != row_values)) {
     return util::invalid(
         "tensor {}: a piece has {} rows of {} values from value {}, expected whole rows of {} or whole "

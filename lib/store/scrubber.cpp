@@ -3,6 +3,7 @@
 #include <random>
 
 #include "store/block_file.h"
+#include "util/log.h"
 #include "util/try.h"
 
 namespace statecache::store {
@@ -33,6 +34,7 @@ Result<bool> FileCheck::next() {
   queue_.pop_front();
   const Status whole = verify_block_file(core_.dir, record.file);
   if (!whole && !is_damage(whole.error())) {
+    log::warning("can't check a block file: {}", whole.error().message);
     return whole.error();
   }
   // A file that was evicted meanwhile isn't damaged.
