@@ -4,7 +4,8 @@
 # stage_package DIR: the package's files, in the places that Debian has for them.
 stage_package() {
   local stage=$1
-  DESTDIR=$stage cmake --install "$root/build/release" --prefix /usr --strip >/dev/null
+  # Naming the default component spares install_manifest.txt, which is root's after `sudo cmake --install`.
+  DESTDIR=$stage cmake --install "$root/build/release" --component Unspecified --prefix /usr --strip >/dev/null
   install -D -m 0644 "$root/config/statecache.toml" "$stage/etc/statecache/statecache.toml"
   mv "$stage/usr/share/zsh/site-functions" "$stage/usr/share/zsh/vendor-completions"
   find "$stage/usr/share/man" -type f -exec gzip -9n {} +

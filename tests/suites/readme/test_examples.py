@@ -98,7 +98,11 @@ def test_the_daemon_serves_with_those_flags(terminal, example):
 
 @each("package")
 def test_the_package_has_the_daemon_and_its_units(terminal, example):
-    _, files = terminal.run(example.text, "dpkg-deb --contents build/package/statecache_*.deb")
+    # That file lists what the user installed, and may be root's.
+    installed = "cat build/release/install_manifest.txt || true"
+    contents = "dpkg-deb --contents build/package/statecache_*.deb"
+    before, _, files, after = terminal.run(installed, example.text, contents, installed)
+    assert before == after
     assert "/usr/bin/statecached\n" in files
     assert "/statecached.service\n" in files
 
