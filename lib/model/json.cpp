@@ -22,11 +22,18 @@ Error syntax_error(std::string_view text, size_t offset, std::string_view reason
                        util::printable(reason.substr(0, kMaxReasonBytes)));
 }
 
-// Whether a bracket there closes straight after a comma. The library would name only what it expected.
-bool follows_comma(std::string_view text, size_t offset) {
+// For the commonest slips, where the library would name only the token that it expected.
+std::string_view in_plain_words(std::string_view reason, std::string_view text, size_t offset) {
+  const char found = offset < text.size() ? text[offset] : '\0';
   const size_t last = text.substr(0, offset).find_last_not_of(" \t\r\n");
-  return offset < text.size() && (text[offset] == ']' || text[offset] == '}') &&
-         last != std::string_view::npos && text[last] == ',';
+  if (reason.starts_with("unexpected") && (found == ']' || found == '}') && last != std::string_view::npos &&
+      text[last] == ',') {
+    return "a trailing comma comes before this bracket; remove it";
+  }
+  if (reason.starts_with("invalid literal") && (found == '/' || found == '#')) {
+    return "JSON has no comments; remove this one";
+  }
+  return reason;
 }
 
 // The library's own builder keeps the last of two equal keys, and its callback form takes quadratic time.
@@ -65,9 +72,7 @@ class StrictBuilder {
       reason.remove_prefix(dash + 3);
     }
     const size_t offset = std::max<size_t>(bytes_read, 1) - 1;
-    const bool is_trailing = reason.starts_with("unexpected") && follows_comma(text_, offset);
-    error_ = syntax_error(text_, offset,
-                          is_trailing ? "a trailing comma comes before this bracket; remove it" : reason);
+    error_ = syntax_error(text_, offset, in_plain_words(reason, text_, offset));
     return false;
   }
 

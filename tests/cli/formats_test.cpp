@@ -33,7 +33,8 @@ Result<std::vector<safetensors::Tensor>> tensors_of(const std::string& file) {
 TEST(Tokens, EverySpellingGivesTheSameList) {
   for (const std::string& text :
        {"[1, 0, 4294967295]"s, "1 0 4294967295"s, "1,0,4294967295"s, "1, 0,\n4294967295,\n"s,
-        "[[1, 0, 4294967295]]"s, "\xEF\xBB\xBF\r\n\r\n1\r\n0\r\n\t4294967295\r\n"s,
+        "1;0;4294967295;\r\n"s, "1,0,4294967295,,\n,,,,\n"s, "[[1, 0, 4294967295]]"s,
+        "\xEF\xBB\xBF\r\n\r\n1\r\n0\r\n\t4294967295\r\n"s,
         "\xEF\xBB\xBF\r\n [\r\n1,\r\n0,4294967295]\r\n"s}) {
     EXPECT_EQ(must(tokens_of(text)), (Sequences{{1, 0, 4294967295}})) << text;
   }
@@ -50,6 +51,10 @@ TEST(Tokens, ErrorsNameThePlace) {
       {"1 2.0", "token 1 is '2.0'"},
       {"4294967296", "from 0 to 4294967295"},
       {"1,,2", "token 1 is missing"},
+      {"1;;2", "token 1 is missing"},
+      {",,", "no tokens"},
+      {"[1, 2,]", "trailing comma"},
+      {"[1, // first\n2]", "JSON has no comments"},
       {"1 \x1b[2J", "'\\x1b[2J'"},
       {"[1, -2]", "token 1 is '-2'"},
       {"[1, 2.5]", "token 1 is '2.5'"},

@@ -17,8 +17,8 @@ using Json = nlohmann::json;
 using Sequence = std::vector<uint32_t>;
 
 constexpr uint32_t kMaxTokenId = std::numeric_limits<uint32_t>::max();
-constexpr std::string_view kSeparators = ", \t\r\n\v\f";
-constexpr std::string_view kSpaces = kSeparators.substr(1);
+constexpr std::string_view kSeparators = ",; \t\r\n\v\f";
+constexpr std::string_view kSpaces = kSeparators.substr(2);
 
 Error bad_token(std::string_view place, std::string_view found) {
   return util::invalid("{} is {}; expected a token id, a whole number from 0 to {}", place,
@@ -33,12 +33,14 @@ Result<Sequence> parse_plain(std::string_view text) {
   Sequence tokens;
   size_t line = 1;
   bool after_token = false;
+  // A spreadsheet may end with empty cells, which move nothing.
+  text = text.substr(0, text.find_last_not_of(kSeparators) + 1);
   while (!text.empty()) {
     const std::string_view word = text.substr(0, text.find_first_of(kSeparators));
     if (word.empty()) {
       // An empty field may be a lost token, which would move all that follow.
-      if (text.front() == ',' && !std::exchange(after_token, false)) {
-        return util::invalid("line {}: token {} is missing before a comma", line, tokens.size());
+      if ((text.front() == ',' || text.front() == ';') && !std::exchange(after_token, false)) {
+        return util::invalid("line {}: token {} is missing before a separator", line, tokens.size());
       }
       line += text.front() == '\n' ? 1 : 0;
       text.remove_prefix(1);
