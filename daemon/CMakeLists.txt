@@ -4,7 +4,7 @@ find_package(nlohmann_json REQUIRED)
 find_package(OpenSSL 3 REQUIRED)
 pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
 pkg_check_modules(systemd REQUIRED IMPORTED_TARGET libsystemd)
-pkg_check_modules(toml REQUIRED IMPORTED_TARGET tomlplusplus)
+find_package(tomlplusplus REQUIRED)
 
 # All but main(), so that fuzzers can call the parsers.
 add_library(statecache_daemon STATIC
@@ -18,7 +18,7 @@ target_include_directories(statecache_daemon PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_definitions(statecache_daemon PRIVATE STATECACHE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(statecache_daemon
   PUBLIC statecache_store statecache_tier statecache_wire nlohmann_json::nlohmann_json
-  PRIVATE CLI11::CLI11 OpenSSL::Crypto spdlog::spdlog PkgConfig::prometheus PkgConfig::systemd PkgConfig::toml)
+  PRIVATE CLI11::CLI11 OpenSSL::Crypto spdlog::spdlog PkgConfig::prometheus PkgConfig::systemd tomlplusplus::tomlplusplus)
 # Optimizing these takes long, and gains nothing on one command line or file.
 set_source_files_properties(command_line.cpp config_file.cpp namespace_config.cpp PROPERTIES COMPILE_OPTIONS -O0)
 

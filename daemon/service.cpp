@@ -1,6 +1,7 @@
 #include "daemon/service.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "daemon/exposure.h"
 #include "daemon/logging.h"

@@ -1,6 +1,7 @@
 #include "client/segment_reader.h"
 
 #include <sys/uio.h>
+#include <unistd.h>
 
 #include "model/stored_size.h"
 
