@@ -1,5 +1,6 @@
 find_package(cereal REQUIRED)
 find_package(fmt REQUIRED)
+find_package(Iconv REQUIRED)
 find_package(OpenSSL 3 REQUIRED)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET GLOBAL libxxhash)
 
@@ -14,7 +15,7 @@ endif()
 target_include_directories(statecache_util PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/lib)
 target_link_libraries(statecache_util
   PUBLIC cereal::cereal fmt::fmt Threads::Threads
-  PRIVATE OpenSSL::Crypto PkgConfig::xxhash)
+  PRIVATE Iconv::Iconv OpenSSL::Crypto PkgConfig::xxhash)
 
 # Apart, so that engines don't link spdlog.
 if(NOT STATECACHE_BUILD_PROGRAMS)
