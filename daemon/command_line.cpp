@@ -7,6 +7,7 @@
 
 #include "model/words.h"
 #include "util/fail.h"
+#include "util/help.h"
 #include "util/text.h"
 #include "util/try.h"
 #include "wire/address.h"
@@ -39,7 +40,7 @@ Status refuse_extras(const CLI::App& app) {
 
 Result<Invocation> parse_command_line(std::span<const std::string> words) {
   CLI::App app("Keeps what language models computed for prompts, for any replica to reuse.", "statecached");
-  app.allow_extras()->get_formatter()->column_width(32);
+  app.allow_extras();
   app.footer(
       "Each setting is also a key of the config file (capacity) and a variable (STATECACHE_CAPACITY).\n"
       "Flags override variables, which override the file. SIGHUP reloads it; SIGTERM stops the daemon.");
@@ -66,7 +67,7 @@ Result<Invocation> parse_command_line(std::span<const std::string> words) {
   try {
     app.parse(std::vector<std::string>(words.rbegin(), words.rend()));
   } catch (const CLI::CallForHelp&) {
-    return Invocation{Invocation::Action::Print, app.help()};
+    return Invocation{Invocation::Action::Print, util::help_of(app, 32)};
   } catch (const CLI::CallForVersion& version) {
     return Invocation{Invocation::Action::Print, fmt::format("{}\n", version.what())};
   } catch (const CLI::ParseError& error) {

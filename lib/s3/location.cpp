@@ -113,6 +113,9 @@ Result<Credentials> checked(Credentials found, const std::string& source) {
       return util::invalid("{} has a credential that isn't one word of at most {} ASCII characters", source,
                            kMaxCredentialBytes);
     }
+    if (value->ends_with(',') || value->ends_with(';')) {
+      return util::invalid("{} has a credential that ends with a separator; remove it", source);
+    }
   }
   return found;
 }

@@ -64,6 +64,9 @@ void FetchQueue::run() {
     // The message may quote a prompt's marks, so only the code is logged.
     if (const Status fetched = without_exceptions(work); !fetched) {
       log::debug("a fetch from the bucket ended with {}", to_string(fetched.error().code));
+      if (fetched.error().code == ErrorCode::VersionMismatch && !has_met_newer_.exchange(true)) {
+        log::warning("objects from a later release are misses: {}", fetched.error().message);
+      }
     }
     lock.lock();
     fetch->wait->end();

@@ -1,6 +1,7 @@
 // Runs fetches on a few threads, and notices when the bucket is too slow to wait for. Thread-safe.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <list>
 #include <thread>
@@ -42,7 +43,8 @@ class FetchQueue {
   void run();
   void judge(Fetch& fetch);
 
-  mutable std::mutex mutex_;
+  std::atomic<bool> has_met_newer_ = false;
+  mutable std::mutex mutex_;  // guards those below
   std::condition_variable changed_;
   std::list<Fetch> waiting_;
   std::list<Fetch> running_;

@@ -26,7 +26,7 @@ std::string to_hex(Bytes bytes);
 // "; did you mean 'x'?" for the nearest word, or nothing if none is near.
 std::string suggestion(std::string_view word, std::span<const std::string_view> valid_words);
 
-// A text file's content as UTF-8, without a byte order mark. UTF-16 is known by its mark.
+// A text file's content as UTF-8, without a byte order mark. It takes UTF-16 too.
 Result<std::string> decode_text(std::string_view content);
 
 // Such as "1.5 GiB".

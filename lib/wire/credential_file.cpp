@@ -60,6 +60,9 @@ Result<std::string> read_token(const std::string& path) {
       if (token.size() > kMaxTokenBytes) {
         return util::invalid("the token in {} is longer than {} bytes", util::quote(path), kMaxTokenBytes);
       }
+      if (token.ends_with(',') || token.ends_with(';')) {
+        return util::invalid("the token in {} ends with a separator; remove it", util::quote(path));
+      }
       return token;
     }
     begin = text.find_first_not_of(kSpace, end);

@@ -8,6 +8,7 @@ bin=$1 out=$2
 describe() {
   local program=$1 records command
   shift
+  [[ $# -le 2 ]] || { echo "the help of $program $* isn't laid out as parse.awk expects" >&2 && exit 1; }
   records=$("$bin/$program" "$@" --help | awk -v path="$*" -f "$here/parse.awk")
   echo "$records"
   while read -r command; do

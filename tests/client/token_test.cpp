@@ -41,6 +41,7 @@ TEST_F(TokenFile, ThatIsBadIsNamedButNotShown) {
   EXPECT_TRUE(fails(client_.probe(dense(), make_prompt(1)), ErrorCode::InvalidArgument, "No such file"));
   const std::pair<std::string, std::string> cases[] = {
       {" \r\n# secret\n", "holds no token"},
+      {"secret,\r\n", "ends with a separator"},
       {"secret\xFF", "isn't text"},
       {"secret" + std::string(5000, 'x'), "longer than 4096"},
       {"secret" + std::string(70'000, '\n'), "larger than"}};

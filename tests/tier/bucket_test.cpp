@@ -6,6 +6,7 @@
 #include "s3/transfer.h"
 #include "s3/xml.h"
 #include "support/assertions.h"
+#include "support/files.h"
 
 namespace statecache::test {
 namespace {
@@ -68,6 +69,16 @@ TEST(Location, TakesUsualSpellingsAndRefusesWhatWouldLeaveThePrefix) {
   for (const char* endpoint : {"host:9000", "file:///etc", "http://me:secret@host", "http://host/path"}) {
     EXPECT_TRUE(fails(s3::parse_endpoint(endpoint), ErrorCode::InvalidArgument)) << endpoint;
   }
+}
+
+TEST(Credentials, ATrailingSeparatorIsNamed) {
+  const TempDir dir;
+  const s3::Settings settings{.credentials_file = dir.path("credentials")};
+  const std::string lines = "[default]\naws_access_key_id = id\naws_secret_access_key = secret";
+  write_file(settings.credentials_file, lines);
+  EXPECT_EQ(must(s3::find_credentials(settings)).secret_key, "secret");
+  write_file(settings.credentials_file, lines + ";");
+  EXPECT_TRUE(fails(s3::find_credentials(settings), ErrorCode::InvalidArgument, "ends with a separator"));
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include <map>
 
 #include "util/fail.h"
+#include "util/help.h"
 #include "util/text.h"
 #include "util/try.h"
 
@@ -47,8 +48,6 @@ class Parser {
  public:
   Parser() : root_("Stores and fetches what a language model computed for a prompt.", "statecache") {
     root_.allow_extras()->fallthrough()->require_subcommand(0, 1);
-    root_.get_formatter()->column_width(kHelpColumn);
-    root_.get_formatter()->label("SUBCOMMAND", "COMMAND");
     root_.footer(
         "Exit status: 0 done or hit, 1 miss, manifests differ or fsck found faults,\n"
         "2 bad usage or input, 3 the daemon is unreachable, refused or failed.");
@@ -66,7 +65,7 @@ class Parser {
       CLI::App* app =
           apps_.at(group_of(command.name))
               ->add_subcommand(std::string(last_word(command.name)), std::string(command.summary));
-      app->group("Commands")->footer(footer);
+      app->footer(footer);
       declare(*app, command.parameters);
       apps_[command.name] = app;
     }
@@ -141,10 +140,7 @@ class Parser {
     return name.empty() ? "statecache" : fmt::format("statecache {}", name);
   }
 
-  std::string help() const {
-    const std::string_view name = chosen_name();
-    return apps_.at(name)->help(name.empty() ? "" : command_line_of(group_of(name)));
-  }
+  std::string help() const { return util::help_of(*apps_.at(chosen_name()), kHelpColumn); }
 
   Error usage_error(std::string_view problem) const {
     return util::invalid("{} (see {} --help)", problem, command_line_of(chosen_name()));

@@ -12,6 +12,7 @@
 #include "llama/supervisor.h"
 #include "model/stored_size.h"
 #include "util/fail.h"
+#include "util/help.h"
 #include "util/log.h"
 #include "util/text.h"
 #include "util/try.h"
@@ -44,9 +45,8 @@ void describe(CLI::App& app, Arguments& arguments) {
       "  statecache-llama --replicas 2 -- llama-server -m model.gguf\n"
       "LLAMA_API_KEY is the key for the proxy's own calls to the servers.");
   app.set_version_flag("--version", "statecache-llama " STATECACHE_VERSION, "Print the version and exit");
-  app.add_option("--listen", arguments.listen, "Where clients connect")
-      ->type_name("HOST:PORT")
-      ->capture_default_str();
+  app.add_option("--listen", arguments.listen, "Where clients connect; " + arguments.listen + " by default")
+      ->type_name("HOST:PORT");
   app.add_option("--connect", arguments.client.address, "The daemon's socket, host:port or tls://host:port")
       ->type_name("ADDRESS");
   app.add_option("--namespace", arguments.client.namespace_name, "The daemon's namespace")->type_name("NAME");
@@ -58,9 +58,9 @@ void describe(CLI::App& app, Arguments& arguments) {
   add_file("--tls-ca", arguments.client.tls_ca, "Use TLS to the daemon, and trust these PEM authorities");
   add_file("--tls-certificate", arguments.client.tls_certificate, "The PEM certificate chain to show it");
   add_file("--tls-key", arguments.client.tls_key, "That certificate's PEM private key");
-  app.add_option("--timeout", arguments.timeout, "How long to wait for a lookup")
-      ->type_name("DURATION")
-      ->capture_default_str();
+  app.add_option("--timeout", arguments.timeout,
+                 "How long to wait for a lookup; " + arguments.timeout + " by default")
+      ->type_name("DURATION");
   auto* replicas =
       app.add_option("--replicas", arguments.replicas, "How many servers to start; 1 by default");
   replicas->type_name("N")->check(CLI::Range(size_t{1}, kMaxReplicas).description(""));
@@ -207,6 +207,9 @@ int run(int argc, char** argv) {
   try {
     app.parse(static_cast<int>(separator - argv), argv);
     outcome = check(arguments);
+  } catch (const CLI::CallForHelp&) {
+    fmt::print("{}", util::help_of(app, 30));
+    return 0;
   } catch (const CLI::Success& success) {
     return app.exit(success);
   } catch (const CLI::ParseError& error) {
