@@ -142,7 +142,7 @@ def test_a_later_object_is_a_miss_and_is_left_alone(fleet, frozen, kind):
     assert node.stat("s3_damaged_objects") == 0
     objects = frozen.objects()
     assert {name: objects.get(name) for name in frozen.uploaded} == frozen.uploaded
-    assert "version_mismatch" in node.log or "format version 1000" in node.log
+    assert "format version 1000" in node.log
 
 
 def test_a_later_tier_file_is_refused_and_left_alone(fleet, frozen, tmp_path):
