@@ -110,7 +110,12 @@ Result<ClearRules> ClearLog::exchange_rules(const State& state, ClearRules& earl
     }
     earlier = rules;
     for (const ScopeFilter& filter : state.pending) {
-      rules.merge(rules.next(filter, util::now_us()));
+      const ClearRules::Rule own = rules.next(filter, util::now_us());
+      rules.merge(own);
+      // At the limit it became a clear of everything, which this store hasn't been through.
+      if (rules.rules.back().generation != own.generation) {
+        earlier.merge(rules.rules.back());
+      }
     }
     const std::string condition = !object   ? ""
                                   : *object ? s3::if_unchanged((*object)->version)

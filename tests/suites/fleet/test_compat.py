@@ -4,10 +4,12 @@ import hashlib
 import json
 import runpy
 import shutil
+import struct
 from pathlib import Path
 
 import pytest
 import torch
+from states import DENSE, put, restore, text
 from support import wait_for
 
 import statecache as sc
@@ -143,6 +145,21 @@ def test_a_later_object_is_a_miss_and_is_left_alone(fleet, frozen, kind):
     objects = frozen.objects()
     assert {name: objects.get(name) for name in frozen.uploaded} == frozen.uploaded
     assert "format version 1000" in node.log
+
+
+def test_the_clear_past_the_limit_of_rules_clears_its_sender_too(fleet):
+    def rule(generation):
+        name = b"%04d" % generation
+        return b"\0" + struct.pack("<I", len(name)) + name + b"\1" + struct.pack("<q", generation)
+
+    record = struct.pack("<I", 4096) + b"".join(map(rule, range(1, 4097)))
+    fleet.server.put(f"{fleet.prefix}/clears", envelope("clears", record))
+    node = fleet.node()
+    put(node.client(), text(200), DENSE)
+    node.settle()
+    assert restore(node.client(), text(200), DENSE) == 200
+    assert node.admin.clear(namespace="another")["bucket"]["reached"]
+    assert restore(node.client(), text(200), DENSE) == 0
 
 
 def test_a_later_tier_file_is_refused_and_left_alone(fleet, frozen, tmp_path):

@@ -24,4 +24,4 @@ curl --silent --show-error --fail --noproxy '*' "http://$address/metrics" >"$wor
 "$promtool" check metrics <"$work/metrics"
 while read -r series; do
   expect "$series" grep -F "$series" "$work/metrics"
-done < <(grep -ohE 'statecache_[a-z_]+(\{[a-z]+="[a-z_]+")?' config/alerts.yml docs/operating.md | grep -vx statecache_ | sort -u)
+done < <(grep -ohE 'statecache_[a-z0-9_]+(\{[a-z]+="[a-z_]+")?' config/alerts.yml docs/operating.md | grep -vx statecache_ | sort -u)
