@@ -141,6 +141,7 @@ Words AdminFixture::naming(const Prompt& prompt) const {
 }
 
 void AdminFixture::damage_a_block() const {
+  daemon_.admin("set scrub_interval never");  // or it might find the damage first
   const std::string path = daemon_.block_files().at(0);
   std::string content = read_file(path);
   content.at(content.size() / 2) ^= 1;

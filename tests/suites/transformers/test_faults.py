@@ -9,7 +9,8 @@ import pytest
 from models import assert_same, generate, make, plain, text
 
 import statecache
-from statecache.transformers import _request, _store, wrap
+from statecache import _guard
+from statecache.transformers import _request, wrap
 
 PROMPT = text(600, 1)
 
@@ -50,8 +51,8 @@ def test_a_stalled_daemon_is_left_alone_for_a_while(cached, daemon, monkeypatch)
     finally:
         os.kill(daemon.pid, signal.SIGCONT)
     assert restored(model) == 0
-    now = _store.time.monotonic
-    monkeypatch.setattr(_store.time, "monotonic", lambda: now() + 60)
+    now = _guard.time.monotonic
+    monkeypatch.setattr(_guard.time, "monotonic", lambda: now() + 60)
     assert restored(model) == 599
 
 
