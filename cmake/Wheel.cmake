@@ -10,6 +10,9 @@ foreach(target IN ITEMS _native statecached statecache)
   target_link_options(${target} PRIVATE LINKER:--disable-new-dtags)
 endforeach()
 
+# libcurl brings a shared OpenSSL, which must not call into the copy that is linked in.
+target_link_options(statecached PRIVATE LINKER:--exclude-libs,libssl.a:libcrypto.a)
+
 # One header of each library that is compiled in.
 set(headers "")
 foreach(name IN ITEMS boost/version.hpp cereal/cereal.hpp CLI/CLI.hpp nlohmann/json.hpp openssl/evp.h)

@@ -26,9 +26,10 @@ foreach(source IN ITEMS ${model}
       -I${PROJECT_SOURCE_DIR}/tools -I${PROJECT_SOURCE_DIR}/tests -c ${PROJECT_SOURCE_DIR}/${source} -o ${object})
 endforeach()
 
-set(archives statecache_daemon statecache_store statecache_codec statecache_wire statecache_log statecache_util)
+set(archives statecache_daemon statecache_tier statecache_s3 statecache_store statecache_eviction statecache_codec
+  statecache_wire statecache_log statecache_util)
 list(TRANSFORM archives REPLACE "(.+)" "$<TARGET_FILE:\\1>" OUTPUT_VARIABLE archive_files)
 add_custom_command(OUTPUT statecache-fuzz DEPENDS ${objects} ${archives}
-  COMMAND ${CLANGXX} ${flags} ${objects} ${archive_files} -lrocksdb -lspdlog -lfmt -lcrypto -lxxhash
-    -ltomlplusplus -o statecache-fuzz)
+  COMMAND ${CLANGXX} ${flags} ${objects} ${archive_files} -lrocksdb -lspdlog -lfmt -lssl -lcrypto -lxxhash
+    -lcurl -lexpat -ltomlplusplus -o statecache-fuzz)
 add_custom_target(fuzzer DEPENDS statecache-fuzz)

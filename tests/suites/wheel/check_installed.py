@@ -48,7 +48,9 @@ def check_libraries():
                 bundled.add(name)
     assert any(name.startswith("librocksdb") for name in bundled)
     assert bundled == {path.name for path in (PACKAGE / "lib").iterdir()}
-    assert not any(name.startswith("libcrypto") for name in bundled), "it would replace Python's own"
+    assert not re.search("lib(crypto|ssl)", run("ldd", module)), "it would replace Python's own"
+    exported = run("nm", "--dynamic", "--defined-only", PACKAGE / "bin/statecached")
+    assert not re.search(" (SSL|EVP)_", exported), "libcurl would mix two copies of OpenSSL"
     for name in bundled:
         notice = re.search(rf"/{re.escape(name.split('.so')[0])}[^/:]*: see ([^;]+);", index)
         assert notice, f"{name} has no notice"
