@@ -140,9 +140,12 @@ def test_preempted_and_aborted_requests_leave_no_lease_and_no_page(engine, daemo
 
     engine.forget()
     hits = daemon.admin.stats()["hits"]
-    with ThreadPoolExecutor(6) as threads:
-        list(threads.map(abandon, [DOCUMENT, *prompts, text(600, 4)]))
-    engine.forget()
+    for _ in range(10):  # on a busy machine, a request can be abandoned before its lookup
+        with ThreadPoolExecutor(6) as threads:
+            list(threads.map(abandon, [DOCUMENT, *prompts, text(600, 4)]))
+        engine.forget()
+        if daemon.admin.stats()["hits"] >= hits + 6:
+            break
     assert daemon.admin.stats()["hits"] >= hits + 6
     wait_until(lambda: leases(daemon) == 0, 10)
 
