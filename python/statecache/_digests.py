@@ -56,17 +56,24 @@ def stamp_of_files(paths: Sequence[Path]) -> list[object]:
     return [(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in files]
 
 
-def digest_of_files(paths: Sequence[Path]) -> str:
-    """Covers their names and content, and not their directory."""
+def digest_of_files(paths: Sequence[Path], root: Path | None = None) -> str:
+    """Covers their content, and their names within `root` or their own directory.
 
-    def content(path: Path) -> tuple[str, str]:
+    Raises OSError if one changes meanwhile.
+    """
+    names = [path.name if root is None else str(path.relative_to(root)) for path in paths]
+
+    def content(path: Path) -> str:
         with path.open("rb") as file:
-            return path.name, hashlib.file_digest(file, "sha256").hexdigest()
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
-    key = digest_of(stamp_of_files(paths))[-64:]
+    stamp = stamp_of_files(paths)
+    key = digest_of([stamp, names])[-64:]
     if digest := recall(key):
         return digest
     with ThreadPoolExecutor(HASH_THREADS) as pool:
-        digest = digest_of(sorted(pool.map(content, paths)))
+        digest = digest_of(sorted(zip(names, pool.map(content, paths), strict=True)))
+    if stamp_of_files(paths) != stamp:
+        raise OSError("a file changed while it was hashed")
     remember(key, digest)
     return digest

@@ -20,6 +20,13 @@ class Guard:
     def __init__(self) -> None:
         self._resting_until = 0.0
         self._last_fault: str | None = None
+        self._warned: set[str] = set()
+
+    def warn_once(self, text: str) -> None:
+        """For one of a few fixed texts."""
+        if text not in self._warned:
+            self._warned.add(text)
+            log.warning("statecache: %s", text)
 
     def attempt(self, call: Callable[[], _Value]) -> _Value | None:
         if time.monotonic() < self._resting_until:

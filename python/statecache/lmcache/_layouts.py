@@ -11,6 +11,7 @@ import torch
 import statecache
 
 from .._guard import log
+from .._nan import has_nan
 from ._options import PluginOptions
 
 MemoryObject = Any
@@ -18,6 +19,7 @@ Shapes = Sequence[Sequence[int]]
 
 _FLOATS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 _MAX_BLOCK_TOKENS = 65536
+_COMPUTED_NANS = 4  # a quiet one and one of all ones, with either sign
 
 
 class Layout(Protocol):
@@ -26,6 +28,8 @@ class Layout(Protocol):
     def block(self, key: bytes, parent: bytes, source: MemoryObject) -> statecache.KeyedBlock: ...
 
     def read(self, hit: statecache.Hit, target: MemoryObject) -> None: ...
+
+    def has_nan(self, source: MemoryObject) -> bool: ...
 
 
 def layout_of(options: PluginOptions, model: str, shapes: Shapes, dtypes: Sequence[Any]) -> Layout:
@@ -37,7 +41,7 @@ def layout_of(options: PluginOptions, model: str, shapes: Shapes, dtypes: Sequen
 
 def _manifest(options: PluginOptions, model: str, layout: str, **fields: Any) -> statecache.Manifest:
     identity = {
-        "weights": model if options.weights is None else options.weights,
+        "weights": options.weights,
         "engine": "lmcache",
         "extra": {"model": model, "layout": layout},
     }
@@ -105,6 +109,13 @@ class Planes:
             raise statecache.InvalidArgumentError(f"a chunk has {hit.tokens} tokens, and its buffer {tokens}")
         hit.read(tensors)
 
+    def has_nan(self, source: MemoryObject) -> bool:
+        groups = _groups(source.get_shapes(), source.get_dtypes())
+        dtypes = [group.dtype for group in groups for _ in _roles(group)]
+        planes = zip(self._views(source)[1].values(), dtypes, strict=True)
+        floats = (plane.view(-1).view(dtype) for plane, dtype in planes if dtype.is_floating_point)
+        return any(has_nan(each) and (self._converts or not _is_f32_in_halves(each)) for each in floats)
+
     def _dtype(self, group: _Group) -> Any:
         return group.dtype if self._converts and group.dtype in _FLOATS else torch.uint8
 
@@ -119,6 +130,14 @@ class Planes:
                 tensors[f"groups.{index}.{role}"] = plane.view(group.layers, tokens, -1)
                 offset += size
         return tokens, tensors
+
+
+def _is_f32_in_halves(values: torch.Tensor) -> bool:
+    """LMCache may pass recurrent f32 state as 16-bit floats. Each value's low half is then random bits, and
+    some read as NaN: many different ones, where arithmetic makes only a few."""
+    if values.element_size() != 2 or has_nan(values[1::2]):
+        return False
+    return len(values.view(torch.int16)[values.isnan()].unique()) > _COMPUTED_NANS
 
 
 def _roles(group: _Group) -> tuple[str, ...]:
@@ -170,6 +189,9 @@ class Serialized:
         if size != target.get_size():
             target.set_used_size(size)
         target.byte_array.cast("B")[:] = memoryview(padded)[self._HEADER.size :][:size]
+
+    def has_nan(self, source: MemoryObject) -> bool:
+        return False  # a serde's format is its own
 
     def _views(self, padded: bytearray) -> dict[str, Any]:
         return {"bytes": torch.frombuffer(padded, dtype=torch.uint8).view(-1, self._ROW_BYTES)}

@@ -39,8 +39,9 @@ def block_key(*fields: object) -> bytes:
 class ChunkStore:
     """Threads may share it."""
 
-    def __init__(self, given: Mapping[str, Any], section: str) -> None:
+    def __init__(self, given: Mapping[str, Any], section: str, unkeyed: Sequence[str]) -> None:
         options = PluginOptions.parse(given, section)
+        options.require_identity(unkeyed)
         # Bad values are refused now, and not at the first request.
         layout_of(options, next(iter(options.attention_models), "model"), [(2, 1, 1, 32)], [torch.float16])
         self._client = options.client()
@@ -101,7 +102,10 @@ class ChunkStore:
                     answers[place] = answer
         return answers
 
-    def _write(self, chunk: Chunk, parent: bytes, source: MemoryObject) -> statecache.PutResult:
+    def _write(self, chunk: Chunk, parent: bytes, source: MemoryObject) -> statecache.PutResult | None:
+        if chunk.layout.has_nan(source):
+            self._guard.warn_once("a chunk has NaN, and such chunks aren't stored")
+            return None
         return self._client.put_blocks(
             chunk.layout.manifest, [chunk.layout.block(chunk.key, parent, source)]
         )[0]

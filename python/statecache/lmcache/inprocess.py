@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 import itertools
+import sys
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -39,13 +40,22 @@ class StatecacheAdapter(ConnectorAdapter):
         section = f"remote_storage_plugin.{context.url.removeprefix(_SCHEME)}"
         try:
             _refuse_unsupported(context.config)
-            return _Connector(context, ChunkStore(_options(context.config, section), section))
+            store = ChunkStore(_options(context.config, section), section, ["lora", "media_uuid", "cache_salt"])
+            return _Connector(context, store)
         except statecache.InvalidArgumentError as error:
             # LMCache would take any other exception for an outage, and try again for ever.
             raise IrrecoverableException(f"statecache: {error}") from error
 
 
 def _refuse_unsupported(config: Any) -> None:
+    if (vllm := sys.modules.get("vllm.config")) and getattr(vllm.get_current_vllm_config_or_none(), "lora_config", None):
+        raise statecache.InvalidArgumentError(
+            "vLLM runs with --enable-lora, and LMCache's keys hold no adapter; use the connector statecache.vllm"
+        )
+    if config.pre_caching_hash_algorithm == "builtin":
+        raise statecache.InvalidArgumentError(
+            "pre_caching_hash_algorithm is 'builtin', under which two prompts can have one key; use sha256_cbor"
+        )
     if config.use_layerwise:
         raise statecache.InvalidArgumentError(
             "use_layerwise isn't supported: LMCache can't recompute a layer that fails to load"

@@ -69,7 +69,7 @@ class StatecacheL2Adapter(L2AdapterInterface):
 
     def __init__(self, adapter_params: Mapping[str, Any], **_: object) -> None:
         super().__init__()
-        self._store = ChunkStore(adapter_params, "adapter_params")
+        self._store = ChunkStore(adapter_params, "adapter_params", ["lora", "media_uuid"])
         self._task_ids = itertools.count()
         self._stores, self._lookups, self._loads = _Tasks("store"), _Tasks("lookup"), _Tasks("load")
         self._mutex = threading.Lock()

@@ -47,7 +47,12 @@ class StatecacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._scheduler = Scheduler(self._vllm_config, self._groups, self._options, gpu_block_pool)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[tuple[int, int], RankManifest]) -> None:
-        self._scheduler.set_manifests([statecache.Manifest(metadata[rank].json) for rank in sorted(metadata)])
+        texts = [text for rank in sorted(metadata) if (text := metadata[rank].json) is not None]
+        if len(texts) == len(metadata):
+            self._scheduler.set_manifests([*map(statecache.Manifest, texts)])
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.arrived(request)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         tokens = self._scheduler.match(request, num_computed_tokens)
@@ -78,8 +83,7 @@ class StatecacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return self._scheduler.is_saving
 
     def reset_cache(self) -> bool:
-        self._scheduler.forget_all()
-        return True
+        return True  # the scheduler's Watch has seen the call, and knows whether it is part of a pause
 
     # In each worker's.
 
@@ -92,7 +96,7 @@ class StatecacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         )
 
     def get_handshake_metadata(self) -> RankManifest:
-        return RankManifest(self._worker.manifest.to_json())
+        return RankManifest(self._worker.manifest.to_json() if self._worker.knows_weights else None)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         self._worker.start_loads(self._get_connector_metadata().loads)

@@ -63,8 +63,6 @@ def groups_of(config: Any, cache_config: Any) -> list[Group]:
         refuse("--distributed-executor-backend external_launcher with several ranks")
     if config.model_config.is_diffusion:
         refuse("diffusion models")
-    if config.weight_transfer_config is not None:
-        refuse("--weight-transfer-config", "weights that change would keep their old identity")
     if config.cache_config.kv_sharing_fast_prefill:
         refuse("--kv-sharing-fast-prefill")
     groups = []

@@ -16,8 +16,9 @@ MAX_PAGES = 1 << 17  # a prompt's limit on marks
 @dataclass(frozen=True)
 class Prefix:
     tokens: np.ndarray[Any, np.dtype[np.uint32]]
-    media: tuple[tuple[int, int, str], ...]  # position, length and identifier
+    media: tuple[tuple[int, int, str], ...]  # position, length and the content's digest
     salt: str
+    adapter: tuple[str, str] | None = None  # its path, and the digest that went into the salt
 
     def prompt(self, align: int) -> statecache.Prompt:
         """Kernels pack a page as they like, so prompts must never share a part of one. A mark on each sees
@@ -74,4 +75,4 @@ class EndedSaves(base.KVConnectorWorkerMetadata):
 
 @dataclass
 class RankManifest(base.KVConnectorHandshakeMetadata):
-    json: str
+    json: str | None  # None: the rank can't be sure of its weights

@@ -4,13 +4,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 import statecache
 
+from .._digests import digest_of
 from .._options import Options
 from ._groups import Group, alignment_of, block_tokens_of
-from ._lookups import Lookup, Lookups, prefix_of
-from ._messages import MAX_PAGES, EndedSaves, Load, Orders, Pages
+from ._lookups import Lookup, Lookups
+from ._messages import MAX_PAGES, EndedSaves, Load, Orders, Pages, Prefix
 from ._saves import Saves
+from ._watch import Inputs, Watch
 
 _MAX_FAILED_LOADS = 3
 
@@ -20,6 +24,7 @@ Tables = Sequence[list[int]]  # for each group, a request's block ids
 @dataclass
 class _Progress:
     request: Any
+    inputs: Inputs
     lookup: Lookup | None = None
     failed_loads: int = 0
     # The rest starts again when the request is preempted.
@@ -39,8 +44,8 @@ class Scheduler:
         self._block_tokens = block_tokens_of(groups)
         self._loads_wanted = config.kv_transfer_config.is_kv_consumer
         self._saves_wanted = config.kv_transfer_config.is_kv_producer
-        # Without prefix caching, vLLM may name media after the request in place of their content.
-        self._knows_media = config.cache_config.enable_prefix_caching
+        self._watch = Watch(config)
+        self._last_epoch: str | None = ""
         self._null_page = block_pool.null_block.block_id
         self._lookups = Lookups(options, self._align)
         self._saves = Saves(block_pool)
@@ -56,15 +61,15 @@ class Scheduler:
         self._lookups.manifests = manifests
         self._is_lossy = any(tensor.store is not None for each in manifests for tensor in each.tensors)
 
+    def arrived(self, request: Any) -> None:
+        self._watch.inputs_of(request)
+
     def match(self, request: Any, computed: int) -> int | None:
         """The tokens that can be loaded after the first `computed`, or None until the daemon has answered."""
-        if (
-            request.prompt_embeds is not None
-            or request.resumable
-            or (request.mm_features and not self._knows_media)
-        ):
+        inputs, epoch = self._watch.inputs_of(request), self._epoch()
+        if inputs is None or epoch is None:
             return 0
-        progress = self._requests.setdefault(request.request_id, _Progress(request))
+        progress = self._requests.setdefault(request.request_id, _Progress(request, inputs))
         if progress.lookup is not None and progress.lookup.is_stale:
             self._end_lookup(progress)
         wants_hit = (
@@ -73,13 +78,16 @@ class Scheduler:
             and progress.failed_loads < _MAX_FAILED_LOADS
             and request.num_tokens - 1 >= computed + self._align
         )
-        if progress.lookup is None:
-            progress.lookup = self._lookups.start(request, wants_hit=wants_hit)
         if not wants_hit:
             return 0
+        if progress.lookup is None:
+            # The last token is always computed, for its logits.
+            if (prefix := self._prefix(progress, request.num_tokens - 1)) is None:
+                return 0
+            progress.lookup = self._lookups.start(prefix)
         if progress.lookup.is_awaited:
             return None
-        hit = progress.lookup.found.hit
+        hit = progress.lookup.hit
         if hit is None:
             return 0
         if hit.reason == "no_checkpoint":
@@ -92,7 +100,7 @@ class Scheduler:
         progress = self._requests.get(request.request_id)
         if progress is None or progress.lookup is None:
             return
-        hit = progress.lookup.found.hit
+        hit = progress.lookup.hit
         if tokens == 0:
             progress.lookup.release()
             return
@@ -106,6 +114,8 @@ class Scheduler:
         self._loads.append(Load(request.request_id, hit.lease_id, pages))
 
     def orders(self, step: Any) -> Orders:
+        if step.num_scheduled_tokens:
+            self._epoch()
         for request_id in step.preempted_req_ids or ():
             if progress := self._requests.get(request_id):
                 self._start_again(progress)
@@ -132,18 +142,33 @@ class Scheduler:
             self._save(progress, tables)
             self._start_again(progress)
 
-    def forget_all(self) -> None:
-        self._lookups.forget_all()
-        # A request that runs on saves no more: its salt is of the old weights, and its pages are of both.
-        for progress in self._requests.values():
-            self._start_again(progress)
-
     def drop_kept_pages(self) -> None:
         for progress in self._requests.values():
             self._keep(progress, 0, {})
 
     def close(self) -> None:
         self._lookups.close()
+
+    def _epoch(self) -> str | None:
+        epoch = self._watch.epoch() if self._lookups.manifests else None
+        if epoch != self._last_epoch:
+            # A request that runs on saves no more: its pages are of two sets of weights.
+            self._last_epoch = epoch
+            while self._requests:
+                self._start_again(self._requests.popitem()[1])
+        return epoch
+
+    def _prefix(self, progress: _Progress, tokens: int) -> Prefix | None:
+        """None if it is no longer certain which adapter the request has."""
+        inputs = progress.inputs
+        adapter = None
+        if inputs.adapter is not None:
+            if (digest := inputs.adapter.digest()) is None:
+                return None
+            adapter = (inputs.adapter.path, digest)
+        parts = [inputs.cache_salt, adapter[1] if adapter else "", self._last_epoch]
+        token_ids = np.array(progress.request.all_token_ids[:tokens], np.uint32)
+        return Prefix(token_ids, inputs.media, digest_of(parts) if any(parts) else "", adapter)
 
     def _end_lookup(self, progress: _Progress) -> None:
         if progress.lookup is not None:
@@ -220,10 +245,7 @@ class Scheduler:
         return windows
 
     def _save(self, progress: _Progress, tables: Tables) -> None:
-        salt = None if progress.lookup is None else progress.lookup.found.salt
-        if salt is None or progress.reached <= progress.saved:
-            return
-        if self._lookups.adapters.has_changed(progress.request.lora_request):
+        if progress.reached <= progress.saved or (prefix := self._prefix(progress, progress.reached)) is None:
             return
         pages = []
         for index, (group, table) in enumerate(zip(self._groups, tables, strict=True)):
@@ -231,6 +253,6 @@ class Scheduler:
             pages.append(
                 progress.kept.get(index) or Pages(first, table[first : progress.reached // group.page_tokens])
             )
-        self._saves.add(prefix_of(progress.request, progress.reached, salt), pages)
+        self._saves.add(prefix, pages)
         progress.saved = progress.reached
         self._keep(progress, 0, {})

@@ -8,6 +8,7 @@ import torch
 
 import statecache
 
+from .._nan import has_nan
 from ._groups import Group
 from ._messages import Pages
 from ._pools import Pool
@@ -21,8 +22,28 @@ def _view(pool: Pool, array: torch.Tensor, ids: list[int], first_row: int) -> An
     return statecache.TensorView(array, first_row=first_row, pages=ids)
 
 
+def _has_nan(pools: list[Pool], pages: Pages) -> bool:
+    found = [
+        has_nan(values)
+        for pool, ids, _ in _pieces(pools, pages, 0)
+        for values in pool.floats(pool.array[ids])
+    ]
+    return bool(found and torch.stack(found).any())
+
+
+def _pieces(pools: list[Pool], pages: Pages, page_tokens: int) -> Iterator[tuple[Pool, list[int], int]]:
+    """Runs of pages that fit a staging buffer, each with its first row."""
+    for pool in pools:
+        step = max(1, _STAGED_BYTES // (pool.array[0].nbytes * pool.splits))
+        for start in range(0, len(pages.ids), step):
+            yield pool, pool.page_ids(pages.ids[start : start + step]), (pages.first + start) * page_tokens
+
+
 class Direct:
     """For a cache in host memory: the client reads and writes the pages themselves."""
+
+    def has_nan(self, pools: list[Pool], pages: Pages) -> bool:
+        return _has_nan(pools, pages)
 
     def load(self, hit: statecache.Hit, group: Group, pools: list[Pool], pages: Pages) -> None:
         hit.read(self._views(group, pools, pages), begin_token=pages.first * group.page_tokens, threads=2)
@@ -49,7 +70,7 @@ class Staged:
 
     def load(self, hit: statecache.Hit, group: Group, pools: list[Pool], pages: Pages) -> None:
         with self._on_stream():
-            for pool, ids, row in self._pieces(group, pools, pages):
+            for pool, ids, row in _pieces(pools, pages, group.page_tokens):
                 staged = self._next_buffer(pool, len(ids))
                 view = _view(pool, staged, list(range(len(ids))), row)
                 end = None if group.is_state else row + len(ids) * pool.array.shape[2]
@@ -59,21 +80,14 @@ class Staged:
 
     def save(self, put: statecache.Put, group: Group, pools: list[Pool], pages: Pages) -> None:
         with self._on_stream():
-            for pool, ids, row in self._pieces(group, pools, pages):
+            for pool, ids, row in _pieces(pools, pages, group.page_tokens):
                 staged = self._next_buffer(pool, len(ids))
                 staged.copy_(pool.array[ids])
                 put.write({pool.name: _view(pool, staged, list(range(len(ids))), row)})
 
-    @staticmethod
-    def _pieces(group: Group, pools: list[Pool], pages: Pages) -> Iterator[tuple[Pool, list[int], int]]:
-        for pool in pools:
-            step = max(1, _STAGED_BYTES // (pool.array[0].nbytes * pool.splits))
-            for start in range(0, len(pages.ids), step):
-                yield (
-                    pool,
-                    pool.page_ids(pages.ids[start : start + step]),
-                    (pages.first + start) * group.page_tokens,
-                )
+    def has_nan(self, pools: list[Pool], pages: Pages) -> bool:
+        with self._on_stream():
+            return _has_nan(pools, pages)
 
     @contextlib.contextmanager
     def _on_stream(self) -> Iterator[None]:

@@ -12,11 +12,13 @@ import statecache
 
 from .._guard import Guard, log
 from .._options import Options
+from ._adapters import digest_of_adapter
 from ._groups import Group, alignment_of, block_tokens_of
 from ._identity import identity_of
 from ._messages import Load, Pages, Save
 from ._pools import pools_of
 from ._transfers import Direct, Staged
+from ._weights import digest_of_weights
 
 _Key = TypeVar("_Key")
 
@@ -34,17 +36,19 @@ class Worker:
         self, config: Any, cache_config: Any, groups: list[Group], options: Options, caches: Mapping[str, Any]
     ) -> None:
         self._groups = groups
-        self._pools = pools_of(cache_config, groups, caches)
+        self._pools = pools_of(cache_config, groups, caches, config.cache_config.cache_dtype)
         pools = [(pool, group) for group, own in zip(groups, self._pools, strict=True) for pool in own]
         layout = [(pool.name, pool.array.shape[1:], pool.splits, group.page_tokens) for pool, group in pools]
         states = [getattr(each.kv_cache_spec, "shapes", None) for each in cache_config.kv_cache_groups]
         dtypes = [getattr(each.kv_cache_spec, "dtypes", None) for each in cache_config.kv_cache_groups]
+        weights = options.weights or digest_of_weights(config)
+        self.knows_weights = weights is not None
         self.manifest = statecache.Manifest(
             {
                 "version": 1,
                 "label": f"{config.model_config.served_model_name} on vLLM",
                 "identity": identity_of(
-                    config, options, [cache_config.kv_cache_layout, layout, states, dtypes]
+                    config, weights or "unknown", [cache_config.kv_cache_layout, layout, states, dtypes]
                 ),
                 "block_tokens": block_tokens_of(groups),
                 "storage": dict(options.storage or {}),
@@ -110,6 +114,9 @@ class Worker:
         return True
 
     def _save(self, save: Save) -> bool:
+        # The scheduler checked before the forward pass, for which vLLM may have read the files again.
+        if save.prefix.adapter and digest_of_adapter(save.prefix.adapter[0]) != save.prefix.adapter[1]:
+            return False
         parts = list(zip(self._groups, self._pools, save.pages, strict=True))
         offers = {
             pool.name: 0 if group.is_state else pages.first * group.page_tokens
@@ -123,6 +130,10 @@ class Worker:
             for group, pools, pages in parts:
                 if pools and (row := first_missing.get(pools[0].name)) is not None:
                     stored = 0 if group.is_state else row // group.page_tokens - pages.first
-                    self._transfer().save(put, group, pools, Pages(pages.first + stored, pages.ids[stored:]))
+                    missing = Pages(pages.first + stored, pages.ids[stored:])
+                    if self._transfer().has_nan(pools, missing):
+                        self._guard.warn_once("this engine computed state with NaN, which isn't stored")
+                        return False
+                    self._transfer().save(put, group, pools, missing)
             put.commit()
         return True

@@ -114,7 +114,7 @@ class InProcess:
         ((planes, layers, self.chunk_tokens, width),), self.dtype = shapes, getattr(torch, dtypes[0])
         self.kv_shape = (layers, planes, self.chunk_tokens, 1, width)
         self.token_bytes = planes * layers * width * self.dtype.itemsize
-        self.settings = settings | {
+        self.settings = {
             "chunk_size": self.chunk_tokens,
             "local_cpu": False,
             "max_local_cpu_size": 0.05,
@@ -124,7 +124,7 @@ class InProcess:
             "extra_config": {
                 f"remote_storage_plugin.statecache.{key}": value for key, value in plugin.items()
             },
-        }
+        } | settings
         self.settings["extra_config"]["save_only_first_rank"] = False  # MLA's default, which needs a GPU
         self.engines = {}
 
@@ -181,6 +181,14 @@ class InProcess:
         from lmcache.inprocess.v1.storage_backend.connector import CreateConnector
 
         return CreateConnector("plugin://statecache", None, None, self._config(), self._metadata(role=role))
+
+    def connect_under_vllm_with_lora(self):
+        from vllm.config import DeviceConfig, LoRAConfig, VllmConfig, set_current_vllm_config
+
+        config = VllmConfig(device_config=DeviceConfig("cpu"))
+        config.lora_config = LoRAConfig()
+        with set_current_vllm_config(config):
+            self.connect()
 
     def _keys(self, chunks):
         found = self._engine().token_database.process_tokens(

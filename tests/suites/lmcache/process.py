@@ -8,6 +8,7 @@ import traceback
 import numpy as np
 
 SHAPE = (2, 3, 16, 64)  # keys and values, layers, tokens, width
+IDENTITY = {"weights": "v1", "requests_without": ["lora", "media_uuid", "cache_salt"]}
 
 
 def wait_until(condition, seconds=30):
@@ -18,8 +19,8 @@ def wait_until(condition, seconds=30):
 
 
 def noise(count=4, size=2 * 2 * 3 * 16 * 64):
-    """Chunks of any bits, NaNs included."""
-    return [np.random.default_rng(seed).bytes(size) for seed in range(count)]
+    """Chunks of bits that are no NaN in any dtype."""
+    return [(np.random.default_rng(seed).integers(256, size=size, dtype=np.uint8) & 0xBF).tobytes() for seed in range(count)]
 
 
 def normal(count=4, shape=SHAPE):
@@ -65,7 +66,9 @@ class Process:
 
     def open(self, mode, daemon, shapes=(SHAPE,), dtypes=("float16",), settings=None, **options):
         self.daemon = daemon
-        getattr(self, mode)({"address": daemon.address} | options, shapes, dtypes, **settings or {})
+        options = {"address": daemon.address} | IDENTITY | options
+        given = {name: value for name, value in options.items() if value is not None}
+        getattr(self, mode)(given, shapes, dtypes, **settings or {})
 
     def save(self, chunks, **key):
         """Stores new chunks, and waits until the daemon has them."""

@@ -68,6 +68,10 @@ def test_a_cancelled_get_frees_its_buffers_only_after_the_read(lmcache, daemon):
         ({"storage": {"cache_type_k": "q9"}, "attention_models": ["model"]}, "cache_type_k.*q9"),
         ({"attention_models": "model"}, "attention_models.*a list of model names"),
         ({"weights": ""}, "weights"),
+        ({"weights": None}, "knows a model only by its name, so set weights"),
+        ({"requests_without": None}, "can't tell apart requests with a LoRA adapter or media"),
+        ({"requests_without": ["lora", "cache_salt"]}, "can't tell apart requests with media"),
+        ({"requests_without": ["loras"]}, "requests_without.*a list of lora"),
         ({"lookup_timeout": "soon"}, "lookup_timeout"),
     ],
 )
@@ -79,7 +83,20 @@ def test_a_bad_option_is_refused(lmcache, daemon, options, message):
         lmcache.connect()
 
 
-@pytest.mark.parametrize(("setting", "value"), [("use_layerwise", True), ("remote_serde", "cachegen")])
+def test_only_the_servers_keys_hold_a_salt(lmcache, daemon):
+    lmcache.open("Server", daemon, requests_without=["lora", "media_uuid"])
+    lmcache.open("InProcess", daemon, requests_without=["lora", "media_uuid"])
+    with pytest.raises(RuntimeError, match="can't tell apart requests with a cache_salt"):
+        lmcache.connect()
+
+
+def test_an_engine_with_lora_is_refused_whatever_the_options_say(lmcache, daemon):
+    lmcache.open("InProcess", daemon)
+    with pytest.raises(RuntimeError, match="IrrecoverableException: statecache: vLLM runs with --enable-lora"):
+        lmcache.connect_under_vllm_with_lora()
+
+
+@pytest.mark.parametrize(("setting", "value"), [("use_layerwise", True), ("remote_serde", "cachegen"), ("pre_caching_hash_algorithm", "builtin")])
 def test_an_unsupported_setting_is_refused(lmcache, daemon, setting, value):
     lmcache.open("InProcess", daemon, settings={setting: value})
     with pytest.raises(RuntimeError, match=f"IrrecoverableException: statecache: {setting}"):

@@ -129,3 +129,27 @@ def test_a_key_is_leased_until_its_last_unlock(lmcache, daemon):
     lmcache.open("Server", daemon)
     lmcache.save(noise(3))
     assert lmcache.leases_as_two_requests_unlock(daemon.admin_socket, 5) == [3, 0]
+
+
+@pytest.mark.parametrize("place", [0, 4001])
+@pytest.mark.parametrize("options", [{}, {"attention_models": ["model"]}])
+def test_a_chunk_with_nan_leaves_its_place_to_a_good_one(lmcache, daemon, mode, options, place):
+    chunks = normal()
+    faulty = np.frombuffer(chunks[2], np.float16).copy()
+    faulty[place] = np.nan
+    lmcache.open(mode, daemon, **options)
+    lmcache.store([*chunks[:2], faulty.tobytes(), chunks[3]])
+    lmcache.settle()
+    assert lmcache.retrieve(chunks) == chunks[:2]
+    lmcache.settle()
+    lmcache.store(chunks)
+    lmcache.settle()
+    assert lmcache.retrieve(chunks) == chunks
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_recurrent_f32_state_is_no_nan_for_its_low_halves(lmcache, daemon, dtype):
+    chunks = [np.random.default_rng(0).normal(size=4 * 3 * 16 * 64).astype(np.float32).tobytes()]
+    lmcache.open("Server", daemon, [(2, 3, 16, 256)], [dtype])
+    lmcache.save(chunks)
+    assert lmcache.retrieve(chunks) == chunks

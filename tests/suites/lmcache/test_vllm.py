@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from process import wait_until
+from process import IDENTITY, wait_until
 
 CHUNK = 128
 
@@ -47,7 +47,7 @@ def generate(daemon, directory):
         "type": "plugin",
         "module_path": "statecache.lmcache.server",
         "class_name": "StatecacheL2Adapter",
-        "adapter_params": {"address": daemon.address},
+        "adapter_params": {"address": daemon.address} | IDENTITY,
     }
     server = ["lmcache", "server", "--host", "127.0.0.1", "--port", port, "--http-host", "127.0.0.1"]
     server += [

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import httpx
 import pytest
@@ -16,6 +17,12 @@ import pytest
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE = 32
 STARTUP_S = 400
+ENVIRONMENT = {
+    "PYTHONPATH": f"{os.environ['PYTHONPATH']}:{Path(__file__).parent}",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_SERVER_DEV_MODE": "1",
+}
 
 
 def text(length, seed):
@@ -73,7 +80,7 @@ class Engine:
                 command,
                 stdout=output,
                 stderr=output,
-                env=os.environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"},
+                env=os.environ | ENVIRONMENT,
                 start_new_session=True,
             )
 
@@ -107,7 +114,15 @@ class Engine:
         assert response.is_success, response.text + self.log.read_text()[-6000:]
         usage, (choice,) = response.json()["usage"], response.json()["choices"]
         cached = (usage["prompt_tokens_details"] or {}).get("cached_tokens", 0)
-        return Reply(cached, choice["token_ids"], choice["logprobs"]["token_logprobs"])
+        return Reply(cached, choice["token_ids"], (choice["logprobs"] or {}).get("token_logprobs"))
+
+    def post(self, path, **body):
+        response = self.http.post(path, json=body)
+        assert response.is_success, response.text + self.log.read_text()[-6000:]
+        return response
+
+    def call_workers(self, method, *arguments):
+        self.post("/collective_rpc", method=method, args=[*map(str, arguments)])
 
     def forget(self):
         """Empties vLLM's own cache. It refuses while a save holds a page, so this waits for those too."""

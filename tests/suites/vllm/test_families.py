@@ -3,29 +3,8 @@
 import itertools
 
 import pytest
-import torch
 from engine import text
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
-
-SIZE = {"vocab_size": 256, "hidden_size": 128, "num_hidden_layers": 4, "initializer_range": 0.1}
-SIZE |= {"intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
-SIZE |= {"max_position_embeddings": 2048, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-WINDOW = {"sliding_window": 70, "layer_types": ["sliding_attention", "full_attention"] * 2}
-RECURRENT = {"layer_types": ["linear_attention", "full_attention"] * 2, "num_experts": 2}
-RECURRENT |= {"num_experts_per_tok": 2, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
-RECURRENT |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
-RECURRENT |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "head_dim": 128}
-
-
-def write_model(directory, family, settings):
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(CONFIG_MAPPING[family](**(SIZE | settings)))
-    for name, parameter in model.named_parameters():
-        # Random gates forget within a few tokens, and a wrong recurrent state would go unnoticed.
-        if name.endswith("A_log"):
-            parameter.data.fill_(-6)
-    model.save_pretrained(directory)
-    return directory
+from models import RECURRENT, WINDOW, write_model
 
 
 def assert_hit(engine, prompt, cached, tolerance=2e-3):

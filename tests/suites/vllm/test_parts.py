@@ -1,16 +1,12 @@
 """What no engine on a CPU reaches."""
 
-import time
-
 import numpy as np
 import pytest
 import torch
-from vllm.lora.request import LoRARequest
 
 import statecache
 from statecache.vllm import _transfers
 from statecache.vllm._groups import Group
-from statecache.vllm._identity import Adapters
 from statecache.vllm._messages import Pages, Prefix
 from statecache.vllm._pools import Pool
 
@@ -54,15 +50,12 @@ def test_other_media_part_ways_at_their_first_page(media, same_pages):
     assert [a == b for a, b in zip(one, other, strict=True)] == [page < same_pages for page in range(4)]
 
 
-def test_an_adapter_that_vllm_may_have_read_in_another_form_has_no_digest(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "memo"))
-    weights = tmp_path / "adapter_model.safetensors"
-    weights.write_bytes(b"old")
-    adapters = Adapters()
-    running, unused = (LoRARequest("a", number, str(tmp_path)) for number in (1, 2))
-    assert adapters.digest(running) is not None
-    assert not adapters.has_changed(running)
-    time.sleep(0.05)  # files' times are coarse
-    weights.write_bytes(b"new")
-    assert adapters.has_changed(running)
-    assert adapters.digest(unused) is None
+@pytest.mark.parametrize("transfer", [_transfers.Direct(), _transfers.Staged(torch.device("cpu"))])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2])
+def test_nan_is_found_in_packed_pages_and_not_in_their_padding(transfer, dtype):
+    values = torch.ones(3, 8)
+    values[1, 5] = torch.nan
+    first, padding = torch.zeros(3, 4, dtype=torch.uint8), torch.full((3, 8), 255, dtype=torch.uint8)
+    pages = torch.cat([first, values.to(dtype).view(torch.uint8), padding], dim=1)
+    pool = Pool("s", "state", pages, packed=((torch.float16, 4), (dtype, 8 * dtype.itemsize)))
+    assert [transfer.has_nan([pool], Pages(0, [page])) for page in range(3)] == [False, True, False]

@@ -1,16 +1,14 @@
 """SmolLM2. One engine computes a document and ends; the tests run in another, after a kill of the daemon."""
 
 import contextlib
-import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-import torch
 from engine import PAGE, REAL, text, wait_until
-from safetensors.torch import save_file
+from models import write_adapter
 
 DOCUMENT = text(600, 0)
 
@@ -18,20 +16,6 @@ DOCUMENT = text(600, 0)
 def kill(daemon):
     os.kill(daemon.pid, signal.SIGKILL)
     daemon.stop()
-
-
-def write_adapter(directory, seed):
-    torch.manual_seed(seed)
-    directory.mkdir(exist_ok=True)
-    layer = "base_model.model.model.layers.0.self_attn.v_proj"
-    tensors = {
-        f"{layer}.lora_A.weight": torch.randn(8, 576) / 8,
-        f"{layer}.lora_B.weight": torch.randn(192, 8) / 8,
-    }
-    save_file(tensors, directory / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
-    (directory / "adapter_config.json").write_text(json.dumps(config))
-    return directory
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,73 @@
+"""Small random models and adapters."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+
+SIZE = {"vocab_size": 256, "hidden_size": 128, "num_hidden_layers": 4, "initializer_range": 0.1}
+SIZE |= {"intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+SIZE |= {"max_position_embeddings": 2048, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+WINDOW = {"sliding_window": 70, "layer_types": ["sliding_attention", "full_attention"] * 2}
+RECURRENT = {"layer_types": ["linear_attention", "full_attention"] * 2, "num_experts": 2}
+RECURRENT |= {"num_experts_per_tok": 2, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+RECURRENT |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+RECURRENT |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "head_dim": 128}
+
+
+def write_model(directory, family, settings, seed=0):
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(CONFIG_MAPPING[family](**(SIZE | settings)))
+    for name, parameter in model.named_parameters():
+        # Random gates forget within a few tokens, and a wrong recurrent state would go unnoticed.
+        if name.endswith("A_log"):
+            parameter.data.fill_(-6)
+    model.save_pretrained(directory)
+    return directory
+
+
+def write_adapter(directory, seed, inputs=576, outputs=192):
+    torch.manual_seed(seed)
+    directory.mkdir(exist_ok=True)
+    layer = "base_model.model.model.layers.0.self_attn.v_proj"
+    tensors = {
+        f"{layer}.lora_A.weight": torch.randn(8, inputs) / 8,
+        f"{layer}.lora_B.weight": torch.randn(outputs, 8) / 8,
+    }
+    save_file(tensors, directory / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (directory / "adapter_config.json").write_text(json.dumps(config))
+    return directory
+
+
+def write_vision_model(directory, tokenizer_name):
+    """Each image is 256 tokens."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 64}, crop_size=64)
+    transformers.LlavaProcessor(
+        images,
+        tokenizer,
+        patch_size=4,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template="{% for message in messages %}{{ message.content }}{% endfor %}",
+    ).save_pretrained(directory)
+    vision = {"model_type": "clip_vision_model", "hidden_size": 64, "intermediate_size": 64}
+    vision |= {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 64, "patch_size": 4}
+    config = transformers.LlavaConfig(
+        vision_config=vision,
+        text_config=SIZE | {"model_type": "llama", "vocab_size": len(tokenizer)},
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+    )
+    torch.manual_seed(0)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(directory)
+    return directory
+
+
+def repoint(link, target):
+    """As a rollout does, in one step."""
+    link.with_name("next").symlink_to(target)
+    link.with_name("next").replace(link)
