@@ -4,7 +4,7 @@ import json
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 SIZE = {"vocab_size": 256, "hidden_size": 128, "num_hidden_layers": 4, "initializer_range": 0.1}
@@ -64,6 +64,10 @@ def write_vision_model(directory, tokenizer_name):
     )
     torch.manual_seed(0)
     transformers.LlavaForConditionalGeneration(config).save_pretrained(directory)
+    # vLLM knows the names of published checkpoints.
+    weights = load_file(directory / "model.safetensors").items()
+    renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in weights}
+    save_file(renamed, directory / "model.safetensors")
     return directory
 
 

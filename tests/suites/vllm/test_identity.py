@@ -39,7 +39,8 @@ def files(tmp_path_factory):
 
 class TestAdapters:
     @pytest.fixture(scope="class")
-    def engine(self, start, files):
+    @classmethod
+    def engine(cls, start, files):
         (files / "adapter").symlink_to("adapter-1")
         with start(files / "model-1", *FLAGS, *LORA, namespace="adapters") as started:
             for name in ("adapter-1", "adapter-2"):
@@ -87,7 +88,8 @@ class TestAdapters:
 
 class TestWeights:
     @pytest.fixture(scope="class")
-    def started(self, start, files):
+    @classmethod
+    def started(cls, start, files):
         with start(files / "model-1", *FLAGS, namespace="weights") as engine:
             yield engine, engine.fresh(PROMPT)
 
