@@ -21,7 +21,7 @@ foreach(release IN LISTS releases)
   add_executable(api_${release} ${parts})
   target_include_directories(api_${release} PRIVATE ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(api_${release} PRIVATE statecache_shared)
-  # A later compiler's warning mustn't fail a file that can't be edited.
+  # A later compiler's warning mustn't fail a program that stands for users' own.
   target_compile_options(api_${release} PRIVATE -O0 -Wno-error)
   set_target_properties(api_${release} PROPERTIES OUTPUT_NAME ${release} RUNTIME_OUTPUT_DIRECTORY ${programs})
   add_dependencies(api_test api_${release})

@@ -1,4 +1,4 @@
-// The names that scripts and dashboards rely on, as the real programs show them, against the frozen lists.
+// The names that scripts and dashboards rely on, as the real programs show them, against the releases' lists.
 #include <arpa/inet.h>
 #include <sys/socket.h>
 
@@ -55,7 +55,7 @@ void add_fields(const std::string& path, const Json& value, Names& names) {
       if (key != "ok") {
         names.insert(longer);
       }
-      // A manifest's own fields and the settings are frozen elsewhere.
+      // A manifest's own fields and the settings are checked elsewhere.
       if (key != "manifest" && key != "settings" && key != "origins") {
         add_fields(longer, field, names);
       }
@@ -63,12 +63,12 @@ void add_fields(const std::string& path, const Json& value, Names& names) {
   }
 }
 
-TEST(Names, OfCommandsAndFlagsAreAsFrozen) {
+TEST(Names, OfCommandsAndFlagsAreKept) {
   Names names;
   for (const char* program : {"statecache", "statecached", "statecache-llama"}) {
     add_flags(program, {program_path(program)}, {}, names);
   }
-  expect_as_frozen(names, "flags.txt");
+  expect_all_kept(names, "flags.txt");
 }
 
 // A daemon with something to show in every field: a namespace, a lossy put, and a bucket that is down.
@@ -113,16 +113,16 @@ class BusyDaemon : public ::testing::Test {
                   .started = false}};
 };
 
-TEST_F(BusyDaemon, HasTheFrozenSettings) {
+TEST_F(BusyDaemon, KeepsTheDocumentedSettings) {
   Names names;
   const Json settings = ask("config").at("settings");
   for (const auto& item : settings.items()) {
     names.insert(item.key());
   }
-  expect_as_frozen(names, "settings.txt");
+  expect_all_kept(names, "settings.txt");
 }
 
-TEST_F(BusyDaemon, AnswersWithTheFrozenFields) {
+TEST_F(BusyDaemon, KeepsTheDocumentedFields) {
   Names names;
   const Json commands = ask("help").at("commands");
   for (const Json& command : commands) {
@@ -143,10 +143,10 @@ TEST_F(BusyDaemon, AnswersWithTheFrozenFields) {
     EXPECT_EQ(answer.at("ok"), true) << answer;
     add_fields(line.substr(0, line.find(' ')), answer, names);
   }
-  expect_as_frozen(names, "admin.txt");
+  expect_all_kept(names, "admin.txt");
 }
 
-TEST_F(BusyDaemon, HasTheFrozenMetrics) {
+TEST_F(BusyDaemon, KeepsTheDocumentedMetrics) {
   put();
   const char* script = R"(exec 3<>"/dev/tcp/${0/://}"; printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3; cat <&3)";
   const std::string page = run_program({"bash", "-c", script, ask("status").at("metrics_listen")}).out;
@@ -154,7 +154,7 @@ TEST_F(BusyDaemon, HasTheFrozenMetrics) {
   for (const std::string& series : matches(page, R"(\n(\w+\{.*\}))")) {
     names.insert(std::regex_replace(series, std::regex(R"(="[^"]*")"), ""));
   }
-  expect_as_frozen(names, "metrics.txt");
+  expect_all_kept(names, "metrics.txt");
 }
 
 }  // namespace

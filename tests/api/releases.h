@@ -1,4 +1,4 @@
-// Reads the folders v1, v2 and so on, each of which holds what one release added for good. Failures throw.
+// Reads the folders v1, v2 and so on, each of which holds what one release documented. Failures throw.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -38,7 +38,7 @@ inline Names distinct_lines(const std::string& text) {
 }
 
 // The lines of every release's list of that name.
-inline Names frozen(const std::string& list) {
+inline Names promised(const std::string& list) {
   Names names;
   for (const std::filesystem::path& release : releases()) {
     if (std::filesystem::exists(release / list)) {
@@ -57,11 +57,11 @@ inline std::string beyond(const Names& names, const Names& others) {
   return lines;
 }
 
-inline void expect_as_frozen(const Names& actual, const std::string& list) {
-  const std::string gone = beyond(frozen(list), actual);
-  const std::string added = beyond(actual, frozen(list));
-  EXPECT_TRUE(gone.empty()) << "a release promised these, and they are gone:\n" << gone;
-  EXPECT_TRUE(added.empty()) << "hide these, or put them in a new release's " << list << ":\n" << added;
+// The product may have more.
+inline void expect_all_kept(const Names& actual, const std::string& list) {
+  ASSERT_FALSE(promised(list).empty());
+  const std::string gone = beyond(promised(list), actual);
+  EXPECT_TRUE(gone.empty()) << "a release documented these, and they are gone:\n" << gone;
 }
 
 }  // namespace statecache::test

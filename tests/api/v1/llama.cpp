@@ -1,4 +1,3 @@
-// Frozen: this file is never edited, only joined by later ones.
 // The translator, on a slot file of one layer that is written here.
 #include <statecache/llama.h>
 

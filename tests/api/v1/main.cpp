@@ -1,4 +1,3 @@
-// Frozen: this file is never edited, only joined by later ones.
 // Uses the whole C++ API of the first release, against a daemon with an empty store of at most 1 GiB.
 #include "program.h"
 

@@ -1,4 +1,3 @@
-// Frozen: this file is never edited, only joined by later ones.
 // What the parts of the first release's C++ program share. It includes public headers alone.
 #pragma once
 

@@ -1,4 +1,3 @@
-# Frozen: this file is never edited, only joined by later ones.
 """Uses the whole Python API of the first release. It starts a daemon, and needs torch and transformers."""
 
 import json

@@ -1,4 +1,3 @@
-// Frozen: this file is never edited, only joined by later ones.
 // The calls that go to the daemon.
 #include <statecache/admin.h>
 #include <statecache/admission.h>

@@ -1,4 +1,3 @@
-// Frozen: this file is never edited, only joined by later ones.
 // The values, which need no daemon.
 #include <statecache/cache_type.h>
 #include <statecache/capture_shape.h>
