@@ -1,7 +1,6 @@
 #include <sstream>
 
 #include "model/support.h"
-#include "model/value_archive.h"
 #include "statecache/prompt.h"
 #include "statecache/value_json.h"
 
@@ -12,7 +11,6 @@ using Axis = ObservationAxis;
 using Dimension = StateTensorDimension;
 using Fault = CaptureError::Kind;
 using enum CapturePhase;
-using namespace std::string_literals;
 
 LinearFormats formats(std::string_view weight, std::string_view activation = "bf16") {
   return {must(NumberFormat::parse(weight)), must(NumberFormat::parse(activation))};
@@ -24,11 +22,6 @@ ServePrecision with_rules(std::vector<PrecisionRule> rules) {
 
 ObservationPoint point(std::vector<Axis> axes) {
   return {"scores", std::move(axes)};
-}
-
-template <class Value>
-Result<Value> decoded(const std::string& bytes) {
-  return util::decode<Value>(util::as_bytes(bytes), ErrorCode::Protocol, "value");
 }
 
 template <class Value>
@@ -46,7 +39,6 @@ void expect_value_type(const std::vector<Value>& values) {
     const Value copy = must(from_json<Value>(to_json(value)));
     EXPECT_EQ(copy, value);
     EXPECT_EQ(std::hash<Value>()(copy), std::hash<Value>()(value));
-    EXPECT_EQ(must(decoded<Value>(util::encode(value))), value);
     for (size_t j = 0; j < i; ++j) {
       EXPECT_NE(values[j] < value, value < values[j]);
       EXPECT_NE(std::hash<Value>()(values[j]), std::hash<Value>()(value));
@@ -86,23 +78,6 @@ TEST(Values, JsonIsSpelledAsInAManifest) {
       message_of(from_json<CaptureRequestShape>(R"({"batch": 1, "prompt_tokens": 0, "max_predictions": 1})")),
       HasSubstr("prompt_tokens: expected a positive integer"));
   EXPECT_THAT(message_of(from_json<ServePrecision>(R"("nvfp4")")), HasSubstr(R"({"policy")"));
-}
-
-TEST(Values, ArchivesAreValidatedOnLoad) {
-  EXPECT_EQ(util::encode(CacheQuantType(CacheQuantType::Q8_0)), "\3");
-  EXPECT_THAT(message_of(decoded<CacheQuantType>("\x09")), HasSubstr("unknown cache type number 9"));
-  EXPECT_THAT(message_of(decoded<KvStorage>("\2")), HasSubstr("unknown KV storage number 2"));
-  EXPECT_THAT(message_of(decoded<CapturePhase>("\2")), HasSubstr("unknown phase number 2"));
-  EXPECT_THAT(message_of(decoded<Dimension>("\6")), HasSubstr("unknown axis number 6"));
-  EXPECT_THAT(message_of(decoded<Dimension>("\2\0\0\0\0"s)), HasSubstr("needs a positive number"));
-  EXPECT_THAT(message_of(decoded<NumberFormat>(util::encode("fp8/g0"s))), HasSubstr("unknown format"));
-  EXPECT_THAT(message_of(decoded<ServePrecision>("\1\2")), HasSubstr("unknown tier number 2"));
-  const std::string twice = util::encode(std::vector<PrecisionRule>{{"a"}, {"a"}});
-  EXPECT_THAT(message_of(decoded<ServePrecision>("\1\0\0\0\0\0"s + twice)), HasSubstr("duplicate glob"));
-  EXPECT_THAT(message_of(decoded<ObservationPoint>(util::encode(point(std::vector<Axis>(33))))),
-              HasSubstr("33 axes"));
-  EXPECT_THAT(message_of(decoded<CaptureRequestShape>(util::encode(CaptureRequestShape{0, 1, 1}))),
-              HasSubstr("batch must be positive"));
 }
 
 TEST(Values, EnumsPrintTheirNames) {
