@@ -53,20 +53,34 @@ TEST_F(FromHf, ANestedSlidingWindowTakesItsFamilysDefaults) {
 }
 
 TEST_F(FromHf, LatentAndRecurrentState) {
-  EXPECT_EQ(describe(convert(config_of("deepseek_v3")), "layers.0.latent"), "f32 1x1x100x512");
+  EXPECT_EQ(describe(convert(config_of("deepseek_v3"), {"--dtype", "f32"}), "layers.0.latent"),
+            "f32 1x1x100x512");
   const Manifest hybrid = convert(config_of("qwen3_next", R"("dtype": "bfloat16", )"));
   EXPECT_EQ(describe(hybrid, "layers.0.conv"), "bf16 1x8192x4");
   EXPECT_EQ(describe(hybrid, "layers.0.recurrent"), "f32 1x32x128x128");
   EXPECT_EQ(describe(hybrid, "layers.3.key"), "bf16 1x2x100x256");
-  const Manifest mamba =
-      convert(config_of("mamba2", R"("num_heads": 8, "time_step_limit": [0.0, Infinity], )"));
+  const Manifest mamba = convert(
+      config_of("mamba2", R"("dtype": "float16", "num_heads": 8, "time_step_limit": [0.0, Infinity], )"));
   EXPECT_EQ(describe(mamba, "layers.0.recurrent"), "f32 1x8x16x128");
 }
 
+TEST_F(FromHf, NeverGuessesADtype) {
+  for (const char* fields :
+       {"", R"("torch_dtype": null, )", R"("dtype": "auto", )", R"("dtype": {"": "float16"}, )"}) {
+    const std::string config = config_of("gpt_oss", fields);
+    EXPECT_TRUE(refused(cli(line(config)), 2, "--dtype")) << fields;
+    EXPECT_EQ(describe(convert(config, {"--dtype", "bfloat16"}), "layers.1.key"), "bf16 1x8x100x64");
+  }
+  const Manifest nested = convert(R"({"model_type": "gemma3", "text_config": {"torch_dtype": "float16"}})");
+  EXPECT_EQ(describe(nested, "layers.5.key"), "f16 1x4x100x256");
+}
+
 TEST_F(FromHf, RopeSettingsArePartOfTheIdentity) {
-  const Manifest manifest = convert(config_of("llama", R"("rope_theta": 10000, )"));
-  EXPECT_EQ(convert(config_of("llama", R"("rope_theta": 1e4, )")), manifest);
-  EXPECT_NE(convert(config_of("llama", R"("rope_theta": 500000, )")), manifest);
+  const auto with_theta = [&](const std::string& theta) {
+    return convert(config_of("llama", R"("dtype": "float16", "rope_theta": )" + theta + ", "));
+  };
+  EXPECT_EQ(with_theta("1e4"), with_theta("10000"));
+  EXPECT_NE(with_theta("500000"), with_theta("10000"));
 }
 
 TEST_F(FromHf, RefusesWhatItCannotDescribe) {
@@ -74,6 +88,8 @@ TEST_F(FromHf, RefusesWhatItCannotDescribe) {
       {config_of("rwkv", R"("architectures": ["RwkvForCausalLM"], )"), "'rwkv' ('RwkvForCausalLM')"},
       {config_of("gpt2", R"("add_cross_attention": true, )"), "encoder"},
       {config_of("phi3", R"("rope_scaling": {"type": "longrope"}, )"), "rope scaling"},
+      {config_of("gemma3_text", R"("rope_parameters": {"full_attention": {"rope_type": "dynamic"}}, )"),
+       "rope scaling"},
       {config_of("llama", R"("num_key_value_heads": -1, )"), "num_key_value_heads is '-1'"},
       {config_of("llama", R"("layer_types": ["full_attention"], )"), "list of 6 entries"},
       {config_of("llama", R"("dtype": "int8", )"), "dtype is 'int8'"},

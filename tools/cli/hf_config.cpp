@@ -94,6 +94,17 @@ Error refusal(const Json& config, std::string_view type, std::string_view reason
                        is_named ? " (" + util::quote(architectures[0].get<std::string>()) + ")" : "", reason);
 }
 
+// Some families have a set of rope settings for each type of layer.
+bool scales_with_length(const Json& rope) {
+  for (const char* key : {"rope_type", "type"}) {
+    const std::string type = word(field(rope, key));
+    if (type == "dynamic" || type == "longrope" || type == "su") {
+      return true;
+    }
+  }
+  return rope.is_object() && std::any_of(rope.begin(), rope.end(), scales_with_length);
+}
+
 // Why a prefix's state would depend on more than the prefix; empty if it doesn't.
 std::string_view why_not_causal(const Json& config) {
   if (field(config, "is_encoder_decoder") == true || field(config, "add_cross_attention") == true) {
@@ -104,11 +115,8 @@ std::string_view why_not_causal(const Json& config) {
     return "its attention is bidirectional, so a prefix's state depends on what follows";
   }
   for (const char* name : {"rope_scaling", "rope_parameters"}) {
-    for (const char* key : {"rope_type", "type"}) {
-      const std::string type = word(field(field(config, name), key));
-      if (type == "dynamic" || type == "longrope" || type == "su") {
-        return "its rope scaling changes with the prompt's length, and so does a prefix's state";
-      }
+    if (scales_with_length(field(config, name))) {
+      return "its rope scaling changes with the prompt's length, and so does a prefix's state";
     }
   }
   return "";
@@ -310,9 +318,16 @@ Result<Parts> recurrent_parts(const Model& model) {
                state_part("recurrent", {heads, inner / heads, state})};
 }
 
-Result<std::vector<std::string>> tensor_entries(const Model& model, DType dtype) {
+// One item of the manifest's `tensors`, but for its dtype.
+struct Entry {
+  Part part;
+  uint64_t window = 0;
+  std::string layers;
+};
+
+Result<std::vector<Entry>> tensor_entries(const Model& model) {
   SC_ASSIGN(const LayerSets sets, sort_layers(model));
-  std::vector<std::string> entries;
+  std::vector<Entry> entries;
   for (const Layers* layers : {&sets.full, &sets.sliding, &sets.recurrent}) {
     if (layers->empty()) {
       continue;
@@ -323,15 +338,32 @@ Result<std::vector<std::string>> tensor_entries(const Model& model, DType dtype)
                                  ? std::to_string(layers->size())
                                  : fmt::format("[{}]", fmt::join(*layers, ", "));
     for (const Part& part : parts) {
-      entries.push_back(fmt::format(R"(    {{"name": "layers.{{layer}}.{}", "role": "{}", "dtype": "{}",{}
-     "shape": ["batch", {}],
-     "layers": {}}})",
-                                    part.name, part.role, to_string(part.is_f32 ? DType::F32 : dtype),
-                                    window == 0 ? "" : fmt::format(R"( "window": {},)", window), part.axes,
-                                    list));
+      entries.push_back({part, window, list});
     }
   }
   return entries;
+}
+
+std::string entry_text(const Entry& entry, DType dtype) {
+  const Part& part = entry.part;
+  return fmt::format(R"(    {{"name": "layers.{{layer}}.{}", "role": "{}", "dtype": "{}",{}
+     "shape": ["batch", {}],
+     "layers": {}}})",
+                     part.name, part.role, to_string(part.is_f32 ? DType::F32 : dtype),
+                     entry.window == 0 ? "" : fmt::format(R"( "window": {},)", entry.window), part.axes,
+                     entry.layers);
+}
+
+// Without one in the config, transformers takes that of the weights, which aren't here to look at.
+Result<DType> dtype_of(const Model& model) {
+  const Json& named = model.at("dtype");
+  auto dtype = named.is_null() ? util::invalid("the config has no dtype")
+                               : parse_hf_dtype("dtype", named.is_string() ? word(named) : json_text(named));
+  if (!dtype) {
+    return util::invalid("{}; name the one that the model runs in, as in --dtype bfloat16",
+                         dtype.error().message);
+  }
+  return dtype;
 }
 
 // 10000 and 10000.0 are one setting.
@@ -362,11 +394,13 @@ Result<std::string> manifest_from_hf(std::string_view content, const HfOptions& 
   SC_ASSIGN(const std::string text, util::decode_text(content));
   SC_ASSIGN(const Json config, model::parse_json(without_non_finite(text)));
   SC_ASSIGN(const Model model, find_model(config));
-  DType dtype = options.dtype.value_or(DType::F32);
-  if (!options.dtype && !model.at("dtype").is_null()) {
-    SC_ASSIGN(dtype, parse_hf_dtype("dtype", word(model.at("dtype"))));
+  SC_ASSIGN(const std::vector<Entry> entries, tensor_entries(model));
+  SC_ASSIGN(const DType dtype, options.dtype ? *options.dtype : dtype_of(model));
+  std::vector<std::string> tensors;
+  tensors.reserve(entries.size());
+  for (const Entry& entry : entries) {
+    tensors.push_back(entry_text(entry, dtype));
   }
-  SC_ASSIGN(const std::vector<std::string> entries, tensor_entries(model, dtype));
   std::vector<std::string> identity = {R"("weights": )" + json_text(options.weights),
                                        R"("engine": "transformers")"};
   Json extra;
@@ -390,7 +424,7 @@ Result<std::string> manifest_from_hf(std::string_view content, const HfOptions& 
 }}
 )",
                      model.family->model_type, to_string(dtype), fmt::join(identity, ",\n    "),
-                     fmt::join(entries, ",\n"));
+                     fmt::join(tensors, ",\n"));
 }
 
 }  // namespace statecache::cli

@@ -12,7 +12,7 @@ namespace statecache::cli {
 
 struct HfOptions {
   std::string weights;
-  std::optional<DType> dtype;  // nothing: the config's, or else f32
+  std::optional<DType> dtype;  // nothing: the config's, which must then name one
 };
 
 // A float dtype, by our name or by torch's. `place` is for the error.

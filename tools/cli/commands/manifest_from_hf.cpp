@@ -38,7 +38,7 @@ Command manifest_from_hf_command() {
           "Print a manifest for a Hugging Face config.json",
           {{"config", "FILE", "The model's config.json", true},
            {"--weights", "ID", "Names the weights, best by a digest", true},
-           {"--dtype", "DTYPE", "The dtype that it runs in, if not the config's"}},
+           {"--dtype", "DTYPE", "The dtype that it runs in; needed if the config has none"}},
           run_from_hf};
 }
 
