@@ -71,24 +71,14 @@ size_t edit_distance(std::string_view a, std::string_view b) {
   return previous.back();
 }
 
-// iconv's name for it. Without a mark, it shows in the first character, which is ASCII in all of our files.
-const char* utf16_kind(std::string_view content) {
-  if (content.starts_with("\xFF\xFE") || content.starts_with("\xFE\xFF")) {
-    return "UTF-16";
-  }
-  if (content.size() < 2 || content.size() % 2 != 0 || (content[0] == '\0') == (content[1] == '\0')) {
-    return nullptr;
-  }
-  return content[0] == '\0' ? "UTF-16BE" : "UTF-16LE";
-}
-
-Result<std::string> from_utf16(std::string content, const char* kind) {
-  iconv_t converter = iconv_open("UTF-8", kind);
+// The byte order mark tells iconv the order.
+Result<std::string> from_utf16(std::string_view content) {
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
   if (reinterpret_cast<intptr_t>(converter) == -1) {
     return invalid("the text is UTF-16, which this system can't convert; save it as UTF-8");
   }
-  std::string text(content.size() * 2, '\0');
-  char* input = content.data();
+  std::string text(content.size() / 2 * 3, '\0');
+  char* input = const_cast<char*>(content.data());  // which iconv only reads
   char* output = text.data();
   size_t input_left = content.size();
   size_t output_left = text.size();
@@ -171,22 +161,23 @@ std::string suggestion(std::string_view word, std::span<const std::string_view> 
 }
 
 Result<std::string> decode_text(std::string_view content) {
-  std::string converted;
-  if (const char* kind = utf16_kind(content)) {
-    SC_ASSIGN(converted, from_utf16(std::string(content), kind));
-    content = converted;
-  }
+  const bool is_utf16 = content.starts_with("\xFF\xFE") || content.starts_with("\xFE\xFF");
+  SC_ASSIGN(std::string text, is_utf16 ? from_utf16(content) : std::string(content));
   // A tool that takes a mark for text puts a second one before it.
-  while (content.starts_with("\xEF\xBB\xBF")) {
-    content.remove_prefix(3);
+  size_t mark_bytes = 0;
+  while (std::string_view(text).substr(mark_bytes).starts_with("\xEF\xBB\xBF")) {
+    mark_bytes += 3;
   }
-  if (content.find('\0') != std::string_view::npos) {
-    return invalid("the text holds NUL bytes: it is binary or UTF-32; save it as UTF-8");
+  text.erase(0, mark_bytes);
+  if (text.find('\0') != std::string::npos) {
+    return invalid(
+        "the text holds NUL bytes: it is binary, UTF-32, or UTF-16 without a byte order mark; save it as "
+        "UTF-8");
   }
-  if (!is_utf8(content)) {
+  if (!is_utf8(text)) {
     return invalid("the text isn't UTF-8; save it as UTF-8");
   }
-  return std::string(content);
+  return text;
 }
 
 std::string format_bytes(uint64_t bytes) {

@@ -34,7 +34,7 @@ Result<std::string> read_credential_file(std::string_view what, const std::strin
   SC_ASSIGN(const std::string content, util::read_bounded(fd.get(), name, max_bytes));
   auto text = util::decode_text(content);
   if (!text) {
-    return util::invalid("{} isn't text in UTF-8 or UTF-16", name);
+    return util::invalid("{} isn't text in UTF-8 or UTF-16: {}", name, text.error().message);
   }
   return text;
 }

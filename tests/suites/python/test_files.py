@@ -25,8 +25,6 @@ SAVED_AS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "powershell": lambda text: f"\ufeff{text}".replace("\n", "\r\n").encode("utf-16-le"),
     "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
-    "utf-16-le-without-bom": lambda text: text.encode("utf-16-le"),
-    "utf-16-be-without-bom": lambda text: text.encode("utf-16-be"),
     "blank-lines": lambda text: f"\n{text}".replace("\n", " \n\t\n").encode(),
     "no-last-newline": lambda text: text.rstrip().encode(),
 }
@@ -92,9 +90,10 @@ def test_aws_credentials_are_found_however_they_are_saved(save):
         (json.dumps(MANIFEST).replace("tensors", "Tensors").encode(), "did you mean 'tensors'"),
         (json.dumps(MANIFEST, ensure_ascii=False).encode("cp1252"), "save it as UTF-8"),
         (json.dumps(MANIFEST).encode("utf-32"), "UTF-32"),
+        (json.dumps(MANIFEST).encode("utf-16-le"), "UTF-16 without a byte order mark"),
         (json.dumps(MANIFEST).encode("utf-16")[:-1], "starts as UTF-16"),
     ],
-    ids=["list-comma", "object-comma", "case", "cp1252", "utf-32", "cut"],
+    ids=["list-comma", "object-comma", "case", "cp1252", "utf-32", "unmarked", "cut"],
 )
 def test_a_manifest_that_cannot_be_read_has_its_cause_named(tmp_path, content, cause):
     path = tmp_path / "manifest.json"
