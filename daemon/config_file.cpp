@@ -52,19 +52,54 @@ std::string hint_for(std::string_view line) {
   return is_bare ? "; text, sizes and durations need quotes, as in capacity = \"20G\"" : "";
 }
 
+// The length of the string that `text` starts with, in any of TOML's four kinds of quotes.
+size_t string_length(std::string_view text) {
+  const char quote = text.front();
+  const std::string_view delimiter = text.substr(0, text.starts_with(std::string(3, quote)) ? 3 : 1);
+  size_t end = delimiter.size();
+  while (end < text.size() && !text.substr(end).starts_with(delimiter)) {
+    end += quote == '"' && text[end] == '\\' ? 2 : 1;
+  }
+  // A string in three quotes may itself end with quotes.
+  return std::min(delimiter.size() == 1 ? end + 1 : text.find_first_not_of(quote, end), text.size());
+}
+
+// toml++ walks and frees its tables recursively, and puts no limit on the parts of a dotted key.
+Status check_nesting(const std::string& path, std::string_view text) {
+  size_t brackets = 0;
+  size_t key_parts = 1;
+  for (size_t at = 0; at < text.size();) {
+    const char next = text[at];
+    brackets += next == '[' || next == '{' ? 1 : 0;
+    brackets -= (next == ']' || next == '}') && brackets > 0 ? 1 : 0;
+    key_parts = next == '=' || next == ',' || next == '\n' ? 1 : key_parts + (next == '.' ? 1 : 0);
+    if (brackets > kMaxConfigDepth || key_parts > kMaxConfigDepth) {
+      return util::invalid("{}, line {}: {} nest deeper than the limit of {} levels", util::printable(path),
+                           std::ranges::count(text.substr(0, at), '\n') + 1,
+                           brackets > kMaxConfigDepth ? "lists and tables" : "dotted keys", kMaxConfigDepth);
+    }
+    if (next == '"' || next == '\'') {
+      at += string_length(text.substr(at));
+    } else {
+      at = next == '#' ? text.find('\n', at) : at + 1;
+    }
+  }
+  return {};
+}
+
 }  // namespace
 
 Result<std::vector<ConfigLine>> read_config_file(const std::string& path) {
   SC_ASSIGN(const std::vector<std::string> lines, util::read_lines(path, kMaxConfigBytes));
   std::string joined;
   for (size_t i = 0; i < lines.size(); ++i) {
-    // It also bounds the depth of dotted keys, which the parser doesn't.
     if (lines[i].size() > kMaxConfigLineBytes) {
       return util::invalid("{}, line {}: it is longer than the limit of {} bytes", util::printable(path),
                            i + 1, kMaxConfigLineBytes);
     }
     joined += lines[i] + '\n';
   }
+  SC_TRY(check_nesting(path, joined));
   try {
     constexpr int kDepth = 4;  // namespaces, a name, a key, an item
     return entry_of(0, "", toml::parse(joined), kDepth).children;

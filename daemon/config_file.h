@@ -11,6 +11,7 @@ namespace statecache::daemon {
 
 constexpr size_t kMaxConfigBytes = 256 << 10;
 constexpr size_t kMaxConfigLineBytes = 4096;
+constexpr size_t kMaxConfigDepth = 16;  // of open brackets, and of the parts of one key
 
 struct ConfigLine {
   size_t number = 0;

@@ -123,6 +123,58 @@ TEST_F(Config, AMistakeNamesItsLineAndTheNearestWord) {
   }
 }
 
+std::string repeated(std::string_view text, size_t count) {
+  std::string result;
+  for (size_t i = 0; i < count; ++i) {
+    result += text;
+  }
+  return result;
+}
+
+// 120,000 levels, within the limits on a file and on a line.
+std::string deepest_config() {
+  return repeated(repeated("a.", 2000) + "a=[\n{", 60) + "a=1" + repeated("}]", 60);
+}
+
+TEST_F(Config, NestingHasALimitHoweverItIsSpelled) {
+  const std::string key = repeated("a.", 16) + "a";
+  const std::string nested[] = {
+      deepest_config(),
+      key + " = 1",
+      "[" + key + "]",
+      "[[" + key + "]]",
+      repeated(R"("=" . ',' . "#\"" . )", 6) + "a = 1",
+      "a = " + repeated("[", 17) + repeated("]", 17),
+      "a = " + repeated("{a = ", 17) + "1" + repeated("}", 17),
+      "a = " + repeated("[']', # ]\n", 17) + repeated("]", 17),
+  };
+  // Each ends where a careless scan would take it to go on.
+  const std::string strings[] = {R"('\')",      R"("\\")",       R"("'")", R"("")",
+                                 R"("""a"""")", R"('''a\''''')", "1 # '"};
+  for (const std::string& text : nested) {
+    EXPECT_THAT(refusal(text), HasSubstr("deeper than the limit of 16 levels")) << text.substr(0, 80);
+  }
+  for (const std::string& text : strings) {
+    EXPECT_THAT(refusal("b = " + text + "\n" + key + " = 1"), HasSubstr("line 2: dotted keys nest")) << text;
+  }
+}
+
+TEST_F(Config, DotsAndBracketsInTextAreNoNesting) {
+  const std::string name = repeated("[{a.", 20);
+  for (const char* quotes : {"'", "\"", "'''", "\"\"\""}) {
+    const std::string content = fmt::format("# {0}\ndata_dir = {1}/{0}{1}", name, quotes);
+    EXPECT_EQ(settings_of(check(content))["data_dir"].value, "/" + name);
+  }
+}
+
+TEST_F(Config, AReloadOfTheDeepestFileLeavesTheDaemonServing) {
+  write_file(file_, "capacity = '1G'");
+  const Daemon daemon({.arguments = {"--config", file_}});
+  write_file(file_, deepest_config());
+  EXPECT_THAT(daemon.admin("reload"), HasSubstr("line 1: dotted keys nest deeper than the limit"));
+  EXPECT_EQ(daemon.stat("capacity_bytes"), 1 << 30);
+}
+
 TEST_F(Config, OtherMistakesNameTheirSource) {
   EXPECT_THAT(refusal("", {"--capacity", "lots"}), HasSubstr("--capacity is 'lots'"));
   EXPECT_THAT(refusal("", {"--capcity", "1G"}), HasSubstr("did you mean '--capacity'"));
@@ -150,6 +202,7 @@ TEST_F(Config, ReadsTheSameHoweverTheFileWasSaved) {
            "\n\n  CAPACITY=\"2g\" \n\tLog-Level = \"DEBUG\"\n\n"}) {
     EXPECT_EQ(settings_of(check(variant)), expected) << variant;
   }
+  EXPECT_THAT(refusal(utf16.substr(2)), HasSubstr("UTF-16 without a byte order mark"));
   EXPECT_THAT(refusal("\xef\xbb\xbf\r\n\r\nthreds = 1\r\n"), HasSubstr("line 3"));
 }
 
