@@ -9,12 +9,11 @@ add_library(statecache_cli STATIC
 target_include_directories(statecache_cli PUBLIC ${PROJECT_SOURCE_DIR}/tools)
 target_link_libraries(statecache_cli PUBLIC statecache_client statecache_eviction statecache_model
   PRIVATE statecache_codec CLI11::CLI11)
-# Optimizing CLI11 takes long, and gains nothing on one command line.
-set_source_files_properties(command_line.cpp PROPERTIES
-  COMPILE_OPTIONS -O0 COMPILE_DEFINITIONS STATECACHE_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(command_line.cpp PROPERTIES COMPILE_DEFINITIONS STATECACHE_VERSION="${PROJECT_VERSION}")
 
-# These move no tensors, and compile sooner this way.
-set(light ${commands} answer.cpp dashboard.cpp hf_config.cpp hf_families.cpp nearest_manifest.cpp)
+# These move no tensors, and compile sooner this way. Not -O0: the linker would give the whole program that
+# file's copies of std::string's functions.
+set(light ${commands} answer.cpp command_line.cpp dashboard.cpp hf_config.cpp hf_families.cpp nearest_manifest.cpp)
 set_source_files_properties(${light} PROPERTIES COMPILE_OPTIONS -O1)
 
 add_executable(statecache main.cpp)

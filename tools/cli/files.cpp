@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <filesystem>
@@ -38,21 +39,25 @@ Result<std::string> read_small_file(const std::string& path, size_t max_bytes) {
   if (!fd) {
     return path_error("open", path, errno);
   }
-  std::string content;
   std::array<char, 64 << 10> chunk{};
-  while (content.size() <= max_bytes) {
+  std::string content;
+  // It then doubles to a limit that is a power of two, and never past it.
+  content.reserve(chunk.size());
+  while (true) {
     const ssize_t count = ::read(fd.get(), chunk.data(), chunk.size());
     if (count == 0) {
       return content;
     }
-    if (count > 0) {
-      content.append(chunk.data(), static_cast<size_t>(count));
-    } else if (errno != EINTR) {
+    if (count < 0 && errno != EINTR) {
       return path_error("read", path, errno);
     }
+    const auto bytes = static_cast<size_t>(std::max<ssize_t>(count, 0));
+    if (content.size() + bytes > max_bytes) {
+      return in_file(path,
+                     util::invalid("the file is larger than the limit of {}", util::format_bytes(max_bytes)));
+    }
+    content.append(chunk.data(), bytes);
   }
-  return in_file(path,
-                 util::invalid("the file is larger than the limit of {}", util::format_bytes(max_bytes)));
 }
 
 Result<InputFile> InputFile::open(const std::string& path) {

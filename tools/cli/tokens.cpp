@@ -19,6 +19,7 @@ using Sequence = std::vector<uint32_t>;
 constexpr uint32_t kMaxTokenId = std::numeric_limits<uint32_t>::max();
 constexpr std::string_view kSeparators = ",; \t\r\n\v\f";
 constexpr std::string_view kSpaces = kSeparators.substr(2);
+constexpr size_t kMaxRunBytes = 1 << 20;  // of one word, or between two ids
 
 Error bad_token(std::string_view place, std::string_view found) {
   return util::invalid("{} is {}; expected a token id, a whole number from 0 to {}", place,
@@ -29,14 +30,39 @@ Error too_many_tokens() {
   return util::invalid("the file holds more than the limit of {} tokens", model::kMaxPromptTokens);
 }
 
-Result<Sequence> parse_plain(std::string_view text) {
+Error run_too_long(std::string_view text, size_t begin) {
+  return util::invalid("line {}: expected token ids, but {} goes on past the limit of {} without one",
+                       std::ranges::count(text.substr(0, begin), '\n') + 1, util::quote(text.substr(begin)),
+                       util::format_bytes(kMaxRunBytes));
+}
+
+// The JSON parser keeps all that it has read since the last number, and copies that several times into an
+// error. So a run of digits, or of anything else, must be short. No id can follow a quote in a valid file.
+Status check_runs(std::string_view text) {
+  if (const size_t quote = text.find('"'); quote < text.size() && text.size() - quote > kMaxRunBytes) {
+    return run_too_long(text, quote);
+  }
+  const auto is_digit = [&](size_t at) { return text[at] >= '0' && text[at] <= '9'; };
+  for (size_t begin = 0, at = 0; at < text.size(); ++at) {
+    begin = is_digit(at) == is_digit(begin) ? begin : at;
+    if (at - begin == kMaxRunBytes) {
+      return run_too_long(text, begin);
+    }
+  }
+  return {};
+}
+
+Result<Sequence> parse_plain(std::string_view whole) {
   Sequence tokens;
   size_t line = 1;
   bool after_token = false;
   // A spreadsheet may end with empty cells, which move nothing.
-  text = text.substr(0, text.find_last_not_of(kSeparators) + 1);
+  std::string_view text = whole.substr(0, whole.find_last_not_of(kSeparators) + 1);
   while (!text.empty()) {
-    const std::string_view word = text.substr(0, text.find_first_of(kSeparators));
+    const std::string_view word = text.substr(0, text.substr(0, kMaxRunBytes + 1).find_first_of(kSeparators));
+    if (word.size() > kMaxRunBytes) {
+      return run_too_long(whole, word.data() - whole.data());
+    }
     if (word.empty()) {
       // An empty field may be a lost token, which would move all that follow.
       if ((text.front() == ',' || text.front() == ';') && !std::exchange(after_token, false)) {
@@ -85,6 +111,7 @@ Result<std::vector<Sequence>> parse_lists(std::string_view text) {
     return util::invalid(
         "the file holds a JSON object; expected just the array of token ids, such as [1, 2, 3]");
   }
+  SC_TRY(check_runs(text));
   SC_ASSIGN(const Json json, model::parse_json(text));
   std::vector<Sequence> sequences;
   if (json.empty() || !json.front().is_array()) {
@@ -115,6 +142,7 @@ Result<std::vector<Sequence>> parse_tokens(util::Bytes content) {
   if (start != std::string::npos && (text[start] == '[' || text[start] == '{')) {
     SC_ASSIGN(sequences, parse_lists(text));
   } else {
+    SC_TRY(check_runs(text));
     SC_ASSIGN(sequences.emplace_back(), parse_plain(text));
   }
   if (sequences.front().empty()) {

@@ -13,7 +13,8 @@ namespace {
 
 using eviction::Trace;
 
-constexpr size_t kMaxBlocks = 1 << 24;  // different ones
+constexpr size_t kMaxLineBytes = 4 << 20;  // since parsed JSON takes many times the memory of its text
+constexpr size_t kMaxIds = 1 << 25;        // over all lines
 
 const nlohmann::json* field_of(const nlohmann::json& object, std::string_view name) {
   for (auto item = object.begin(); object.is_object() && item != object.end(); ++item) {
@@ -32,6 +33,13 @@ bool is_whole(const nlohmann::json& number) {
 }
 
 Status add_line(Trace& trace, std::string_view line) {
+  if (line.size() > kMaxLineBytes) {
+    return util::invalid("it is longer than the limit of {}", util::format_bytes(kMaxLineBytes));
+  }
+  line = line.substr(0, line.find_last_not_of(" \t\r,") + 1);
+  if (line.empty()) {
+    return {};
+  }
   SC_ASSIGN(const nlohmann::json request, model::parse_json(line));
   const nlohmann::json* length = field_of(request, "input_length");
   const nlohmann::json* hashes = field_of(request, "hash_ids");
@@ -50,9 +58,13 @@ Status add_line(Trace& trace, std::string_view line) {
     return util::invalid("{} hash_ids for {} tokens, expected one for each {}", ids.size(), tokens,
                          Trace::kBlockTokens);
   }
-  trace.add(tokens, ids);
-  return trace.keys().size() <= kMaxBlocks ? Status()
-                                           : util::invalid("more than {} different blocks", kMaxBlocks);
+  if (trace.id_count() + ids.size() > kMaxIds) {
+    return util::invalid("the trace has more than the limit of {} hash_ids", kMaxIds);
+  }
+  if (!trace.add(tokens, ids)) {
+    return util::invalid("the trace has more than the limit of {} different blocks", Trace::kMaxBlocks);
+  }
+  return {};
 }
 
 }  // namespace
@@ -64,15 +76,14 @@ Result<Trace> parse_trace(std::string_view content) {
   size_t number = 1;
   for (size_t begin = 0, end = 0; begin < text.size(); begin = end + 1, ++number) {
     end = std::min(text.find(line_end, begin), text.size());
-    std::string_view line = std::string_view(text).substr(begin, end - begin);
-    line = line.substr(0, line.find_last_not_of(" \t\r,") + 1);
-    if (const Status added = line.empty() ? Status() : add_line(trace, line); !added) {
+    if (const Status added = add_line(trace, std::string_view(text).substr(begin, end - begin)); !added) {
       return util::invalid("line {}: {}", number, added.error().message);
     }
   }
   if (trace.requests().empty()) {
     return util::invalid("it has no request");
   }
+  trace.free_index();
   return trace;
 }
 
