@@ -1,7 +1,6 @@
 #include "daemon/access.h"
 
 #include <openssl/crypto.h>
-#include <unistd.h>
 
 #include <algorithm>
 
@@ -26,14 +25,6 @@ bool includes(const Grantees& grantees, const Peer& peer, const std::optional<Di
          std::ranges::find_first_of(peer.groups, grantees.groups) != peer.groups.end();
 }
 
-// The kernel gives this id to every peer that the daemon's user namespace doesn't map.
-constexpr uid_t kNobody = 65534;
-
-// They can read and change the store's files anyway.
-bool is_trusted(const Peer& peer) {
-  return peer.user && *peer.user != kNobody && (*peer.user == 0 || *peer.user == ::geteuid());
-}
-
 }  // namespace
 
 Digest digest_of_token(std::string_view token) {
@@ -46,7 +37,7 @@ Right right_of(const GrantTable& table, std::string_view namespace_name, const P
   if (found == table.end()) {
     return table.empty() ? Right::Write : Right::None;
   }
-  if (is_trusted(peer) || includes(found->second.write, peer, token_digest)) {
+  if (includes(found->second.write, peer, token_digest)) {
     return Right::Write;
   }
   return includes(found->second.read, peer, token_digest) ? Right::Read : Right::None;

@@ -1,47 +1,41 @@
 #include "daemon/exposure.h"
 
 #include <netdb.h>
-#include <netinet/in.h>
 
+#include <array>
 #include <memory>
 
 #include "util/fail.h"
-#include "util/text.h"
 #include "util/try.h"
 #include "wire/address.h"
 
 namespace statecache::daemon {
-namespace {
 
-bool is_loopback(const addrinfo& address) {
-  if (address.ai_family == AF_INET6) {
-    return IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<const sockaddr_in6*>(address.ai_addr)->sin6_addr);
-  }
-  return ntohl(reinterpret_cast<const sockaddr_in*>(address.ai_addr)->sin_addr.s_addr) >> 24U ==
-         IN_LOOPBACKNET;
+bool is_loopback(std::string_view address) {
+  return address.starts_with("127.") || address.starts_with("[::1]:");
 }
 
-}  // namespace
-
-std::string missing_protection(const Config& config) {
-  const bool lacks_tls = config.tls_certificate.empty();
+std::string missing_protection(const Config& config, std::string_view address) {
+  const bool lacks_tls = config.tls_certificate.empty() && !is_loopback(address);
   const bool lacks_authentication = config.grants.empty() && config.tls_client_ca.empty();
-  return fmt::format("{}{}{}", lacks_tls ? "TLS (tls_certificate and tls_key)" : "",
-                     lacks_tls && lacks_authentication ? " and " : "",
-                     lacks_authentication ? "authentication (namespaces or tls_client_ca)" : "");
+  return fmt::format(
+      "{}{}{}", lacks_tls ? "TLS (tls_certificate and tls_key)" : "",
+      lacks_tls && lacks_authentication ? " and " : "",
+      lacks_authentication ? "authentication (a [namespaces.NAME] table with tokens, or tls_client_ca)" : "");
 }
 
-Status check_exposure(const Config& config, const std::string& address) {
-  const std::string missing = missing_protection(config);
+Status check_exposure(const Config& config, std::string_view address) {
+  const std::string missing = missing_protection(config, address);
   if (missing.empty() || config.allow_insecure_listen) {
     return {};
   }
-  return util::invalid("{} is beyond loopback, so listening there takes {}, or else allow_insecure_listen",
-                       util::printable(address), missing);
+  return util::invalid("{} is {}, so listening there takes {}, or else allow_insecure_listen", address,
+                       is_loopback(address) ? "open to every user of this machine" : "beyond loopback",
+                       missing);
 }
 
 Status check_listen(const Config& config) {
-  if (config.listen.empty() || check_exposure(config, config.listen)) {
+  if (config.listen.empty() || config.allow_insecure_listen) {
     return {};
   }
   SC_ASSIGN(const wire::TcpAddress parsed, wire::parse_tcp_address(config.listen));
@@ -52,9 +46,10 @@ Status check_listen(const Config& config) {
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, ::freeaddrinfo);
   for (const addrinfo* each = found; each != nullptr; each = each->ai_next) {
-    if (!is_loopback(*each)) {
-      return check_exposure(config, config.listen);
-    }
+    std::array<char, NI_MAXHOST> host{};
+    ::getnameinfo(each->ai_addr, each->ai_addrlen, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
+    const std::string name = each->ai_family == AF_INET6 ? fmt::format("[{}]", host.data()) : host.data();
+    SC_TRY(check_exposure(config, fmt::format("{}:{}", name, parsed.port)));
   }
   return {};
 }

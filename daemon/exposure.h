@@ -1,17 +1,21 @@
-// Keeps the daemon from serving a network without TLS and authentication. Safe to call from any thread.
+// Keeps the daemon from serving TCP without authentication, or a network without TLS. Safe to call from any
+// thread.
 #pragma once
 
 #include "daemon/config.h"
 
 namespace statecache::daemon {
 
-// What the config lacks for listening beyond loopback, in words. Empty if nothing.
-std::string missing_protection(const Config& config);
+// Here and below, `address` is a numeric HOST:PORT, as a listener gives it.
+bool is_loopback(std::string_view address);
 
-// For an address that is beyond loopback.
-Status check_exposure(const Config& config, const std::string& address);
+// What the config lacks for listening there, in words. Empty if nothing.
+std::string missing_protection(const Config& config, std::string_view address);
 
-// The same for `listen`, if it is beyond loopback. It resolves the host, and binds nothing.
+// Fails if anything is missing, unless the config allows that.
+Status check_exposure(const Config& config, std::string_view address);
+
+// The same for `listen`. It resolves the host, and binds nothing.
 Status check_listen(const Config& config);
 
 }  // namespace statecache::daemon

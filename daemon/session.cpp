@@ -72,8 +72,11 @@ Reply Session::resume(const wire::FrameHeader& header, const Deferral& deferral)
 }
 
 Reply Session::conclude(const wire::FrameHeader& header, const std::function<Result<Reply>()>& answer) {
-  const bool is_revoked = is_greeted() && right() == Right::None;
-  auto reply = is_revoked ? refuse(Right::None) : answer();
+  const Right held = right();
+  // A connection that was promised descriptors can't read on without them, so its client must make another.
+  const bool needs_write = header.type == MessageType::Read && (features_ & wire::kFeatureDescriptors) != 0;
+  const bool is_revoked = is_greeted() && held < (needs_write ? Right::Write : Right::Read);
+  auto reply = is_revoked ? refuse(held) : answer();
   if (reply) {
     return *std::move(reply);
   }
@@ -106,11 +109,16 @@ Error Session::refuse(Right held) const {
   if (held == Right::Read) {
     return read_only_error(caller_.namespace_name);
   }
+  const std::string lack =
+      token_digest_ ? "token isn't valid for it"
+      : peer_.user
+          ? fmt::format(
+                "user has no grant and it gave no token; set STATECACHE_TOKEN_FILE, or add \"user:{}\" to "
+                "the namespace's write or read list in the daemon's config",
+                *peer_.user)
+          : "token is missing; set STATECACHE_TOKEN_FILE";
   return util::fail(ErrorCode::Refused,
-                    "access to namespace {} is denied: it doesn't exist, or this client's {}", name,
-                    token_digest_    ? "token isn't valid for it"
-                    : peer_.is_local ? "user has no grant and it gave no token"
-                                     : "token is missing");
+                    "access to namespace {} is denied: it doesn't exist, or this client's {}", name, lack);
 }
 
 template <class Request>
@@ -166,10 +174,12 @@ Result<wire::Welcome> Session::serve(const wire::Hello& hello) {
   if (!hello.credential.empty()) {
     token_digest_ = digest_of_token(hello.credential);
   }
-  if (right() == Right::None) {
-    return refuse(Right::None);
+  const Right held = right();
+  if (held == Right::None) {
+    return refuse(held);
   }
-  features_ = hello.features & (peer_.is_local ? wire::kFeatureDescriptors : 0);
+  // Root can reopen a descriptor for writing, and can connect under any user id. So readers get none.
+  features_ = hello.features & (peer_.is_local && held == Right::Write ? wire::kFeatureDescriptors : 0);
   client_ = &service_.clients().join(caller_.namespace_name, caller_.name);
   return wire::Welcome{.features = features_};
 }

@@ -139,7 +139,7 @@ const Setting kSettings[] = {
     {"tls_client_ca", "FILE", "Require client certificates from these PEM authorities", AtStart,
      [](Text text, Config& config) { return parse_file(text, config.tls_client_ca); },
      [](const Config& config) { return or_off(config.tls_client_ca); }},
-    {"allow_insecure_listen", "BOOL", "Listen beyond loopback without both TLS and authentication", AtStart,
+    {"allow_insecure_listen", "BOOL", "Serve TCP without authentication, or a network without TLS", AtStart,
      [](Text text, Config& config) { return parse_switch(text, config.allow_insecure_listen); },
      [](const Config& config) { return std::string(config.allow_insecure_listen ? "true" : "false"); }},
     {"metrics_listen", "HOST:PORT", "Serve /metrics, /healthz and /readyz over HTTP", AtStart,

@@ -16,11 +16,11 @@ std::string address_of(const std::vector<Listener>& listeners, bool is_unix) {
   return found == listeners.end() ? "" : found->address();
 }
 
-// The first that other machines can reach, or empty.
+// The TCP address that needs the most protection: one beyond loopback, if there is one. Empty without TCP.
 std::string exposed_address(const std::vector<Listener>& listeners) {
   const auto found = std::ranges::find_if(
-      listeners, [](const Listener& each) { return !each.is_unix() && !each.is_loopback(); });
-  return found == listeners.end() ? "" : found->address();
+      listeners, [](const Listener& each) { return !each.is_unix() && !is_loopback(each.address()); });
+  return found == listeners.end() ? address_of(listeners, false) : found->address();
 }
 
 Status add(std::vector<Listener>& listeners, Result<Listener> listener) {
@@ -62,7 +62,7 @@ Result<Sockets> Sockets::prepare(const Config& config) {
   SC_TRY(inherit(config, sockets));
   if (const std::string exposed = exposed_address(sockets.data); !exposed.empty()) {
     SC_TRY(check_exposure(config, exposed));
-  } else if (address_of(sockets.data, false).empty()) {
+  } else {
     SC_TRY(check_listen(config));
   }
   if (address_of(sockets.data, true).empty()) {
@@ -90,7 +90,7 @@ Status Sockets::open(const Config& config) {
   // Again, since a host's name may resolve differently by now.
   if (const std::string exposed = exposed_address(data); !exposed.empty()) {
     SC_TRY(check_exposure(config, exposed));
-    if (const std::string missing = missing_protection(config); !missing.empty()) {
+    if (const std::string missing = missing_protection(config, exposed); !missing.empty()) {
       log::warning("serving {} without {}", exposed, missing);
     }
   }

@@ -166,7 +166,6 @@ Result<Listener> Listener::inherit(util::UniqueFd fd) {
                 NI_NUMERICHOST | NI_NUMERICSERV);
   const std::string name = host.data();
   listener.address_ = (storage.ss_family == AF_INET6 ? "[" + name + "]" : name) + ":" + port.data();
-  listener.is_loopback_ = name.starts_with("127.") || name == "::1";
   return listener;
 }
 

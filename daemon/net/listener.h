@@ -28,7 +28,6 @@ class Listener {
 
   int fd() const { return fd_.get(); }
   bool is_unix() const { return is_unix_; }
-  bool is_loopback() const { return is_loopback_; }
   const std::string& address() const { return address_; }  // a path, or host:port with the real port
 
  private:
@@ -37,7 +36,6 @@ class Listener {
   util::UniqueFd fd_;
   std::string address_;
   bool is_unix_ = false;
-  bool is_loopback_ = false;
   ino_t own_inode_ = 0;
 };
 

@@ -1,4 +1,7 @@
 // The real CLI, over TLS.
+#include <fmt/core.h>
+#include <unistd.h>
+
 #include "cli/harness.h"
 #include "support/certificates.h"
 #include "support/daemon.h"
@@ -41,7 +44,9 @@ TEST_F(OverTls, FlagsAndVariablesNameTheFiles) {
 TEST_F(OverTls, ATokenGrantsItsNamespace) {
   Authority authority;
   const std::string token = write("token", "0123456789abcdef\n");
-  const std::string config = write("config", "[namespaces.default]\nread = 'token-file:" + token + "'");
+  const std::string config = write(
+      "config",
+      fmt::format("[namespaces.default]\nread = 'token-file:{}'\nwrite = 'user:{}'", token, ::geteuid()));
   const Daemon daemon({.tcp = true, .arguments = authority.issue().flags() + Words{"--config", config}});
   const std::string text =
       manifest_text(R"({"name": "key", "role": "key", "dtype": "f16", "shape": ["prefix_tokens", 32]})");

@@ -72,7 +72,7 @@ TEST(ASecondDaemon, RefusesWhatTheFirstHoldsAndLeavesItServing) {
                                   {"--listen", first.tcp_address()},
                                   {"--metrics-listen", first.tcp_address()}};
   for (const auto& [flag, value] : cases) {
-    const ProcessResult second = run_daemon({flag, value});
+    const ProcessResult second = run_daemon({flag, value, "--allow-insecure-listen"});
     EXPECT_EQ(second.status, 3) << flag;
     EXPECT_THAT(second.err, ::testing::AllOf(HasSubstr(value), HasSubstr("in use")));
     EXPECT_TRUE(restores(first.client(), dense(), make_prompt(20), 20)) << flag;

@@ -21,6 +21,7 @@ void Daemon::launch() {
                                         socket(),         "--admin-socket", admin_socket()};
   if (options_.tcp) {
     arguments.insert(arguments.end(), {"--listen", tcp_address_.empty() ? "127.0.0.1:0" : tcp_address_});
+    arguments.emplace_back("--allow-insecure-listen");
   }
   arguments.insert(arguments.end(), options_.arguments.begin(), options_.arguments.end());
   process_.emplace(std::move(arguments), ProcessOptions{.environment = options_.environment});

@@ -7,7 +7,6 @@
 #include <csignal>
 
 #include "client/raw_socket.h"
-#include "daemon/access.h"
 #include "support/certificates.h"
 #include "tenants/fixture.h"
 
@@ -47,6 +46,55 @@ TEST_F(Tokens, AnUnknownNamespaceLooksLikeARefusedOne) {
   reload(table("red"));
   EXPECT_EQ(answers(), refused);
   EXPECT_TRUE(is_denied(daemon_.client().probe(manifest_, prompt_)));
+}
+
+// The test runs as the daemon's own user, which in CI is root too.
+TEST_F(Tokens, TheDaemonsOwnUserNeedsAGrantOnTheUnixSocket) {
+  start(table("red") + table("blue"));
+  must(put_state(client("red"), manifest_, prompt_));
+  for (const char* token : {"", "stranger", "blue"}) {
+    EXPECT_TRUE(is_denied(local_client("red", token).probe(manifest_, prompt_))) << token;
+    EXPECT_TRUE(is_denied(put_state(local_client("red", token), manifest_, make_prompt(4, 7)))) << token;
+  }
+  EXPECT_TRUE(restores(local_client("red", "red"), manifest_, prompt_, 40));
+
+  const std::string grant = fmt::format("\"user:{}\"", ::geteuid());
+  EXPECT_TRUE(fails(local_client("red", "").probe(manifest_, prompt_), ErrorCode::Refused, "add " + grant));
+  reload(table("red", "read = " + grant));
+  EXPECT_TRUE(restores(local_client("red", ""), manifest_, prompt_, 40));
+  EXPECT_TRUE(fails(put_state(local_client("red", ""), manifest_, prompt_), ErrorCode::Refused, "read-only"));
+}
+
+// Root could reopen one for writing.
+TEST_F(Tokens, OnlyAWriterGetsDescriptors) {
+  start(table("red", "read = 'token-file:reader'"));
+  must(put_state(client("red"), manifest_, prompt_));
+  const auto greet = [](const RawSocket& socket, std::string_view token_name) {
+    const wire::Hello hello{
+        .features = wire::kFeatureDescriptors, .namespace_name = "red", .credential = token_of(token_name)};
+    return socket.call(hello).as<wire::Welcome>().features;
+  };
+  const auto read = [&](const RawSocket& socket) {
+    const auto found = socket.call(wire::Lookup{{manifest_.id()}, prompt_, 16, 1, 60'000}).as<wire::Found>();
+    return socket.call(
+        wire::Read{found.lease, manifest_.id(), {0, 16}, {0}, {}, wire::Delivery::Descriptors});
+  };
+  const RawSocket reader = RawSocket::connect(daemon_.socket());
+  EXPECT_EQ(greet(reader, "reader"), 0);
+  EXPECT_EQ(read(reader).header.type, wire::MessageType::Failure);
+
+  const RawSocket writer = RawSocket::connect(daemon_.socket());
+  EXPECT_EQ(greet(writer, "red"), wire::kFeatureDescriptors);
+  EXPECT_EQ(read(writer).header.type, wire::MessageType::ReadBatch);
+  const Client engine = local_client("red", "red");
+  EXPECT_TRUE(restores(engine, manifest_, prompt_, 40));
+
+  reload("[namespaces.red]\nread = 'token-file:red'");
+  EXPECT_EQ(read(writer).header.type, wire::MessageType::Failure);
+  const Tensors state = make_state(manifest_, prompt_);
+  EXPECT_TRUE(
+      fails(read_like(must(engine.lookup(manifest_, prompt_)), state), ErrorCode::Refused, "read-only"));
+  EXPECT_TRUE(restores(engine, manifest_, prompt_, 40));
 }
 
 TEST_F(Tokens, ARefusedConnectionIsClosed) {
@@ -218,7 +266,7 @@ class OtherUsers : public Tenants {
     start(
         "[namespaces.default]\nwrite = ['user:4001', 'group:5001', 'token-file:red']\n"
         "read = ['user:4002', 'group:5002']\n[namespaces.other]\nwrite = ['user:4003']");
-    must(put_state(daemon_.client(), manifest_, prompt_));
+    must(put_state(client("default", "red"), manifest_, prompt_));
   }
 
   // The first group is the primary one.
@@ -249,6 +297,7 @@ class OtherUsers : public Tenants {
 };
 
 TEST_F(OtherUsers, HaveWhatTheirUserGroupsOrTokenAreGranted) {
+  EXPECT_EQ(access_of(0, {0}), "none");
   EXPECT_EQ(access_of(4001, {1}), "write");
   EXPECT_EQ(access_of(4002, {1}), "read");
   EXPECT_EQ(access_of(4003, {1}), "none");
@@ -257,16 +306,6 @@ TEST_F(OtherUsers, HaveWhatTheirUserGroupsOrTokenAreGranted) {
   EXPECT_EQ(access_of(4005, {1, 2, 5002}), "read");
   EXPECT_EQ(access_of(4002, {1, 5001}), "write");
   EXPECT_EQ(access_of(4006, {1}, dir_.path("red")), "write");
-}
-
-TEST_F(OtherUsers, TheDaemonsOwnIsTrustedUnlessItIsNobody) {
-  const auto right_as = [](uid_t user) {
-    return static_cast<daemon::Right>(run_as(user, {1}, [user] {
-      return static_cast<int>(daemon::right_of({{"red", {}}}, "red", {true, user, {}}, std::nullopt));
-    }));
-  };
-  EXPECT_EQ(right_as(4001), daemon::Right::Write);
-  EXPECT_EQ(right_as(65534), daemon::Right::None);
 }
 
 // The descriptor of the first file of the prompt's hit.

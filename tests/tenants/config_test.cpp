@@ -1,4 +1,4 @@
-// Namespaces in the config file, and what listening beyond loopback takes.
+// Namespaces in the config file, and what listening on TCP takes.
 #include <arpa/inet.h>
 
 #include "daemon/service.h"
@@ -21,6 +21,12 @@ class Settings : public Tenants {
     const ProcessResult result = check(content, flags);
     EXPECT_EQ(result.status, 2) << content;
     return result.err;
+  }
+
+  // The command that starts the daemon with that socket, as systemd would.
+  static std::vector<std::string> inheriting(int socket) {
+    return {"bash", "-c", fmt::format(R"(LISTEN_PID=$$ LISTEN_FDS=1 exec "$0" "$@" 3<&{})", socket),
+            program_path("statecached")};
   }
 
   std::string tls_ = "tls_certificate = 'chain.pem'\ntls_key = 'key.pem'\n";
@@ -112,9 +118,43 @@ TEST_F(Settings, ListeningBeyondLoopbackTakesTlsAndAuthenticationOrAFlag) {
     EXPECT_EQ(check("", {"--allow-insecure-listen", "--listen", address}).status, 0);
     EXPECT_EQ(check("allow_insecure_listen = true", {"--listen", address}).status, 0);
   }
+}
+
+TEST_F(Settings, ListeningOnLoopbackTakesAuthenticationOrAFlag) {
   for (const char* address : {"127.0.0.1:7000", "[::1]:7000", "localhost:7000"}) {
-    EXPECT_EQ(check("", {"--listen", address}).status, 0) << address;
+    EXPECT_THAT(refusal("", {"--listen", address}),
+                AllOf(HasSubstr("every user of this machine"), HasSubstr("takes authentication"),
+                      HasSubstr("allow_insecure_listen")));
+    refusal(tls_, {"--listen", address});
+    for (const std::string& enough :
+         {table("red"), tls_ + "tls_client_ca = 'ca.pem'", std::string("allow_insecure_listen = true")}) {
+      EXPECT_EQ(check(enough, {"--listen", address}).status, 0) << address << " with " << enough;
+    }
   }
+}
+
+TEST_F(Settings, NeitherAStartNorAReloadOpensLoopbackToEveryUser) {
+  write_file(config_path_, "");
+  Daemon daemon({.arguments = {"--config", config_path_, "--listen", "127.0.0.1:0"}, .started = false});
+  ASSERT_FALSE(daemon.try_start());
+  EXPECT_EQ(daemon.process().wait().status, 2);
+
+  write_file(config_path_, table("red"));
+  daemon.start();
+  write_file(config_path_, "");
+  EXPECT_THAT(daemon.admin("reload"), HasSubstr("takes authentication"));
+  const Client stranger(Daemon::client_options(Json::parse(daemon.admin("status")).at("listen")));
+  EXPECT_TRUE(fails(stranger.probe(manifest_, prompt_), ErrorCode::Refused, "is denied"));
+}
+
+TEST_F(Settings, AnInheritedLoopbackSocketTakesAuthenticationToo) {
+  const util::UniqueFd socket(::socket(AF_INET, SOCK_STREAM, 0));
+  const sockaddr_in address{AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
+  ASSERT_EQ(::bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), 0);
+  ASSERT_EQ(::listen(socket.get(), 1), 0);
+  Process daemon(inheriting(socket.get()));
+  ASSERT_TRUE(eventually([&] { return !daemon.is_running() || contains(daemon.errors(), "is serving"); }));
+  EXPECT_THAT(daemon.errors(), HasSubstr("takes authentication"));
 }
 
 // The daemon doesn't count this form of 127.0.0.1 as loopback, so these cases need no port on a network.
@@ -130,9 +170,7 @@ TEST_F(Settings, AStartIsRefusedLikewiseEvenOnAnInheritedSocket) {
       ::listen(socket.get(), 1) != 0) {
     GTEST_SKIP() << "this machine has no IPv6 sockets";
   }
-  std::vector<std::string> command = {
-      "bash", "-c", fmt::format(R"(LISTEN_PID=$$ LISTEN_FDS=1 exec "$0" "$@" 3<&{})", socket.get()),
-      program_path("statecached")};
+  std::vector<std::string> command = inheriting(socket.get());
   const ProcessResult inherited = run_program(command);
   EXPECT_EQ(inherited.status, 2);
   EXPECT_THAT(inherited.err, HasSubstr("beyond loopback"));

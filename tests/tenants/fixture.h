@@ -1,5 +1,4 @@
-// A real daemon with namespaces, and its tenants. They come over TCP, since the test's own user is trusted on
-// the Unix socket.
+// A real daemon with namespaces, and its tenants. They come over TCP unless a test asks for a local one.
 #pragma once
 
 #include "operate/support.h"
@@ -43,6 +42,12 @@ class Tenants : public ::testing::Test {
     return Client(options_of(namespace_name, token_name));
   }
   Client client(const std::string& name) const { return client(name, name); }
+
+  Client local_client(const std::string& namespace_name, const std::string& token_name) const {
+    ClientOptions options = options_of(namespace_name, token_name);
+    options.address = daemon_.socket();
+    return Client(options);
+  }
 
   uint64_t used_bytes(const std::string& name) const {
     return Json::parse(daemon_.admin("stats")).at("namespaces").at(name).at("used_bytes");
