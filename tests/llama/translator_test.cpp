@@ -162,6 +162,38 @@ TEST_F(Llama, RestoredRowsAreLeftOutOfTheNextPut) {
   EXPECT_EQ(must(client_.put(translator.manifest(), make_prompt(50), sequence.sources)).reused_tokens, 40);
 }
 
+TEST_F(Llama, NanAndInfinityAreNeitherSplitNorJoined) {
+  // Each state ends with its last row, but for the recurrent one's two empty runs.
+  const std::tuple<Engine, size_t, uint16_t> cases[] = {
+      {{}, 2, 0x7e00},
+      {{.is_transposed = true}, 2, 0xfc00},
+      {{.window = 8}, 2, 0x7e00},
+      {{.type = 30}, 2, 0x7fc0},
+      {{.type = 8}, 34, 0x7e00},  // the scale of a block of q8_0
+      {{.has_full = false, .has_recurrent = true}, 26, 0x7fc0}};
+  for (const auto& [engine, bytes_from_end, bits] : cases) {
+    daemon_.admin("clear --all");
+    const Translator translator = engine.translator();
+    State state = engine.save(20);
+    const llama::Sequence sequence = must(translator.split(state));
+    std::memcpy(&state[state.size() - bytes_from_end], &bits, sizeof bits);
+    EXPECT_TRUE(fails(translator.split(state), ErrorCode::InvalidArgument, "NaN or infinity"));
+
+    // The sources point into the state, and the plain API takes any bits.
+    must(client_.put(translator.manifest(), make_prompt(20), sequence.sources));
+    const Hit hit = must(client_.lookup(translator.manifest(), make_prompt(21)));
+    EXPECT_TRUE(
+        fails(translator.join(hit, make_prompt(21), state), ErrorCode::InvalidArgument, "NaN or infinity"));
+  }
+}
+
+TEST(LlamaState, QuantizedCodesMayLookLikeNan) {
+  const Engine engine{.type = 8};
+  State state = engine.save(20);
+  std::fill(state.end() - 32, state.end(), std::byte{0xff});
+  EXPECT_TRUE(engine.translator().split(state));
+}
+
 TEST(LlamaState, WhatCannotBeAccountedForIsRefused) {
   const Engine engine{.window = 8, .has_recurrent = true};
   const Translator translator = engine.translator();

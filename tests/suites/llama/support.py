@@ -40,6 +40,11 @@ def chat(*turns, **fields):
     return {"model": "tiny", "messages": messages, "temperature": 0, "max_tokens": 8} | fields
 
 
+def message(content, **fields):
+    """The body for /v1/messages."""
+    return {"model": "tiny", "max_tokens": 1, "messages": [{"role": "user", "content": content}]} | fields
+
+
 def store(proxy, prompt, **fields):
     """Completes the prompt, and waits until its state is in the daemon."""
     reply = complete(proxy, prompt, **fields)

@@ -1,12 +1,28 @@
 """llama.cpp takes state from other weights or settings, and gives wrong output. The proxy must miss."""
 
+import itertools
 import json
 import os
 import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import models
 import pytest
-from support import TOLERANCE, check, complete, distance, request, reuse, store, tokens
+from support import (
+    SMALL,
+    TOLERANCE,
+    assert_right,
+    check,
+    complete,
+    distance,
+    message,
+    request,
+    reuse,
+    store,
+    text,
+    tokens,
+)
 
 PROMPT = tokens(0)
 
@@ -146,3 +162,105 @@ def test_bytes_after_a_nul_dont_free_a_request_from_its_slot(start):
     store(proxy, PROMPT, cache_salt="a")
     body = json.dumps(request(PROMPT, cache_salt="b")).encode() + b"\0}"
     assert reuse(proxy.ok("/completion", body)) == (0, 0)
+
+
+def reused_by_message(proxy, content, **fields):
+    return proxy.ok("/v1/messages", message(content, **fields)).json["usage"]["cache_read_input_tokens"]
+
+
+def test_salts_are_apart_in_messages_on_a_replica_that_runs_uncached(join, start_bare):
+    proxy = join(start_bare("-np", 2))
+    assert [reused_by_message(proxy, text(0)) > 200 for _ in range(2)] == [False, True]
+    for salt in ({"cache_salt": "a"}, {"cache_salt": "b"}, {}):
+        assert reused_by_message(proxy, text(1), **salt) == 0
+
+
+def test_salts_are_apart_in_simultaneous_messages(start):
+    proxy = start()
+    with ThreadPoolExecutor(8) as pool:
+        counts = pool.map(lambda salt: reused_by_message(proxy, text(0, 600), cache_salt=salt), "abcdefgh")
+    assert list(counts) == [0] * 8
+
+
+@pytest.mark.parametrize("can_save", [True, False], ids=["cached", "uncached"])
+def test_salted_state_from_before_the_proxy_started_is_not_reused(join, start_upstream, start_bare, can_save):
+    upstream = (start_upstream if can_save else start_bare)("-np", 2)
+    earlier = join(upstream)
+    complete(earlier, PROMPT, id_slot=1, cache_salt="a")
+    earlier.stop()
+    assert complete(join(upstream), PROMPT, id_slot=1).cache_n == 0
+
+
+def test_new_lora_scales_reach_every_replica_and_outlast_a_restart(start, start_bare, lora):
+    proxy, bare = start("--lora", lora, replicas=2), start_bare("--lora-scaled", f"{lora}:0.1")
+
+    def check_both_replicas(seeds):
+        replies = [check(proxy, bare, tokens(seed)) for seed in seeds]
+        return {reply.headers["X-Statecache-Replica"] for reply in replies} == {"0", "1"}
+
+    seeds = itertools.count()
+    proxy.ok("/lora-adapters", [{"id": 0, "scale": 0.1}])
+    proxy.until(lambda: check_both_replicas(itertools.islice(seeds, 2)), "both replicas")
+    os.kill(int(proxy.until_logged(r"replica 1 has pid (\d+)")[1]), signal.SIGKILL)
+    proxy.until_logged("(?s)replica 1 is down.*replica 1 is ready")
+    proxy.until(lambda: check_both_replicas(itertools.islice(seeds, 2)), "both replicas")
+
+
+def test_lora_scales_that_the_server_refuses_reach_no_replica(start, start_bare, lora):
+    proxy = start("--lora", lora, "--api-key", "right", replicas=2)
+    assert proxy.call("/lora-adapters", [{"id": 0, "scale": 0.1}], key="wrong").status == 401
+    for seed in range(2):
+        assert_right(complete(proxy, tokens(seed), key="right"), start_bare("--lora", lora), tokens(seed))
+
+
+@pytest.mark.parametrize("swap", ["link", "directory"])
+@pytest.mark.parametrize("name", ["model.gguf", "lora.gguf"])
+def test_a_file_that_is_swapped_for_an_older_one_after_loading_is_not_mistaken(
+    site, daemon, start, start_bare, name, swap
+):
+    for version, seed in (("a", 0), ("b", 1)):
+        (site.directory / version).mkdir()
+        models.write(site.directory / version / "model.gguf", "dense", seed * (name == "model.gguf"))
+        models.write_lora(site.directory / version / "lora.gguf", seed * (name == "lora.gguf"))
+    current = site.directory / "current"
+    if swap == "link":
+        current.symlink_to("a")
+        change = "ln -sfn b current"
+    else:
+        (site.directory / "a").rename(current)
+        change = "mv current a && mv b current"
+    # Keeps the socket from the proxy until the server has loaded the files and they have been swapped.
+    launcher = site.directory / "launcher.sh"
+    launcher.write_text(f"""
+        cd {site.directory}
+        [ -e swapped ] && exec llama-server "$@"
+        socket=$(printf '%s\\n' "$@" | grep '[.]sock$')
+        (until grep -qs 'model loaded' loading.log; do sleep 0.02; done
+         {change} && touch swapped && mv loading.sock "$socket") &
+        exec llama-server "$@" --host "$PWD/loading.sock" 2>loading.log
+    """)
+    flags = ("--lora", current / "lora.gguf")
+    first = site.proxy("--", "sh", launcher, "-m", current / "model.gguf", *flags, *SMALL)
+    store(first, PROMPT)
+    second = start(*flags, model=current / "model.gguf")
+    check(second, start_bare(*flags, model=current / "model.gguf"), PROMPT)
+
+
+def test_weights_that_are_overwritten_under_a_running_server_poison_nothing(site, start, bare):
+    """The server maps its file, so it computes with the new bytes at once."""
+    path = models.write(site.directory / "model.gguf", "dense")
+    proxy = start(model=path)
+    with path.open("r+b") as file:
+        file.write(models.write(site.directory / "other.gguf", "dense", seed=1).read_bytes())
+    proxy.until(lambda: proxy.call("/completion", request(PROMPT)).status == 200, "a reply")
+    proxy.settle()
+    check(start(), bare, PROMPT)
+
+
+def test_a_touched_model_restarts_nothing(site, start):
+    path = models.write(site.directory / "model.gguf", "dense")
+    proxy = start(model=path)
+    path.touch()
+    store(proxy, PROMPT)
+    assert proxy.status()["stored_puts"] == 1
+    assert "is down" not in proxy.log

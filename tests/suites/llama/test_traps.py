@@ -1,10 +1,12 @@
 """What aborts llama-server, or makes it give wrong output in silence. test_identity.py has more."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import gguf
 import models
 import pytest
-from support import SMALL, assert_right, chat, check, complete, reuse, store, text, tokens
+from support import SMALL, assert_right, chat, check, complete, message, request, reuse, store, text, tokens
 
 PROMPT = tokens(0)
 every_family = pytest.mark.parametrize("family", models.FAMILIES)
@@ -27,8 +29,38 @@ def test_a_bypassed_prompt_identical_to_the_held_tokens_aborts_nothing(start, ba
     store(proxy, PROMPT)
     assert_right(complete(proxy, PROMPT, id_slot=0), bare, PROMPT)
     for path in ("/v1/messages", "/v1/messages", "/v1/%6dessages"):
-        proxy.ok(path, {"model": "tiny", "max_tokens": 1, "messages": [{"role": "user", "content": "a"}]})
+        proxy.ok(path, message("a"))
     assert "is down" not in proxy.log
+
+
+@pytest.mark.parametrize("family", ["hybrid"])
+def test_simultaneous_identical_messages_abort_nothing(start):
+    proxy = start()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: proxy.ok("/v1/messages", message(text(0, 600))), range(8)))
+    assert "is down" not in proxy.log
+
+
+@pytest.mark.parametrize("family", ["hybrid"])
+def test_a_repeated_prompt_aborts_no_replica_that_runs_uncached(join, start_bare):
+    proxy = join(start_bare())
+    for path, body in [("/completion", request(PROMPT)), ("/v1/messages", message("a"))]:
+        for _ in range(2):
+            proxy.ok(path, body)
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"), [("dense", ()), ("dense", ("-ctk", "q8_0", "-ctv", "q4_1", "-fa", "on")), ("recurrent", ())]
+)
+def test_state_with_nan_is_not_stored(site, start, family, flags):
+    path = models.write(site.directory / "faulty.gguf", family)
+    embeddings = next(each for each in gguf.GGUFReader(path, "r+").tensors if each.name == "token_embd.weight")
+    embeddings.data[PROMPT[0]] = float("nan")
+    embeddings.data.flush()
+    proxy = start(*flags, model=path)
+    proxy.call("/completion", request(PROMPT, n_probs=0))
+    assert proxy.settle()["stored_puts"] == 0
+    assert "NaN" in proxy.log
 
 
 @pytest.mark.parametrize("family", ["window", "recurrent", "hybrid"])
@@ -133,9 +165,8 @@ def test_a_few_new_tokens_are_not_worth_a_save(start):
 def test_requests_that_choose_their_own_slot_disturb_nothing(start, bare):
     """/v1/messages ignores id_slot, and an id that is out of range wraps."""
     proxy = start("-np", 2)
-    message = {"model": "tiny", "max_tokens": 4, "messages": [{"role": "user", "content": text(5)}]}
     foreign = [
-        ("/v1/messages", message),
+        ("/v1/messages", message(text(5), max_tokens=4)),
         *(("/v1/chat/completions", chat("a", "b", id_slot=n)) for n in (1, 6)),
     ]
     histories = [tokens(0), tokens(1)]
