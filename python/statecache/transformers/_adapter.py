@@ -5,7 +5,7 @@ import contextvars
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,9 +13,10 @@ import statecache
 
 from ._bypass import Bypass, BypassWarning, check_arguments, check_inputs, check_model
 from ._costs import Costs
-from ._identity import Identity
+from ._identity import Identity, count_edits
 from ._probe import probe
 from ._request import Binding, Request
+from ._salt import current_salt, salted
 from ._store import Store
 
 _Model = TypeVar("_Model")
@@ -25,8 +26,6 @@ _OVERRIDES = {
     "_prefill": "_prefill",
     "prepare_inputs_for_generation": "_prepare_inputs",
 }
-
-_salt: contextvars.ContextVar[str] = contextvars.ContextVar("salt", default="")
 
 
 @dataclass(frozen=True)
@@ -94,18 +93,13 @@ class PrefixCache:
         return self._store.queue.stats()
 
     def refresh(self) -> None:
-        """Fingerprints the weights again. Needed only after editing a few values through `.data` or numpy."""
+        """Forgets what is known of the model, so that the next call fingerprints it again."""
         self._identity = None
 
     @staticmethod
-    @contextlib.contextmanager
-    def salted(salt: str) -> Iterator[None]:
+    def salted(salt: str) -> contextlib.AbstractContextManager[None]:
         """Within this, the thread's calls of `generate` share state only with calls of the same salt."""
-        token = _salt.set(salt)
-        try:
-            yield
-        finally:
-            _salt.reset(token)
+        return salted(salt)
 
     def unwrap(self) -> None:
         """Gives the model its own `generate` back."""
@@ -163,6 +157,36 @@ class PrefixCache:
             raise Bypass(f"the model's manifest is refused: {error}") from error
         return Binding(identity, self._model.device, manifest, traits, costs)
 
+    def _is_unchanged(self, binding: Binding, edits: int) -> bool:
+        try:
+            check_model(self._model)
+            is_same = self._identity is not None and self._identity.read() == binding.identity
+            return is_same and count_edits(self._model) == edits
+        except Exception:  # as in _bind
+            return False
+
+    def _begin(self, call: _Call, *inputs: Any) -> Request:
+        """Looks the prompts up. `inputs` are the last of a Request's arguments."""
+        settings = (self._store, current_salt(), self._always_restore)
+
+        def request_for(binding: Binding, edits: int) -> Request:
+            is_unchanged = functools.partial(self._is_unchanged, binding, edits)
+            call.request = Request(self._model, binding, is_unchanged, *settings, *inputs)
+            return call.request
+
+        # Reading the weights is wasted while the daemon is away, so the last manifest asks whether it is back.
+        if self._binding and not self._store.is_answering:
+            request = request_for(self._binding, -1)
+            if not request.look_up():
+                return request
+            request.close()
+            call.request = None
+            self._store.is_answering = True
+        binding = self._bind()
+        request = request_for(binding, count_edits(self._model))
+        self._store.is_answering = request.look_up()
+        return request
+
     def _check_inputs_are_ours(self) -> None:
         """PEFT's prompt tuning takes this method over for a call, also when it is added after `wrap`."""
         if getattr(self._model.prepare_inputs_for_generation, "func", None) != self._prepare_inputs:
@@ -209,16 +233,7 @@ class PrefixCache:
             self._check_inputs_are_ours()
             check_arguments(call.arguments, config)
             check_inputs(self._model, inputs)
-            request = call.request = Request(
-                self._model,
-                self._bind(),
-                self._store,
-                _salt.get(),
-                self._always_restore,
-                input_ids,
-                config,
-                inputs,
-            )
+            request = self._begin(call, input_ids, config, inputs)
         except Bypass as bypass:
             self._bypass(str(bypass))
         else:
@@ -259,7 +274,7 @@ def wrap(
         cache_type: What keys and values are stored as, such as "q8_0", or one for each. Left out, exact.
         transform: Tames outlier channels before quantizing. It needs `cache_type` or `max_error`.
         max_error: Stores keys and values in the smallest type within this relative RMS error.
-        identity: Whatever else changes the model's state, such as a hook that steers it.
+        identity: Names what the model's hooks and patches compute. Without it, they bypass the cache.
         timeout: Seconds to wait for a lookup. A read gets this much more than computing would take.
         always_restore: Restore also where computing is estimated to be quicker.
         max_queued_bytes: The bound on copies that wait to be stored. Past it, puts are dropped.

@@ -29,6 +29,14 @@ def _rope_types(parameters: object) -> Iterator[str]:
             yield from _rope_types(value)
 
 
+def _drops_out(module: torch.nn.Module) -> bool:
+    """In training mode."""
+    if isinstance(module, torch.nn.Dropout):
+        return module.p > 0
+    rates = (value for name, value in vars(module).items() if "drop" in name or "jitter" in name)
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
 def check_model(model: Any) -> None:
     text = model.config.get_text_config(decoder=True)
     if model.config.is_encoder_decoder:
@@ -36,8 +44,7 @@ def check_model(model: Any) -> None:
     if not model._supports_default_dynamic_cache():
         raise Bypass("the model has a cache class of its own")
     # An adapter that is added after eval() comes with its dropout on.
-    dropouts = (module for module in model.modules() if isinstance(module, torch.nn.Dropout))
-    if model.training or any(dropout.training and dropout.p for dropout in dropouts):
+    if model.training or any(module.training and _drops_out(module) for module in model.modules()):
         raise Bypass("the model is in training mode; call eval()")
     if getattr(text, "use_bidirectional_attention", None) in (True, "all") or not getattr(
         text, "is_causal", True

@@ -11,8 +11,7 @@ from .._digests import HASH_THREADS, digest_of, recall, remember
 from ._bypass import Bypass
 
 _CHUNK_BYTES = 64 << 20
-_SUMMED_BYTES = 4096
-_SAMPLES = 64
+_SUMMED_WORDS = 1021  # a prime, so that a tensor's own rows and columns don't line up with the sums'
 
 
 def plain_tensors(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -42,15 +41,37 @@ def _sha256(tensor: torch.Tensor) -> str:
     return state.hexdigest()
 
 
-def _sums(tensor: torch.Tensor) -> str:
-    """Covers every byte at the speed of the tensor's device. It detects an edit, and identifies nothing."""
-    content = _bytes_of(tensor)
-    whole = len(content) // _SUMMED_BYTES * _SUMMED_BYTES if content.storage_offset() % 8 == 0 else 0
-    sums = content[:whole].view(torch.int64).view(-1, _SUMMED_BYTES // 8).sum(1) if whole else content[:0]
-    return _sha256(sums) + _sha256(content[whole:])
+def _sums(content: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Lays bytes out as a matrix of 64-bit words, and sums its rows and its columns. Either alone would miss
+    swapped values and pairs of flipped signs. What doesn't fill a row is given as it is."""
+    whole = len(content) - len(content) % (8 * _SUMMED_WORDS)
+    yield content[whole:]
+    if whole:
+        aligned = content[:whole].clone() if content.storage_offset() % 8 else content[:whole]
+        words = aligned.view(torch.int64).view(-1, _SUMMED_WORDS)
+        yield from _sums(words.sum(1).view(torch.uint8))
+        yield words.sum(0).view(torch.uint8)
 
 
-def _described(tensors: Mapping[str, torch.Tensor], digests: Iterable[str]) -> str:
+def checksum(tensors: Mapping[str, torch.Tensor]) -> str:
+    """Covers every byte at the speed of the tensors' devices. It detects an edit, and identifies nothing."""
+    first_names: dict[int, str] = {}  # tied weights are read once
+    sums: dict[torch.device, list[torch.Tensor]] = {}
+    layout = []
+    for name, tensor in tensors.items():
+        first_name = first_names.setdefault(id(tensor), name)
+        layout.append((name, first_name, tensor.dtype, tensor.shape))
+        if first_name == name:
+            sums.setdefault(tensor.device, []).extend(_sums(_bytes_of(tensor)))
+    state = hashlib.sha256(repr(layout).encode())
+    for parts in sums.values():
+        state.update(torch.cat(parts).cpu().numpy())
+    return state.hexdigest()
+
+
+def _digest(tensors: Mapping[str, torch.Tensor]) -> str:
+    with ThreadPoolExecutor(HASH_THREADS) as pool:
+        digests = list(pool.map(_sha256, tensors.values()))
     return digest_of(
         {
             name: [str(tensor.dtype), list(tensor.shape), digest]
@@ -59,46 +80,29 @@ def _described(tensors: Mapping[str, torch.Tensor], digests: Iterable[str]) -> s
     )
 
 
-def _stamp(tensors: Mapping[str, torch.Tensor]) -> object:
-    """Quick, and changes when a tensor is replaced or written. Samples show writes through `.data`."""
-    places = []
-    samples: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
-    for name, tensor in tensors.items():
-        places.append(
-            (name, tensor.data_ptr(), tensor.shape, 0 if tensor.is_inference() else tensor._version)
-        )
-        if count := min(tensor.numel(), _SAMPLES):
-            span = sum(
-                (extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True)
-            )
-            sample = tensor.as_strided((count,), (span // max(count - 1, 1),))
-            samples.setdefault((tensor.device, tensor.dtype), []).append(sample)
-    with torch.no_grad():
-        return places, [(kind, _sha256(torch.cat(parts))) for kind, parts in samples.items()]
-
-
 class Fingerprint:
-    """The SHA-256 of a set of tensors, worked out again only when they change."""
+    """The SHA-256 of a set of tensors, worked out again only when their checksum changes. Threads may share it."""
 
     def __init__(self) -> None:
-        self._known: tuple[object, str] | None = None
+        self._known: tuple[str, str] | None = None
 
     def of(self, tensors: Mapping[str, torch.Tensor], origin: Sequence[object] = ()) -> str:
         """`origin` describes the files that the tensors were loaded from. With it, other processes can recall
-        the digest, as long as the files are the same and the tensors' sums show no edit since loading."""
-        stamp = _stamp(tensors)
+        the digest, as long as the files and the checksum are the same."""
+        summed = checksum(tensors)
         known = self._known
-        if known is None or known[0] != stamp:
-            known = self._known = (stamp, self._work_out(tensors, origin))
+        if known is None or known[0] != summed:
+            known = self._known = (summed, self._work_out(tensors, summed, origin))
         return known[1]
 
     @staticmethod
-    def _work_out(tensors: Mapping[str, torch.Tensor], origin: Sequence[object]) -> str:
-        key = digest_of([origin, _described(tensors, map(_sums, tensors.values()))])[-64:] if origin else None
+    def _work_out(tensors: Mapping[str, torch.Tensor], summed: str, origin: Sequence[object]) -> str:
+        key = digest_of([origin, summed])[-64:] if origin else None
         if key and (digest := recall(key)):
             return digest
-        with ThreadPoolExecutor(HASH_THREADS) as pool:
-            digest = _described(tensors, pool.map(_sha256, tensors.values()))
+        digest = _digest(tensors)
+        if checksum(tensors) != summed:
+            raise Bypass("the model's weights changed while they were hashed")
         if key:
             remember(key, digest)
         return digest

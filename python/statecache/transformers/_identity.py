@@ -12,9 +12,11 @@ from huggingface_hub import try_to_load_from_cache
 
 from .._digests import digest_of, stamp_of_files
 from .._quantization import precision_of
+from ._blueprint import Blueprint
 from ._bypass import Bypass
 from ._fingerprint import Fingerprint, plain_tensors
 from ._layout import DTYPES
+from ._patches import find_patches, hook_count
 
 # Where a model came from and how it generates. The dtype is taken from the model itself.
 _IDLE_SETTINGS = {
@@ -70,8 +72,6 @@ class _Adapters:
                 self._add(name, module)
 
     def _add(self, name: str, module: Any) -> None:
-        if module._forward_pre_hooks:
-            raise Bypass("the call's adapters differ between rows or tokens")
         active = [] if module.disable_adapters else list(module.active_adapters)
         own = dict(module.named_parameters()) | dict(module.named_buffers())
         for path in own:
@@ -87,17 +87,40 @@ class _Adapters:
             self.applied[""] = [_settings(self._configs[adapter].to_dict()) for adapter in active]
 
 
+def count_edits(model: Any) -> int:
+    """Grows with each hook and each write that torch tracks, even if it is undone."""
+    tensors = (*model.parameters(), *model.buffers())
+    return hook_count() + sum(tensor._version for tensor in tensors if not tensor.is_inference())
+
+
 class Identity:
-    """Reads a model's identity as it is now. After the first time that takes milliseconds."""
+    """Reads a model's identity as it is now, which takes a pass over its weights. Threads may share it."""
 
     def __init__(self, model: Any, extra: Mapping[str, str]) -> None:
         self._model = model
         self._extra = dict(extra)
         self._origin = _weight_files(model)
         self._weights, self._adapter, self._buffers = Fingerprint(), Fingerprint(), Fingerprint()
+        self._blueprint: tuple[str, Blueprint] | None = None  # with the digest of its config
+
+    def _alterations(self, config_digest: str) -> dict[str, str]:
+        """Empty for a model that is as transformers built it."""
+        patches = find_patches(self._model)
+        # Code can read anything, so only the caller can say what it computes.
+        unnamed = next((patch for patch in patches if not patch.is_remote_code), None)
+        if unnamed and not self._extra:
+            raise Bypass(f"the model has {unnamed.place}; name what that computes in wrap's identity")
+        known = self._blueprint
+        if known is None or known[0] != config_digest:
+            known = self._blueprint = (config_digest, Blueprint(self._model))
+        found = {"code": patches, "modules": known[1].differences(self._model)}
+        return {name: digest_of(items) for name, items in found.items() if items}
 
     def read(self) -> dict[str, Any]:
         model = self._model
+        settings = _settings(model.config.to_dict())
+        config_digest = digest_of(settings)
+        alterations = self._alterations(config_digest)
         adapters = _Adapters(model)
         saved = model.state_dict(keep_vars=True)
         weights: dict[str, torch.Tensor] = {}
@@ -111,15 +134,15 @@ class Identity:
             elif active_name := adapters.tensors[name]:
                 adapter[active_name] = tensor
 
-        settings = _settings(model.config.to_dict())
         text = model.config.get_text_config(decoder=True)
         dtype = DTYPES.get(model.dtype, str(model.dtype))
         extra = {
             "attention": str(text._attn_implementation),
             "buffers": self._buffers.of(buffers),
             "class": type(model).__name__,
-            "config": digest_of(settings),
+            "config": config_digest,
             "dtype": dtype,
+            **alterations,
         }
         # The config's digest covers it. This is for `statecache explain`.
         if rope := getattr(text, "rope_parameters", None):

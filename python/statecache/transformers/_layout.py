@@ -14,14 +14,24 @@ Tensors = dict[str, torch.Tensor]
 DTYPES = {torch.float64: "f64", torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 _TOKEN_AXIS = 2
 # Subclasses aren't welcome: they may keep state that we don't know of.
-_KNOWN_LAYERS = {
+_KNOWN_LAYERS = (
     cache_utils.DummyLayer,
     cache_utils.DynamicLayer,
     cache_utils.DynamicSlidingWindowLayer,
     cache_utils.LinearAttentionLayer,
     cache_utils.LinearAttentionAndFullAttentionLayer,
     cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
-}
+)
+CACHE_CLASSES = (DynamicCache, *_KNOWN_LAYERS)
+
+
+def are_finite(tensors: Tensors) -> bool:
+    """A tensor's extremes show any NaN or infinity in it, in one pass."""
+    extremes: dict[torch.device, list[torch.Tensor]] = {}
+    for tensor in tensors.values():
+        if tensor.numel():
+            extremes.setdefault(tensor.device, []).extend(tensor.aminmax())
+    return all(torch.stack(values).isfinite().all() for values in extremes.values())
 
 
 @dataclass(frozen=True)

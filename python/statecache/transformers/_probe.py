@@ -1,5 +1,6 @@
 """Learns how a model uses its cache, by running it on a few tokens."""
 
+import bisect
 import inspect
 import time
 from dataclasses import dataclass
@@ -9,11 +10,12 @@ import torch
 from transformers import DynamicCache
 
 from ._bypass import Bypass
-from ._layout import Layout, Slot, Tensors
+from ._layout import Layout, Slot, Tensors, are_finite
 
 _TOKENS = 6
 _PADDING = 3
 _EARLY_LAYERS = 4
+_MAX_PADDED_COLUMNS = 1 << 20
 _FAR_ABOVE_ROUNDING = 0.5  # even with quantized activations
 
 
@@ -21,7 +23,7 @@ _FAR_ABOVE_ROUNDING = 0.5  # even with quantized activations
 class Traits:
     layout: Layout
     resumes_stepwise: bool  # it heeds cached state only when it is given one token at a time
-    ignores_padding: bool  # a row has the same state with left padding as without
+    max_padded_columns: int  # in a batch up to this wide, a row has the same state with left padding as without
     forward_s: float  # the time of a forward pass on one token
 
 
@@ -67,20 +69,69 @@ def _agree(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bo
     return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())
 
 
-def _ignores_padding(model: Any, layout: Layout, ids: torch.Tensor, state: Tensors) -> bool:
+class _ShiftedCache(DynamicCache):
+    """Reports further columns of padding before those that it holds, so that a far column costs no memory."""
+
+    def __init__(self, cache: DynamicCache, columns: int) -> None:
+        vars(self).update(vars(cache))
+        self._shift = columns
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return super().get_seq_length(layer_idx) + self._shift
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        length, offset = super().get_mask_sizes(query_length, layer_idx)
+        return length, offset + self._shift
+
+
+def _takes_positions(model: Any) -> bool:
+    return "position_ids" in inspect.signature(model.forward).parameters
+
+
+def _first_column_that_counts(model: Any, layout: Layout, padded: DynamicCache, token: torch.Tensor) -> int:
+    """Llama 4, for one, scales its queries by their column from 8,192 on. This feeds one token in different
+    columns. The shapes stay the same, so a model that ignores the column gives the same bits."""
+    held = _PADDING + _TOKENS
+    state = layout.extract(padded, 0, held)
+
+    def feed_in(column: int) -> list[torch.Tensor]:
+        cache = _ShiftedCache(layout.build(state, held), column - held)
+        mask = torch.nn.functional.pad(token.new_ones(1, _TOKENS + 1), (column - _TOKENS, 0))
+        inputs = {"position_ids": torch.full_like(token, _TOKENS)} if _takes_positions(model) else {}
+        logits = forward(model, token, cache, attention_mask=mask, **inputs).logits
+        return [logits, *layout.extract(cache, 0, held + 1).values()]
+
+    expected = feed_in(held)
+
+    def counts(column: int) -> bool:
+        try:
+            return not all(map(torch.equal, feed_in(column), expected))
+        except (RuntimeError, ValueError):
+            return True  # it works with the columns in a way that this can't follow
+
+    positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    end = min(positions or _MAX_PADDED_COLUMNS, _MAX_PADDED_COLUMNS)
+    if end <= held or not counts(end - 1):
+        return end
+    return bisect.bisect_left(range(end - 1), True, lo=held + 1, key=counts)
+
+
+def _max_padded_columns(model: Any, layout: Layout, ids: torch.Tensor, state: Tensors) -> int:
     """Some models count positions from the first column, and in others a bias turns padding into state."""
     mask = torch.nn.functional.pad(torch.ones_like(ids), (_PADDING, 0))
     inputs = {"attention_mask": mask}
-    if "position_ids" in inspect.signature(model.forward).parameters:
+    if _takes_positions(model):
         inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
     elif layout.has_rows:
-        return False
+        return 0
     cache = layout.new_cache()
     forward(model, torch.cat([ids[:, -_PADDING:], ids], dim=1), cache, is_first_iteration=True, **inputs)
     padded = layout.extract(cache, 0, ids.shape[1])
     tolerance = 0.05 if _rounds_coarsely(model) else 1e-3
     slots = _comparable(model, layout.slots)
-    return all(_agree(padded[slot.name], state[slot.name], tolerance) for slot in slots)
+    if not all(_agree(padded[slot.name], state[slot.name], tolerance) for slot in slots):
+        return 0
+    return _first_column_that_counts(model, layout, cache, ids[:, :1])
 
 
 def probe(model: Any) -> Traits:
@@ -90,8 +141,7 @@ def probe(model: Any) -> Traits:
 
 def _probe(model: Any) -> Traits:
     ids = torch.arange(3, 3 + 2 * _TOKENS, device=model.device)[None]
-
-    takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+    takes_positions = _takes_positions(model)
 
     def feed(cache: DynamicCache, begin: int, end: int) -> Any:
         inputs = (
@@ -110,6 +160,8 @@ def _probe(model: Any) -> Traits:
     if layout.has_window and not _knows_windows(model.config.get_text_config(decoder=True)):
         raise Bypass("the config has a sliding window that the model's attention doesn't use")
     state = layout.extract(sample, 0, _TOKENS)
+    if not are_finite(state):
+        raise Bypass("the model computes NaN or infinity")
 
     longer = layout.extract(prefilled(2 * _TOKENS), 0, 2 * _TOKENS)
     for slot in layout.slots:
@@ -139,5 +191,5 @@ def _probe(model: Any) -> Traits:
         started = clock(model.device)
         feed(cache, position, position + 1)
         times.append(clock(model.device) - started)
-    ignores_padding = _ignores_padding(model, layout, ids[:, :_TOKENS], state)
-    return Traits(layout, resumes_stepwise, ignores_padding, min(times))
+    max_padded_columns = _max_padded_columns(model, layout, ids[:, :_TOKENS], state)
+    return Traits(layout, resumes_stepwise, max_padded_columns, min(times))

@@ -1,5 +1,6 @@
 """One call of `generate`: restores its prompts' prefixes, and stores what it computes."""
 
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import statecache
 
 from ._bypass import MEDIA_TYPE_INPUTS, Bypass, left_padding
 from ._costs import Costs
+from ._layout import are_finite
 from ._probe import Traits, clock, forward
 from ._store import Store
 
@@ -44,6 +46,8 @@ class _Sequence:
     restored_tokens: int = 0
     capture: statecache.Capture | None = None
     captured_tokens: int = 0
+    is_storable: bool = False  # the daemon answers, and would get no state that is wrong
+    uncommitted: list[int] | None = None  # the tokens of what the capture has been given since its last put
     has_ended: bool = False
 
 
@@ -52,6 +56,7 @@ class Request:
         self,
         model: Any,
         binding: Binding,
+        is_unchanged: Callable[[], bool],
         store: Store,
         salt: str,
         always_restore: bool,
@@ -59,7 +64,10 @@ class Request:
         config: Any,
         inputs: dict[str, Any],
     ) -> None:
+        """`is_unchanged` tells whether the model has stayed as it was bound. It is slow, and asked before puts."""
         self._model = model
+        self._is_unchanged = is_unchanged
+        self._max_padded_columns = binding.traits.max_padded_columns
         self._manifest = binding.manifest
         self._layout = binding.traits.layout
         self._resumes_stepwise = binding.traits.resumes_stepwise
@@ -76,8 +84,9 @@ class Request:
         self._fed = input_ids  # the tokens whose state the cache holds
 
         paddings = left_padding(input_ids, inputs.get("attention_mask"))
-        if any(paddings) and not binding.traits.ignores_padding:
-            raise Bypass("the batch is padded, and padding changes the model's state")
+        if any(paddings) and self._columns > self._max_padded_columns:
+            width = f" past {self._max_padded_columns} columns" if self._max_padded_columns else ""
+            raise Bypass(f"the batch is padded, and padding changes the model's state{width}")
         if any(paddings) and self._layout.has_state and config.prefill_chunk_size == 1:
             raise Bypass("padding reaches the model's fixed state when prefill_chunk_size is 1")
         if self._resumes_stepwise and config.prefill_chunk_size:
@@ -99,10 +108,14 @@ class Request:
     def restored_tokens(self) -> tuple[int, ...]:
         return tuple((sequence.twin or sequence).restored_tokens for sequence in self._sequences)
 
-    def prefill(self, plain_prefill: Callable[[], Any]) -> Any:
-        """Gives the model's output for the prompts' last tokens, with a cache that holds them all."""
+    def look_up(self) -> bool:
+        """False if the daemon gave no answer, and the request will neither restore nor store."""
         for sequence in self._distinct:
             self._look_up(sequence)
+        return any(sequence.is_storable for sequence in self._distinct)
+
+    def prefill(self, plain_prefill: Callable[[], Any]) -> Any:
+        """Gives the model's output for the prompts' last tokens, with a cache that holds them all."""
         if self._gains_by_row():
             outputs = self._prefill_by_row()
         else:
@@ -141,6 +154,7 @@ class Request:
         columns = int(self._cache.get_seq_length(self._layout.slots[0].layer))
         for sequence in self._sequences:
             self._save_reply(sequence, min(columns, self._fed.shape[1]))
+        self._commit()
 
     def close(self) -> None:
         for sequence in self._sequences:
@@ -168,6 +182,7 @@ class Request:
         )
         if hit is None:
             return
+        sequence.is_storable = True
         sequence.hit = hit if hit.tokens else None
         sequence.captured_tokens = hit.tokens
         known = min(hit.matched_tokens, limit)
@@ -211,6 +226,14 @@ class Request:
         if not self._store.attempt(read):
             sequence.captured_tokens = 0  # what was damaged has been dropped, and is put again
             return self._layout.new_cache()
+        if not are_finite(tensors):
+            self._store.report_once(
+                "stored state has NaN or infinity, so its prompt is computed. Remove it with "
+                "`statecache evict --writer NAME`, or `statecache clear --manifest %s`",
+                self._manifest.id,
+            )
+            sequence.is_storable = False  # a put would only extend it
+            return self._layout.new_cache()
         cache = self._layout.build(tensors, hit.tokens)
         self._costs.note_read(self._manifest.size(hit.tokens).raw_bytes, clock(self._model.device) - started)
         sequence.restored_tokens = hit.tokens
@@ -226,6 +249,7 @@ class Request:
                 cache = self._advance(sequence, cache, done, sequence.checkpoint_at).cache
                 done = sequence.checkpoint_at
                 self._save(sequence, cache, 0, sequence.prompt[:done])
+                self._commit()
             results[sequence.row] = self._advance(sequence, cache, done, len(sequence.prompt))
 
         outputs = results[0]
@@ -268,6 +292,8 @@ class Request:
 
     def _open_capture(self, sequence: _Sequence) -> None:
         self._release(sequence)
+        if not sequence.is_storable:
+            return
         predictions = max(self._config.max_length - self._columns, 1)
         # Generation that is open-ended is admitted for what the model has positions for.
         positions = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
@@ -286,28 +312,56 @@ class Request:
         if capture is None or len(tokens) <= sequence.captured_tokens:
             return
         tensors = self._layout.extract(cache, row, len(tokens), len(tokens) - sequence.captured_tokens)
+        if not are_finite(tensors):
+            self._store.report_once("the model computed NaN or infinity, so that state isn't stored")
+            self._stop_storing(sequence)
+            return
         sequence.captured_tokens = len(tokens)
 
-        def save() -> bool:
+        def copy() -> bool:
             capture.step(len(tokens), tensors)
-            capture.commit(self._key(tokens))
             return True
 
-        if not self._store.attempt(save):
-            sequence.capture = None
+        if self._store.attempt(copy):
+            sequence.uncommitted = tokens
+        else:
+            self._stop_storing(sequence)
+
+    @staticmethod
+    def _stop_storing(sequence: _Sequence) -> None:
+        if sequence.capture:
+            sequence.capture.close()
+        sequence.capture, sequence.uncommitted, sequence.is_storable = None, None, False
+
+    def _commit(self) -> None:
+        """Puts what has been saved, unless a hook or another thread has changed the model meanwhile."""
+        if any(sequence.uncommitted for sequence in self._sequences) and not self._is_unchanged():
+            self._store.report_once("the model changed during a call, so that call's state isn't stored")
+            for sequence in self._sequences:
+                self._stop_storing(sequence)
+        for sequence in self._sequences:
+            if sequence.capture and sequence.uncommitted:
+                commit = functools.partial(sequence.capture.commit, self._key(sequence.uncommitted))
+                sequence.uncommitted = None
+                if self._store.attempt(commit) is None:
+                    self._stop_storing(sequence)
 
     def _save_prompts(self) -> None:
         assert self._cache is not None
         # Beams have been reordered by now, though only among those of one prompt.
         for sequence in self._distinct:
             self._save(sequence, self._cache, sequence.row, sequence.prompt)
+        self._commit()
 
     def _save_reply(self, sequence: _Sequence, columns: int) -> None:
         assert self._cache is not None
         if sequence.has_ended:
             return
         sequence.has_ended = True
+        if sequence.padding and columns > self._max_padded_columns:
+            return
         if sequence.twin and sequence.twin.capture:
+            sequence.is_storable = True
             sequence.captured_tokens = len(sequence.prompt)
             self._open_capture(sequence)
         tokens = self._fed[sequence.row, sequence.padding : columns].tolist()

@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+
+from statecache.transformers import _request
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 200
@@ -80,13 +83,16 @@ def contents(cache):
 
 
 @contextlib.contextmanager
-def watching(model):
-    """Records the number of tokens in each forward pass, and the cache before the first."""
+def watching():
+    """Records the number of tokens in each of the adapter's own forward passes, and the cache before the first.
+    A hook would bypass the cache."""
     seen = {"fed": []}
+    forward = _request.forward
 
-    def note(_, args, inputs):
-        seen.setdefault("cache", contents(inputs["cache"]))
-        seen["fed"].append(inputs["input_ids"].numel())
+    def note(model, tokens, cache, **inputs):
+        seen.setdefault("cache", contents(cache))
+        seen["fed"].append(tokens.numel())
+        return forward(model, tokens, cache, **inputs)
 
-    with model.register_forward_pre_hook(note, with_kwargs=True):
+    with mock.patch.object(_request, "forward", note):
         yield seen

@@ -4,8 +4,10 @@ import os
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 from models import assert_same, generate, make, plain, text
 
 import statecache
@@ -94,8 +96,7 @@ def test_a_damaged_block_is_computed_and_stored_again(cached, tmp_path):
 
 
 def test_a_restore_that_is_slower_than_computing_is_skipped(cached, monkeypatch):
-    model = cached("llama", always_restore=False)
-    assert restored(model) == 0
+    model = cached("llama", always_restore=False, identity={"hook": "passes time"})
     # Prefills seem to take a minute, and reads as long as the test says.
     skew = {"read_s": 0.0, "total_s": 0.0}
     real_clock = _request.time.perf_counter
@@ -108,7 +109,7 @@ def test_a_restore_that_is_slower_than_computing_is_skipped(cached, monkeypatch)
     model.register_forward_pre_hook(
         lambda _, args, inputs: pass_time(inputs["input_ids"].numel() / 10), with_kwargs=True
     )
-    assert [restored(model, text(600, 2)), restored(model)] == [0, 599]
+    assert [restored(model), restored(model)] == [0, 599]
     skew["read_s"] = 600
     assert [restored(model), restored(model)] == [599, 0]
     skew["read_s"] = 0
@@ -119,3 +120,34 @@ def test_a_full_queue_drops_and_counts(cached):
     model = cached("llama", max_queued_bytes=1000)
     assert [restored(model), restored(model)] == [0, 0]
     assert model.statecache.stats().dropped_puts == 4
+
+
+@pytest.mark.parametrize("family", ["llama", "mamba2"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_state_with_nan_is_not_stored(cached, caplog, family, value):
+    faulty = cached(family)
+    prefill = _request.Request.prefill
+
+    def prefill_on_a_faulty_device(*args, **kwargs):
+        outputs = prefill(*args, **kwargs)
+        layer = outputs.cache.layers[2]
+        (layer.values if family == "llama" else layer.recurrent_states[0])[0, 1, 5, 3] = value
+        return outputs
+
+    with mock.patch.object(_request.Request, "prefill", prefill_on_a_faulty_device):
+        for _ in range(2):
+            generate(faulty, PROMPT[:40])
+    assert faulty.statecache.drain()
+    assert faulty.statecache.stats().stored_puts == 0
+    assert caplog.text.count("NaN") == 1
+    assert [restored(cached(family), PROMPT[:length]) for length in (40, 41)] == [0, 40]
+
+
+def test_stored_state_with_nan_is_not_restored(cached, daemon, caplog):
+    model = cached("llama")
+    names = [f"layers.{layer}.{part}" for layer in range(4) for part in ("key", "value")]
+    tensors = {name: torch.zeros(1, 2, 30, 16) for name in names}
+    tensors["layers.3.value"][0, 1, 7, 2] = torch.nan
+    daemon.client().put(model.statecache.manifest, PROMPT[:30], tensors)
+    assert [restored(model, PROMPT[:40]) for _ in range(2)] == [0, 0]
+    assert caplog.text.count("NaN") == 1

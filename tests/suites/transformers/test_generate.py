@@ -2,11 +2,14 @@
 
 import copy
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from models import CUT_ANYWHERE, FAMILIES, PAD, REAL, WITH_CHECKPOINTS, generate, make, plain, text, watching
 from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
+
+from statecache.transformers import BypassWarning
 
 SYSTEM = text(50, 1)
 
@@ -84,9 +87,9 @@ def test_every_sample_of_one_prompt_is_stored(cached, reused):
 def test_guidance_and_a_chunked_prefill(cached, reused):
     model = cached("llama")
     assert reused(model, SYSTEM, guidance_scale=2.0) == [0]
-    with watching(model) as seen:
+    with watching() as seen:
         assert reused(model, SYSTEM + [2] * 20, prefill_chunk_size=8) == [50]
-    assert seen["fed"][:4] == [8, 8, 4, 1]
+    assert seen["fed"] == [8, 8, 4]
 
 
 class Recorder:
@@ -146,6 +149,22 @@ def test_salts_share_nothing(cached, reused):
     with model.statecache.salted("b"):
         assert reused(model, SYSTEM) == [0]
     assert reused(model, SYSTEM) == [0]
+
+
+@pytest.mark.parametrize("waits_within", [True, False])
+def test_a_salted_call_that_is_handed_to_another_thread_is_shared_with_no_one(cached, reused, waits_within):
+    model, may_start = cached("llama"), threading.Event()
+    with pytest.warns(BypassWarning, match="another thread's salt"), ThreadPoolExecutor(1) as pool:
+        with model.statecache.salted("a"):
+            call = pool.submit(lambda: may_start.wait() and generate(model, SYSTEM))
+            if waits_within:
+                may_start.set()
+                call.result()
+        may_start.set()
+        call.result()
+        assert model.statecache.drain()
+        assert reused(model, SYSTEM) == [0]
+        assert pool.submit(model.statecache.salted("")(reused), model, SYSTEM).result() == [49]
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "gemma3_text"])

@@ -6,7 +6,7 @@ import warnings
 import peft
 import pytest
 import torch
-from models import DENSE, assert_same, generate, make, plain, text
+from models import DENSE, FAMILIES, assert_same, generate, make, plain, text
 from transformers import (
     CONFIG_MAPPING,
     AutoModelForCausalLM,
@@ -61,16 +61,30 @@ def edit_one_value(model):
         model.model.layers[0].mlp.up_proj.weight[3, 5] += 1
 
 
-def edit_one_value_unseen(model):
+def edit_one_value_through_data(model):
     model.model.layers[0].mlp.up_proj.weight.data[3, 5] += 1
+
+
+def edit_and_refresh(model):
+    edit_one_value_through_data(model)
     model.statecache.refresh()
+
+
+def swap_two_values_through_numpy(model):
+    row = model.model.embed_tokens.weight.detach().numpy()[3]
+    row[[5, 7]] = row[[7, 5]]
 
 
 @pytest.mark.parametrize(
     "change",
     [
         edit_one_value,
-        edit_one_value_unseen,
+        edit_one_value_through_data,
+        edit_and_refresh,
+        swap_two_values_through_numpy,
+        lambda model: model.model.embed_tokens.weight.data[2:4, 5].neg_(),
+        lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.GELU()),
+        lambda model: setattr(model.model.layers[0].self_attn, "scaling", 1.0),
         lambda model: model.model.norm.weight.data.mul_(2),
         lambda model: model.to(torch.bfloat16),
         lambda model: model.set_attn_implementation("eager"),
@@ -82,6 +96,33 @@ def test_a_change_after_wrapping_misses(cached, change):
     assert [restored(model), restored(model)] == [0, 39]
     change(model)
     assert [restored(model), restored(model)] == [0, 39]
+
+
+def test_an_edit_of_an_inference_tensor_misses(cached):
+    with torch.inference_mode():
+        model = cached("llama")
+        assert [restored(model), restored(model)] == [0, 39]
+        edit_one_value(model)
+        assert [restored(model), restored(model)] == [0, 39]
+
+
+def test_modules_that_differ_from_the_config_at_wrap_count(cached):
+    def with_activation(kind):
+        model = make("llama")
+        model.model.layers[0].mlp.act_fn = kind()
+        return cached(model)
+
+    assert restored(cached("llama")) == 0
+    assert [restored(with_activation(kind)) for kind in (torch.nn.GELU, torch.nn.Tanh, torch.nn.GELU)] == [0, 0, 39]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_as_transformers_built_it_has_no_alterations_in_its_identity(cached, tmp_path, family):
+    """Any further entry would cost it the state that earlier releases stored."""
+    model = saved(make(family), tmp_path / "model")
+    model.config.pad_token_id = 7
+    extra = cached(model).statecache.manifest.identity.extra
+    assert extra.keys() - {"rope"} == {"attention", "buffers", "class", "config", "dtype"}
 
 
 def test_rope_settings_and_the_callers_identity(cached):
@@ -129,6 +170,12 @@ def with_prompt_tuning():
     return peft.get_peft_model(make("llama"), config).eval()
 
 
+def with_a_layer_in_training():
+    model = make("llama", attention_dropout=0.5)
+    model.model.layers[0].train()
+    return model
+
+
 DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
 ONES = torch.ones(1, 40, dtype=torch.long)
 
@@ -152,6 +199,7 @@ ONES = torch.ones(1, 40, dtype=torch.long)
         ("prefill_chunk_size", "jamba", lambda: {"prefill_chunk_size": 16}),
         ("dynamic rope", lambda: make("llama", rope_parameters=dict(DYNAMIC_ROPE)), dict),
         ("training mode", lambda: make("llama").train(), dict),
+        ("training mode", with_a_layer_in_training, dict),
         ("isn't causal", lambda: make("gemma3_text", use_bidirectional_attention=True), dict),
         ("prompt tuning", with_prompt_tuning, dict),
         ("sliding window", lambda: make("llama", sliding_window=12), dict),
@@ -201,6 +249,28 @@ def test_state_that_padding_has_changed_is_not_stored(cached, reused, family, se
         assert_same(generate(model, text(9, 2), PROMPT), generate(reference, text(9, 2), PROMPT))
     assert model.statecache.drain()
     assert [reused(model, [*text(9, 2), *more], reference=reference)[0] for more in ([2], [2, 3])] == [0, 10]
+
+
+def llama4():
+    """Its queries are scaled from the 64th column on, where a real one's are from the 8,192nd."""
+    sizes = {"head_dim": 16, "intermediate_size_mlp": 96, "num_local_experts": 2, "moe_layers": []}
+    return make("llama4_text", floor_scale=64, no_rope_layers=[1, 0, 1, 0], **sizes)
+
+
+def test_a_row_is_not_stored_from_columns_that_change_its_state(cached, reused):
+    model, reference, short = cached(llama4()), llama4(), text(20, 2)
+    with pytest.warns(BypassWarning, match="padding changes the model's state past 63 columns"):
+        assert_same(generate(model, short, text(70, 3)), generate(reference, short, text(70, 3)))
+    assert model.statecache.drain()
+    assert reused(model, [*short, 2], reference=reference) == [0]
+    assert [reused(model, text(70, 3) + more, reference=reference)[0] for more in ([], [2])] == [0, 70]
+
+
+def test_a_padded_reply_that_reaches_such_columns_is_not_stored(cached, reused):
+    model, reference = cached(llama4()), llama4()
+    short, long = generate(model, text(20, 2), text(60, 3)).sequences.tolist()
+    assert model.statecache.drain()
+    assert [reused(model, row, reference=reference)[0] for row in (short[40:], long)] == [20, 67]
 
 
 def test_token_healing_bypasses(cached, monkeypatch):

@@ -35,7 +35,7 @@ def test_the_next_turn_restores_bit_for_bit(stored, family):
     expected = generate(model, prompt)
 
     wrap(model, daemon.client(), always_restore=True, timeout=60)
-    with watching(model) as seen:
+    with watching() as seen:
         assert_same(generate(model, prompt), expected)
 
     # The reply's last token was never fed.

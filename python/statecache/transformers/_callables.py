@@ -1,0 +1,113 @@
+"""Tells where a callable's code comes from, and describes values alike in every process."""
+
+import functools
+import hashlib
+import inspect
+import sys
+from collections.abc import Collection
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from ._fingerprint import checksum
+
+# What these do to a model follows from its quantization_config, which is in the identity.
+QUANTIZERS = frozenset(
+    {"aqlm", "auto_round", "awq", "bitsandbytes", "compressed_tensors", "eetq", "fbgemm_gpu", "gptqmodel"}
+    | {"hqq", "optimum", "quark", "torchao", "vptq"}
+)
+# transformers, and the packages that its models are made of. unittest has the mocks.
+LIBRARIES = (
+    QUANTIZERS
+    | {"accelerate", "huggingface_hub", "numpy", "peft", "statecache", "torch", "transformers"}
+    | {"causal_conv1d", "einops", "fla", "flash_attn", "kernels", "mamba_ssm", "scipy", "timm"}
+    | {"torchaudio", "torchvision", "triton", "typing_extensions"}
+    | (sys.stdlib_module_names - {"__main__", "unittest"})
+)
+SCALARS = (type(None), bool, int, float, str, torch.dtype)
+
+_MAX_LAYERS = 32
+_MAX_DEPTH = 6
+
+
+def layers_of(value: Any) -> list[Any]:
+    """A callable, and each one that it binds or wraps, from the outside in."""
+    layers: list[Any] = []
+    while value is not None and len(layers) < _MAX_LAYERS:
+        layers.append(value)
+        if isinstance(value, MethodType):
+            value = value.__func__
+        elif isinstance(value, functools.partial | functools.partialmethod):
+            value = value.func
+        elif isinstance(value, property):
+            value = value.fget
+        elif isinstance(value, staticmethod | classmethod):
+            value = value.__func__
+        else:
+            value = getattr(value, "__dict__", {}).get("__wrapped__")
+    return layers
+
+
+def origin_of(value: Any) -> str:
+    """The Python module that has its code. `functools.wraps` forges `__module__`, but not a function's globals."""
+    if isinstance(value, FunctionType):
+        return str(value.__globals__.get("__name__"))
+    if isinstance(value, type | BuiltinFunctionType):
+        return value.__module__ or "builtins"
+    return type(value).__module__
+
+
+def package_of(value: Any) -> str:
+    return origin_of(value).partition(".")[0]
+
+
+def packages_outside(value: Any, packages: Collection[str]) -> set[str]:
+    """The other packages that have a part in a callable."""
+    return {package for layer in layers_of(value) if (package := package_of(layer)) not in packages}
+
+
+def _describe_code(code: CodeType, depth: int) -> object:
+    constants = [describe(constant, depth) for constant in code.co_consts]
+    return [hashlib.sha256(code.co_code).hexdigest(), code.co_names, constants]
+
+
+def _describe_function(function: FunctionType, depth: int) -> object:
+    name = function.__code__.co_qualname
+    if package_of(function) in LIBRARIES:
+        return [origin_of(function), name, describe(vars(function).get("__wrapped__"), depth)]
+    bound = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    bound += inspect.getclosurevars(function).nonlocals.values() if function.__closure__ else ()
+    return [name, _describe_code(function.__code__, depth), [describe(value, depth) for value in bound]]
+
+
+def describe(value: Any, depth: int = _MAX_DEPTH) -> object:
+    """Code counts by its bytecode, and the numbers, strings and tensors that are bound to it. Lists and dicts
+    count by their type alone, since that is where hooks collect what they see."""
+    depth -= 1
+    if isinstance(value, SCALARS):
+        return repr(value)
+    if isinstance(value, torch.Tensor):
+        return checksum({"": value})
+    if isinstance(value, type | BuiltinFunctionType):
+        return f"{origin_of(value)}.{value.__qualname__}"
+    parts: list[Any] = []
+    if depth < 0 or isinstance(value, torch.nn.Module):
+        pass
+    elif isinstance(value, FunctionType):
+        return _describe_function(value, depth)
+    elif isinstance(value, CodeType):
+        return _describe_code(value, depth)
+    elif isinstance(value, tuple):
+        parts = list(value)
+    elif isinstance(value, MethodType):
+        parts = [value.__func__, value.__self__]
+    elif isinstance(value, functools.partial | functools.partialmethod):
+        parts = [value.func, *value.args, *value.keywords.items()]
+    elif isinstance(value, property | staticmethod | classmethod):
+        parts = layers_of(value)[1:2]
+    else:
+        parts = [type(value).__call__] if callable(value) else []
+        fields = getattr(value, "__dict__", {}).items()
+        parts += [field for field in fields if isinstance(field[1], (*SCALARS, torch.Tensor, FunctionType))]
+    return [type(value).__qualname__, *(describe(part, depth) for part in parts)]
