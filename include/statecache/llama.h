@@ -58,13 +58,13 @@ class Translator {
   bool needs_checkpoints() const;
 
   // Copies no rows. It leaves out those of the first `stored_tokens`: pass the length of a restore that may
-  // have been lossy, so that nothing is quantized twice.
+  // have been lossy, so that nothing is quantized twice. A state with NaN or infinity is refused.
   Result<Sequence> split(std::span<const std::byte> state, uint64_t stored_tokens = 0) const;
 
   // The size of the state of that many tokens.
   uint64_t state_bytes(uint64_t tokens) const;
   // Reads a hit of the prompt into `state`, which has state_bytes(hit.tokens()). Give it to llama.cpp only if
-  // this succeeds, and only for a prompt that is longer than the hit.
+  // this succeeds, and only for a prompt that is longer than the hit. It fails on NaN or infinity.
   Status join(const Hit& hit, const Prompt& prompt, std::span<std::byte> state, uint32_t threads = 1,
               Timeout timeout = {}) const;
 

@@ -1,5 +1,5 @@
 add_library(statecache_llama STATIC state_format.cpp translator.cpp)
-target_link_libraries(statecache_llama PUBLIC statecache_client)
+target_link_libraries(statecache_llama PUBLIC statecache_client PRIVATE statecache_codec)
 
 # This is the top of the public API, and brings in the rest.
 if(PROJECT_IS_TOP_LEVEL)

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "codec/codec.h"
 #include "llama/state_format.h"
 #include "statecache/llama.h"
 #include "util/fail.h"
@@ -22,6 +23,7 @@ struct Mapped {
   DType dtype = DType::U8;
   uint64_t values = 0;  // in a row
   bool is_transposed = false;
+  int32_t ggml_type = 0;
 
   // Over `cells` cells, in the state's order.
   template <class Memory>
@@ -49,6 +51,44 @@ DType dtype_of(int32_t ggml_type) {
   }
 }
 
+// A block of quantized values starts with its f16 scale, and in some types its minimum.
+struct QuantizedBlock {
+  int32_t ggml_type = 0;
+  uint32_t bytes = 0;
+  uint32_t floats = 0;
+};
+// Those that llama.cpp keeps a cache in: q4_0, q4_1, q5_0, q5_1, q8_0 and iq4_nl.
+constexpr QuantizedBlock kQuantizedBlocks[] = {{2, 18, 1}, {3, 20, 2}, {6, 22, 1},
+                                               {7, 24, 2}, {8, 34, 1}, {20, 18, 1}};
+
+bool is_finite(const Mapped& tensor, const std::byte* data, uint64_t cells) {
+  const uint64_t values = tensor.values * cells;
+  if (is_float(tensor.dtype)) {
+    return codec::all_finite(tensor.dtype, data, values);
+  }
+  const auto* block = std::ranges::find(kQuantizedBlocks, tensor.ggml_type, &QuantizedBlock::ggml_type);
+  if (block == std::end(kQuantizedBlocks)) {
+    return true;
+  }
+  constexpr std::byte kExponent{0x7c};  // of an f16's second byte
+  for (uint64_t at = 0; at + block->bytes <= values; at += block->bytes) {
+    for (uint64_t index = 0; index < block->floats; ++index) {
+      if ((data[at + 2 * index + 1] & kExponent) == kExponent) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+// One faulty replica's state would win over every later put.
+Status check_finite(const Mapped& tensor, const std::byte* data, uint64_t cells, std::string_view whose) {
+  if (!is_finite(tensor, data, tensor.role == Role::State ? 1 : cells)) {
+    return util::invalid("{} state has NaN or infinity in {}", whose, tensor.name);
+  }
+  return {};
+}
+
 Result<std::vector<Mapped>> map_runs(const StateFormat& format) {
   std::vector<Mapped> tensors;
   size_t number = 0;
@@ -64,7 +104,7 @@ Result<std::vector<Mapped>> map_runs(const StateFormat& format) {
       // The name keeps opaque rows of different types apart.
       name += dtype == DType::U8 ? fmt::format(".ggml{}", run.type) : "";
       tensors.push_back(
-          {std::move(name), role, part, number, dtype, run.row_bytes / size_of(dtype), is_transposed});
+          {std::move(name), role, part, number, dtype, run.row_bytes / size_of(dtype), is_transposed, run.type});
     }
     ++number;
     return {};
@@ -189,9 +229,11 @@ Result<Sequence> Translator::split(std::span<const std::byte> state, uint64_t st
   for (const Mapped& tensor : data_->tensors) {
     const std::byte* data = state.data() + map.offsets[tensor.run];
     if (tensor.role == Role::State) {
+      SC_TRY(check_finite(tensor, data, 1, "llama.cpp's"));
       sequence.sources.push_back(tensor.view<const void>(data, 1));
       continue;
     }
+    SC_TRY(check_finite(tensor, data, map.positions[tensor.part].size(), "llama.cpp's"));
     const std::vector<uint32_t>& cells = (*tables)[tensor.part];
     TensorSource source = tensor.view<const void>(data, map.positions[tensor.part].size());
     source.shape[1] = cells.size();
@@ -224,12 +266,18 @@ Status Translator::join(const Hit& hit, const Prompt& prompt, std::span<std::byt
   }
   const StateMap map =
       write_state(data_->format, tokens, data_->window_cells, prompt.tokens.front().data(), state.data());
+  const auto cells_of = [&](const Mapped& tensor) {
+    return tensor.part == 0 ? tokens : std::min(tokens, data_->window_cells);
+  };
   std::vector<TensorBuffer> buffers;
   for (const Mapped& tensor : data_->tensors) {
-    const uint64_t cells = tensor.part == 0 ? tokens : std::min(tokens, data_->window_cells);
-    buffers.push_back(tensor.view<void>(state.data() + map.offsets[tensor.run], cells));
+    buffers.push_back(tensor.view<void>(state.data() + map.offsets[tensor.run], cells_of(tensor)));
   }
-  return hit.read(buffers, {.threads = threads, .timeout = timeout});
+  SC_TRY(hit.read(buffers, {.threads = threads, .timeout = timeout}));
+  for (const Mapped& tensor : data_->tensors) {
+    SC_TRY(check_finite(tensor, state.data() + map.offsets[tensor.run], cells_of(tensor), "the stored"));
+  }
+  return {};
 }
 
 }  // namespace statecache::llama

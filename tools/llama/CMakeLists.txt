@@ -3,8 +3,8 @@ find_package(CLI11 2.1 REQUIRED)
 find_package(spdlog REQUIRED)
 
 add_executable(statecache-llama
-  child.cpp examine.cpp files.cpp gguf.cpp http.cpp main.cpp pool.cpp proxy.cpp server.cpp server_command.cpp
-  slot_cache.cpp supervisor.cpp)
+  child.cpp examine.cpp files.cpp gguf.cpp http.cpp main.cpp pool.cpp provenance.cpp proxy.cpp server.cpp
+  server_command.cpp slot_cache.cpp supervisor.cpp)
 target_include_directories(statecache-llama PRIVATE ${PROJECT_SOURCE_DIR}/tools)
 target_compile_definitions(statecache-llama PRIVATE STATECACHE_VERSION="${PROJECT_VERSION}")
 # Tensors move in the libraries, and this compiles in half the time.

@@ -75,15 +75,17 @@ std::string digest_tensors(const llama::Sequence& sequence) {
   return to_hex(digest.finish());
 }
 
-// With them on, one conversation's state can enter the next after a restore. Without them, fixed state
-// can't go back by even one token.
-Status refuse_context_checkpoints(const Server& server, Tokens probe) {
+// Whether a slot that holds the probe can take its last token back.
+Result<bool> can_go_back(const Server& server, Tokens probe) {
   ++probe.back();
   SC_ASSIGN(const uint64_t reused, server.prefill(0, probe));
-  if (reused > 0) {
-    return util::invalid("it keeps context checkpoints; start it with --ctx-checkpoints 0");
-  }
-  return {};
+  return reused > 0;
+}
+
+Tokens make_probe(uint64_t length) {
+  Tokens probe(length);
+  std::iota(probe.begin(), probe.end(), 3);
+  return probe;
 }
 
 }  // namespace
@@ -93,12 +95,28 @@ bool has_fixed_state(const llama::Translator& translator) {
                              [](const TensorSpec& tensor) { return tensor.role == Role::State; });
 }
 
+Status Examined::check_unchanged(const Server& server) const {
+  SC_ASSIGN(const ServerFacts now, server.facts());
+  if (now != facts || std::ranges::any_of(files, &FileDigest::may_have_been_written)) {
+    return util::fail(ErrorCode::Busy, "the server or its files have changed");
+  }
+  return {};
+}
+
+bool aborts_on_repeat(const Server& server) {
+  const Tokens probe = make_probe(kProbeTokens);
+  if (!server.prefill(0, probe)) {
+    return false;
+  }
+  const Result<bool> goes_back = can_go_back(server, probe);
+  return goes_back && !*goes_back;
+}
+
 Result<Examined> examine(const Server& server, const ServerFacts& facts, const CacheSettings& settings) {
   std::vector<FileDigest> files;
   SC_ASSIGN(llama::TranslatorOptions options, identify(facts, settings, files));
 
-  Tokens probe(std::clamp<uint64_t>(facts.slot_tokens / 2, 2, kProbeTokens));
-  std::iota(probe.begin(), probe.end(), 3);
+  const Tokens probe = make_probe(std::clamp<uint64_t>(facts.slot_tokens / 2, 2, kProbeTokens));
   SlotFile file(server.slot_directory());
   SC_TRY(server.erase(0));
   SC_TRY(server.prefill(0, probe));
@@ -113,8 +131,13 @@ Result<Examined> examine(const Server& server, const ServerFacts& facts, const C
     // Its flags can't be seen, but what they do to the state can.
     options.extra["probe"] = digest_tensors(sequence);
     SC_ASSIGN(translator, llama::Translator::learn(state, options));
-    if (has_fixed_state(translator)) {
-      SC_TRY(refuse_context_checkpoints(server, probe));
+  }
+  if (has_fixed_state(translator)) {
+    // Only context checkpoints let fixed state go back, and with them one conversation's state can enter the
+    // next after a restore.
+    SC_ASSIGN(const bool has_checkpoints, can_go_back(server, probe));
+    if (has_checkpoints) {
+      return util::invalid("it keeps context checkpoints; start it with --ctx-checkpoints 0");
     }
   }
   SC_TRY(server.erase(0));

@@ -22,10 +22,17 @@ struct Examined {
   llama::Translator translator;
   std::vector<FileDigest> files;  // that the identity rests on
   bool may_shift_context = false;
+
+  // Fails if the server has been restarted, or has other LoRA scales or weights, since it was examined.
+  Status check_unchanged(const Server& server) const;
 };
 
 // Whether the model is recurrent or hybrid.
 bool has_fixed_state(const llama::Translator& translator);
+
+// Whether a prompt that equals a slot's tokens would abort the server: it has fixed state, and no context
+// checkpoints to go back to. For a server that can't be examined. It uses the first slot too.
+bool aborts_on_repeat(const Server& server);
 
 // Uses the server's first slot, so no request may be running on it.
 Result<Examined> examine(const Server& server, const ServerFacts& facts, const CacheSettings& settings);

@@ -34,9 +34,9 @@ Result<FileDigest> stamp_of(int fd, const std::string& path) {
     return file_error("read", path);
   }
   const int64_t changed_ns = status.st_ctim.tv_sec * 1'000'000'000 + status.st_ctim.tv_nsec;
+  const std::string inode = fmt::format("{}-{}", status.st_dev, status.st_ino);
   return FileDigest{
-      .stamp = fmt::format("{}-{}-{}-{}", status.st_dev, status.st_ino, status.st_size, changed_ns),
-      .changed_ns = changed_ns};
+      .path = path, .inode = inode, .stamp = fmt::format("{}-{}-{}", inode, status.st_size, changed_ns)};
 }
 
 fs::path memo_directory() {
@@ -110,6 +110,12 @@ Result<PrivateDirectory> PrivateDirectory::make(const std::string& parent) {
     return file_error("make a directory in", parent);
   }
   return PrivateDirectory{path, lock(path)};
+}
+
+bool FileDigest::may_have_been_written() const {
+  const util::UniqueFd file(::open(path.c_str(), O_PATH | O_CLOEXEC));
+  const Result<FileDigest> now = stamp_of(file.get(), path);
+  return now && now->inode == inode && now->stamp != stamp;
 }
 
 Result<FileDigest> digest_file(const std::string& path) {

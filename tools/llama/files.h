@@ -41,9 +41,13 @@ struct PrivateDirectory {
 };
 
 struct FileDigest {
+  std::string path;
   std::string sha256;
+  std::string inode;  // with its device
   std::string stamp;  // changes whenever the file does
-  int64_t changed_ns = 0;
+
+  // A server maps its model, so it computes with what is written in place. A new file under the name is harmless.
+  bool may_have_been_written() const;
 };
 
 // Remembers the answer under XDG_CACHE_HOME, for as long as the file stays the same.

@@ -7,6 +7,7 @@
 #include "model/limits.h"
 #include "util/fail.h"
 #include "util/text.h"
+#include "util/try.h"
 
 namespace statecache::proxy {
 namespace {
@@ -15,10 +16,12 @@ using namespace std::chrono_literals;
 
 constexpr int kAttempts = 3;
 constexpr int64_t kMaxJsonDepth = 256;
+constexpr auto kLoraScalesTime = 600s;
 
 enum class Kind : uint8_t {
   Chat,
   Completion,
+  LoraScales,
   UsesNoSlot,
   UsesAnySlot,  // as far as we know
 };
@@ -47,6 +50,9 @@ Kind kind_of(const Request& request) {
   if (request.method != "POST" ||
       is({"/tokenize", "/detokenize", "/apply-template", "/v1/messages/count_tokens"})) {
     return Kind::UsesNoSlot;
+  }
+  if (path == "/lora-adapters") {
+    return Kind::LoraScales;
   }
   if (is({"/v1/chat/completions", "/chat/completions"})) {
     return Kind::Chat;
@@ -124,6 +130,21 @@ Headers credentials_of(const Request& request) {
   return headers;
 }
 
+// Does nothing for a client without a key, whose request the server will refuse.
+Status empty_slots(const Pool::Claim& claim, const Headers& credentials) {
+  SC_ASSIGN(const Response allowed, claim.server.tokenize(credentials, ""));
+  if (allowed.status == 401) {
+    return {};
+  }
+  if (!claim.cache) {
+    return claim.server.with_credentials(credentials).overwrite_slots();
+  }
+  for (uint32_t slot = 0; slot < claim.cache->facts.slots; ++slot) {
+    SC_TRY(claim.server.erase(slot));
+  }
+  return {};
+}
+
 // Finds `timings.predicted_n` in a response that goes by in pieces. Within a string, its quotes are escaped.
 class GeneratedCount {
  public:
@@ -180,11 +201,38 @@ bool Proxy::attempt(Caller& caller, const Request& request) {
   switch (const Kind kind = kind_of(request)) {
     case Kind::UsesNoSlot:
       return relay(caller, request, *replica, {}).status != 0;
+    case Kind::LoraScales:
+      return set_lora_scales(caller, request);
     case Kind::UsesAnySlot:
       return bypass(caller, request, "endpoint");
     default:
       return generate(caller, request, *replica, kind == Kind::Chat);
   }
+}
+
+// One replica judges the request, and the supervisors pass it on to all.
+bool Proxy::set_lora_scales(Caller& caller, const Request& request) {
+  const auto is_patient = [&] { return !caller.has_left(); };
+  auto claim = pool_.claim(nullptr, is_patient);
+  if (!claim) {
+    return false;
+  }
+  const Request scales{request.method, request.target, credentials_of(request), request.body};
+  const Result<Response> answer = fetch(claim->server.address(), scales, kLoraScalesTime);
+  if (!answer) {
+    note_fault(claim->replica, answer.error());
+    return false;
+  }
+  claim->used_slots = false;
+  if (answer->status == 200) {
+    pool_.set_lora_scales(scales);
+    // Once one replica is back, no request goes to one that isn't.
+    claim.reset();
+    claim = pool_.claim(nullptr, is_patient);
+  }
+  claim.reset();
+  caller.reply(*answer);
+  return true;
 }
 
 void Proxy::note_fault(size_t replica, const Error& error) {
@@ -204,28 +252,31 @@ Relayed Proxy::relay(Caller& caller, const Request& request, size_t replica, Hea
 }
 
 bool Proxy::bypass(Caller& caller, const Request& request, std::string_view reason) {
-  const auto claim = pool_.claim(nullptr, [&] { return !caller.has_left(); });
+  if (!member(Json::parse(request.body, nullptr, false), "cache_salt").is_null()) {
+    has_seen_salt_ = true;
+  }
+  // Its slots have to be emptied for it, and to stay so until it has one.
+  const auto needs_replica = [&](bool aborts_on_repeat) {
+    return may_drop_cache_prompt(request) && (has_seen_salt_ || aborts_on_repeat);
+  };
+  const auto claim = pool_.claim(nullptr, [&] { return !caller.has_left(); }, needs_replica);
   return claim != nullptr && bypass_in_any_slot(caller, request, reason, *claim);
 }
 
 bool Proxy::bypass_in_any_slot(Caller& caller, const Request& request, std::string_view reason,
                                Pool::Claim& claim) {
-  const Json body = Json::parse(request.body, nullptr, false);
-  if (!member(body, "cache_salt").is_null()) {
-    has_seen_salt_ = true;
-  }
   // The server knows nothing of salts. And without context checkpoints, a prompt that equals a slot's
   // tokens aborts one with fixed state.
-  if (!has_seen_salt_ && !(claim.cache && has_fixed_state(claim.cache->translator))) {
+  if (!has_seen_salt_ && !claim.aborts_on_repeat) {
     return bypass(caller, request, reason, claim);
   }
-  if (claim.cache && may_drop_cache_prompt(request)) {
-    // The slots are emptied instead, though not for a client without a key.
-    const Result<Response> allowed = claim.server.tokenize(credentials_of(request), "");
-    for (uint32_t slot = 0; allowed && allowed->status == 200 && slot < claim.cache->facts.slots; ++slot) {
-      (void)claim.server.erase(slot);
+  if (claim.is_alone) {
+    if (const Status emptied = empty_slots(claim, credentials_of(request)); !emptied) {
+      note_fault(claim.replica, emptied.error());
+      return false;
     }
   }
+  const Json body = Json::parse(request.body, nullptr, false);
   Request afresh = request;
   if (body.is_object() && !body.empty()) {
     append_members(afresh.body, R"(,"cache_prompt":false)");
@@ -289,8 +340,7 @@ bool Proxy::generate_in_slot(Caller& caller, Request request, const Prompt& prom
   if (prompt.length() >= claim.cache->facts.slot_tokens) {
     return bypass(caller, request, "too long", claim);
   }
-  // It may have been restarted, or given other LoRA scales, since it was examined.
-  if (const Result<ServerFacts> facts = claim.server.facts(); !facts || *facts != claim.cache->facts) {
+  if (!claim.cache->check_unchanged(claim.server)) {
     pool_.withdraw(claim.replica, true);
     return false;
   }

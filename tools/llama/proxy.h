@@ -19,6 +19,7 @@ class Proxy {
  private:
   // Each gives false if the client was sent nothing, so that another replica may be tried.
   bool attempt(Caller& caller, const Request& request);
+  bool set_lora_scales(Caller& caller, const Request& request);
   bool generate(Caller& caller, const Request& request, size_t tokenizer, bool is_chat);
   bool generate_in_slot(Caller& caller, Request request, const Prompt& prompt, Pool::Claim& claim);
   bool bypass(Caller& caller, const Request& request, std::string_view reason);

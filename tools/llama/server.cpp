@@ -70,6 +70,12 @@ Result<Json> Server::call(std::string method, std::string target, std::string bo
   return answer;
 }
 
+Server Server::with_credentials(Headers credentials) const {
+  Server server = *this;
+  server.headers_ = std::move(credentials);
+  return server;
+}
+
 Status Server::check_health() const {
   SC_TRY(call("GET", "/health", "", kHealthTime));
   return {};
@@ -121,6 +127,19 @@ Result<Json> Server::act(uint32_t slot, std::string_view action, const std::stri
 
 Status Server::erase(uint32_t slot) const {
   SC_TRY(act(slot, "erase", ""));
+  return {};
+}
+
+Status Server::overwrite_slots() const {
+  SC_ASSIGN(const Json props, call("GET", "/props", "", kCallTime));
+  const uint64_t slots = count_of(member(props, "total_slots"));
+  if (slots == 0 || slots > kMaxSlots) {
+    return Error{ErrorCode::Refused, "/props doesn't give the number of slots"};
+  }
+  for (uint64_t slot = 0; slot < slots; ++slot) {
+    const Json body = {{"prompt", Tokens{0}}, {"id_slot", slot}, {"n_predict", 0}, {"cache_prompt", false}};
+    SC_TRY(call("POST", "/completion", body.dump(), kCallTime));
+  }
   return {};
 }
 

@@ -39,6 +39,9 @@ class Server {
   const Address& address() const { return address_; }
   const std::string& slot_directory() const { return slot_directory_; }
 
+  // The same server, called with a client's credentials.
+  Server with_credentials(Headers credentials) const;
+
   Status check_health() const;
   Result<ServerFacts> facts() const;
 
@@ -51,6 +54,8 @@ class Server {
   Result<uint64_t> prefill(uint32_t slot, std::span<const uint32_t> tokens, int watched_fd = -1) const;
   // A slot that is still working is waited for.
   Status erase(uint32_t slot) const;
+  // Leaves no prompt's state in any slot, also on a server that has no slot directory and so can't erase.
+  Status overwrite_slots() const;
   Status restore(uint32_t slot, const SlotFile& file, uint64_t tokens) const;
   Result<std::span<const std::byte>> save(uint32_t slot, SlotFile& file) const;
 

@@ -44,6 +44,10 @@ Status ServerCommand::note(const std::string& flag, const std::string& value) {
         flag);
   }
   has_slots_ |= is_one_of(flag, {"-np", "--parallel"});
+  has_projector_ |= is_one_of(flag, {"-mm", "--mmproj", "-mmu", "--mmproj-url"});
+  for (const std::string& item : split_at_commas(value)) {
+    possible_paths_.push_back(flag.ends_with("-scaled") ? item.substr(0, item.rfind(':')) : item);
+  }
   if (changes_state(flag)) {
     settings_[flag] += value + ";";
   } else if (is_one_of(flag, {"--control-vector", "--control-vector-scaled"})) {
@@ -64,6 +68,7 @@ Status ServerCommand::note(const std::string& flag, const std::string& value) {
 Result<ServerCommand> ServerCommand::parse(std::vector<std::string> words) {
   ServerCommand command;
   SC_TRY(command.note("--api-key", wire::environment("LLAMA_API_KEY")));
+  command.possible_paths_.push_back(wire::environment("LLAMA_ARG_MODEL"));
   command.has_slots_ = !wire::environment("LLAMA_ARG_N_PARALLEL").empty();
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view variable = *entry;
@@ -92,7 +97,11 @@ std::vector<std::string> ServerCommand::launch_line(const std::string& socket,
   std::vector<std::string> line = words_;
   // The server's own caches would move state between slots, or shift it, behind the proxy's back.
   line.insert(line.end(), {"--host", socket, "--slot-save-path", slot_directory + "/", "--cache-ram", "0",
-                           "--ctx-checkpoints", "0", "--cache-reuse", "0", "--no-context-shift"});
+                           "--cache-reuse", "0", "--no-context-shift"});
+  // With a projector it runs uncached, and needs its checkpoints to reuse fixed state safely.
+  if (!has_projector_) {
+    line.insert(line.end(), {"--ctx-checkpoints", "0"});
+  }
   // Left to itself it shares one cache between four slots, and empties some to make room for others.
   if (!has_slots_) {
     line.insert(line.end(), {"--parallel", "1"});

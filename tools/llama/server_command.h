@@ -19,6 +19,8 @@ class ServerCommand {
   // The flags that change state, and that the server doesn't report.
   const std::map<std::string, std::string>& settings() const { return settings_; }
   const std::vector<std::string>& control_vector_files() const { return control_vector_files_; }
+  // The values on the command line, of which any may be a file that the server loads.
+  const std::vector<std::string>& possible_paths() const { return possible_paths_; }
   const std::string& api_key() const { return api_key_; }  // empty for none
 
  private:
@@ -27,8 +29,10 @@ class ServerCommand {
   std::vector<std::string> words_;
   std::map<std::string, std::string> settings_;
   std::vector<std::string> control_vector_files_;
+  std::vector<std::string> possible_paths_;
   std::string api_key_;
   bool has_slots_ = false;
+  bool has_projector_ = false;
 };
 
 }  // namespace statecache::proxy

@@ -135,10 +135,7 @@ Status SlotCache::save(Pool::Claim& claim, const Prompt& prompt, bool has_daemon
   if (in_file != sequence.tokens.end() && in_prompt != prompt.tokens.front().end()) {
     return util::fail(ErrorCode::Busy, "slot {} holds another prompt", *claim.slot);
   }
-  SC_ASSIGN(const ServerFacts facts, claim.server.facts());
-  if (facts != claim.cache->facts) {
-    return util::fail(ErrorCode::Busy, "the server changed during the request");
-  }
+  SC_TRY(claim.cache->check_unchanged(claim.server));
   Prompt saved(sequence.tokens);
   saved.salt = prompt.salt;
   const uint64_t lossy_tokens = std::min(claim.content.lossy_tokens, sequence.length);

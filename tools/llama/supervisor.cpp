@@ -17,6 +17,7 @@ constexpr auto kTick = 50ms;
 constexpr int kTicksBetweenChecks = 20;
 constexpr auto kLongestRestartDelay = 30s;
 constexpr auto kExaminationInterval = 60s;
+constexpr auto kLoraScalesTime = 600s;
 
 }  // namespace
 
@@ -48,8 +49,7 @@ Status Supervisor::keep_running() {
     return {};
   }
   ::unlink(server_.address().c_str());
-  // Files' times come from a clock that lags by up to a tick.
-  started_ns_ = std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch() - 10ms).count();
+  provenance_.note_start(settings_.command->possible_paths());
   auto child = Child::start(settings_.command->launch_line(server_.address(), server_.slot_directory()));
   if (!child && !was_ever_up_) {
     return child.error();
@@ -66,6 +66,7 @@ Status Supervisor::keep_running() {
 
 void Supervisor::withdraw(const std::string& cause) {
   pool_.withdraw(replica_);
+  instance_.reset();
   if (std::exchange(is_up_, false) || (last_report_.empty() && !settings_.command)) {
     last_report_ = fmt::format("replica {} is down: {}", replica_, cause);
     log::warning("{}", last_report_);
@@ -91,23 +92,43 @@ void Supervisor::watch() {
   }
 }
 
-// The server holds what the files were when it started.
-bool Supervisor::has_loaded(const std::vector<FileDigest>& files) {
-  bool are_older = true;
-  for (const FileDigest& file : files) {
-    // Having seen it before this start settles it, whatever its file system's clock says.
-    are_older &= !earlier_files_.insert(file.stamp).second || file.changed_ns < started_ns_;
+Status Supervisor::send_lora_scales(const Request& request) const {
+  SC_ASSIGN(const Response answer, fetch(server_.address(), request, kLoraScalesTime));
+  if (answer.status != 200) {
+    return util::fail(ErrorCode::Refused, "it refuses the latest LoRA scales, with status {}", answer.status);
   }
-  return are_older;
+  return {};
+}
+
+void Supervisor::note_run(const std::string& instance) {
+  if (std::exchange(instance_, instance) == instance) {
+    return;
+  }
+  aborts_on_repeat_.reset();
+  if (!child_) {
+    provenance_.note_upstream(listener_started_ns(server_.address()));
+    (void)server_.overwrite_slots();  // an earlier proxy may have left salted state
+  }
 }
 
 void Supervisor::admit() {
-  const Result<ServerFacts> facts = server_.facts();
-  Result<Examined> examined = facts ? examine(server_, *facts, settings_) : facts.error();
-  if (examined && child_ && !has_loaded(examined->files)) {
-    withdraw("its model changed after it started");
-    child_.reset();
+  const std::shared_ptr<const Request> scales = pool_.lora_scales();
+  if (const Status sent = scales ? send_lora_scales(*scales) : Status(); !sent) {
+    pool_.withdraw(replica_);
+    report(fmt::format("replica {} is out of service: {}", replica_, sent.error().message));
+    std::this_thread::sleep_for(kTick * kTicksBetweenChecks);
     return;
+  }
+  const Result<ServerFacts> facts = server_.facts();
+  note_run(facts ? facts->instance : "");
+  Result<Examined> examined = facts ? examine(server_, *facts, settings_) : facts.error();
+  if (const Status loaded = examined ? provenance_.check(examined->files) : Status(); !loaded) {
+    if (child_) {
+      withdraw(loaded.error().message);
+      child_.reset();
+      return;
+    }
+    examined = loaded.error();
   }
   if (!examined && examined.error().code == ErrorCode::Unavailable) {
     withdraw(examined.error().message);
@@ -116,16 +137,23 @@ void Supervisor::admit() {
   next_examination_ = Clock::now() + kExaminationInterval;
   if (examined) {
     const std::string id = to_hex(examined->translator.manifest().id());
-    pool_.make_ready(replica_, std::make_shared<const Examined>(*std::move(examined)));
+    const bool aborts = has_fixed_state(examined->translator);
+    pool_.make_ready(replica_, {std::make_shared<const Examined>(*std::move(examined)), aborts, scales});
     last_report_ =
         fmt::format("replica {} is ready, with {} slots and manifest {}", replica_, facts->slots, id);
     log::info("{}", last_report_);
     return;
   }
-  pool_.make_ready(replica_, nullptr);
-  const std::string report = fmt::format("replica {} runs uncached: {}", replica_, examined.error().message);
-  if (std::exchange(last_report_, report) != report) {
-    log::warning("{}", report);
+  if (!aborts_on_repeat_) {
+    aborts_on_repeat_ = aborts_on_repeat(server_);
+  }
+  pool_.make_ready(replica_, {nullptr, *aborts_on_repeat_, scales});
+  report(fmt::format("replica {} runs uncached: {}", replica_, examined.error().message));
+}
+
+void Supervisor::report(const std::string& trouble) {
+  if (std::exchange(last_report_, trouble) != trouble) {
+    log::warning("{}", trouble);
   }
 }
 

@@ -1,11 +1,11 @@
 // Keeps one replica in service: starts its server if it is ours, examines it, and watches it.
 #pragma once
 
-#include <set>
 #include <stop_token>
 
 #include "llama/child.h"
 #include "llama/pool.h"
+#include "llama/provenance.h"
 
 namespace statecache::proxy {
 
@@ -23,8 +23,10 @@ class Supervisor {
   Status keep_running();
   void watch();
   void admit();
-  bool has_loaded(const std::vector<FileDigest>& files);
+  Status send_lora_scales(const Request& request) const;
+  void note_run(const std::string& instance);
   void withdraw(const std::string& cause);
+  void report(const std::string& trouble);  // unless it was the last one
 
   Pool& pool_;
   size_t replica_;
@@ -32,10 +34,11 @@ class Supervisor {
   const CacheSettings& settings_;
 
   std::unique_ptr<Child> child_;
-  int64_t started_ns_ = 0;
   Clock::time_point next_start_;
   std::chrono::seconds restart_delay_{0};
-  std::set<std::string> earlier_files_;  // the stamps of those that were there before the latest start
+  Provenance provenance_;
+  std::optional<std::string> instance_;   // as in ServerFacts; nothing while the server is down
+  std::optional<bool> aborts_on_repeat_;  // once that run has been probed for it
 
   bool was_ever_up_ = false;
   bool is_up_ = false;

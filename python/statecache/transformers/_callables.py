@@ -20,9 +20,9 @@ QUANTIZERS = frozenset(
 # transformers, and the packages that its models are made of. unittest has the mocks.
 LIBRARIES = (
     QUANTIZERS
-    | {"accelerate", "huggingface_hub", "numpy", "peft", "statecache", "torch", "transformers"}
+    | {"accelerate", "huggingface_hub", "numpy", "peft", "safetensors", "statecache", "torch", "transformers"}
     | {"causal_conv1d", "einops", "fla", "flash_attn", "kernels", "mamba_ssm", "scipy", "timm"}
-    | {"torchaudio", "torchvision", "triton", "typing_extensions"}
+    | {"packaging", "torchaudio", "torchvision", "tqdm", "triton", "typing_extensions"}
     | (sys.stdlib_module_names - {"__main__", "unittest"})
 )
 SCALARS = (type(None), bool, int, float, str, torch.dtype)

@@ -149,6 +149,12 @@ def write(path, family, seed=0):
     return llama_gguf.write(path, architecture, fields | own_fields, tensors)
 
 
+def set_embedding(path, token, value):
+    tensor = next(each for each in gguf.GGUFReader(path, "r+").tensors if each.name == "token_embd.weight")
+    tensor.data[token] = value
+    tensor.data.flush()
+
+
 def write_lora(path, seed=0):
     """An adapter for the dense model, which changes its keys and values."""
     weights, rank, tensors = _Weights(seed), 8, {}

@@ -201,7 +201,7 @@ def test_new_lora_scales_reach_every_replica_and_outlast_a_restart(start, start_
     seeds = itertools.count()
     proxy.ok("/lora-adapters", [{"id": 0, "scale": 0.1}])
     proxy.until(lambda: check_both_replicas(itertools.islice(seeds, 2)), "both replicas")
-    os.kill(int(proxy.until_logged(r"replica 1 has pid (\d+)")[1]), signal.SIGKILL)
+    os.kill(proxy.pid_of(1), signal.SIGKILL)
     proxy.until_logged("(?s)replica 1 is down.*replica 1 is ready")
     proxy.until(lambda: check_both_replicas(itertools.islice(seeds, 2)), "both replicas")
 
@@ -236,7 +236,7 @@ def test_a_file_that_is_swapped_for_an_older_one_after_loading_is_not_mistaken(
         [ -e swapped ] && exec llama-server "$@"
         socket=$(printf '%s\\n' "$@" | grep '[.]sock$')
         (until grep -qs 'model loaded' loading.log; do sleep 0.02; done
-         {change} && touch swapped && mv loading.sock "$socket") &
+         {change} && touch swapped && ln -s "$PWD/loading.sock" "$socket") &
         exec llama-server "$@" --host "$PWD/loading.sock" 2>loading.log
     """)
     flags = ("--lora", current / "lora.gguf")

@@ -3,7 +3,6 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import gguf
 import models
 import pytest
 from support import SMALL, assert_right, chat, check, complete, message, request, reuse, store, text, tokens
@@ -54,9 +53,7 @@ def test_a_repeated_prompt_aborts_no_replica_that_runs_uncached(join, start_bare
 )
 def test_state_with_nan_is_not_stored(site, start, family, flags):
     path = models.write(site.directory / "faulty.gguf", family)
-    embeddings = next(each for each in gguf.GGUFReader(path, "r+").tensors if each.name == "token_embd.weight")
-    embeddings.data[PROMPT[0]] = float("nan")
-    embeddings.data.flush()
+    models.set_embedding(path, PROMPT[0], float("nan"))
     proxy = start(*flags, model=path)
     proxy.call("/completion", request(PROMPT, n_probs=0))
     assert proxy.settle()["stored_puts"] == 0

@@ -13,19 +13,29 @@ def test_upstreams_share_state(join, start_upstream, bare):
     assert reuse(check(join(start_upstream("-np", 2)), bare, PROMPT)) == (199, 199)
 
 
-@pytest.mark.parametrize("change", ["rope", "lora", "weights"])
+@pytest.mark.parametrize("change", ["rope", "lora"])
 def test_an_upstream_that_differs_misses(site, join, start_upstream, start_bare, change):
-    path = models.write(site.directory / "model.gguf", "dense")
     lora = models.write_lora(site.directory / "lora.gguf")
-    flags = {"rope": ("--rope-freq-base", 500), "lora": ("--lora", lora), "weights": ()}[change]
-    store(join(start_upstream(model=path)), PROMPT)
-    other = models.write(site.directory / "other.gguf", "dense", seed=int(change == "weights"))
-    original = path.rename(site.directory / "original.gguf")
-    upstream = start_upstream(*flags, model=other.rename(path))
-    bare = start_bare(*flags, model=path)
-    # The file under that name is no longer the one that the server loaded.
-    original.replace(path)
-    assert reuse(check(join(upstream), bare, PROMPT)) == (0, 0)
+    flags = {"rope": ("--rope-freq-base", 500), "lora": ("--lora", lora)}[change]
+    store(join(start_upstream()), PROMPT)
+    assert reuse(check(join(start_upstream(*flags)), start_bare(*flags), PROMPT)) == (0, 0)
+
+
+def test_an_upstream_whose_file_is_no_longer_the_one_that_it_loaded_runs_uncached(
+    site, join, start_upstream, start_bare, model
+):
+    """The two differ in one token, which no probe would find."""
+    store(join(start_upstream()), PROMPT)
+    tuned = models.write(site.directory / "tuned.gguf", "dense")
+    models.set_embedding(tuned, ord("z"), 1.0)
+    link = site.directory / "current.gguf"
+    link.symlink_to(tuned)
+    upstream = start_upstream(model=link)
+    link.unlink()
+    link.symlink_to(model)
+    proxy = join(upstream)
+    assert reuse(check(proxy, start_bare(model=tuned), PROMPT)) == (0, 0)
+    assert "changed after the server started" in proxy.log
 
 
 def test_one_proxy_keeps_unlike_upstreams_apart(join, start_upstream, start_bare):
