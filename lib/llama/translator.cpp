@@ -103,8 +103,8 @@ Result<std::vector<Mapped>> map_runs(const StateFormat& format) {
     if (run.row_bytes > 0) {
       // The name keeps opaque rows of different types apart.
       name += dtype == DType::U8 ? fmt::format(".ggml{}", run.type) : "";
-      tensors.push_back(
-          {std::move(name), role, part, number, dtype, run.row_bytes / size_of(dtype), is_transposed, run.type});
+      tensors.push_back({std::move(name), role, part, number, dtype, run.row_bytes / size_of(dtype),
+                         is_transposed, run.type});
     }
     ++number;
     return {};

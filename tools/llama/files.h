@@ -46,7 +46,8 @@ struct FileDigest {
   std::string inode;  // with its device
   std::string stamp;  // changes whenever the file does
 
-  // A server maps its model, so it computes with what is written in place. A new file under the name is harmless.
+  // A server maps its model, so it computes with what is written in place. A new file under the name is
+  // harmless.
   bool may_have_been_written() const;
 };
 

@@ -108,10 +108,12 @@ std::unique_ptr<Pool::Claim> Pool::try_claim(const Prompt* prompt, const NeedsRe
       }
     }
   }
-  return best ? std::make_unique<Claim>(*this, std::get<1>(*best), std::get<2>(*best), std::get<3>(*best)) : nullptr;
+  return best ? std::make_unique<Claim>(*this, std::get<1>(*best), std::get<2>(*best), std::get<3>(*best))
+              : nullptr;
 }
 
-std::unique_ptr<Pool::Claim> Pool::claim(const Prompt* prompt, const Patience& is_patient, const NeedsReplica& needs_replica) {
+std::unique_ptr<Pool::Claim> Pool::claim(const Prompt* prompt, const Patience& is_patient,
+                                         const NeedsReplica& needs_replica) {
   std::unique_lock lock(mutex_);
   const auto place = waiting_.insert(waiting_.end(), prompt);
   const auto can_serve = [](const Replica& replica) { return replica.is_ready || replica.is_coming_back; };

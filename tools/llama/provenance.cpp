@@ -72,7 +72,8 @@ std::vector<fs::path> sockets_listening_on(unsigned long port) {
     std::ifstream table(name);
     for (std::string line; std::getline(table, line);) {
       const std::vector<std::string> row = words_of(line);
-      if (row.size() > kInode && row[kState] == "0A" && row[kAddress].ends_with(fmt::format(":{:04X}", port))) {
+      if (row.size() > kInode && row[kState] == "0A" &&
+          row[kAddress].ends_with(fmt::format(":{:04X}", port))) {
         sockets.emplace_back(fmt::format("socket:[{}]", row[kInode]));
       }
     }
@@ -105,7 +106,8 @@ std::optional<int64_t> process_started_ns(const fs::path& process) {
 }  // namespace
 
 std::optional<int64_t> listener_started_ns(const std::string& address) {
-  const auto sockets = sockets_listening_on(std::strtoul(address.c_str() + address.rfind(':') + 1, nullptr, 10));
+  const auto sockets =
+      sockets_listening_on(std::strtoul(address.c_str() + address.rfind(':') + 1, nullptr, 10));
   const auto is_listening = [&](const fs::path& descriptor) {
     std::error_code ignored;
     return std::ranges::count(sockets, fs::read_symlink(descriptor, ignored)) > 0;

@@ -259,7 +259,8 @@ bool Proxy::bypass(Caller& caller, const Request& request, std::string_view reas
   const auto needs_replica = [&](bool aborts_on_repeat) {
     return may_drop_cache_prompt(request) && (has_seen_salt_ || aborts_on_repeat);
   };
-  const auto claim = pool_.claim(nullptr, [&] { return !caller.has_left(); }, needs_replica);
+  const auto claim = pool_.claim(
+      nullptr, [&] { return !caller.has_left(); }, needs_replica);
   return claim != nullptr && bypass_in_any_slot(caller, request, reason, *claim);
 }
 

@@ -174,7 +174,7 @@ class PrefixCache:
             call.request = Request(self._model, binding, is_unchanged, *settings, *inputs)
             return call.request
 
-        # Reading the weights is wasted while the daemon is away, so the last manifest asks whether it is back.
+        # Reading the weights is wasted while the daemon is away, so the last manifest asks if it is back.
         if self._binding and not self._store.is_answering:
             request = request_for(self._binding, -1)
             if not request.look_up():

@@ -10,6 +10,7 @@ from ._callables import QUANTIZERS, SCALARS, describe, origin_of, package_of
 from ._patches import MODULE_INTERNALS
 
 _IDLE_FIELDS = MODULE_INTERNALS | {"gradient_checkpointing", "name_or_path", "padding_idx", "use_cache"}
+_IDLE_FIELDS |= {"config", "generation_config", "hf_device_map"}
 # Where PEFT and torch.compile keep the module that they stand in for.
 _WRAPPED = ("base_layer", "original_module", "_orig_mod")
 _ABSENT = object()
@@ -42,13 +43,14 @@ class Blueprint:
     """The model as its class builds it from its config, without weights. Immutable."""
 
     def __init__(self, model: Any) -> None:
-        kind = next(base for base in type(model).__mro__ if package_of(base) == "transformers")
-        config = copy.deepcopy(model.config)
-        # Programs set this after loading, also to what no embedding would take.
-        config.get_text_config(decoder=True).pad_token_id = 0
-        with torch.device("meta"):
-            self._root = kind(config)
-        self._is_quantized = getattr(config, "quantization_config", None) is not None
+        self._is_quantized = getattr(model.config, "quantization_config", None) is not None
+        self._root = None  # for a class from elsewhere, every module counts as a difference
+        if package_of(type(model)) == "transformers":
+            config = copy.deepcopy(model.config)
+            # Programs set this after loading, also to what no embedding would take.
+            config.get_text_config(decoder=True).pad_token_id = 0
+            with torch.device("meta"):
+                self._root = type(model)(config)
 
     def differences(self, model: Any) -> list[object]:
         """Replaced modules and changed attributes, such as an activation or a norm's epsilon."""

@@ -32,7 +32,7 @@ def _rope_types(parameters: object) -> Iterator[str]:
 def _drops_out(module: torch.nn.Module) -> bool:
     """In training mode."""
     if isinstance(module, torch.nn.Dropout):
-        return module.p > 0
+        return bool(module.p)
     rates = (value for name, value in vars(module).items() if "drop" in name or "jitter" in name)
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
 

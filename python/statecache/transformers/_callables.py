@@ -50,7 +50,7 @@ def layers_of(value: Any) -> list[Any]:
 
 
 def origin_of(value: Any) -> str:
-    """The Python module that has its code. `functools.wraps` forges `__module__`, but not a function's globals."""
+    """The Python module with its code. `functools.wraps` sets `__module__`, but leaves the globals."""
     if isinstance(value, FunctionType):
         return str(value.__globals__.get("__name__"))
     if isinstance(value, type | BuiltinFunctionType):

@@ -81,7 +81,7 @@ def _digest(tensors: Mapping[str, torch.Tensor]) -> str:
 
 
 class Fingerprint:
-    """The SHA-256 of a set of tensors, worked out again only when their checksum changes. Threads may share it."""
+    """The SHA-256 of a set of tensors, worked out again when their checksum changes. Threads may share it."""
 
     def __init__(self) -> None:
         self._known: tuple[str, str] | None = None

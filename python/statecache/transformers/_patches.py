@@ -1,4 +1,4 @@
-"""Finds the code in a model that its config doesn't account for: hooks, patches and classes of other packages."""
+"""Finds code in a model that its config doesn't account for: hooks, patches and other packages' classes."""
 
 import functools
 import sys
@@ -37,7 +37,7 @@ class Patch(NamedTuple):
 
 def hook_count() -> int:
     """Of all that the process has registered, so it also shows a hook that has come and gone."""
-    return torch.utils.hooks.RemovableHandle.next_id
+    return int(torch.utils.hooks.RemovableHandle.next_id)
 
 
 def _foreign(place: str, value: Any) -> Iterator[Patch]:
@@ -153,7 +153,7 @@ def find_patches(model: Any) -> list[Patch]:
     for name, module in model.named_modules():
         kinds[type(module)] = None
         patches += _of_module(name or "the model", module)
-    for kind in dict.fromkeys(base for kind in (*kinds, *CACHE_CLASSES) for base in kind.__mro__[:-1]):
+    for kind in dict.fromkeys(base for leaf in (*kinds, *CACHE_CLASSES) for base in leaf.__mro__[:-1]):
         patches += _of_class(kind)
 
     # A program's own globals are too many to judge, and its `identity` answers for them.

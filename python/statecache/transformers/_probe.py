@@ -23,7 +23,7 @@ _FAR_ABOVE_ROUNDING = 0.5  # even with quantized activations
 class Traits:
     layout: Layout
     resumes_stepwise: bool  # it heeds cached state only when it is given one token at a time
-    max_padded_columns: int  # in a batch up to this wide, a row has the same state with left padding as without
+    max_padded_columns: int  # up to this width of a batch, left padding leaves a row's state as it is
     forward_s: float  # the time of a forward pass on one token
 
 
@@ -69,15 +69,15 @@ def _agree(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bo
     return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())
 
 
-class _ShiftedCache(DynamicCache):
+class _ShiftedCache(DynamicCache):  # type: ignore[misc]
     """Reports further columns of padding before those that it holds, so that a far column costs no memory."""
 
     def __init__(self, cache: DynamicCache, columns: int) -> None:
-        vars(self).update(vars(cache))
+        self.__dict__.update(vars(cache))
         self._shift = columns
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return super().get_seq_length(layer_idx) + self._shift
+        return int(super().get_seq_length(layer_idx)) + self._shift
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         length, offset = super().get_mask_sizes(query_length, layer_idx)

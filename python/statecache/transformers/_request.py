@@ -64,7 +64,7 @@ class Request:
         config: Any,
         inputs: dict[str, Any],
     ) -> None:
-        """`is_unchanged` tells whether the model has stayed as it was bound. It is slow, and asked before puts."""
+        """`is_unchanged` tells whether the model is still as it was bound. It reads all the weights."""
         self._model = model
         self._is_unchanged = is_unchanged
         self._max_padded_columns = binding.traits.max_padded_columns

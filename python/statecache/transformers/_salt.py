@@ -34,5 +34,7 @@ def current_salt() -> str:
         return salt
     thread = threading.current_thread()
     if any(owner is not thread for owner in _open_blocks.copy().values()) or thread in _started_in_a_block:
-        raise Bypass('another thread\'s salt may be meant for the call; enter salted() on its own, with "" for none')
+        raise Bypass(
+            'another thread\'s salt may be meant for the call; enter salted() on its own, with "" for none'
+        )
     return ""

@@ -49,7 +49,8 @@ def test_a_repeated_prompt_aborts_no_replica_that_runs_uncached(join, start_bare
 
 
 @pytest.mark.parametrize(
-    ("family", "flags"), [("dense", ()), ("dense", ("-ctk", "q8_0", "-ctv", "q4_1", "-fa", "on")), ("recurrent", ())]
+    ("family", "flags"),
+    [("dense", ()), ("dense", ("-ctk", "q8_0", "-ctv", "q4_1", "-fa", "on")), ("recurrent", ())],
 )
 def test_state_with_nan_is_not_stored(site, start, family, flags):
     path = models.write(site.directory / "faulty.gguf", family)

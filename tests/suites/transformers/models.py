@@ -84,7 +84,7 @@ def contents(cache):
 
 @contextlib.contextmanager
 def watching():
-    """Records the number of tokens in each of the adapter's own forward passes, and the cache before the first.
+    """Records the tokens in each of the adapter's own forward passes, and the cache before the first.
     A hook would bypass the cache."""
     seen = {"fed": []}
     forward = _request.forward

@@ -154,9 +154,15 @@ def test_salts_share_nothing(cached, reused):
 @pytest.mark.parametrize("waits_within", [True, False])
 def test_a_salted_call_that_is_handed_to_another_thread_is_shared_with_no_one(cached, reused, waits_within):
     model, may_start = cached("llama"), threading.Event()
-    with pytest.warns(BypassWarning, match="another thread's salt"), ThreadPoolExecutor(1) as pool:
+
+    def call_later():
+        may_start.wait()
+        with pytest.warns(BypassWarning, match="another thread's salt"):
+            generate(model, SYSTEM)
+
+    with ThreadPoolExecutor(1) as pool:
         with model.statecache.salted("a"):
-            call = pool.submit(lambda: may_start.wait() and generate(model, SYSTEM))
+            call = pool.submit(call_later)
             if waits_within:
                 may_start.set()
                 call.result()

@@ -113,7 +113,11 @@ def test_modules_that_differ_from_the_config_at_wrap_count(cached):
         return cached(model)
 
     assert restored(cached("llama")) == 0
-    assert [restored(with_activation(kind)) for kind in (torch.nn.GELU, torch.nn.Tanh, torch.nn.GELU)] == [0, 0, 39]
+    assert [restored(with_activation(kind)) for kind in (torch.nn.GELU, torch.nn.Tanh, torch.nn.GELU)] == [
+        0,
+        0,
+        39,
+    ]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

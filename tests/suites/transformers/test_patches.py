@@ -9,7 +9,7 @@ import accelerate.hooks
 import pytest
 import torch
 from models import assert_same, generate, make, text
-from transformers import AttentionInterface, StoppingCriteria
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, StoppingCriteria
 from transformers.models.llama import modeling_llama
 
 from statecache.transformers import BypassWarning
@@ -208,3 +208,40 @@ def test_a_change_in_the_middle_of_a_call_keeps_its_reply_out(cached, reused, ca
     assert model.statecache.drain()
     assert reused(cached("llama"), reply) == [40]
     assert caplog.text.count("changed during a call") == 1
+
+
+REMOTE_CODE = """
+from transformers import GenerationMixin, LlamaConfig, LlamaForCausalLM, PreTrainedModel
+
+class Remote(PreTrainedModel, GenerationMixin):
+    config_class = LlamaConfig
+    _supports_sdpa = True
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.inner = LlamaForCausalLM(config)
+        self.post_init()
+
+    def forward(self, input_ids, position_ids=None, attention_mask=None, cache=None, **inputs):
+        embeddings = SCALE * self.inner.model.embed_tokens(input_ids)
+        return self.inner(None, attention_mask, position_ids, cache, embeddings, **inputs)
+"""
+
+
+def test_a_checkpoints_own_code_counts_and_needs_no_identity(cached, reused, tmp_path):
+    def load(scale):
+        directory = tmp_path / f"scale{scale}"
+        config = make("llama").config
+        config.auto_map = {"AutoModelForCausalLM": "remote.Remote"}
+        config.save_pretrained(directory)
+        (directory / "remote.py").write_text(REMOTE_CODE.replace("SCALE", str(scale)))
+        torch.manual_seed(0)
+        config = AutoConfig.from_pretrained(directory)
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=True).eval()
+
+    with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules")):
+        assert [reused(cached(load(scale)), PROMPT, reference=load(scale))[0] for scale in (1, 2, 1)] == [
+            0,
+            0,
+            39,
+        ]
