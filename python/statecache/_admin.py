@@ -74,9 +74,11 @@ class Admin:
         """Removes a prefix's pins."""
         return self._run("unpin", prefix_id)
 
-    def evict(self, prefix_id: str | None = None, *, writer: str | None = None) -> Answer:
-        """Removes a prefix and all that goes on from it, or all that one client stored."""
-        return self._run("evict", prefix_id, writer=writer)
+    def evict(
+        self, prefix_id: str | None = None, *, writer: str | None = None, local: bool = False
+    ) -> Answer:
+        """Removes a prefix and what follows, or what one client stored: fleet-wide, unless `local`."""
+        return self._run("evict", prefix_id, writer=writer, local=local)
 
     def clear(
         self,
