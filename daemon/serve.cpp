@@ -98,7 +98,9 @@ Status serve(const ConfigSources& sources, const Config& config) {
   raise_descriptor_limit();
   const Signals signals;
   SC_ASSIGN(const std::unique_ptr<TlsIdentity> tls, TlsIdentity::load(config));
-  SC_TRY(tier::check_settings(config.tier));
+  if (!config.tier.bucket.url.empty()) {
+    SC_TRY(s3::find_location(config.tier.bucket));  // credentials may come later
+  }
   SC_ASSIGN(Sockets sockets, Sockets::prepare(config));
 
   // In this order, so that the servers end before what they use.

@@ -12,9 +12,34 @@
 namespace statecache::daemon::admin {
 namespace {
 
-Json report(std::string_view what, const store::Removed& removed) {
-  log::info("{}: {} files, {}", what, removed.files, util::format_bytes(removed.disk_bytes));
-  return {{"removed_files", removed.files}, {"removed_bytes", removed.disk_bytes}};
+Result<Json> report(std::string_view what, const Result<store::Removed>& removed) {
+  if (!removed) {
+    return removed.error();
+  }
+  log::info("{}: {} files, {}", what, removed->files, util::format_bytes(removed->disk_bytes));
+  return Json{{"removed_files", removed->files}, {"removed_bytes", removed->disk_bytes}, {"bucket", nullptr}};
+}
+
+Result<Json> report(std::string_view what, const Result<tier::Cleared>& cleared) {
+  if (!cleared) {
+    return cleared.error();
+  }
+  SC_ASSIGN(Json fields, report(what, cleared->local));
+  if (!cleared->reached) {
+    log::warning("that hasn't reached the bucket, and will be sent again: {}", cleared->error);
+  } else if (!cleared->error.empty()) {
+    log::warning("removed state is left in the bucket until `statecache gc`: {}", cleared->error);
+  }
+  fields["bucket"] = {{"reached", cleared->reached},
+                      {"removed_objects", cleared->swept.removed_objects},
+                      {"removed_bytes", cleared->swept.removed_bytes},
+                      {"error", cleared->error.empty() ? Json() : Json(cleared->error)}};
+  return fields;
+}
+
+// Null if the request is for this daemon alone.
+tier::Tier* tier_of(const Service& service, const Request& request) {
+  return request.has("--local") ? nullptr : service.tier();
 }
 
 // Runs a long call of the store, whose progress `status` shows meanwhile.
@@ -60,13 +85,16 @@ Result<Json> evict(Service& service, const Request& request) {
   if (request.has("--writer") == !request.words.empty()) {
     return usage_error(*request.command, "expected either a prefix or a writer");
   }
+  tier::Tier* tier = tier_of(service, request);
   if (request.has("--writer")) {
-    SC_ASSIGN(const store::Removed removed, service.control().evict_writer(request.text("--writer")));
-    return report("evicted writer " + util::quote(request.text("--writer")), removed);
+    const std::string writer = request.text("--writer");
+    const std::string what = "evicted writer " + util::quote(writer);
+    return tier == nullptr ? report(what, service.control().evict_writer(writer))
+                           : report(what, tier->evict_writer(writer));
   }
   SC_ASSIGN(const Digest id, service.control().find_prefix(request.words.front()));
-  SC_ASSIGN(const store::Removed removed, service.control().evict(id));
-  return report("evicted prefix " + to_hex(id), removed);
+  const std::string what = "evicted prefix " + to_hex(id);
+  return tier == nullptr ? report(what, service.control().evict(id)) : report(what, tier->evict(id));
 }
 
 Result<Json> clear(Service& service, const Request& request) {
@@ -78,22 +106,8 @@ Result<Json> clear(Service& service, const Request& request) {
   const std::string what = fmt::format(
       "cleared {} in {}", filter.manifest ? "manifest " + to_hex(*filter.manifest) : "every manifest",
       filter.namespace_name ? "namespace " + util::quote(*filter.namespace_name) : "every namespace");
-  if (service.tier() == nullptr || request.has("--local")) {
-    SC_ASSIGN(const store::Removed removed, service.control().clear(filter));
-    Json fields = report(what, removed);
-    fields["bucket"] = nullptr;
-    return fields;
-  }
-  SC_ASSIGN(const tier::Cleared cleared, service.tier()->clear(filter));
-  Json fields = report(what, cleared.local);
-  if (!cleared.reached) {
-    log::warning("the clear hasn't reached the bucket, and will be sent again: {}", cleared.error);
-  }
-  fields["bucket"] = {{"reached", cleared.reached},
-                      {"removed_objects", cleared.swept.removed_objects},
-                      {"removed_bytes", cleared.swept.removed_bytes},
-                      {"error", cleared.error.empty() ? Json() : Json(cleared.error)}};
-  return fields;
+  tier::Tier* tier = tier_of(service, request);
+  return tier == nullptr ? report(what, service.control().clear(filter)) : report(what, tier->clear(filter));
 }
 
 Result<Json> gc(Service& service, const Request& request) {

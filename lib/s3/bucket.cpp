@@ -15,12 +15,14 @@ constexpr size_t kMaxIdleTransfers = 32;
 constexpr uint64_t kMaxPageBytes = 4 << 20;
 constexpr auto kFirstBackoff = 50ms;
 
-// A 404 to a put means that the object which it was to replace is gone.
+// A 404 to a put means that the object which it was to replace is gone, and a 416 that the object is empty.
 bool is_answer(const Request& request, const Response& response) {
   const long status = response.status;
+  const bool is_ranged = request.method == Method::Get && !request.headers.empty();
   return response.transport.empty() && (status == 200 || (status == 204 && request.method != Method::Get) ||
                                         (status == 404 && response.error_code != "NoSuchBucket") ||
-                                        (status == 412 && request.method == Method::Put));
+                                        (status == 412 && request.method == Method::Put) ||
+                                        (is_ranged && (status == 206 || status == 416)));
 }
 
 // 409 is for a conditional put that raced with another request.
@@ -44,7 +46,8 @@ Error error_of(const Location& location, const Response& response) {
 }
 
 std::optional<Version> version_of(const Response& response) {
-  return response.status == 404 ? std::nullopt : std::optional(Version{response.etag, response.age_s});
+  return response.status == 404 ? std::nullopt
+                                : std::optional(Version{response.etag, response.age_s, response.metadata});
 }
 
 Sink into(std::string& content, uint64_t max_bytes) {
@@ -75,7 +78,7 @@ std::string Bucket::target_of(std::string_view key) const {
 
 Response Bucket::attempt(const Request& request) {
   std::unique_lock lock(mutex_);
-  const Credentials credentials = credentials_;
+  const Credentials credentials = *credentials_;
   std::unique_ptr<Transfer> transfer;
   if (!idle_.empty()) {
     transfer = std::move(idle_.back());
@@ -88,6 +91,9 @@ Response Bucket::attempt(const Request& request) {
   }
   Response response = transfer->perform(location_, credentials, request, stopping_);
   ++counters_.requests;
+  if (response.shows_versions) {
+    has_shown_versions_ = true;
+  }
   counters_.received_bytes += response.received_bytes;
   counters_.sent_bytes += response.sent_bytes;
   lock.lock();
@@ -98,6 +104,7 @@ Response Bucket::attempt(const Request& request) {
 }
 
 Result<Response> Bucket::call(const Request& request) {
+  SC_TRY(check_credentials());
   Breaker& breaker = request.method == Method::Put || request.method == Method::Delete ? writes_ : reads_;
   for (uint32_t attempts = 1; !stopping_; ++attempts) {
     if (const Status admitted = breaker.admit(); !admitted) {
@@ -140,11 +147,24 @@ Result<std::optional<Text>> Bucket::get_text(std::string_view key, uint64_t max_
   return version ? std::optional(Text{std::move(content), *version}) : std::nullopt;
 }
 
+Result<std::optional<Text>> Bucket::get_start(std::string_view key, uint64_t bytes) {
+  std::string content;
+  SC_ASSIGN(const Response response, call({.target = target_of(key),
+                                           .headers = {fmt::format("Range: bytes=0-{}", bytes - 1)},
+                                           .sink = into(content, bytes)}));
+  content.resize(response.received_bytes);
+  const auto version = version_of(response);
+  return version ? std::optional(Text{std::move(content), *version}) : std::nullopt;
+}
+
 Result<bool> Bucket::put(std::string_view key, uint64_t bytes, const Source& source,
-                         const std::string& condition) {
+                         const std::string& condition, const std::string& metadata) {
   Request request{.method = Method::Put, .target = target_of(key), .source = source, .source_bytes = bytes};
   if (!condition.empty()) {
     request.headers.push_back(condition);
+  }
+  if (!metadata.empty()) {
+    request.headers.push_back(fmt::format("{}: {}", kMetadataHeader, metadata));
   }
   SC_ASSIGN(const Response response, call(request));
   return response.status < 300;
@@ -160,6 +180,11 @@ Result<bool> Bucket::put_text(std::string_view key, std::string_view content, co
 
 Status Bucket::remove(std::string_view key) {
   SC_TRY(call({Method::Delete, target_of(key)}));
+  return {};
+}
+
+Status Bucket::remove_version(const ObjectVersion& version) {
+  SC_TRY(call({Method::Delete, target_of(version.key) + "?versionId=" + encode(version.id, false)}));
   return {};
 }
 
@@ -182,9 +207,37 @@ Result<Page> Bucket::list(std::string_view prefix, uint32_t max_objects, const s
   return page;
 }
 
-void Bucket::set_credentials(Credentials credentials) {
+Result<VersionPage> Bucket::list_versions(std::string_view prefix, const VersionPage& last) {
+  const std::string whole_prefix = location_.prefix + std::string(prefix);
+  const std::string target =
+      fmt::format("/{}?{}max-keys={}&prefix={}&{}versions=", location_.bucket,
+                  last.next_key.empty() ? "" : "key-marker=" + encode(last.next_key, false) + "&",
+                  kMaxPageObjects, encode(whole_prefix, false),
+                  last.next_id.empty() ? "" : "version-id-marker=" + encode(last.next_id, false) + "&");
+  std::string xml;
+  SC_TRY(call({.target = target, .sink = into(xml, kMaxPageBytes)}));
+  SC_ASSIGN(VersionPage page, parse_version_page(xml));
+  if (!page.next_key.empty() && page.next_key == last.next_key && page.next_id == last.next_id) {
+    return util::fail(ErrorCode::Protocol, "the server's listing of versions makes no progress");
+  }
+  std::erase_if(page.versions,
+                [&](const ObjectVersion& each) { return !each.key.starts_with(whole_prefix); });
+  for (ObjectVersion& version : page.versions) {
+    version.key.erase(0, location_.prefix.size());
+  }
+  return page;
+}
+
+void Bucket::set_credentials(Result<Credentials> credentials) {
   const std::lock_guard lock(mutex_);
-  credentials_ = std::move(credentials);
+  if (credentials || !credentials_) {
+    credentials_ = std::move(credentials);
+  }
+}
+
+Status Bucket::check_credentials() const {
+  const std::lock_guard lock(mutex_);
+  return credentials_ ? Status() : Error{ErrorCode::Unavailable, credentials_.error().message};
 }
 
 void Bucket::stop() {

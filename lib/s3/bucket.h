@@ -18,6 +18,7 @@ constexpr uint32_t kMaxAttempts = 3;
 struct Version {
   std::string etag;
   int64_t age_s = 0;
+  std::string metadata;  // as it was put
 };
 
 struct Text {
@@ -39,23 +40,34 @@ struct Counters {
 
 class Bucket {
  public:
-  Bucket(Location location, Credentials credentials)
+  // Until it has credentials, every call fails with Unavailable and the reason, and sends nothing.
+  Bucket(Location location, Result<Credentials> credentials)
       : location_(std::move(location)), credentials_(std::move(credentials)) {}
 
   // These give nothing for an object that isn't there.
   Result<std::optional<Version>> head(std::string_view key);
   Result<std::optional<Version>> get(std::string_view key, const Sink& sink);
   Result<std::optional<Text>> get_text(std::string_view key, uint64_t max_bytes);  // more is Damaged
+  Result<std::optional<Text>> get_start(std::string_view key, uint64_t bytes);
 
   // These give false if the condition doesn't hold.
-  Result<bool> put(std::string_view key, uint64_t bytes, const Source& source, const std::string& condition);
+  Result<bool> put(std::string_view key, uint64_t bytes, const Source& source, const std::string& condition,
+                   const std::string& metadata = {});
   Result<bool> put_text(std::string_view key, std::string_view content, const std::string& condition);
 
-  Status remove(std::string_view key);  // succeeds if it is gone already
+  // These succeed if it is gone already. In a versioned bucket the first only hides it.
+  Status remove(std::string_view key);
+  Status remove_version(const ObjectVersion& version);
   // `from` is empty, or the last page's `next`.
   Result<Page> list(std::string_view prefix, uint32_t max_objects, const std::string& from = {});
+  // `last` is empty, or the page before.
+  Result<VersionPage> list_versions(std::string_view prefix, const VersionPage& last);
+  // Whether any answer so far has shown that the bucket keeps versions.
+  bool has_shown_versions() const { return has_shown_versions_; }
 
-  void set_credentials(Credentials credentials);
+  // An error never replaces credentials.
+  void set_credentials(Result<Credentials> credentials);
+  Status check_credentials() const;
   // Makes every call give up, now and later.
   void stop();
 
@@ -76,10 +88,11 @@ class Bucket {
   Breaker reads_{"reading"};
   Breaker writes_{"writing to"};
   std::atomic<bool> stopping_ = false;
+  std::atomic<bool> has_shown_versions_ = false;
 
-  std::mutex mutex_;  // guards those below
+  mutable std::mutex mutex_;  // guards those below
   std::condition_variable stopped_;
-  Credentials credentials_;
+  Result<Credentials> credentials_;
   std::vector<std::unique_ptr<Transfer>> idle_;
 };
 

@@ -7,6 +7,7 @@
 #include <array>
 
 #include "s3/xml.h"
+#include "util/ca_bundle.h"
 #include "util/text.h"
 
 namespace statecache::s3 {
@@ -43,7 +44,7 @@ struct Call {
 size_t on_body(char* data, size_t, size_t bytes, void* context) {
   Call& call = *static_cast<Call*>(context);
   curl_easy_getinfo(call.handle, CURLINFO_RESPONSE_CODE, &call.response.status);
-  if (call.response.status != 200 || !call.request.sink) {
+  if ((call.response.status != 200 && call.response.status != 206) || !call.request.sink) {
     call.error_body.append(data, bytes);
     return call.error_body.size() <= kMaxErrorBytes ? bytes : 0;
   }
@@ -164,6 +165,10 @@ Response Transfer::perform(const Location& location, const Credentials& credenti
   curl_easy_setopt(handle, CURLOPT_XFERINFODATA, &call);
   if (!location.ca_file.empty()) {
     curl_easy_setopt(handle, CURLOPT_CAINFO, location.ca_file.c_str());
+  } else if (location.endpoint.starts_with("https:")) {
+    if (const char* bundle = util::find_ca_bundle(curl_version_info(CURLVERSION_NOW)->cainfo)) {
+      curl_easy_setopt(handle, CURLOPT_CAINFO, bundle);
+    }
   }
   set_method(handle, call);
 
@@ -175,6 +180,10 @@ Response Transfer::perform(const Location& location, const Credentials& credenti
   curl_easy_getinfo(handle, CURLINFO_RESPONSE_CODE, &response.status);
   response.error_code = call.error_body.empty() ? "" : parse_error_code(call.error_body);
   response.etag = header_of(handle, "ETag");
+  response.metadata = header_of(handle, kMetadataHeader);
+  const std::string version = header_of(handle, "x-amz-version-id");
+  response.shows_versions =
+      (!version.empty() && version != "null") || header_of(handle, "x-amz-delete-marker") == "true";
   response.age_s = age_of(handle);
   curl_easy_reset(handle);  // it keeps the connection, and forgets the pointers to this frame
   return std::move(response);

@@ -16,6 +16,9 @@ constexpr std::chrono::seconds kConnectTimeout{3};
 constexpr std::chrono::seconds kStallTimeout{10};
 constexpr uint64_t kMinBytesPerSecond = 128 << 10;  // on average, once kStallTimeout has passed
 
+// One word that is kept with an object, and comes with every answer about it.
+constexpr const char* kMetadataHeader = "x-amz-meta-statecache";
+
 // A failure of either ends the request, and is passed on as it is. A request may start again at offset 0.
 using Sink = std::function<Status(uint64_t offset, util::Bytes bytes)>;
 using Source = std::function<Status(uint64_t offset, util::MutableBytes bytes)>;  // fills them all
@@ -26,7 +29,7 @@ struct Request {
   Method method = Method::Get;
   std::string target;  // the path and the query: sorted and encoded, since libcurl signs them as they are
   std::vector<std::string> headers;
-  Sink sink;  // for the body of a 200
+  Sink sink;  // for the body of a 200 or 206
   Source source;
   uint64_t source_bytes = 0;
 };
@@ -37,7 +40,9 @@ struct Response {
   long status = 0;
   std::string error_code;  // S3's
   std::string etag;
-  int64_t age_s = 0;  // of the object, by the server's own clock
+  std::string metadata;
+  bool shows_versions = false;  // it names a version, or a delete marker
+  int64_t age_s = 0;            // of the object, by the server's own clock
   uint64_t received_bytes = 0;
   uint64_t sent_bytes = 0;
 };

@@ -87,6 +87,47 @@ Result<Page> parse_page(std::string_view xml) {
   return page;
 }
 
+Result<VersionPage> parse_version_page(std::string_view xml) {
+  VersionPage page;
+  ObjectVersion version;
+  bool is_listing = false;
+  bool is_truncated = false;
+  bool is_valid = true;
+  bool says_if_latest = false;
+  const bool is_xml = visit_elements(xml, [&](std::string_view path, std::string text) {
+    constexpr std::string_view kRoot = "/ListVersionsResult";
+    if (!path.starts_with(kRoot)) {
+      return;
+    }
+    path.remove_prefix(kRoot.size());
+    if (path.empty()) {
+      is_listing = true;
+    } else if (path == "/IsTruncated") {
+      is_truncated = text == "true";
+    } else if (path == "/NextKeyMarker") {
+      page.next_key = std::move(text);
+    } else if (path == "/NextVersionIdMarker") {
+      page.next_id = std::move(text);
+    } else if (path == "/Version/Key" || path == "/DeleteMarker/Key") {
+      version.key = std::move(text);
+    } else if (path == "/Version/VersionId" || path == "/DeleteMarker/VersionId") {
+      version.id = std::move(text);
+    } else if (path == "/Version/IsLatest" || path == "/DeleteMarker/IsLatest") {
+      version.is_latest = text == "true";
+      says_if_latest = true;
+    } else if (path == "/Version" || path == "/DeleteMarker") {
+      is_valid &= std::exchange(says_if_latest, false);
+      version.is_delete_marker = path == "/DeleteMarker";
+      page.versions.push_back(std::exchange(version, {}));
+    }
+  });
+  if (!is_xml || !is_valid || !is_listing || (is_truncated && page.next_key.empty())) {
+    return util::fail(ErrorCode::Protocol, "the server's listing of versions is malformed");
+  }
+  page.next_key = is_truncated ? page.next_key : "";
+  return page;
+}
+
 std::string parse_error_code(std::string_view xml) {
   std::string code;
   visit_elements(xml, [&](std::string_view path, std::string text) {

@@ -19,8 +19,23 @@ struct Page {
   std::string next;             // what to ask for to go on; empty at the end
 };
 
+struct ObjectVersion {
+  std::string key;
+  std::string id;
+  bool is_latest = false;
+  bool is_delete_marker = false;
+};
+
+struct VersionPage {
+  std::vector<ObjectVersion> versions;  // by key
+  std::string next_key;                 // with next_id, what to ask for to go on; empty at the end
+  std::string next_id;
+};
+
 // Of ListObjectsV2.
 Result<Page> parse_page(std::string_view xml);
+// Of ListObjectVersions.
+Result<VersionPage> parse_version_page(std::string_view xml);
 // Such as "NoSuchKey". Empty if there is none.
 std::string parse_error_code(std::string_view xml);
 

@@ -157,7 +157,19 @@ Result<Removed> Control::evict(const Digest& prefix) {
 }
 
 Result<Removed> Control::evict_writer(const std::string& writer) {
-  return Remover(parts_).evict_writer(writer);
+  return evict_matching([&](const ScopeKey&, const std::string& name, int64_t) { return name == writer; });
+}
+
+Result<std::vector<NodeSpan>> Control::eviction_path(const Digest& prefix) {
+  return Remover(parts_).eviction_path(prefix);
+}
+
+Result<Removed> Control::evict_from(const Cut& cut, int64_t stored_before_us) {
+  return Remover(parts_).evict_from(cut, stored_before_us);
+}
+
+Result<Removed> Control::evict_matching(const FileFilter& filter) {
+  return Remover(parts_).evict_matching(filter);
 }
 
 Result<Removed> Control::clear(const ScopeFilter& filter) {

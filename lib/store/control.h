@@ -52,6 +52,34 @@ struct Removed {
   uint64_t disk_bytes = 0;
 };
 
+// One token of a prompt, and so every prompt that goes through it. Unlike a node, it means the same in every
+// store, however puts have cut the block there. It shows no token.
+struct Cut {
+  ScopeKey scope;
+  uint64_t tokens = 0;  // the length of the prefix that ends with that token
+  Digest key{};         // of that prefix
+  Digest block_node{};  // the node of the first token of its block
+
+  // Whether the token is among the block's.
+  bool lies_in(const Block& block) const {
+    return block.range().begin < tokens && tokens <= block.range().end && block.key_at(tokens) == key;
+  }
+
+  auto operator<=>(const Cut&) const = default;
+  template <class Archive>
+  void serialize(Archive& archive) {
+    archive(scope, tokens, key, block_node);
+  }
+};
+
+struct NodeSpan {
+  Cut first;  // its first token
+  Digest end_key{};
+};
+
+// Picks files by who stored them, and when, in microseconds since 1970. It must not call the store.
+using FileFilter = std::function<bool(const ScopeKey& scope, const std::string& writer, int64_t stored_us)>;
+
 // Told how many bytes of how many are done.
 using Progress = std::function<void(uint64_t done, uint64_t total)>;
 
@@ -76,6 +104,11 @@ class Control {
   Result<Removed> evict(const Digest& prefix);
   // Removes what a writer stored, and all that builds on it, pinned or not.
   Result<Removed> evict_writer(const std::string& writer);
+  // The nodes that evict() would remove with all that goes on from them, from `prefix` upwards.
+  Result<std::vector<NodeSpan>> eviction_path(const Digest& prefix);
+  // These remove what matches and all that builds on it, pinned or not.
+  Result<Removed> evict_from(const Cut& cut, int64_t stored_before_us);
+  Result<Removed> evict_matching(const FileFilter& filter);
   // Final once it returns. Leases that were taken before stay readable.
   Result<Removed> clear(const ScopeFilter& filter);
 

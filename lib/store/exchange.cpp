@@ -10,7 +10,7 @@ namespace statecache::store {
 namespace {
 
 Outline::Part part_of(const Entry& entry) {
-  return {entry.ref(), entry.file};
+  return {entry.ref(), entry.file, entry.usage.last_used_us};
 }
 
 }  // namespace
@@ -59,6 +59,16 @@ Result<Footer> Exchange::verify(const Outline::Part& part) {
 
 Result<File> Exchange::open(const FileInfo& file) const {
   return File::open(parts_.core.dir.block_path(file.id), O_RDONLY);
+}
+
+bool Exchange::has(const EntryRef& entry) {
+  const TreeLock lock(parts_.core);
+  return parts_.core.tree.find(entry) != nullptr;
+}
+
+std::chrono::milliseconds Exchange::time_to_live() {
+  const TreeLock lock(parts_.core);
+  return parts_.core.settings.time_to_live;
 }
 
 std::optional<Manifest> Exchange::find_manifest(const Digest& id) const {

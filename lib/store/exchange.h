@@ -13,6 +13,7 @@ struct Outline {
   struct Part {
     EntryRef entry;
     FileInfo file;
+    int64_t last_used_us = 0;
   };
   struct WholeBlock {
     Digest end_key{};
@@ -45,6 +46,7 @@ class Arrival {
 
   // Takes the files' segments in order, cut anywhere. Fails with Damaged only for a fault in those bytes.
   Status write(util::Bytes bytes);
+  const std::vector<Footer>& footers() const { return footers_; }
   bool is_whole() const { return finished_.size() == footers_.size(); }
 
  private:
@@ -80,7 +82,8 @@ class Import {
   // Reserves the space. Fails with Damaged unless the files belong to the prompt's blocks.
   Result<std::unique_ptr<Arrival>> receive(std::vector<Footer> footers);
   // Makes a whole arrival visible, as far as it goes on from what is stored. The first writer wins.
-  Status place(Arrival& arrival);
+  // Its time to live counts from `last_used_us`, if that is earlier than now.
+  Status place(Arrival& arrival, int64_t last_used_us);
 
  private:
   friend class Exchange;
@@ -90,7 +93,7 @@ class Import {
   Status check(const Footer& footer) const;
   void walk();
   void hold(Entry& entry);
-  Entry* place_file(const Footer& footer, const FileInfo& file);
+  Entry* place_file(const Footer& footer, const FileInfo& file, int64_t last_used_us);
 
   Parts& parts_;
   const ScopeKey scope_;
@@ -114,6 +117,10 @@ class Exchange {
   // Checks all of the file, and drops it if it is damaged.
   Result<Footer> verify(const Outline::Part& part);
   Result<File> open(const FileInfo& file) const;
+
+  bool has(const EntryRef& entry);
+  // Zero for never.
+  std::chrono::milliseconds time_to_live();
 
   std::optional<Manifest> find_manifest(const Digest& id) const;
   // Those of the keyed blocks that aren't stored, in order.

@@ -208,7 +208,7 @@ Result<std::unique_ptr<Arrival>> Import::receive(std::vector<Footer> footers) {
 }
 
 // Null where the tree has it already, or lacks what comes before it.
-Entry* Import::place_file(const Footer& footer, const FileInfo& file) {
+Entry* Import::place_file(const Footer& footer, const FileInfo& file, int64_t last_used_us) {
   PrefixTree& tree = parts_.core.tree;
   const Block block = footer.block();
   const Range tokens = footer.contents.tokens;
@@ -221,7 +221,8 @@ Entry* Import::place_file(const Footer& footer, const FileInfo& file) {
     path.steps.push_back(path_.step_of(footer.block_begin - 1));
   }
   const bool is_covered = tree.extend(path, block);
-  const EntryRecord record{.contents = footer.contents, .file = file, .usage = {parts_.core.now_us(), 1}};
+  const Usage usage{std::min(last_used_us, parts_.core.now_us()), 1};
+  const EntryRecord record{.contents = footer.contents, .file = file, .usage = usage};
   if (footer.contents.kind != EntryKind::Rows) {
     return is_covered ? place_attachment(tree, record, path) : nullptr;
   }
@@ -234,7 +235,7 @@ Entry* Import::place_file(const Footer& footer, const FileInfo& file) {
   return &place_node(tree, record, block, path.reach(), parent);
 }
 
-Status Import::place(Arrival& arrival) {
+Status Import::place(Arrival& arrival, int64_t last_used_us) {
   Core& core = parts_.core;
   const auto claim = claim_manifest(core, scope_, manifest_);
   SC_TRY(claim ? Status() : as_local(claim.error()));
@@ -249,7 +250,7 @@ Status Import::place(Arrival& arrival) {
   uint64_t disk_bytes = 0;
   for (size_t i = 0; i < arrival.finished_.size(); ++i) {
     const FileInfo& file = arrival.finished_[i];
-    if (Entry* entry = place_file(arrival.footers_[i], file)) {
+    if (Entry* entry = place_file(arrival.footers_[i], file, last_used_us)) {
       arrival.kept_[i] = true;
       hold(*entry);
       journal.entries.push_back(entry->ref());

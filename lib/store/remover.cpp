@@ -1,5 +1,6 @@
 #include "store/remover.h"
 
+#include "store/block_file.h"
 #include "store/state_file.h"
 #include "store/writing.h"
 #include "util/fail.h"
@@ -13,6 +14,72 @@ Entry* any_top(Scope& scope) {
     return &scope.roots.front();
   }
   return scope.holes.empty() ? nullptr : &scope.holes.front().branches.front();
+}
+
+// See Core::take_file_ids.
+int64_t stored_us(const FileInfo& file) {
+  return static_cast<int64_t>(file.id / 1000);
+}
+
+// The node, and those above it that serve nothing else. Empty if it is gone.
+Result<std::vector<const Entry*>> nodes_to_evict(const Entry* node) {
+  if (node == nullptr) {
+    return std::vector<const Entry*>();
+  }
+  if (node->pins > 0) {
+    return util::fail(ErrorCode::Refused, "that prefix is pinned, or a part of a pinned one; unpin it first");
+  }
+  // A parent with a checkpoint, or whose tokens go on past this branch, ends a prompt of its own.
+  const auto serves_only = [](const Entry& parent, const Entry& child) {
+    return parent.state == EntryState::Live && parent.pins == 0 && parent.tokens.end == child.tokens.begin &&
+           &parent.branches.front() == &parent.branches.back() &&
+           std::ranges::find(parent.attachments, EntryKind::Checkpoint, &Entry::kind) ==
+               parent.attachments.end();
+  };
+  std::vector<const Entry*> nodes = {node};
+  while (node->parent != nullptr && serves_only(*node->parent, *node)) {
+    node = nodes.emplace_back(node->parent);
+  }
+  return nodes;
+}
+
+// A file whose node may hold a cut's token, or goes on from it.
+struct Suspect {
+  EntryRef entry;
+  FileInfo file;
+  bool is_certain = false;  // otherwise only its tokens tell
+};
+
+std::vector<Suspect> suspects_of(PrefixTree& tree, const Cut& cut) {
+  std::vector<Suspect> suspects;
+  std::vector<const Entry*> open;
+  if (const Entry* node = tree.find(cut.key)) {
+    suspects.push_back({node->ref(), node->file, true});
+  } else if (const Entry* first = tree.find(cut.block_node)) {
+    open.push_back(first);
+  }
+  while (!open.empty()) {
+    const Entry& node = *open.back();
+    open.pop_back();
+    if (node.tokens.end >= cut.tokens) {
+      suspects.push_back({node.ref(), node.file});
+    }
+    for (const Entry& branch : node.branches) {
+      if (branch.tokens.begin + 1 < cut.tokens) {
+        open.push_back(&branch);
+      }
+    }
+  }
+  // A keyed block may be stored without its parent.
+  if (const auto scope = tree.scopes().find(cut.scope); scope != tree.scopes().end()) {
+    const EntryList& holes = scope->second.holes;
+    if (const auto hole = std::ranges::find(holes, cut.key, &Entry::node); hole != holes.end()) {
+      for (const Entry& branch : hole->branches) {
+        suspects.push_back({branch.ref(), branch.file, true});
+      }
+    }
+  }
+  return suspects;
 }
 
 }  // namespace
@@ -48,52 +115,77 @@ Status Remover::make_durable() {
   return {};
 }
 
-Result<Removed> Remover::evict(const Digest& prefix) {
-  EntryRef top;
-  {
-    TreeLock lock(core_);
-    SC_TRY(lock.wait_until_settled());
-    const Entry* node = core_.tree.find(prefix);
-    if (node == nullptr) {
-      return removed_;
-    }
-    if (node->pins > 0) {
-      return util::fail(ErrorCode::Refused,
-                        "that prefix is pinned, or a part of a pinned one; unpin it first");
-    }
-    // A parent with a checkpoint, or whose tokens go on past this branch, ends a prompt of its own.
-    const auto serves_only = [](const Entry& parent, const Entry& child) {
-      return parent.state == EntryState::Live && parent.pins == 0 &&
-             parent.tokens.end == child.tokens.begin && &parent.branches.front() == &parent.branches.back() &&
-             std::ranges::find(parent.attachments, EntryKind::Checkpoint, &Entry::kind) ==
-                 parent.attachments.end();
-    };
-    while (node->parent != nullptr && serves_only(*node->parent, *node)) {
-      node = node->parent;
-    }
-    top = node->ref();
+Result<Removed> Remover::remove_subtrees(const std::vector<EntryRef>& tops) {
+  for (const EntryRef& top : tops) {
+    remove_subtree(top);
   }
-  remove_subtree(top);
-  SC_TRY(make_durable());
+  if (!tops.empty()) {
+    SC_TRY(make_durable());
+  }
   return removed_;
 }
 
-Result<Removed> Remover::evict_writer(const std::string& writer) {
-  std::vector<EntryRef> written;
+Result<Removed> Remover::evict(const Digest& prefix) {
+  std::vector<EntryRef> tops;
+  {
+    TreeLock lock(core_);
+    SC_TRY(lock.wait_until_settled());
+    SC_ASSIGN(const auto nodes, nodes_to_evict(core_.tree.find(prefix)));
+    if (!nodes.empty()) {
+      tops.push_back(nodes.back()->ref());
+    }
+  }
+  return remove_subtrees(tops);
+}
+
+Result<std::vector<NodeSpan>> Remover::eviction_path(const Digest& prefix) {
+  TreeLock lock(core_);
+  SC_TRY(lock.wait_until_settled());
+  SC_ASSIGN(const auto nodes, nodes_to_evict(core_.tree.find(prefix)));
+  std::vector<NodeSpan> path;
+  for (const Entry* node : nodes) {
+    const auto manifest = core_.manifests.find(node->scope->key.manifest);
+    const Entry* first = node;
+    while (manifest && first->tokens.begin % manifest->block_tokens() != 0 && first->parent != nullptr) {
+      first = first->parent;
+    }
+    path.push_back({{node->scope->key, node->tokens.begin + 1, node->node, first->node}, node->end_key});
+  }
+  return path;
+}
+
+Result<Removed> Remover::evict_from(const Cut& cut, int64_t stored_before_us) {
+  std::vector<Suspect> suspects;
+  {
+    TreeLock lock(core_);
+    SC_TRY(lock.wait_until_settled());
+    suspects = suspects_of(core_.tree, cut);
+  }
+  const auto holds_token = [&](const FileInfo& info) {
+    const auto file = BlockFile::open(core_.dir, info);
+    return !file || cut.lies_in(file->footer.block());
+  };
+  std::vector<EntryRef> tops;
+  for (const Suspect& suspect : suspects) {
+    if (stored_us(suspect.file) < stored_before_us && (suspect.is_certain || holds_token(suspect.file))) {
+      tops.push_back(suspect.entry);
+    }
+  }
+  return remove_subtrees(tops);
+}
+
+Result<Removed> Remover::evict_matching(const FileFilter& filter) {
+  std::vector<EntryRef> tops;
   {
     TreeLock lock(core_);
     SC_TRY(lock.wait_until_settled());
     core_.tree.for_each([&](const Entry& entry) {
-      if (*entry.writer == writer) {
-        written.push_back(entry.ref());
+      if (filter(entry.scope->key, *entry.writer, stored_us(entry.file))) {
+        tops.push_back(entry.ref());
       }
     });
   }
-  for (const EntryRef& entry : written) {
-    remove_subtree(entry);
-  }
-  SC_TRY(make_durable());
-  return removed_;
+  return remove_subtrees(tops);
 }
 
 void Remover::empty_scopes(const ScopeFilter& filter) {

@@ -19,9 +19,42 @@ constexpr uint32_t kMaxRaces = 8;
 constexpr std::string_view kStateName = "tier";
 
 template <class Record>
+struct WithEvictions {
+  Record record;
+
+  template <class Archive>
+  void serialize(Archive& archive) {
+    archive(record);
+    record.serialize_evictions(archive);
+  }
+};
+
+// Until the first eviction, daemons that know none can share the bucket.
+template <class Record>
+std::string seal_record(std::string_view name, const Record& record) {
+  return record.has_evictions() ? seal(name, util::encode(WithEvictions<Record>{record}), kEvictionsVersion)
+                                : seal(name, util::encode(record));
+}
+
+template <class Record>
 Result<Record> open_record(std::string_view name, std::string_view envelope) {
-  SC_ASSIGN(const std::string_view record, unseal(name, envelope));
-  return util::decode<Record>(util::as_bytes(record), ErrorCode::Damaged, "record");
+  SC_ASSIGN(const std::string_view record, unseal(name, envelope, kEvictionsVersion));
+  if (version_of(envelope) == kObjectVersion) {
+    return util::decode<Record>(util::as_bytes(record), ErrorCode::Damaged, "record");
+  }
+  SC_ASSIGN(auto whole,
+            util::decode<WithEvictions<Record>>(util::as_bytes(record), ErrorCode::Damaged, "record"));
+  return std::move(whole.record);
+}
+
+Evictions in_generation(Evictions evictions, int64_t generation) {
+  for (auto& [writer, own] : evictions.writers) {
+    own = generation;
+  }
+  for (auto& [cut, own] : evictions.cuts) {
+    own = generation;
+  }
+  return evictions;
 }
 
 }  // namespace
@@ -37,13 +70,13 @@ Status ClearLog::load() {
     return saved.error();
   }
   if (saved && saved->bucket == bucket) {
-    state_ = *saved;
+    adopt(*saved);
     return {};
   }
   if (!saved) {
     log::warning("{} is damaged, so the bucket's clears will all be applied again", util::printable(path_));
   }
-  state_ = {.bucket = bucket, .joined_us = saved ? util::now_us() : 0};
+  adopt({.bucket = bucket, .joined_us = saved ? util::now_us() : 0});
   // A full disk mustn't keep the daemon from serving. The next change is saved, or fails.
   if (const Status kept = save(state_); !kept) {
     log::warning("{}", kept.error().message);
@@ -52,7 +85,13 @@ Status ClearLog::load() {
 }
 
 Status ClearLog::save(const State& state) const {
-  return store::replace_small_file(path_, seal(kStateName, util::encode(state)));
+  return store::replace_small_file(path_, seal_record(kStateName, state));
+}
+
+void ClearLog::adopt(State state) {
+  state_ = std::move(state);
+  generation_ = state_.applied.latest();
+  evictions_ = std::make_shared<const Evictions>(state_.applied.evictions);
 }
 
 ClearLog::State ClearLog::state() const {
@@ -69,6 +108,47 @@ Result<store::Removed> ClearLog::clear_store(const ScopeFilter& filter) {
   return control_.clear(filter);
 }
 
+// The caller ends the block here too.
+Result<store::Removed> ClearLog::evict_store(const Evictions& evictions, int64_t joined_us) {
+  {
+    const std::scoped_lock lock(place_mutex_, mutex_);
+    evicting_ = evictions;
+    ++evictions_applied_;
+  }
+  const auto stored_before = [&](int64_t generation) {
+    return generation < joined_us ? generation : INT64_MAX;
+  };
+  store::Removed all;
+  if (!evictions.writers.empty()) {
+    const auto is_evicted = [&](const store::ScopeKey&, const std::string& writer, int64_t stored_us) {
+      const auto found = evictions.writers.find(writer);
+      return found != evictions.writers.end() && stored_us < stored_before(found->second);
+    };
+    SC_ASSIGN(all, control_.evict_matching(is_evicted));
+  }
+  for (const auto& [cut, generation] : evictions.cuts) {
+    SC_ASSIGN(const store::Removed removed, control_.evict_from(cut, stored_before(generation)));
+    all.files += removed.files;
+    all.disk_bytes += removed.disk_bytes;
+  }
+  return all;
+}
+
+Result<store::Removed> ClearLog::evict(const Evictions& evictions) {
+  const std::lock_guard change_lock(change_mutex_);
+  State next = state();
+  next.pending_evictions.merge(evictions);
+  const auto removed = evict_store(evictions, 0);
+  const Status saved = removed ? save(next) : removed.error();
+  const std::lock_guard lock(mutex_);
+  evicting_ = {};
+  if (removed) {
+    adopt(std::move(next));
+    ++clears_;
+  }
+  return saved ? removed : saved.error();
+}
+
 Result<store::Removed> ClearLog::clear(const ScopeFilter& filter) {
   const std::lock_guard change_lock(change_mutex_);
   State next = state();
@@ -82,7 +162,7 @@ Result<store::Removed> ClearLog::clear(const ScopeFilter& filter) {
   const std::lock_guard lock(mutex_);
   clearing_.clear();
   if (removed) {
-    state_ = std::move(next);
+    adopt(std::move(next));
     ++clears_;
   }
   return saved ? removed : saved.error();
@@ -101,14 +181,16 @@ Result<ClearRules> ClearLog::exchange_rules(const State& state, ClearRules& earl
       return found.error();
     }
     ClearRules rules = found ? *found : ClearRules();
-    if (found && state.pending.empty() && rules.covers(state.applied)) {
+    if (found && state.pending.empty() && state.pending_evictions.empty() && rules.covers(state.applied)) {
       earlier = rules;
       return rules;
     }
     for (const ClearRules::Rule& rule : state.applied.rules) {
       rules.merge(rule);
     }
+    rules.merge(state.applied.evictions);
     earlier = rules;
+    rules.merge(in_generation(state.pending_evictions, rules.next({}, util::now_us()).generation));
     for (const ScopeFilter& filter : state.pending) {
       const ClearRules::Rule own = rules.next(filter, util::now_us());
       rules.merge(own);
@@ -121,7 +203,7 @@ Result<ClearRules> ClearLog::exchange_rules(const State& state, ClearRules& earl
                                   : *object ? s3::if_unchanged((*object)->version)
                                             : s3::if_absent();
     SC_ASSIGN(const bool is_written,
-              bucket_.put_text(kClearsName, seal(kClearsName, util::encode(rules)), condition));
+              bucket_.put_text(kClearsName, seal_record(kClearsName, rules), condition));
     if (is_written) {
       if (!found) {
         log::warning("replaced the bucket's list of clears: {}", found.error().message);
@@ -133,6 +215,35 @@ Result<ClearRules> ClearLog::exchange_rules(const State& state, ClearRules& earl
   return util::fail(ErrorCode::Busy, "other daemons changed the list of clears {} times in a row", kMaxRaces);
 }
 
+// Removes from the store what those of the rules that it hasn't been through remove.
+Status ClearLog::apply(const ClearRules& rules, const State& state) {
+  ClearRules before_joining;
+  for (const ClearRules::Rule& rule : rules.rules) {
+    if (rule.generation < state.joined_us) {
+      before_joining.rules.push_back(rule);
+    } else if (!state.applied.covers(rule)) {
+      SC_ASSIGN(const store::Removed removed, clear_store(rule.filter));
+      log::info("applied another daemon's clear: {} files", removed.files);
+    }
+  }
+  if (!before_joining.rules.empty()) {
+    std::map<store::ScopeKey, int64_t> cleared_us;
+    const auto is_cleared = [&](const store::ScopeKey& scope, const std::string&, int64_t stored_us) {
+      if (!cleared_us.contains(scope)) {
+        cleared_us[scope] = before_joining.generation_of(scope);
+      }
+      return stored_us < cleared_us[scope];
+    };
+    SC_ASSIGN(const store::Removed removed, control_.evict_matching(is_cleared));
+    log::info("applied the clears from before this daemon joined: {} files", removed.files);
+  }
+  if (const Evictions news = state.applied.lacking(rules.evictions); !news.empty()) {
+    SC_ASSIGN(const store::Removed removed, evict_store(news, state.joined_us));
+    log::info("applied other daemons' evictions: {} files", removed.files);
+  }
+  return {};
+}
+
 Status ClearLog::sync_once() {
   std::unique_lock lock(mutex_);
   const State before = state_;
@@ -140,32 +251,29 @@ Status ClearLog::sync_once() {
   lock.unlock();
   ClearRules earlier;
   SC_ASSIGN(const ClearRules rules, exchange_rules(before, earlier));
-  if (before.joined_us == 0 && before.pending.empty() && before.applied.covers(rules)) {
+  if (before.joined_us == 0 && before.pending.empty() && before.pending_evictions.empty() &&
+      before.applied.covers(rules)) {
     return {};
   }
 
   const std::lock_guard change_lock(change_mutex_);
   State next = state();
-  Status done;
   // Also those that our own outdo, since they cover what was put here after ours.
-  for (const ClearRules::Rule& rule : earlier.rules) {
-    if (done && rule.generation >= next.joined_us && !next.applied.covers(rule)) {
-      const auto removed = clear_store(rule.filter);
-      done = removed ? Status() : removed.error();
-      log::info("applied another daemon's clear: {} files", removed ? removed->files : 0);
-    }
-  }
+  Status done = apply(earlier, next);
   next.applied = rules;
   next.joined_us = 0;
   // After a clear that came meanwhile, they are all sent again.
   if (clears_ == clears_before) {
     next.pending.clear();
+    next.pending_evictions = {};
   }
   done = done ? save(next) : done;
   lock.lock();
   clearing_.clear();
+  evicting_ = {};
   if (done) {
-    state_ = std::move(next);
+    adopt(std::move(next));
+    sent_evictions_.merge(before.pending_evictions);
     sent_.insert(sent_.end(), before.pending.begin(), before.pending.end());
   }
   return done;
@@ -200,6 +308,11 @@ std::vector<ScopeFilter> ClearLog::take_sent() {
   return std::exchange(sent_, {});
 }
 
+Evictions ClearLog::take_sent_evictions() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(sent_evictions_, {});
+}
+
 Status ClearLog::sync_if_out_of_date() {
   const auto is_current = [this] {
     const std::lock_guard lock(mutex_);
@@ -212,13 +325,30 @@ Status ClearLog::sync_if_out_of_date() {
   return is_current() ? Status() : sync_and_note();
 }
 
-Result<Folder> ClearLog::folder_of(const store::ScopeKey& scope) const {
+Result<View> ClearLog::view_of(const store::ScopeKey& scope) const {
   const auto matches = [&](const ScopeFilter& filter) { return filter.matches(scope); };
   const std::lock_guard lock(mutex_);
   if (std::ranges::any_of(clearing_, matches) || std::ranges::any_of(state_.pending, matches)) {
     return util::fail(ErrorCode::Busy, "a clear is under way");
   }
-  return Folder(scope, state_.applied.generation_of(scope));
+  if (evicting_.may_affect(scope) || state_.pending_evictions.may_affect(scope)) {
+    return util::fail(ErrorCode::Busy, "an eviction is under way");
+  }
+  return View{scope, Folder(scope, state_.applied.generation_of(scope)), generation_, evictions_,
+              evictions_applied_};
+}
+
+Status ClearLog::unless_evicted_since(const View& view, const std::function<Status()>& place) {
+  const std::lock_guard place_lock(place_mutex_);
+  if (const std::lock_guard lock(mutex_); evictions_applied_ != view.evictions_applied) {
+    return util::fail(ErrorCode::Refused, "an operator evicted state while this was being fetched");
+  }
+  return place();
+}
+
+int64_t ClearLog::generation() const {
+  const std::lock_guard lock(mutex_);
+  return generation_;
 }
 
 ClearRules ClearLog::rules() const {
@@ -227,7 +357,7 @@ ClearRules ClearLog::rules() const {
 
 size_t ClearLog::pending() const {
   const std::lock_guard lock(mutex_);
-  return state_.pending.size();
+  return state_.pending.size() + state_.pending_evictions.size();
 }
 
 std::string ClearLog::failure() const {

@@ -1,7 +1,9 @@
-// A fleet's clears. Any two copies merge, so that a lost one can be restored from the others. A plain value.
+// A fleet's clears and evictions. Any two copies merge, so that a lost one can be restored from the others. A
+// plain value.
 #pragma once
 
 #include "store/clears.h"
+#include "tier/evictions.h"
 
 namespace statecache::tier {
 
@@ -19,12 +21,17 @@ struct ClearRules {
   };
 
   std::vector<Rule> rules;
+  Evictions evictions;  // none that a clear covers
 
   // Whether one of these clears at least as much, and no earlier.
   bool covers(const Rule& rule) const;
   bool covers(const ClearRules& others) const;
   // Past kMaxClearRules, they all become one that clears everything.
   void merge(const Rule& rule);
+  void merge(const Evictions& others);
+  // Those of `others` that nothing here covers.
+  Evictions lacking(const Evictions& others) const;
+  int64_t latest() const;
   Rule next(const store::ScopeFilter& filter, int64_t now_us) const;
 
   // 0 if it was never cleared.
@@ -34,6 +41,12 @@ struct ClearRules {
   template <class Archive>
   void serialize(Archive& archive) {
     archive(rules);
+  }
+  // These follow in a record of kEvictionsVersion.
+  bool has_evictions() const { return !evictions.empty(); }
+  template <class Archive>
+  void serialize_evictions(Archive& archive) {
+    archive(evictions);
   }
 };
 

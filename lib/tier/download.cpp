@@ -52,6 +52,19 @@ class Unpacker {
   std::unique_ptr<store::Arrival> arrival_;
 };
 
+bool is_evicted(const Wanted& wanted, const Label& label, std::span<const store::Footer> footers) {
+  const View& view = *wanted.view;
+  if (label.generation >= view.generation) {
+    return false;
+  }
+  uint64_t tokens_before = 0;
+  for (const store::Footer& footer : footers) {
+    tokens_before = std::max(tokens_before, footer.block_begin);
+  }
+  return label.generation < view.evictions->latest_of_files(footers) ||
+         label.generation < view.evictions->latest_of_prefix(view.scope, *wanted.prompt, tokens_before);
+}
+
 }  // namespace
 
 // Its name is then free for the next put.
@@ -62,19 +75,26 @@ void Downloads::discard(const std::string& name, const Error& cause) {
   (void)context_.bucket.remove(name);
 }
 
-Result<std::unique_ptr<store::Arrival>> Downloads::receive(const Wanted& wanted) {
+Result<Downloads::Received> Downloads::receive(const Wanted& wanted) {
   Unpacker unpacker(wanted);
   const auto version = context_.bucket.get(wanted.name, std::bind_front(&Unpacker::write, &unpacker));
-  if (version) {
-    context_.seen.note(wanted.name, *version);
+  const auto label = version ? context_.note(*wanted.view, wanted.name, *version) : std::nullopt;
+  if (version && !label) {
+    return Received();
   }
-  using Received = Result<std::unique_ptr<store::Arrival>>;
-  Received arrival = !version ? Received(version.error()) : *version ? unpacker.finish() : Received(nullptr);
+  auto arrival = version ? unpacker.finish() : version.error();
   if (!arrival && arrival.error().code == ErrorCode::Damaged) {
     discard(wanted.name, arrival.error());
-    return Received(nullptr);
+    return Received();
   }
-  return arrival;
+  if (!arrival) {
+    return arrival.error();
+  }
+  if (!label || is_evicted(wanted, *label, (*arrival)->footers())) {
+    wanted.note_void();
+    return Received();
+  }
+  return Received{*std::move(arrival), label->expires_us == Label::kNever ? INT64_MAX : label->used_us};
 }
 
 Status Downloads::run(std::span<const Wanted> objects, size_t max_absent) {
@@ -86,7 +106,7 @@ Status Downloads::run(std::span<const Wanted> objects, size_t max_absent) {
 Status Downloads::run(std::span<const Wanted> objects, size_t max_absent, size_t width) {
   struct Slot {
     std::shared_ptr<void> claim;
-    std::unique_ptr<store::Arrival> arrival;
+    Received received;
     bool is_done = false;
   };
   std::vector<Slot> slots(objects.size());
@@ -99,8 +119,8 @@ Status Downloads::run(std::span<const Wanted> objects, size_t max_absent, size_t
     if (i <= last_wanted) {
       slot.claim = claims_.claim(objects[i].name);
       if (!objects[i].is_stored()) {
-        SC_ASSIGN(slot.arrival, receive(objects[i]));
-        if (!slot.arrival && ++absent == max_absent) {
+        SC_ASSIGN(slot.received, receive(objects[i]));
+        if (!slot.received.arrival && ++absent == max_absent) {
           last_wanted = i;
         }
       }
@@ -111,8 +131,9 @@ Status Downloads::run(std::span<const Wanted> objects, size_t max_absent, size_t
     while (placed < slots.size() && slots[placed].is_done) {
       const Wanted& wanted = objects[placed];
       const Slot next = std::move(slots[placed++]);
-      if (next.arrival) {
-        SC_TRY(wanted.import->place(*next.arrival));
+      if (const Received& received = next.received; received.arrival) {
+        SC_TRY(context_.clears.unless_evicted_since(
+            *wanted.view, [&] { return wanted.import->place(*received.arrival, received.last_used_us); }));
         ++context_.fetched_objects;
       }
     }

@@ -32,8 +32,9 @@ uint64_t checksum_of(std::string_view name, uint32_t version, std::string_view r
 
 }  // namespace
 
-std::string seal(std::string_view name, std::string_view record) {
-  const Head head{.record_bytes = record.size(), .checksum = checksum_of(name, kObjectVersion, record)};
+std::string seal(std::string_view name, std::string_view record, uint32_t version) {
+  const Head head{
+      .version = version, .record_bytes = record.size(), .checksum = checksum_of(name, version, record)};
   return std::string(util::as_text(std::as_bytes(std::span(&head, 1)))).append(record);
 }
 
@@ -45,19 +46,23 @@ Result<uint64_t> envelope_bytes(std::string_view head) {
   return sizeof(Head) + head_of(head).record_bytes;
 }
 
-Result<std::string_view> unseal(std::string_view name, std::string_view envelope) {
+Result<std::string_view> unseal(std::string_view name, std::string_view envelope, uint32_t max_version) {
   SC_ASSIGN(const uint64_t bytes, envelope_bytes(envelope));
   const Head head = head_of(envelope);
   const std::string_view record = envelope.substr(sizeof head);
   if (bytes != envelope.size() || head.checksum != checksum_of(name, head.version, record)) {
     return util::fail(ErrorCode::Damaged, "its record fails its checksum");
   }
-  if (head.version != kObjectVersion) {
+  if (head.version == 0 || head.version > max_version) {
     return util::fail(ErrorCode::VersionMismatch,
                       "{} has format version {}, and this statecached reads version {}; upgrade it", name,
-                      head.version, kObjectVersion);
+                      head.version, max_version);
   }
   return record;
+}
+
+uint32_t version_of(std::string_view envelope) {
+  return head_of(envelope).version;
 }
 
 }  // namespace statecache::tier

@@ -11,11 +11,11 @@ namespace statecache::tier {
 namespace {
 
 constexpr int kMaxAgreementRounds = 8;
-constexpr int kMaxPlans = 2;  // the second is for an earlier end, if an object was absent or damaged
+constexpr int kMaxPlans = 2;  // the second is for an earlier end, if an object was of no use
 
 struct Source {
   uint64_t local_generation = 0;
-  Folder folder;
+  View view;
   Manifest manifest;
 };
 
@@ -25,12 +25,12 @@ Result<std::optional<Source>> find_source(Context& context, Downloads& downloads
   SC_TRY(context.clears.sync_if_out_of_date());
   // In this order, so that a clear voids whatever still comes from its old folder.
   SC_ASSIGN(const uint64_t generation, context.store.generation());
-  SC_ASSIGN(const Folder folder, context.clears.folder_of(scope));
+  SC_ASSIGN(const View view, context.clears.view_of(scope));
   std::optional<Manifest> manifest = context.store.find_manifest(scope.manifest);
   if (!manifest) {
-    SC_ASSIGN(manifest, downloads.manifest(folder, scope.manifest));
+    SC_ASSIGN(manifest, downloads.manifest(view.folder, scope.manifest));
   }
-  return manifest ? std::optional(Source{generation, folder, *std::move(manifest)}) : std::nullopt;
+  return manifest ? std::optional(Source{generation, view, *std::move(manifest)}) : std::nullopt;
 }
 
 // An import, and the prompt that it borrows.
@@ -61,8 +61,8 @@ class Part {
   // Plans the longest hit of at most that many tokens.
   Status plan(uint64_t max_tokens) {
     const store::Holding local = import_->holding(max_tokens, align_);
-    SC_ASSIGN(plan_,
-              search(context_, {source_.folder, source_.manifest, prompt_, max_tokens, align_, local}));
+    SC_ASSIGN(plan_, search(context_, {source_.view, source_.manifest, prompt_, max_tokens, align_, local,
+                                       max_blocks()}));
     plan_.tokens = std::max(plan_.tokens, local.hit_tokens);
     max_tokens_ = max_tokens;
     return {};
@@ -73,12 +73,15 @@ class Part {
   void add_objects(std::multimap<uint64_t, Wanted>& objects) {
     for (uint64_t count = plan_.blocks.begin + 1; count <= plan_.blocks.end; ++count) {
       const uint64_t tokens = count * source_.manifest.block_tokens();
-      objects.emplace(std::min(tokens, plan_.tokens),
-                      Wanted{source_.folder.block(key_of_blocks(prompt_, count)), import_.get(),
-                             [this, tokens] { return import_->row_tokens() >= tokens; }});
+      objects.emplace(
+          std::min(tokens, plan_.tokens),
+          Wanted{source_.view.folder.block(key_of_blocks(prompt_, count)), &source_.view, &prompt_,
+                 import_.get(), [this, tokens] { return import_->row_tokens() >= tokens; },
+                 [this, count] { note_void_block(count); }});
     }
     if (!plan_.end.empty()) {
-      objects.emplace(plan_.tokens, Wanted{plan_.end, import_.get(), [this] { return has_arrived(); }});
+      objects.emplace(plan_.tokens, Wanted{plan_.end, &source_.view, &prompt_, import_.get(),
+                                           [this] { return has_arrived(); }});
     }
   }
 
@@ -90,6 +93,15 @@ class Part {
   }
 
  private:
+  void note_void_block(uint64_t count) {
+    const std::lock_guard lock(mutex_);
+    max_blocks_ = std::min(max_blocks_, count - 1);
+  }
+  uint64_t max_blocks() {
+    const std::lock_guard lock(mutex_);
+    return max_blocks_;
+  }
+
   Context& context_;
   const Source source_;
   const store::KeyedPrompt prompt_;
@@ -97,6 +109,8 @@ class Part {
   const std::unique_ptr<store::Import> import_;
   Plan plan_;
   uint64_t max_tokens_ = 0;
+  std::mutex mutex_;  // guards max_blocks_, which downloads lower from their threads
+  uint64_t max_blocks_ = UINT64_MAX;
 };
 
 using Parts = std::vector<std::unique_ptr<Part>>;
@@ -187,8 +201,9 @@ Status fetch_blocks(Context& context, Downloads& downloads, const store::ScopeKe
   for (const std::string& key : keys) {
     if (distinct.insert(key).second) {
       store::Import* import = imports.emplace_back(context.store, scope, *source, key).import.get();
-      objects.push_back({source->folder.keyed_block(store::node_of_block(scope, source->manifest, key)),
-                         import, [import] { return import->row_tokens() > 0; }});
+      objects.push_back({source->view.folder.keyed_block(store::node_of_block(scope, source->manifest, key)),
+                         &source->view, &imports.back().keyed, import,
+                         [import] { return import->row_tokens() > 0; }});
     }
   }
   // It shows whether the bucket answers in time, which a long download doesn't.

@@ -65,6 +65,15 @@ std::string folder_of_namespace(std::string_view name) {
   return is_plain ? std::string(name) : "x." + to_hex(util::Sha256().raw(util::as_bytes(name)).finish());
 }
 
+std::string common_prefix(const store::ScopeFilter& filter) {
+  std::string prefix(kDataFolder);
+  if (filter.namespace_name) {
+    prefix += folder_of_namespace(*filter.namespace_name) + "/";
+    prefix += filter.manifest ? to_hex(*filter.manifest) + "/" : "";
+  }
+  return prefix;
+}
+
 Folder::Folder(const store::ScopeKey& scope, int64_t generation)
     : path_(fmt::format("{}{}/{}/{:016x}/", kDataFolder, folder_of_namespace(scope.namespace_name),
                         to_hex(scope.manifest), generation)) {}
@@ -78,14 +87,15 @@ std::optional<Place> Place::parse(std::string_view name) {
               .namespace_folder = std::string(parts[1]),
               .is_manifest = parts.size() == 5 && parts[4] == "manifest"};
   const auto manifest = store::parse_digest(parts[2]);
-  const bool has_key = parts.size() > 5 && store::parse_digest(parts[5]);
-  const bool is_block = has_key && parts.size() == 6 && (parts[4] == "b" || parts[4] == "k");
-  const bool is_end = has_key && parts.size() == 7 && parts[4] == "c" && End::parse(parts[6]);
+  const auto key = parts.size() > 5 ? store::parse_digest(parts[5]) : std::nullopt;
+  const bool is_block = key && parts.size() == 6 && (parts[4] == "b" || parts[4] == "k");
+  place.is_end = key && parts.size() == 7 && parts[4] == "c" && End::parse(parts[6]);
   if (!manifest || !parse_number(parts[3], place.generation, 16) ||
-      !(place.is_manifest || is_block || is_end)) {
+      !(place.is_manifest || is_block || place.is_end)) {
     return std::nullopt;
   }
   place.manifest = *manifest;
+  place.key = key.value_or(Digest{});
   return place;
 }
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "store/keys.h"
+#include "store/clears.h"
 
 namespace statecache::tier {
 
@@ -49,6 +49,9 @@ class Folder {
 // The name itself where it is plain, so that bucket policies and lifecycle rules can use it.
 std::string folder_of_namespace(std::string_view name);
 
+// What the names of all objects in those scopes start with.
+std::string common_prefix(const store::ScopeFilter& filter);
+
 // What an object's name says.
 struct Place {
   std::string folder;
@@ -56,6 +59,8 @@ struct Place {
   Digest manifest{};
   int64_t generation = 0;
   bool is_manifest = false;
+  bool is_end = false;
+  Digest key{};  // a block's own; for an end, that of its whole blocks
 
   // Nothing for a name that we never give.
   static std::optional<Place> parse(std::string_view name);

@@ -14,9 +14,11 @@ struct Swept {
   uint64_t bytes = 0;
 };
 
+// Of a clear or an eviction.
 struct Cleared {
   store::Removed local;
-  bool reached = false;  // the bucket has the clear, so no daemon will use or upload that state again
+  bool reached =
+      false;  // the bucket has the clear or eviction, so no daemon will use or upload that state again
   Swept swept;
   std::string error;  // why it wasn't reached, or why objects are left
 };

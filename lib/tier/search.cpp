@@ -16,7 +16,8 @@ class Search {
       : context_(context),
         question_(question),
         block_tokens_(question.manifest.block_tokens()),
-        has_windows_(!store::window_sizes(question.manifest).empty()) {}
+        has_windows_(!store::window_sizes(question.manifest).empty()),
+        time_to_live_(context.store.time_to_live()) {}
 
   Result<Plan> run() {
     const uint64_t local_blocks = question_.local.row_tokens / block_tokens_;
@@ -57,15 +58,15 @@ class Search {
   Result<uint64_t> count_blocks(uint64_t low) {
     uint64_t high =
         std::min(question_.prompt.length(), question_.max_tokens + block_tokens_ - 1) / block_tokens_;
+    high = std::min(high, question_.max_blocks);
     std::vector<uint64_t> counts = {low + 1, high};  // none and all are the usual answers
     while (low < high) {
       counts.erase(std::unique(counts.begin(), counts.end()), counts.end());
       std::vector<uint8_t> exists(counts.size());
       SC_TRY(in_parallel(counts.size(), counts.size(), [&](size_t i) -> Status {
-        const std::string name = question_.folder.block(key_of_blocks(question_.prompt, counts[i]));
+        const std::string name = question_.view.folder.block(key_of_blocks(question_.prompt, counts[i]));
         SC_ASSIGN(const auto version, context_.bucket.head(name));
-        context_.seen.note(name, version);
-        exists[i] = version ? 1 : 0;
+        exists[i] = context_.note(question_.view, name, version) ? 1 : 0;
         return {};
       }));
       for (size_t i = 0; i < counts.size() && counts[i] <= high; ++i) {
@@ -101,14 +102,15 @@ class Search {
       return {};
     }
     const store::KeyedPrompt& prompt = question_.prompt;
-    const std::string folder = question_.folder.ends(key_of_blocks(prompt, blocks));
+    const std::string folder = question_.view.folder.ends(key_of_blocks(prompt, blocks));
     const std::string own_steps =
         base < prompt.length() ? steps_of(prompt.block_of(base), block_tokens_, prompt.length()) : "";
     for (size_t digits = 0; digits <= own_steps.size(); digits += kStepDigits) {
       SC_ASSIGN(const s3::Page page, context_.bucket.list(folder + own_steps.substr(0, digits), kEndsInPage));
       for (const s3::Object& object : page.objects) {
         const auto end = End::parse(std::string_view(object.key).substr(folder.size()));
-        if (const uint64_t tokens = end ? hit_from(*end, base, own_steps) : 0; tokens > best.tokens) {
+        const bool is_usable = end && !Label::of(object, time_to_live_).has_expired();
+        if (const uint64_t tokens = is_usable ? hit_from(*end, base, own_steps) : 0; tokens > best.tokens) {
           best = {.end = object.key, .tokens = tokens};
         }
       }
@@ -123,6 +125,7 @@ class Search {
   const Question& question_;
   const uint32_t block_tokens_;
   const bool has_windows_;
+  const std::chrono::milliseconds time_to_live_;
 };
 
 }  // namespace

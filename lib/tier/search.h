@@ -8,12 +8,13 @@ namespace statecache::tier {
 constexpr size_t kMaxEndFolders = 16;  // how many blocks back a checkpoint is looked for
 
 struct Question {
-  const Folder& folder;
+  const View& view;
   const Manifest& manifest;
   const store::KeyedPrompt& prompt;  // not empty
   uint64_t max_tokens = 0;           // at most its length
   uint32_t align = 1;
   store::Holding local;
+  uint64_t max_blocks = UINT64_MAX;  // the bucket's next one is void
 };
 
 struct Plan {

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "tier/evicted_objects.h"
 #include "tier/parallel.h"
 #include "util/try.h"
 
@@ -56,25 +57,18 @@ Status sweep(Context& context, const std::string& prefix, const Judge& must_go, 
   return {};
 }
 
-}  // namespace
-
-Status remove_cleared(Context& context, const store::ScopeFilter& filter, Swept& swept) {
-  std::string prefix(kDataFolder);
-  if (filter.namespace_name) {
-    prefix += folder_of_namespace(*filter.namespace_name) + "/";
-    prefix += filter.manifest ? to_hex(*filter.manifest) + "/" : "";
-  }
-  return sweep(context, prefix, nullptr, swept);
-}
-
-Status collect_garbage(Context& context, uint64_t max_bytes, Swept& swept) {
+Status remove_expired_and_oldest(Context& context, uint64_t max_bytes, Swept& swept) {
   // Two passes over the names keep only a total for each time in memory: by the hour, past a day.
   const int64_t now_s = std::chrono::system_clock::now().time_since_epoch() / std::chrono::seconds(1);
   const auto time_of = [&](const s3::Object& object) {
     return object.modified_s - (now_s - object.modified_s > kRenewalAgeS ? object.modified_s % 3600 : 0);
   };
   std::map<int64_t, uint64_t> bytes_by_time;
+  const std::chrono::milliseconds time_to_live = context.store.time_to_live();
   const Judge count = [&](const s3::Object& object) {
+    if (Label::of(object, time_to_live).has_expired()) {
+      return true;
+    }
     bytes_by_time[time_of(object)] += object.bytes;
     return false;
   };
@@ -99,6 +93,70 @@ Status collect_garbage(Context& context, uint64_t max_bytes, Swept& swept) {
     return true;
   };
   return sweep(context, std::string(kDataFolder), is_among_oldest, swept);
+}
+
+Status remove_versions(Context& context, const std::vector<s3::ObjectVersion>& versions) {
+  return in_parallel(versions.size(), kDeleteWidth,
+                     [&](size_t i) { return context.bucket.remove_version(versions[i]); });
+}
+
+// `page` is the first of the prefix's listing.
+Status remove_listed_versions(Context& context, const std::string& prefix, s3::VersionPage page) {
+  // A delete marker goes only after the versions under it, or else one of those would be current again.
+  std::vector<s3::ObjectVersion> markers;
+  for (bool is_last = false; !is_last;) {
+    is_last = page.next_key.empty();
+    // The next page starts from a version that may be about to go.
+    SC_ASSIGN(s3::VersionPage next, is_last ? s3::VersionPage() : context.bucket.list_versions(prefix, page));
+    std::vector<s3::ObjectVersion> doomed;
+    for (const s3::ObjectVersion& version : page.versions) {
+      if (Place::parse(version.key) && (version.is_delete_marker || !version.is_latest)) {
+        (version.is_latest ? markers : doomed).push_back(version);
+      }
+    }
+    SC_TRY(remove_versions(context, doomed));
+    doomed.clear();
+    for (s3::ObjectVersion& marker : std::exchange(markers, {})) {
+      const bool goes_on = !next.versions.empty() && next.versions.front().key == marker.key;
+      (goes_on ? markers : doomed).push_back(std::move(marker));
+    }
+    SC_TRY(remove_versions(context, doomed));
+    page = std::move(next);
+  }
+  return {};
+}
+
+}  // namespace
+
+Status remove_cleared(Context& context, const store::ScopeFilter& filter, Swept& swept) {
+  const std::string prefix = common_prefix(filter);
+  SC_TRY(sweep(context, prefix, nullptr, swept));
+  return remove_old_versions(context, prefix);
+}
+
+Status collect_garbage(Context& context, uint64_t max_bytes, Swept& swept) {
+  // Its failure mustn't keep the bucket from being bounded.
+  const Status evicted = remove_all_evicted(context, swept);
+  SC_TRY(remove_expired_and_oldest(context, max_bytes, swept));
+  SC_TRY(remove_old_versions(context, std::string(kDataFolder)));
+  return evicted;
+}
+
+Status remove_old_versions(Context& context, const std::string& prefix) {
+  auto page = context.bucket.list_versions(prefix, {});
+  // A bucket without versions needs neither that call nor the permission for it.
+  if (!page && !context.bucket.has_shown_versions()) {
+    return {};
+  }
+  const Status removed = page ? remove_listed_versions(context, prefix, *std::move(page)) : page.error();
+  if (!removed) {
+    return util::fail(
+        removed.error().code,
+        "the bucket keeps versions of deleted objects, which stay readable; deleting them takes "
+        "s3:ListBucketVersions and s3:DeleteObjectVersion, and no lock on them: {}",
+        removed.error().message);
+  }
+  return {};
 }
 
 }  // namespace statecache::tier

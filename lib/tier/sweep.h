@@ -8,7 +8,9 @@ namespace statecache::tier {
 
 // Each adds to `swept` as it goes, so that a failure leaves a true count.
 Status remove_cleared(Context& context, const store::ScopeFilter& filter, Swept& swept);
-// What was cleared, and then the oldest until at most `max_bytes` are left.
+// What was cleared, evicted or has expired, and then the oldest until at most `max_bytes` are left.
 Status collect_garbage(Context& context, uint64_t max_bytes, Swept& swept);
+// In a versioned bucket, deletes for good what was deleted or replaced under that prefix.
+Status remove_old_versions(Context& context, const std::string& prefix);
 
 }  // namespace statecache::tier

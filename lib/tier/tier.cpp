@@ -1,6 +1,10 @@
 #include "tier/tier.h"
 
+#include <future>
+
+#include "model/words.h"
 #include "store/data_dir.h"
+#include "tier/evicted_objects.h"
 #include "tier/fetch.h"
 #include "tier/fetch_queue.h"
 #include "tier/parallel.h"
@@ -15,6 +19,7 @@ namespace {
 
 constexpr size_t kUploadThreads = 4;
 constexpr int kMissedPolls = 3;  // then a fetch or an upload reads the clears first
+constexpr std::chrono::seconds kMaxFirstPollWait{2};
 
 uint64_t bytes_of(const Prompt& prompt) {
   uint64_t bytes = prompt.length() * prompt.tokens.size() * sizeof(uint32_t);
@@ -27,9 +32,10 @@ uint64_t bytes_of(const Prompt& prompt) {
 }  // namespace
 
 struct Tier::Parts {
-  Parts(const Settings& given, store::Store& store, s3::Location location, s3::Credentials credentials)
+  Parts(const Settings& given, store::Store& store, s3::Location location)
       : settings(given),
-        bucket(std::move(location), std::move(credentials)),
+        bucket(std::move(location), s3::find_credentials(given.bucket)),
+        control(store),
         exchange(store),
         clears(bucket, store, exchange.path_of(store::kTierFile), kMissedPolls * given.poll_interval) {}
 
@@ -51,9 +57,8 @@ struct Tier::Parts {
   // Temporary credentials are renewed in their file. One that is half written keeps the old ones.
   void renew_credentials() {
     const auto credentials = s3::find_credentials(settings.bucket);
-    if (credentials) {
-      bucket.set_credentials(*credentials);
-    } else if (could_read_credentials) {
+    bucket.set_credentials(credentials);
+    if (!credentials && could_read_credentials && bucket.check_credentials()) {
       log::warning("keeping the S3 credentials that were read before: {}", credentials.error().message);
     }
     could_read_credentials = credentials.has_value();
@@ -61,37 +66,77 @@ struct Tier::Parts {
 
   Status poll() {
     renew_credentials();
-    SC_TRY(clears.sync());
+    // Taken first: whoever clears or evicts after this sync finds these in the bucket.
+    std::vector<RecentUploads::Upload> recent = context.recent_uploads.take();
+    Status synced = clears.sync();
     const std::unique_lock lock(sweep_mutex, std::try_to_lock);
+    if (!synced || !lock) {
+      for (RecentUploads::Upload& upload : recent) {
+        context.recent_uploads.add(std::move(upload));
+      }
+      return synced;
+    }
     Swept swept;
-    return lock ? sweep_sent_clears(swept) : Status();
-  }
-
-  Status sweep_sent_clears(Swept& swept) {
-    const std::vector<store::ScopeFilter> sent = clears.take_sent();
-    for (const store::ScopeFilter& filter : sent) {
-      SC_TRY(remove_cleared(context, filter, swept));
+    for (const Status& removed : {sweep_sent(swept), remove_late_uploads(context, recent)}) {
+      if (!removed) {
+        log::warning("removed state is left in the bucket until `statecache gc`: {}",
+                     removed.error().message);
+      }
     }
     return {};
+  }
+
+  Status sweep_sent(Swept& swept) {
+    const Evictions evictions = clears.take_sent_evictions();
+    for (const store::ScopeFilter& filter : clears.take_sent()) {
+      SC_TRY(remove_cleared(context, filter, swept));
+    }
+    return remove_evicted(context, evictions, swept);
+  }
+
+  // Ends a clear or an eviction. For the holder of sweep_mutex.
+  Cleared send_and_sweep(const store::Removed& local) {
+    Cleared cleared{.local = local};
+    Status done = clears.sync();
+    cleared.reached = done || clears.pending() == 0;
+    done = cleared.reached ? sweep_sent(cleared.swept) : done;
+    cleared.error = done ? "" : done.error().message;
+    return cleared;
+  }
+
+  Status check_room_for_eviction() const {
+    if (clears.rules().evictions.size() + clears.pending() < kMaxEvictions) {
+      return {};
+    }
+    return util::fail(ErrorCode::Refused,
+                      "the bucket records {} evictions, which is the limit; a `clear` replaces those that it "
+                      "covers, and `evict --local` needs no record",
+                      kMaxEvictions);
   }
 
   void poll_until(const std::stop_token& stop) {
     std::mutex mutex;
     std::unique_lock lock(mutex);
     std::condition_variable_any never;
-    while (!stop.stop_requested()) {
+    for (bool is_first = true; !stop.stop_requested(); is_first = false) {
       (void)without_exceptions([this] { return poll(); });  // the breakers and the clear log say what fails
+      if (is_first) {
+        first_poll.set_value();
+      }
       never.wait_for(lock, stop, settings.poll_interval, [] { return false; });
     }
   }
 
   const Settings settings;
   s3::Bucket bucket;
+  store::Control control;
   store::Exchange exchange;
   ClearLog clears;
   Context context{bucket, exchange, clears};
   Downloads downloads{context};
   UploadQueue uploads;
+  SeenObjects renewed_hits;
+  std::promise<void> first_poll;
   std::mutex sweep_mutex;              // so that a clear deletes, and counts, its own objects
   bool could_read_credentials = true;  // only the polling thread uses it
   std::atomic<uint64_t> lookups = 0;
@@ -111,15 +156,17 @@ Status check_settings(const Settings& settings) {
 
 Result<std::unique_ptr<Tier>> Tier::open(const Settings& settings, store::Store& store) {
   SC_ASSIGN(s3::Location location, s3::find_location(settings.bucket));
-  SC_ASSIGN(s3::Credentials credentials, s3::find_credentials(settings.bucket));
-  std::unique_ptr<Tier> tier(
-      new Tier(std::make_unique<Parts>(settings, store, std::move(location), std::move(credentials))));
+  std::unique_ptr<Tier> tier(new Tier(std::make_unique<Parts>(settings, store, std::move(location))));
   Parts& parts = *tier->parts_;
   SC_TRY(parts.clears.load());
   SC_TRY(parts.uploads.load(parts.exchange.path_of(store::kUploadsFile)));
+  const std::future<void> first_poll = parts.first_poll.get_future();
   parts.threads.emplace_back([&parts](const std::stop_token& stop) { parts.poll_until(stop); });
   for (size_t i = 0; i < kUploadThreads; ++i) {
     parts.threads.emplace_back([&parts] { parts.upload_all(); });
+  }
+  if (store.stats().held.files() > 0) {
+    first_poll.wait_for(kMaxFirstPollWait);
   }
   return tier;
 }
@@ -137,6 +184,16 @@ void Tier::interrupt() {
 
 void Tier::upload(const store::PrefixRef& prefix) {
   parts_->uploads.push(prefix);
+}
+
+void Tier::note_hit(const store::PrefixRef& prefix, std::chrono::milliseconds time_to_live) {
+  const std::string name = to_hex(prefix.node);
+  if (!parts_->renewed_hits.has(name, 0)) {
+    // More often than objects need renewing, so that one of these comes in time.
+    parts_->renewed_hits.add(
+        name, 0, Label::make(0, util::now_us(), (time_to_live + std::chrono::milliseconds(3)) / 4));
+    upload(prefix);
+  }
 }
 
 std::shared_ptr<Wait> Tier::fetch(const std::string& namespace_name,
@@ -177,14 +234,42 @@ void Tier::count_late_lookup() {
 }
 
 Result<Cleared> Tier::clear(const store::ScopeFilter& filter) {
-  Cleared cleared;
   const std::lock_guard lock(parts_->sweep_mutex);
-  SC_ASSIGN(cleared.local, parts_->clears.clear(filter));
-  Status done = parts_->clears.sync();
-  cleared.reached = done || parts_->clears.pending() == 0;
-  done = cleared.reached ? parts_->sweep_sent_clears(cleared.swept) : done;
-  cleared.error = done ? "" : done.error().message;
-  return cleared;
+  SC_ASSIGN(const store::Removed removed, parts_->clears.clear(filter));
+  return parts_->send_and_sweep(removed);
+}
+
+Result<Cleared> Tier::evict(const Digest& prefix) {
+  const std::lock_guard lock(parts_->sweep_mutex);
+  SC_TRY(parts_->check_room_for_eviction());
+  SC_ASSIGN(const std::vector<store::NodeSpan> path, parts_->control.eviction_path(prefix));
+  if (path.empty()) {
+    return util::invalid("prefix {} isn't stored any more", to_hex(prefix));
+  }
+  // The block itself goes at once, since learning what the blocks before it serve can take long.
+  SC_ASSIGN(store::Removed removed, parts_->clears.evict({.cuts = {{path.front().first, 0}}}));
+  size_t unshared = path.size();
+  if (unshared > 1 && parts_->clears.sync()) {
+    // Without the bucket's answer, this store's stands.
+    const auto counted = count_unshared_nodes(parts_->context, path);
+    unshared = counted ? *counted : unshared;
+  }
+  if (unshared > 1) {
+    SC_ASSIGN(const store::Removed above, parts_->clears.evict({.cuts = {{path[unshared - 1].first, 0}}}));
+    removed.files += above.files;
+    removed.disk_bytes += above.disk_bytes;
+  }
+  return parts_->send_and_sweep(removed);
+}
+
+Result<Cleared> Tier::evict_writer(const std::string& writer) {
+  if (const Status valid = model::validate_name(writer); !valid) {
+    return util::invalid("no client can have that name: {}", valid.error().message);
+  }
+  const std::lock_guard lock(parts_->sweep_mutex);
+  SC_TRY(parts_->check_room_for_eviction());
+  SC_ASSIGN(const store::Removed removed, parts_->clears.evict({.writers = {{writer, 0}}}));
+  return parts_->send_and_sweep(removed);
 }
 
 Result<Swept> Tier::collect_garbage(uint64_t max_bytes) {
@@ -197,7 +282,8 @@ Result<Swept> Tier::collect_garbage(uint64_t max_bytes) {
 Stats Tier::stats() const {
   const s3::Bucket& bucket = parts_->bucket;
   const s3::Counters& counted = bucket.counters();
-  std::string failure = parts_->clears.failure();
+  const Status has_credentials = bucket.check_credentials();
+  std::string failure = has_credentials ? parts_->clears.failure() : has_credentials.error().message;
   failure = failure.empty() ? bucket.read_failure() : failure;
   failure = failure.empty() ? bucket.write_failure() : failure;
   return {.url = bucket.location().url(),

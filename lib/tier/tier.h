@@ -19,12 +19,15 @@ Status check_settings(const Settings& settings);
 
 class Tier {
  public:
-  // It borrows the store, and doesn't wait for the bucket.
+  // It borrows the store. If that holds state, it waits a moment for the clears that it may have missed. It
+  // needs neither the bucket nor credentials yet.
   static Result<std::unique_ptr<Tier>> open(const Settings& settings, store::Store& store);
   ~Tier();
 
   // These return at once. A fetch goes on after `timeout`, and gives null if it isn't worth waiting for.
   void upload(const store::PrefixRef& prefix);
+  // With a time to live, a hit keeps the bucket's copy from expiring.
+  void note_hit(const store::PrefixRef& prefix, std::chrono::milliseconds time_to_live);
   std::shared_ptr<Wait> fetch(const std::string& namespace_name,
                               const std::shared_ptr<const store::LookupRequest>& request,
                               std::chrono::milliseconds timeout);
@@ -34,8 +37,10 @@ class Tier {
   // For a lookup that was answered before its fetch had ended.
   void count_late_lookup();
 
-  // Clears the store too. A clear that doesn't reach the bucket is kept, and sent later.
+  // As in store::Control, for the whole fleet. One that doesn't reach the bucket is kept, and sent later.
   Result<Cleared> clear(const store::ScopeFilter& filter);
+  Result<Cleared> evict(const Digest& prefix);
+  Result<Cleared> evict_writer(const std::string& writer);
   Result<Swept> collect_garbage(uint64_t max_bytes);
 
   Stats stats() const;

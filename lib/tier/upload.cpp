@@ -4,6 +4,7 @@
 
 #include "model/prompt_archive.h"
 #include "tier/envelope.h"
+#include "tier/evicted_objects.h"
 #include "tier/parallel.h"
 #include "util/archive.h"
 #include "util/text.h"
@@ -68,26 +69,97 @@ class Pack {
   std::vector<Run> files_;
 };
 
-Status ensure(Context& context, const std::string& name, const std::function<Result<Pack>()>& make_pack) {
-  const auto claim = context.uploading.claim(name);
-  if (context.seen.has(name)) {
+// The objects of one stored prefix.
+class Uploader {
+ public:
+  // It borrows them all.
+  Uploader(Context& context, const View& view, const Outline& outline)
+      : context_(context), view_(view), outline_(outline), time_to_live_(context.store.time_to_live()) {}
+
+  // It holds no prompt, so it neither expires nor is evicted.
+  Status ensure_manifest() {
+    const std::string name = view_.folder.manifest();
+    return ensure(name, {}, Label::make(view_.generation, util::now_us(), {}), 0);
+  }
+
+  // `tokens` is the length of the prefix that the files end.
+  Status ensure_files(const std::string& name, std::span<const Outline::Part> parts, uint64_t tokens) {
+    const int64_t used_us = std::ranges::min(parts, {}, &Outline::Part::last_used_us).last_used_us;
+    const Label label = Label::make(view_.generation, used_us, time_to_live_);
+    return label.has_expired() ? Status() : ensure(name, parts, label, tokens);
+  }
+
+ private:
+  Status ensure(const std::string& name, std::span<const Outline::Part> parts, const Label& label,
+                uint64_t tokens) {
+    const auto claim = context_.uploading.claim(name);
+    if (context_.seen.has(name, view_.generation)) {
+      return {};
+    }
+    SC_ASSIGN(const auto version, context_.bucket.head(name));
+    if (version && version->age_s < kRenewalAgeS) {
+      const Label found = parts.empty() ? label : Label::of(*version, time_to_live_);
+      if (!found.has_expired() && label.used_us < found.renewal_us()) {
+        SC_ASSIGN(const bool is_void, is_evicted(name, found, tokens));
+        if (!is_void) {
+          context_.seen.add(name, view_.generation, found);
+          return {};
+        }
+      }
+    }
+    SC_ASSIGN(const Pack pack, parts.empty() ? Pack(context_.store, seal(name, outline_.manifest.to_json()))
+                                             : Pack::of_files(context_.store, name, parts));
+    const auto is_written = context_.bucket.put(name, pack.bytes(), std::bind_front(&Pack::read, &pack),
+                                                version ? "" : s3::if_absent(), label.metadata());
+    if (!is_written || *is_written) {  // a failure may have lost only the answer
+      RecentUploads::Upload upload{name, view_.generation};
+      std::ranges::transform(parts, std::back_inserter(upload.entries), &Outline::Part::entry);
+      context_.recent_uploads.add(std::move(upload));
+    }
+    if (!is_written) {
+      return is_written.error();
+    }
+    if (*is_written) {
+      ++context_.uploaded_objects;
+      context_.seen.add(name, view_.generation, label);
+    }
     return {};
   }
-  SC_ASSIGN(const auto version, context.bucket.head(name));
-  if (!version || version->age_s >= kRenewalAgeS) {
-    SC_ASSIGN(const Pack pack, make_pack());
-    SC_ASSIGN(const bool is_written,
-              context.bucket.put(name, pack.bytes(), std::bind_front(&Pack::read, &pack),
-                                 version ? "" : s3::if_absent()));
-    context.uploaded_objects += is_written ? 1 : 0;
-  }
-  context.seen.add(name);
-  return {};
-}
 
-Status ensure_files(Context& context, const std::string& name, std::span<const Outline::Part> parts) {
-  return ensure(context, name, [&] { return Pack::of_files(context.store, name, parts); });
-}
+  Result<bool> is_evicted(const std::string& name, const Label& found, uint64_t tokens) {
+    const Evictions& evictions = *view_.evictions;
+    if (found.generation >= view_.generation || !evictions.may_affect(view_.scope)) {
+      return false;
+    }
+    for (const auto& [cut, generation] : evictions.cuts_in(view_.scope)) {
+      if (found.generation < generation && cut.tokens <= tokens) {
+        SC_ASSIGN(const bool is_on_path, goes_through(cut));
+        if (is_on_path) {
+          return true;
+        }
+      }
+    }
+    SC_ASSIGN(const auto head, read_head(context_, name));
+    return head && head->generation < evictions.latest_of_files(head->footers);
+  }
+
+  Result<bool> goes_through(const store::Cut& cut) {
+    const uint64_t block = (cut.tokens - 1) / outline_.manifest.block_tokens();
+    const bool is_whole = block < outline_.blocks.size();
+    const std::vector<Outline::Part>& parts = is_whole ? outline_.blocks[block].rows : outline_.rest;
+    if (parts.empty() || parts.front().entry.node != cut.block_node) {
+      return false;
+    }
+    SC_ASSIGN(const store::Footer footer,
+              context_.store.verify(is_whole ? parts.back() : outline_.last_node));
+    return cut.lies_in(footer.block());
+  }
+
+  Context& context_;
+  const View& view_;
+  const Outline& outline_;
+  const std::chrono::milliseconds time_to_live_;
+};
 
 Result<std::string> name_of_end(Context& context, const Folder& folder, const Outline& outline,
                                 uint64_t tokens) {
@@ -110,27 +182,30 @@ Status upload_prefix(Context& context, const store::PrefixRef& prefix) {
   if (!outline) {
     return util::fail(ErrorCode::LeaseGone, "it isn't stored any more");
   }
-  SC_ASSIGN(const Folder folder, context.clears.folder_of(outline->scope));
-  // Only what is still stored once the folder is known may go there: a clear could have come in between.
+  SC_ASSIGN(const View view, context.clears.view_of(outline->scope));
+  const Folder& folder = view.folder;
+  // Only what is still stored now may go under that view: a clear or an eviction could have come in between.
   SC_ASSIGN(outline, context.store.outline(prefix));
   if (!outline) {
     return util::fail(ErrorCode::LeaseGone, "it isn't stored any more");
   }
   const Outline& stored = *outline;
-  SC_TRY(ensure(context, folder.manifest(),
-                [&] { return Pack(context.store, seal(folder.manifest(), stored.manifest.to_json())); }));
+  Uploader uploader(context, view, stored);
+  SC_TRY(uploader.ensure_manifest());
   if (prefix.is_keyed) {
-    return stored.is_hit ? ensure_files(context, folder.keyed_block(prefix.node), stored.rest) : Status();
+    return stored.is_hit ? uploader.ensure_files(folder.keyed_block(prefix.node), stored.rest, prefix.tokens)
+                         : Status();
   }
   SC_TRY(in_parallel(stored.blocks.size(), kTransferWidth / 2, [&](size_t i) {
-    return ensure_files(context, folder.block(stored.blocks[i].end_key), stored.blocks[i].rows);
+    return uploader.ensure_files(folder.block(stored.blocks[i].end_key), stored.blocks[i].rows,
+                                 (i + 1) * stored.manifest.block_tokens());
   }));
   // An end's name promises a hit.
   if (stored.rest.empty() || !stored.is_hit) {
     return {};
   }
   SC_ASSIGN(const std::string name, name_of_end(context, folder, stored, prefix.tokens));
-  return ensure_files(context, name, stored.rest);
+  return uploader.ensure_files(name, stored.rest, prefix.tokens);
 }
 
 }  // namespace statecache::tier

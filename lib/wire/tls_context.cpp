@@ -2,10 +2,10 @@
 #include <openssl/err.h>
 #include <openssl/pem.h>
 #include <openssl/ssl.h>
-#include <unistd.h>
 
 #include <vector>
 
+#include "util/ca_bundle.h"
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/try.h"
@@ -110,16 +110,12 @@ Status trust(const OpenSslUse& use, SSL_CTX* context, const TlsFiles::File& file
 // A failure leaves nothing trusted, which the handshake then reports.
 void trust_system(SSL_CTX* context) {
   ::SSL_CTX_set_default_verify_paths(context);
-  if (!environment("SSL_CERT_FILE").empty() || !environment("SSL_CERT_DIR").empty() ||
-      ::access(::X509_get_default_cert_file(), F_OK) == 0) {
+  if (!environment("SSL_CERT_FILE").empty() || !environment("SSL_CERT_DIR").empty()) {
     return;
   }
-  // A wheel's own OpenSSL knows only the paths of the distribution that built it.
-  for (const char* bundle :
-       {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"}) {
-    if (::SSL_CTX_load_verify_file(context, bundle) == 1) {
-      return;
-    }
+  const char* built_in = ::X509_get_default_cert_file();
+  if (const char* bundle = util::find_ca_bundle(built_in); bundle != nullptr && bundle != built_in) {
+    ::SSL_CTX_load_verify_file(context, bundle);
   }
 }
 

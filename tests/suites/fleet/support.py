@@ -80,13 +80,14 @@ class Fleet:
         self._directory = directory
         self._nodes = []
 
-    def node(self, through=None, **settings):
+    def node(self, through=None, directory=None, **settings):
         if not self._nodes:
             self.server.wait_for_puts()
         # Lookups wait long, so that a busy machine can't turn a hit into a miss.
         usual = {"capacity": "1GiB", "s3_lookup_timeout": "20s", "s3_poll_interval": "100ms"}
         usual |= self.server.settings(self.prefix) | ({"s3_endpoint": through.endpoint} if through else {})
-        self._nodes.append(Node(self._directory / f"node{len(self._nodes)}", **(usual | settings)))
+        directory = directory or self._directory / f"node{len(self._nodes)}"
+        self._nodes.append(Node(directory, **(usual | settings)))
         return self._nodes[-1].start()
 
     def objects(self, kind=""):

@@ -123,6 +123,8 @@ def test_the_queue_of_another_daemon_brings_nothing_back(fleet, proxy, writer_is
     for node in (clearer, fleet.node()):
         assert restore(node.client(), text(300)) == 0
         assert restore_blocks(node.client(), [0]) == [0]
+    if writer_is == "uploading":  # it deletes what landed too late
+        wait_for(lambda: fleet.objects() == fleet.objects("manifest"))
     assert clearer.admin.gc()["objects"] == len(fleet.objects()) == 0
 
 
@@ -258,6 +260,14 @@ def test_gc_removes_what_a_clear_could_not(fleet, proxy):
     answer = other.admin.gc()
     assert answer["removed_objects"] == answer["objects"] == len(fleet.objects()) == 10
     assert hits(fleet.node()) == [0, 0, 200, 200]
+
+
+def test_a_bucket_without_versions_needs_no_permission_for_them(fleet, proxy):
+    node = fleet.node(proxy)
+    fill(node)
+    proxy.spoil(refuse, lambda request: "version" in request.target)
+    assert node.cli("clear", "--all")[0] == node.cli("gc")[0] == 0
+    assert fleet.objects() == {}
 
 
 def test_without_a_bucket(tmp_path):

@@ -162,6 +162,36 @@ def test_the_clear_past_the_limit_of_rules_clears_its_sender_too(fleet):
     assert restore(node.client(), text(200), DENSE) == 0
 
 
+def test_an_eviction_past_the_limit_is_refused_until_a_clear(fleet):
+    writers = [struct.pack("<I4sq", 4, b"%04d" % number, number) for number in range(1, 8193)]
+    record = struct.pack("<II", 0, len(writers)) + b"".join(writers) + struct.pack("<I", 0)
+    fleet.server.put(f"{fleet.prefix}/clears", envelope("clears", record, version=2))
+    node = fleet.node()
+    put(node.client(name="bad"), text(200))
+    node.settle()
+    with pytest.raises(sc.Error, match="8192 evictions"):
+        node.admin.evict(writer="bad")
+    assert restore(node.client(), text(200)) == 200
+    node.admin.clear(all=True)
+    assert fleet.server.get(f"{fleet.prefix}/clears")[4:8] == struct.pack("<I", 1)
+    assert node.admin.evict(writer="bad")["bucket"]["reached"]
+
+
+def test_an_eviction_covers_a_released_version_s_objects(fleet, frozen):
+    read = frozen.reads[0]
+    node = eager_node(fleet)
+    tensors = frozen.restore(node, read)
+    with frozen.look_up(node, read) as hit:
+        assert node.admin.evict(hit.prefix_id)["bucket"]["removed_objects"] > 0
+    for name, content in frozen.uploaded.items():
+        if name != "clears":
+            fleet.server.put(f"compat/{name}", content)
+    assert frozen.look_up(eager_node(fleet), read).tokens < read["tokens"]
+    frozen.put_again(node, read, tensors)
+    node.settle()
+    assert frozen.look_up(eager_node(fleet), read).tokens == read["tokens"]
+
+
 def test_a_later_tier_file_is_refused_and_left_alone(fleet, frozen, tmp_path):
     store = shutil.copytree(frozen.folder / "store", tmp_path / "later")
     later = envelope("tier", b"fields that nobody knows yet", version=1000)

@@ -94,6 +94,26 @@ def test_wrong_credentials_are_reported_and_replaced_without_a_restart(fleet, se
     assert_shares(fleet, node)
 
 
+@pytest.mark.parametrize("place", ["named", "usual"])
+def test_without_credentials_it_serves_locally_and_picks_them_up_later(
+    fleet, server, proxy, monkeypatch, tmp_path, place
+):
+    file = tmp_path / ".aws/credentials"
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("AWS_SHARED_CREDENTIALS_FILE")
+    node = fleet.node(proxy, s3_credentials_file=file if place == "named" else None)
+    put(node.client(), text(200))
+    assert restore(node.client(), text(400)) == 200
+    status, said = node.cli("status")
+    assert (status, proxy.requests) == (0, [])
+    assert (str(file) if place == "named" else "no S3 credentials") in said
+    file.parent.mkdir()
+    file.write_text(server.writer.profile())
+    node.settle()
+    wait_for(lambda: node.bucket["failure"] is None)
+    assert restore(fleet.node().client(), text(200)) == 200
+
+
 def test_credentials_that_only_read_still_give_hits(fleet, server, tmp_path):
     assert_shares(fleet, fleet.node())
     (tmp_path / "credentials").write_text(server.reader.profile())

@@ -17,7 +17,7 @@ while read -r alert; do
   expect "$alert" grep -F "\`$alert\`" docs/operating.md
 done < <(sed -n 's/.*- alert: //p' config/alerts.yml)
 
-printf '[namespaces.default]\nquota = "1G"\n' >"$work/config.toml"
+printf '[namespaces.default]\nquota = "1G"\nwrite = ["user:%s"]\n' "$(id -u)" >"$work/config.toml"
 start_daemon "$bin/statecached" --config "$work/config.toml" --metrics-listen 127.0.0.1:0
 round_trip "$example" "$work" "$bin/statecache"
 address=$("$bin/statecache" status --json | jq -r .metrics_listen)

@@ -12,6 +12,7 @@ as() {
 apt_get update
 apt_get install /suite/statecache.deb
 [[ -z $(dpkg --verify statecache) ]] || fail "the files differ from their checksums"
+[[ -s /etc/ssl/certs/ca-certificates.crt ]] || fail "the package brings no authorities, so no HTTPS bucket works"
 units=/usr/lib/systemd/system
 for link in multi-user.target.wants/statecached.service sockets.target.wants/statecached{,-admin}.socket; do
   [[ -e /etc/systemd/system/$link ]] || fail "$link isn't enabled"

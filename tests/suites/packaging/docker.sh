@@ -41,6 +41,7 @@ for volume in $(image '.Volumes | keys[]'); do
 done
 in_daemon=("${run[@]}" "${volumes[@]}" "$container" --)
 expect "(statecache)" "${in_daemon[@]}" id
+[[ -s $files/etc/ssl/certs/ca-certificates.crt ]] || fail "the image trusts no authority, so no HTTPS bucket"
 [[ ! -e $files/usr/bin/g++ ]] || fail "the image holds the compiler"
 
 group=$(sed -n 's/.*group_add: \["\([0-9]*\)"\].*/\1/p' packaging/compose.yaml)

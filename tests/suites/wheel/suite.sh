@@ -16,6 +16,7 @@ trap 'rm -rf "$work"' EXIT
 check_package() {
   cd "$work" || exit
   PATH=$1/bin:$PATH python "$here/check_installed.py" "$root/examples/first-hit"
+  OUTER_MOUNTS=$(readlink /proc/self/ns/mnt) unshare --map-root-user --mount "$1/bin/python" "$here/check_authorities.py"
   lend_torch "$1"
   # shellcheck disable=SC2016  # the backticks are Markdown's
   sed -n '/^```python$/,/^```$/{/^```/!p;/^```$/q}' "$root/README.md" >example.py

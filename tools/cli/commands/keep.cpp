@@ -11,6 +11,7 @@ namespace statecache::cli {
 namespace {
 
 constexpr Parameter kWriterFlag = {"--writer", "NAME", "Remove all that this client stored instead"};
+constexpr Parameter kLocalFlag = {"--local", "", "Leave the bucket and the other daemons alone"};
 
 // The parameters that name a prefix, and then `others`.
 std::vector<Parameter> with_prefix(std::initializer_list<Parameter> others) {
@@ -69,16 +70,19 @@ std::string amount(const Answer& answer, std::string_view count, std::string_vie
 
 Result<Report> remove(const Arguments& arguments, const std::string& line) {
   const Progress progress("removing");
-  SC_ASSIGN(const Answer removed, ask(arguments, line, kDiskWait));
+  SC_ASSIGN(const Answer removed,
+            ask(arguments, line + (arguments.has(kLocalFlag.name) ? " --local" : ""), kDiskWait));
   Report report = report_of(
       removed, fmt::format("removed {}\n", amount(removed, "removed_files", "file", "removed_bytes")));
   const Answer bucket = removed["bucket"];
   if (bucket["reached"].json() == "true") {
     report.text += fmt::format("reached the bucket, and removed {}\n",
                                amount(bucket, "removed_objects", "object", "removed_bytes"));
-    report.text += bucket["error"].is_null()
-                       ? ""
-                       : fmt::format("`statecache gc` removes the rest: {}\n", bucket["error"].text());
+    if (!bucket["error"].is_null()) {
+      report.text += fmt::format("some is left in the bucket, until `statecache gc` succeeds: {}\n",
+                                 bucket["error"].text());
+      report.status = ExitStatus::Failed;
+    }
   } else if (!bucket.is_null()) {
     report.text +=
         fmt::format("didn't reach the bucket; the daemon keeps trying: {}\n", bucket["error"].text());
@@ -143,8 +147,7 @@ Result<Report> run_clear(const Arguments& arguments) {
   if (arguments.has("--all") != filter.empty()) {
     return util::invalid("say what to clear: --all alone, or --manifest ID, --namespace NAME or both");
   }
-  return remove(arguments, "clear" + (filter.empty() ? " --all" : filter) +
-                               (arguments.has("--local") ? " --local" : ""));
+  return remove(arguments, "clear" + (filter.empty() ? " --all" : filter));
 }
 
 Result<Report> run_gc(const Arguments& arguments) {
@@ -169,21 +172,20 @@ Command unpin_command() {
 }
 
 Command evict_command() {
-  return {"evict", "Remove a prefix, or what one client stored", with_prefix({kWriterFlag}), run_evict};
+  return {"evict", "Remove a prefix, or what one client stored", with_prefix({kWriterFlag, kLocalFlag}),
+          run_evict};
 }
 
 Command clear_command() {
   return {"clear",
           "Remove a manifest, a --namespace or all, for good",
-          {{"--all", "", "Everything, in every namespace"},
-           kManifestFilterFlag,
-           {"--local", "", "Leave the bucket and the other daemons alone"}},
+          {{"--all", "", "Everything, in every namespace"}, kManifestFilterFlag, kLocalFlag},
           run_clear};
 }
 
 Command gc_command() {
   return {"gc",
-          "Delete cleared or old objects from the bucket",
+          "Delete removed or old objects from the bucket",
           {{"--max-size", "SIZE", "Delete the oldest until this much is left"}},
           run_gc};
 }

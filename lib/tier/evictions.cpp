@@ -1,0 +1,62 @@
+#include "tier/evictions.h"
+
+namespace statecache::tier {
+
+void Evictions::merge(const Evictions& others) {
+  for (const auto& [writer, generation] : others.writers) {
+    writers[writer] = std::max(writers[writer], generation);
+  }
+  for (const auto& [cut, generation] : others.cuts) {
+    cuts[cut] = std::max(cuts[cut], generation);
+  }
+}
+
+std::ranges::subrange<std::map<store::Cut, int64_t>::const_iterator> Evictions::cuts_in(
+    const store::ScopeKey& scope) const {
+  return {cuts.lower_bound({scope, 0}), cuts.lower_bound({scope, UINT64_MAX})};
+}
+
+int64_t Evictions::latest() const {
+  int64_t found = 0;
+  for (const auto& [writer, generation] : writers) {
+    found = std::max(found, generation);
+  }
+  for (const auto& [cut, generation] : cuts) {
+    found = std::max(found, generation);
+  }
+  return found;
+}
+
+int64_t Evictions::latest_of_writer(const std::string& writer) const {
+  const auto found = writers.find(writer);
+  return found == writers.end() ? 0 : found->second;
+}
+
+int64_t Evictions::latest_of_files(std::span<const store::Footer> footers) const {
+  int64_t found = 0;
+  for (const store::Footer& footer : footers) {
+    found = std::max(found, latest_of_writer(footer.contents.writer));
+    const store::Block block = footer.block();
+    for (const auto& [cut, generation] : cuts_in(footer.contents.scope)) {
+      if (generation > found && (cut.key == footer.keyed_parent || cut.lies_in(block))) {
+        found = generation;
+      }
+    }
+  }
+  return found;
+}
+
+int64_t Evictions::latest_of_prefix(const store::ScopeKey& scope, const store::KeyedPrompt& prompt,
+                                    uint64_t tokens) const {
+  int64_t found = 0;
+  tokens = std::min(tokens, prompt.length());
+  for (const auto& [cut, generation] : cuts_in(scope)) {
+    if (generation > found && cut.tokens > 0 && cut.tokens <= tokens &&
+        cut.lies_in(prompt.block_of(cut.tokens - 1))) {
+      found = generation;
+    }
+  }
+  return found;
+}
+
+}  // namespace statecache::tier
