@@ -87,7 +87,7 @@ Result<Json> evict(Service& service, const Request& request) {
   }
   tier::Tier* tier = tier_of(service, request);
   if (request.has("--writer")) {
-    const std::string writer = request.text("--writer");
+    const std::string& writer = request.text("--writer");
     const std::string what = "evicted writer " + util::quote(writer);
     return tier == nullptr ? report(what, service.control().evict_writer(writer))
                            : report(what, tier->evict_writer(writer));

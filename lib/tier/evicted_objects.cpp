@@ -249,9 +249,11 @@ Status remove_evicted(Context& context, const Evictions& sent, Swept& swept) {
     writer_evicted_in = std::max(writer_evicted_in, evictions.latest_of_writer(writer));
   }
   for (const auto& [prefix, unused] : prefixes_of(sent)) {
-    const Status removed = remove_void(context, evictions, prefix, every_object, writer_evicted_in, swept);
+    Status removed = remove_void(context, evictions, prefix, every_object, writer_evicted_in, swept);
     SC_TRY(remove_old_versions(context, prefix));
-    SC_TRY(removed);
+    if (!removed) {
+      return removed;
+    }
   }
   return {};
 }

@@ -11,7 +11,7 @@ void Evictions::merge(const Evictions& others) {
   }
 }
 
-std::ranges::subrange<std::map<store::Cut, int64_t>::const_iterator> Evictions::cuts_in(
+boost::iterator_range<std::map<store::Cut, int64_t>::const_iterator> Evictions::cuts_in(
     const store::ScopeKey& scope) const {
   return {cuts.lower_bound({scope, 0}), cuts.lower_bound({scope, UINT64_MAX})};
 }

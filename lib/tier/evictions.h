@@ -5,8 +5,8 @@
 // from then on is new. No clocks are compared.
 #pragma once
 
+#include <boost/range/iterator_range_core.hpp>
 #include <cereal/types/map.hpp>
-#include <ranges>
 
 #include "store/control.h"
 #include "store/records.h"
@@ -24,7 +24,7 @@ struct Evictions {
   // Keeps the later generation of each.
   void merge(const Evictions& others);
   bool may_affect(const store::ScopeKey& scope) const { return !writers.empty() || !cuts_in(scope).empty(); }
-  std::ranges::subrange<std::map<store::Cut, int64_t>::const_iterator> cuts_in(
+  boost::iterator_range<std::map<store::Cut, int64_t>::const_iterator> cuts_in(
       const store::ScopeKey& scope) const;
 
   // Each gives the generation of the latest eviction that matches, or 0.
