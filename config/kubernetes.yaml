@@ -6,7 +6,7 @@
 #
 # The pods mount directories of the node, so their Kubernetes namespace needs the "privileged" Pod Security level.
 # Any pod that mounts the socket's directory and joins group 10002 can read and write all of the cache. For engines
-# that don't trust each other, add namespaces and tokens, and run none of them as root: see docs/security.md.
+# that don't trust each other, add namespaces and tokens: see docs/security.md.
 apiVersion: v1
 kind: ConfigMap
 metadata:

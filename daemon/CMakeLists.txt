@@ -19,8 +19,9 @@ target_compile_definitions(statecache_daemon PRIVATE STATECACHE_VERSION="${PROJE
 target_link_libraries(statecache_daemon
   PUBLIC statecache_store statecache_tier statecache_wire nlohmann_json::nlohmann_json
   PRIVATE CLI11::CLI11 OpenSSL::Crypto spdlog::spdlog PkgConfig::prometheus PkgConfig::systemd tomlplusplus::tomlplusplus)
-# Optimizing these takes long, and gains nothing on one command line or file.
-set_source_files_properties(command_line.cpp config_file.cpp namespace_config.cpp PROPERTIES COMPILE_OPTIONS -O0)
+# Optimizing these takes long, and gains nothing on one command line or file. Not -O0: the linker would give
+# the whole daemon these files' copies of std::string's functions.
+set_source_files_properties(command_line.cpp config_file.cpp namespace_config.cpp PROPERTIES COMPILE_OPTIONS -O1)
 
 add_executable(statecached main.cpp)
 target_link_libraries(statecached PRIVATE statecache_daemon)
