@@ -18,7 +18,7 @@ struct Addresses {
   std::string admin_socket;
   std::string listen;
   std::string metrics_listen;
-  std::string exposed;  // one for engines that is beyond loopback
+  std::string exposed;  // the TCP address for engines that needs the most protection
 };
 
 // A long admin command that is running.
