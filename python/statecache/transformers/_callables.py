@@ -1,10 +1,11 @@
 """Tells where a callable's code comes from, and describes values alike in every process."""
 
+import dis
 import functools
 import hashlib
 import inspect
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -72,18 +73,39 @@ def _describe_code(code: CodeType, depth: int) -> object:
     return [hashlib.sha256(code.co_code).hexdigest(), code.co_names, constants]
 
 
+@functools.lru_cache(maxsize=4096)
+def _global_names(code: CodeType) -> tuple[str, ...]:
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    for constant in code.co_consts:
+        names += _global_names(constant) if isinstance(constant, CodeType) else ()
+    return tuple(dict.fromkeys(names))
+
+
+def _globals_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """The values that it reads, and the program's other functions, which may read more."""
+    for name in _global_names(function.__code__):
+        value = function.__globals__.get(name)
+        is_helper = isinstance(value, FunctionType) and value is not function
+        is_value = value is not None and isinstance(value, (*SCALARS, torch.Tensor, tuple))
+        # __name__ and __file__ say where the code lies.
+        if (is_value and not name.startswith("__")) or (is_helper and packages_outside(value, LIBRARIES)):
+            yield name, value
+
+
 def _describe_function(function: FunctionType, depth: int) -> object:
     name = function.__code__.co_qualname
     if package_of(function) in LIBRARIES:
         return [origin_of(function), name, describe(vars(function).get("__wrapped__"), depth)]
     bound = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     bound += inspect.getclosurevars(function).nonlocals.values() if function.__closure__ else ()
-    return [name, _describe_code(function.__code__, depth), [describe(value, depth) for value in bound]]
+    described = [describe(value, depth) for value in bound]
+    described += [[key, describe(value, depth)] for key, value in _globals_of(function)]
+    return [name, _describe_code(function.__code__, depth), described]
 
 
 def describe(value: Any, depth: int = _MAX_DEPTH) -> object:
-    """Code counts by its bytecode, and the numbers, strings and tensors that are bound to it. Lists and dicts
-    count by their type alone, since that is where hooks collect what they see."""
+    """Code counts by its bytecode, and the numbers, strings and tensors that are bound to it or are its
+    globals. Lists and dicts count by their type alone, since that is where hooks collect what they see."""
     depth -= 1
     if isinstance(value, SCALARS):
         return repr(value)

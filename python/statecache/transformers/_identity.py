@@ -17,6 +17,7 @@ from ._bypass import Bypass
 from ._fingerprint import Fingerprint, plain_tensors
 from ._layout import DTYPES
 from ._patches import find_patches, hook_count
+from ._sources import Sources
 
 # Where a model came from and how it generates. The dtype is taken from the model itself.
 _IDLE_SETTINGS = {
@@ -101,11 +102,12 @@ class Identity:
         self._extra = dict(extra)
         self._origin = _weight_files(model)
         self._weights, self._adapter, self._buffers = Fingerprint(), Fingerprint(), Fingerprint()
+        self._sources = Sources()
         self._blueprint: tuple[str, Blueprint] | None = None  # with the digest of its config
 
     def _alterations(self, config_digest: str) -> dict[str, str]:
         """Empty for a model that is as transformers built it."""
-        patches = find_patches(self._model)
+        patches = find_patches(self._model, self._sources)
         # Code can read anything, so only the caller can say what it computes.
         unnamed = next((patch for patch in patches if not patch.is_remote_code), None)
         if unnamed and not self._extra:

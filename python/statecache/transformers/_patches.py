@@ -14,6 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from ._bypass import Bypass
 from ._callables import LIBRARIES, QUANTIZERS, describe, layers_of, origin_of, package_of, packages_outside
 from ._layout import CACHE_CLASSES
+from ._sources import Sources, binds_arguments, function_in
 
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
@@ -24,6 +25,7 @@ _FRAMEWORK_STEPS = ("__call__", "_call_impl", "forward", "_prefill", "prepare_in
 _IDLE_METHODS = frozenset(name for kind in _FRAMEWORK for name in vars(kind)) - set(_FRAMEWORK_STEPS)
 _METHODS = (FunctionType, functools.partialmethod, property, staticmethod, classmethod)
 _SHARED_CODE = ("torch.nn.functional", "transformers.masking_utils")
+_COMPILED_GLOBALS = ("__compiled_fn_", "__resume_at_")  # torch.compile leaves them beside what it compiles
 _PLACING_HOOKS = ("ModelHook", "AlignDevicesHook", "CpuOffload", "SequentialHook")
 # These wrap a method without changing what it computes, or as the config says.
 _WRAPPERS = ("builtins", "functools", "torch._dynamo.", "transformers.", *QUANTIZERS)
@@ -40,8 +42,9 @@ def hook_count() -> int:
     return int(torch.utils.hooks.RemovableHandle.next_id)
 
 
-def _foreign(place: str, value: Any) -> Iterator[Patch]:
-    if packages := packages_outside(value, LIBRARIES):
+def _foreign(place: str, value: Any, is_replaced: bool = False) -> Iterator[Patch]:
+    """Code from outside the libraries, or theirs where it `is_replaced`."""
+    if (packages := packages_outside(value, LIBRARIES)) or is_replaced:
         yield Patch(place, describe(value), packages == {_REMOTE_CODE})
 
 
@@ -133,10 +136,21 @@ def _of_class(kind: type) -> Iterator[Patch]:
             yield from _foreign(place, value)
 
 
-def _of_globals(name: str) -> Iterator[Patch]:
+def _of_globals(name: str, sources: Sources) -> Iterator[Patch]:
     for key, value in list(vars(sys.modules[name]).items()):
-        if callable(value) and not isinstance(value, type):
-            yield from _foreign(f"a replaced {name}.{key}", value)
+        if callable(value) and not isinstance(value, type) and not key.startswith(_COMPILED_GLOBALS):
+            is_replaced = sources.is_replaced(name, key, value)
+            yield from _foreign(
+                f"a replaced {name}.{key}", function_in(value) if is_replaced else value, is_replaced
+            )
+
+
+def _is_other_attention(implementation: str, attention: Any) -> bool:
+    family = implementation.partition("_")[0]
+    if family not in ("sdpa", "flash", "flex"):
+        return False  # the name says nothing of the function, as with the Hub's kernels
+    name = getattr(layers_of(attention)[-1], "__name__", None)
+    return name != f"{family}_attention_forward" or binds_arguments(attention)
 
 
 def _of_process() -> Iterator[Patch]:
@@ -146,7 +160,7 @@ def _of_process() -> Iterator[Patch]:
         yield from _foreign(f"the torch mode {type(mode).__qualname__}", mode)
 
 
-def find_patches(model: Any) -> list[Patch]:
+def find_patches(model: Any, sources: Sources) -> list[Patch]:
     """In an order that is the same in every process."""
     patches = list(_of_process())
     kinds: dict[type, None] = {}
@@ -157,11 +171,12 @@ def find_patches(model: Any) -> list[Patch]:
         patches += _of_class(kind)
 
     # A program's own globals are too many to judge, and its `identity` answers for them.
-    sources = [origin_of(kind) for kind in kinds if package_of(kind) in ("transformers", _REMOTE_CODE)]
+    files = [origin_of(kind) for kind in kinds if package_of(kind) in ("transformers", _REMOTE_CODE)]
     implementation = model.config.get_text_config(decoder=True)._attn_implementation
     if attention := ALL_ATTENTION_FUNCTIONS.get(implementation):
-        patches += _foreign(f"a replaced {implementation} attention", attention)
-        sources += [origin_of(attention)] if package_of(attention) == "transformers" else []
-    for source in dict.fromkeys([*sources, *_SHARED_CODE]):
-        patches += _of_globals(source)
+        is_replaced = _is_other_attention(implementation, attention)
+        patches += _foreign(f"a replaced {implementation} attention", attention, is_replaced)
+        files += [origin_of(attention)] if package_of(attention) == "transformers" else []
+    for name in dict.fromkeys([*files, *_SHARED_CODE]):
+        patches += _of_globals(name, sources)
     return patches

@@ -10,6 +10,8 @@ import pytest
 import torch
 from models import assert_same, generate, make, text
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, StoppingCriteria
+from transformers.models.cohere import modeling_cohere
+from transformers.models.gemma3 import modeling_gemma3
 from transformers.models.llama import modeling_llama
 
 from statecache.transformers import BypassWarning
@@ -73,6 +75,24 @@ def attention_function(_):
     return mock.patch.dict(AttentionInterface._global_mapping, sdpa=flatly)
 
 
+def another_torch_function(_):
+    return mock.patch.object(torch.nn.functional, "silu", torch.nn.functional.gelu)
+
+
+def torch_function_with_arguments(_):
+    attend = functools.partial(torch.nn.functional.scaled_dot_product_attention, scale=0.5)
+    return mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", attend)
+
+
+def another_familys_function(_):
+    return mock.patch.object(modeling_llama, "apply_rotary_pos_emb", modeling_cohere.apply_rotary_pos_emb)
+
+
+def attention_with_arguments(_):
+    attend = functools.partial(AttentionInterface()["sdpa"], is_causal=True)
+    return mock.patch.dict(AttentionInterface._global_mapping, sdpa=attend)
+
+
 class Triple(torch.nn.Module):
     def forward(self, values):
         return 3 * values
@@ -105,6 +125,8 @@ def forward_under_accelerate(model):
 PATCHES = [hook, pre_hook, global_hook, instance_forward, borrowed_forward, class_forward]
 PATCHES += [borrowed_class_forward, module_function, torch_function, attention_function, own_module]
 PATCHES += [own_accelerate_hook, forward_under_accelerate]
+PATCHES += [another_torch_function, torch_function_with_arguments, another_familys_function]
+PATCHES += [attention_with_arguments]
 
 
 def patched_output(patch):
@@ -148,6 +170,47 @@ def test_the_values_that_a_named_hook_is_bound_to_count(cached):
             generate(model, PROMPT)
         assert model.statecache.last.restored_tokens == (restored,)
         assert model.statecache.drain()
+
+
+VECTOR = 0
+
+
+def shifted(values):
+    return values + VECTOR
+
+
+@pytest.mark.parametrize("steer", [lambda _, __, out: out + VECTOR, lambda _, __, out: shifted(out)])
+def test_the_globals_that_a_named_hook_reads_count(cached, monkeypatch, steer):
+    model = cached("llama", identity={"steering": "1"})
+    mlp(model).register_forward_hook(steer)
+    for vector, restored in ((3, 0), (4, 0), (torch.tensor(5), 0), (torch.tensor(6), 0), (3, 39)):
+        monkeypatch.setitem(globals(), "VECTOR", vector)
+        generate(model, PROMPT)
+        assert model.statecache.last.restored_tokens == (restored,)
+        assert model.statecache.drain()
+
+
+def test_a_function_that_is_swapped_for_its_namesake_after_wrap_counts(cached, reused):
+    model = cached("llama")
+    assert reused(model, PROMPT) == [0]
+    patch = mock.patch.object(torch.nn.functional, "linear", torch.ops.aten.linear)
+    with patch, pytest.warns(BypassWarning, match="functional.linear"):
+        generate(model, PROMPT)
+    assert reused(model, PROMPT) == [39]
+
+
+def test_another_familys_kernel_function_counts_before_wrap(cached):
+    patch = mock.patch.object(modeling_llama, "apply_rotary_pos_emb", modeling_gemma3.apply_rotary_pos_emb)
+    with patch, pytest.warns(BypassWarning, match="apply_rotary_pos_emb"):
+        generate(cached("llama"), PROMPT)
+
+
+def test_a_compiled_function_still_hits(cached, reused):
+    model = cached("llama")
+    assert reused(model, PROMPT) == [0]
+    compiled = torch.compile(modeling_llama.rotate_half, backend="eager")
+    with mock.patch.object(modeling_llama, "rotate_half", compiled):
+        assert [reused(model, PROMPT) for _ in range(2)] == [[39], [39]]
 
 
 def capture_outputs(model):
