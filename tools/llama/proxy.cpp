@@ -130,12 +130,7 @@ Headers credentials_of(const Request& request) {
   return headers;
 }
 
-// Does nothing for a client without a key, whose request the server will refuse.
 Status empty_slots(const Pool::Claim& claim, const Headers& credentials) {
-  SC_ASSIGN(const Response allowed, claim.server.tokenize(credentials, ""));
-  if (allowed.status == 401) {
-    return {};
-  }
   if (!claim.cache) {
     return claim.server.with_credentials(credentials).overwrite_slots();
   }
@@ -143,6 +138,23 @@ Status empty_slots(const Pool::Claim& claim, const Headers& credentials) {
     SC_TRY(claim.server.erase(slot));
   }
   return {};
+}
+
+// Empties the slots. False if a request could still reach salted state, in an upstream's RAM cache.
+// Does nothing for a client without a key, whose request the server will refuse.
+Result<bool> isolate(const Pool::Claim& claim, const Headers& credentials, bool has_salted_state) {
+  SC_ASSIGN(const Response allowed, claim.server.tokenize(credentials, ""));
+  if (allowed.status == 401) {
+    return true;
+  }
+  if (has_salted_state && claim.server.is_upstream()) {
+    SC_ASSIGN(const bool has_ram_cache, claim.server.with_credentials(credentials).has_ram_cache());
+    if (has_ram_cache) {
+      return false;
+    }
+  }
+  SC_TRY(empty_slots(claim, credentials));
+  return true;
 }
 
 // Finds `timings.predicted_n` in a response that goes by in pieces. Within a string, its quotes are escaped.
@@ -272,9 +284,14 @@ bool Proxy::bypass_in_any_slot(Caller& caller, const Request& request, std::stri
     return bypass(caller, request, reason, claim);
   }
   if (claim.is_alone) {
-    if (const Status emptied = empty_slots(claim, credentials_of(request)); !emptied) {
-      note_fault(claim.replica, emptied.error());
+    const Result<bool> is_isolated = isolate(claim, credentials_of(request), has_seen_salt_);
+    if (!is_isolated) {
+      note_fault(claim.replica, is_isolated.error());
       return false;
+    }
+    if (!*is_isolated) {
+      caller.reply_error(501, "this endpoint can't keep salts apart unless the upstream has --cache-ram 0");
+      return true;
     }
   }
   const Json body = Json::parse(request.body, nullptr, false);

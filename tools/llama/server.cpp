@@ -1,6 +1,8 @@
 #include "llama/server.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
+#include <random>
 
 #include "util/fail.h"
 #include "util/text.h"
@@ -16,6 +18,7 @@ constexpr auto kCallTime = 600s;
 constexpr auto kHealthTime = 10s;
 constexpr auto kPrefillTime = 3600s;
 constexpr uint64_t kMaxSlots = 4096;
+constexpr size_t kRamProbeTokens = 8;
 
 uint64_t count_of(const Json& value) {
   return value.is_number_unsigned() ? value.get<uint64_t>() : 0;
@@ -130,17 +133,40 @@ Status Server::erase(uint32_t slot) const {
   return {};
 }
 
-Status Server::overwrite_slots() const {
+Status Server::fill_slots(const Tokens& prompt) const {
   SC_ASSIGN(const Json props, call("GET", "/props", "", kCallTime));
   const uint64_t slots = count_of(member(props, "total_slots"));
   if (slots == 0 || slots > kMaxSlots) {
     return Error{ErrorCode::Refused, "/props doesn't give the number of slots"};
   }
   for (uint64_t slot = 0; slot < slots; ++slot) {
-    const Json body = {{"prompt", Tokens{0}}, {"id_slot", slot}, {"n_predict", 0}, {"cache_prompt", false}};
+    const Json body = {{"prompt", prompt}, {"id_slot", slot}, {"n_predict", 0}, {"cache_prompt", false}};
     SC_TRY(call("POST", "/completion", body.dump(), kCallTime));
   }
   return {};
+}
+
+Status Server::overwrite_slots() const {
+  return fill_slots({0});
+}
+
+// Only a request that names no slot moves prompts into that cache or out of it.
+Result<bool> Server::has_ram_cache() const {
+  const auto reused_by = [&](const Tokens& prompt, bool may_reuse) -> Result<uint64_t> {
+    const Json body = {{"prompt", prompt}, {"n_predict", 0}, {"cache_prompt", may_reuse}};
+    SC_ASSIGN(const Json answer, call("POST", "/completion", body.dump(), kCallTime));
+    return count_of(member(member(answer, "timings"), "cache_n"));
+  };
+  // New each time, since fixed state can't be reused from an earlier probe's longer prompt.
+  Tokens probe(kRamProbeTokens);
+  std::random_device random;
+  std::ranges::generate(probe, [&] { return std::uniform_int_distribution<uint32_t>(2, 127)(random); });
+  SC_TRY(fill_slots(probe));
+  SC_TRY(reused_by({1}, false));
+  SC_TRY(overwrite_slots());
+  probe.push_back(1);
+  SC_ASSIGN(const uint64_t reused, reused_by(probe, true));
+  return reused > 0;
 }
 
 Status Server::restore(uint32_t slot, const SlotFile& file, uint64_t tokens) const {

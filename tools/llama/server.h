@@ -38,6 +38,8 @@ class Server {
 
   const Address& address() const { return address_; }
   const std::string& slot_directory() const { return slot_directory_; }
+  // The proxy's own servers are the ones on Unix sockets.
+  bool is_upstream() const { return address_.find('/') == std::string::npos; }
 
   // The same server, called with a client's credentials.
   Server with_credentials(Headers credentials) const;
@@ -56,6 +58,8 @@ class Server {
   Status erase(uint32_t slot) const;
   // Leaves no prompt's state in any slot, also on a server that has no slot directory and so can't erase.
   Status overwrite_slots() const;
+  // Whether it keeps prompts outside its slots (--cache-ram), which no call empties. Changes every slot.
+  Result<bool> has_ram_cache() const;
   Status restore(uint32_t slot, const SlotFile& file, uint64_t tokens) const;
   Result<std::span<const std::byte>> save(uint32_t slot, SlotFile& file) const;
 
@@ -63,6 +67,7 @@ class Server {
   Result<Json> call(std::string method, std::string target, std::string body, std::chrono::seconds timeout,
                     int watched_fd = -1) const;
   Result<Json> act(uint32_t slot, std::string_view action, const std::string& file) const;
+  Status fill_slots(const Tokens& prompt) const;
 
   Address address_;
   std::string slot_directory_;

@@ -175,6 +175,28 @@ def test_salts_are_apart_in_messages_on_a_replica_that_runs_uncached(join, start
         assert reused_by_message(proxy, text(1), **salt) == 0
 
 
+@pytest.mark.parametrize("can_save", [True, False], ids=["cached", "uncached"])
+@pytest.mark.parametrize("family", ["dense", "window", "hybrid"])
+def test_salts_are_apart_on_an_upstream_with_a_ram_cache(join, start_upstream, start_bare, can_save, family):
+    proxy = join((start_upstream if can_save else start_bare)("-np", 2, "--cache-ram", 64))
+    assert reused_by_message(proxy, text(0)) == 0
+    for salt in ({"cache_salt": "a"}, {"cache_salt": "b"}, {}):
+        reply = complete(proxy, PROMPT, **salt)
+        assert family != "dense" or reply.cache_n == 0  # others count the proxy's own prefill
+        proxy.ok("/v1/chat/completions", message(text(1), **salt))
+        for seed in (2, 3):  # these move the slots' prompts to the RAM cache
+            complete(proxy, tokens(seed), cache_prompt=False)
+        reply = proxy.call("/v1/messages", message(text(1), cache_salt="c"))
+        assert reply.status == 501, reply.json
+        assert "--cache-ram 0" in reply.json["error"]["message"]
+
+
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+def test_salted_messages_are_served_by_an_upstream_without_a_ram_cache(join, start_upstream):
+    proxy = join(start_upstream("-np", 2))
+    assert [reused_by_message(proxy, text(0), cache_salt=salt) for salt in "ab"] == [0, 0]
+
+
 def test_salts_are_apart_in_simultaneous_messages(start):
     proxy = start()
     with ThreadPoolExecutor(8) as pool:
