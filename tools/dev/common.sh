@@ -19,6 +19,12 @@ refuse() {
   exit 2
 }
 
+# alone NAME COMMAND...: waits for other runs of ./dev that use NAME, as two in .ci/run may.
+alone() {
+  mkdir -p "$root/build"
+  flock --close "$root/build/.$1.lock" "${@:2}"
+}
+
 # install_packages PACKAGE...: installs those that are missing.
 install_packages() {
   if ! command -v apt-get >/dev/null; then
@@ -38,9 +44,9 @@ install_packages() {
   fi
   say "installing ${missing[*]}"
   # One broken third-party source fails the update, and needn't stop the install.
-  "${as_root[@]}" apt-get update -qq >&2 || say "apt-get update failed; trying the package lists as they are"
+  alone apt "${as_root[@]}" apt-get update -qq >&2 || say "apt-get update failed; trying the package lists as they are"
   # dpkg prints three lines for each package, which would bury what the user came for.
-  if ! output=$("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+  if ! output=$(alone apt "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends -o DPkg::Lock::Timeout=300 "${missing[@]}" 2>&1); then
     tail -n 30 <<<"$output" >&2
     refuse "apt-get couldn't install ${missing[*]}"
@@ -64,7 +70,7 @@ install_build_packages() {
 # configure PRESET [CMAKE FLAG...]: makes build/PRESET, or brings it up to date.
 configure() {
   install_build_packages
-  cmake -S "$root" --preset "$1" --log-level=WARNING "${@:2}" \
+  alone "$1" cmake -S "$root" --preset "$1" --log-level=WARNING "${@:2}" \
     ${STATECACHE_WERROR:+"-DSTATECACHE_WERROR=$STATECACHE_WERROR"} >/dev/null
 }
 
@@ -73,7 +79,7 @@ build() {
   local preset=$1
   shift
   configure "$preset"
-  ninja -C "$root/build/$preset" -j "$jobs" "$@" >&2
+  alone "$preset" ninja -C "$root/build/$preset" -j "$jobs" "$@" >&2
 }
 
 # run_ctest PRESET [FLAG...]
@@ -140,7 +146,7 @@ use_vllm() {
 use_statecache_python() {
   local package=$root/build/release/python/statecache
   configure_bindings
-  ninja -C "$root/build/release" -j "$jobs" "${programs[@]}" _native >&2
+  alone release ninja -C "$root/build/release" -j "$jobs" "${programs[@]}" _native >&2
   find "$package" -maxdepth 1 -xtype l -delete
   find "$root/python/statecache" -mindepth 1 -maxdepth 1 ! -name __pycache__ -exec ln -sft "$package" {} +
   ln -sft "$package" "$root/build/release/bin"
