@@ -15,12 +15,14 @@ uint64_t enough_tokens(const store::LookupRequest& request, uint64_t min_gain) {
   return wanted == 0 ? 0 : wanted - std::min(wanted, min_gain) + 1;
 }
 
-void keep_from_expiry(Service& service, const Match& match, bool is_keyed) {
-  if (service.tier() == nullptr || match.tokens == 0) {
+void keep_from_expiry(Service& service, const store::Found& found) {
+  if (service.tier() == nullptr) {
     return;
   }
   if (const milliseconds life = service.config()->store.time_to_live; life.count() > 0) {
-    service.tier()->note_hit({match.prefix_id, match.matched_tokens, is_keyed}, life);
+    for (const store::PrefixRef& prefix : found.prefixes) {
+      service.tier()->note_hit(prefix, life);
+    }
   }
 }
 
@@ -69,7 +71,7 @@ Reply Session::reply_with(store::Found found, const store::LookupRequest& reques
   service_.latency(Call::Lookup).add(started);
   if (request.lease.count() > 0) {
     count_lookup(found);
-    keep_from_expiry(service_, found.match, false);
+    keep_from_expiry(service_, found);
     if (const auto trace = service_.trace();
         trace && model::validate_prompt(request.prompt, request.prompt.tokens.size())) {
       trace->record(caller_.namespace_name, request.manifests.front(), request.prompt);
@@ -93,7 +95,7 @@ Result<Reply> Session::lookup_blocks(uint32_t request_id, util::Bytes message) {
     for (store::Found& found : all) {
       if (request.lease.count() > 0) {
         count_lookup(found);
-        keep_from_expiry(service_, found.match, true);
+        keep_from_expiry(service_, found);
       }
       reply.blocks.push_back(to_wire(std::move(found)));
     }

@@ -73,8 +73,8 @@ struct Cut {
 };
 
 struct NodeSpan {
-  Cut first;  // its first token
-  Digest end_key{};
+  Cut first;  // its first token, which many other prompts may share
+  Cut last;   // a prompt that goes through this one has all of the node
 };
 
 // Picks files by who stored them, and when, in microseconds since 1970. It must not call the store.

@@ -65,17 +65,21 @@ std::vector<Suspect> suspects_of(PrefixTree& tree, const Cut& cut) {
       suspects.push_back({node.ref(), node.file});
     }
     for (const Entry& branch : node.branches) {
-      if (branch.tokens.begin + 1 < cut.tokens) {
+      if (branch.tokens.begin > 0 && branch.tokens.begin + 1 < cut.tokens) {
         open.push_back(&branch);
       }
     }
   }
-  // A keyed block may be stored without its parent.
+  // A keyed block, which begins at 0, may be stored without its parent. So may a node after damage.
   if (const auto scope = tree.scopes().find(cut.scope); scope != tree.scopes().end()) {
-    const EntryList& holes = scope->second.holes;
-    if (const auto hole = std::ranges::find(holes, cut.key, &Entry::node); hole != holes.end()) {
-      for (const Entry& branch : hole->branches) {
-        suspects.push_back({branch.ref(), branch.file, true});
+    for (const Entry& hole : scope->second.holes) {
+      if (hole.node != cut.key && hole.node != cut.block_node) {
+        continue;
+      }
+      for (const Entry& branch : hole.branches) {
+        if (branch.tokens.begin == 0 || branch.tokens.begin >= cut.tokens) {
+          suspects.push_back({branch.ref(), branch.file, true});
+        }
       }
     }
   }
@@ -149,7 +153,8 @@ Result<std::vector<NodeSpan>> Remover::eviction_path(const Digest& prefix) {
     while (manifest && first->tokens.begin % manifest->block_tokens() != 0 && first->parent != nullptr) {
       first = first->parent;
     }
-    path.push_back({{node->scope->key, node->tokens.begin + 1, node->node, first->node}, node->end_key});
+    path.push_back({{node->scope->key, node->tokens.begin + 1, node->node, first->node},
+                    {node->scope->key, node->tokens.end, node->end_key, first->node}});
   }
   return path;
 }

@@ -83,6 +83,9 @@ Status take_lease(Parts& parts, const Caller& caller, std::span<const Candidate>
   SC_ASSIGN(const Lease* lease,
             parts.leases.take(id, caller, candidates, found.match, duration, parts.core.now_us()));
   found.lease = id;
+  for (const Candidate& candidate : candidates) {
+    found.prefixes.push_back({candidate.path.step_of(found.match.tokens - 1).node->node, found.match.tokens});
+  }
   for (const auto& part : lease->parts) {
     found.omitted.push_back(part->omitted);
     parts.read_ahead.start(part);
@@ -106,6 +109,9 @@ Result<Found> find_block(Parts& parts, const Caller& caller, const Manifest& man
   found.wanted_tokens = node == nullptr ? manifest.block_tokens() : whole;
   if (lease.count() > 0) {
     SC_TRY(take_lease(parts, caller, {&candidate, 1}, lease, found));
+  }
+  for (PrefixRef& prefix : found.prefixes) {
+    prefix.is_keyed = true;
   }
   return found;
 }

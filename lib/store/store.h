@@ -61,11 +61,19 @@ struct BlockLookupRequest {
 // What a put stores the state of.
 using PutSubject = std::variant<Prompt, model::BlockName>;
 
+// Names a stored prefix, also across a restart.
+struct PrefixRef {
+  Digest node{};  // the one that it ends in
+  uint64_t tokens = 0;
+  bool is_keyed = false;
+};
+
 struct Found {
   Match match;
   LeaseId lease{};                             // zeros for a miss or a probe
   std::vector<std::vector<uint32_t>> omitted;  // with a lease, for each manifest: what its checkpoint lacks
   uint64_t wanted_tokens = 0;                  // for hit rates; an absent keyed block counts as a full one
+  std::vector<PrefixRef> prefixes;             // with a lease, for each manifest: what the hit consists of
 };
 
 struct ReadRequest {
@@ -81,13 +89,6 @@ struct ReadBatch {
   std::vector<model::FileRead> files;
   std::vector<util::UniqueFd> descriptors;  // read-only, one for each file
   std::optional<model::ReadCursor> next;
-};
-
-// Names a stored prefix, also across a restart.
-struct PrefixRef {
-  Digest node{};  // the one that it ends in
-  uint64_t tokens = 0;
-  bool is_keyed = false;
 };
 
 struct Committed {

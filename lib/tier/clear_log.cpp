@@ -168,8 +168,8 @@ Result<store::Removed> ClearLog::clear(const ScopeFilter& filter) {
   return saved ? removed : saved.error();
 }
 
-Result<ClearRules> ClearLog::exchange_rules(const State& state, ClearRules& earlier) {
-  for (uint32_t races = 0; races < kMaxRaces; ++races) {
+Result<ClearRules> ClearLog::exchange_rules(const State& state, ClearRules& earlier, Status& sent) {
+  for (uint32_t races = 1;; ++races) {
     const auto object = bucket_.get_text(kClearsName, kMaxEnvelopeBytes);
     if (!object && object.error().code != ErrorCode::Damaged) {
       return object.error();
@@ -190,6 +190,7 @@ Result<ClearRules> ClearLog::exchange_rules(const State& state, ClearRules& earl
     }
     rules.merge(state.applied.evictions);
     earlier = rules;
+    const ClearRules known = rules;
     rules.merge(in_generation(state.pending_evictions, rules.next({}, util::now_us()).generation));
     for (const ScopeFilter& filter : state.pending) {
       const ClearRules::Rule own = rules.next(filter, util::now_us());
@@ -202,17 +203,24 @@ Result<ClearRules> ClearLog::exchange_rules(const State& state, ClearRules& earl
     const std::string condition = !object   ? ""
                                   : *object ? s3::if_unchanged((*object)->version)
                                             : s3::if_absent();
-    SC_ASSIGN(const bool is_written,
-              bucket_.put_text(kClearsName, seal_record(kClearsName, rules), condition));
-    if (is_written) {
+    const auto is_written = bucket_.put_text(kClearsName, seal_record(kClearsName, rules), condition);
+    if (is_written && *is_written) {
       if (!found) {
         log::warning("replaced the bucket's list of clears: {}", found.error().message);
       }
       return rules;
     }
-    std::this_thread::sleep_for(s3::with_jitter(std::chrono::milliseconds(10 << std::min(races, 4U))));
+    if (!is_written) {
+      sent = is_written.error();
+    } else if (races == kMaxRaces) {
+      sent = util::fail(ErrorCode::Busy, "other daemons changed the list of clears {} times in a row", races);
+    }
+    if (!sent) {
+      earlier = known;
+      return found ? Result<ClearRules>(known) : sent.error();
+    }
+    std::this_thread::sleep_for(s3::with_jitter(std::chrono::milliseconds(5 << std::min(races, 5U))));
   }
-  return util::fail(ErrorCode::Busy, "other daemons changed the list of clears {} times in a row", kMaxRaces);
 }
 
 // Removes from the store what those of the rules that it hasn't been through remove.
@@ -244,15 +252,15 @@ Status ClearLog::apply(const ClearRules& rules, const State& state) {
   return {};
 }
 
-Status ClearLog::sync_once() {
+Status ClearLog::sync_once(Status& sent) {
   std::unique_lock lock(mutex_);
   const State before = state_;
   const uint64_t clears_before = clears_;
   lock.unlock();
   ClearRules earlier;
-  SC_ASSIGN(const ClearRules rules, exchange_rules(before, earlier));
-  if (before.joined_us == 0 && before.pending.empty() && before.pending_evictions.empty() &&
-      before.applied.covers(rules)) {
+  SC_ASSIGN(const ClearRules rules, exchange_rules(before, earlier, sent));
+  const bool has_sent_any = sent && !(before.pending.empty() && before.pending_evictions.empty());
+  if (before.joined_us == 0 && !has_sent_any && before.applied.covers(rules)) {
     return {};
   }
 
@@ -263,7 +271,7 @@ Status ClearLog::sync_once() {
   next.applied = rules;
   next.joined_us = 0;
   // After a clear that came meanwhile, they are all sent again.
-  if (clears_ == clears_before) {
+  if (sent && clears_ == clears_before) {
     next.pending.clear();
     next.pending_evictions = {};
   }
@@ -273,6 +281,8 @@ Status ClearLog::sync_once() {
   evicting_ = {};
   if (done) {
     adopt(std::move(next));
+  }
+  if (done && sent) {
     sent_evictions_.merge(before.pending_evictions);
     sent_.insert(sent_.end(), before.pending.begin(), before.pending.end());
   }
@@ -281,7 +291,9 @@ Status ClearLog::sync_once() {
 
 Status ClearLog::sync_and_note() {
   const Clock::time_point began = Clock::now();
-  Status synced = sync_once();
+  Status sent;
+  const Status applied = sync_once(sent);
+  Status synced = applied ? sent : applied;
   const std::string failure = synced ? "" : synced.error().message;
   const std::lock_guard lock(mutex_);
   if (!synced && failure_.empty()) {
@@ -290,7 +302,7 @@ Status ClearLog::sync_and_note() {
     log::info("sharing state through {}", state_.bucket);
   }
   failure_ = failure;
-  if (synced) {
+  if (applied) {
     synced_at_ = began;
   } else if (synced.error().code == ErrorCode::VersionMismatch) {
     synced_at_.reset();
@@ -322,7 +334,8 @@ Status ClearLog::sync_if_out_of_date() {
     return {};
   }
   const std::lock_guard sync_lock(sync_mutex_);
-  return is_current() ? Status() : sync_and_note();
+  const Status synced = is_current() ? Status() : sync_and_note();
+  return is_current() ? Status() : synced;
 }
 
 Result<View> ClearLog::view_of(const store::ScopeKey& scope) const {

@@ -37,8 +37,9 @@ class ClearLog {
   Result<store::Removed> clear(const store::ScopeFilter& filter);
   // The same for evictions, whose generations don't matter.
   Result<store::Removed> evict(const Evictions& evictions);
-  // Sends this daemon's clears, and applies the others'.
+  // Sends this daemon's clears, and applies the others' even if the sending fails.
   Status sync();
+  // Succeeds if the others' have been applied lately.
   Status sync_if_out_of_date();
   // Each gives what was sent since its last call.
   std::vector<store::ScopeFilter> take_sent();
@@ -74,9 +75,10 @@ class ClearLog {
   };
 
   Status sync_and_note();
-  Status sync_once();
+  // Each fails unless the bucket's rules could be read. `sent` says whether it has this daemon's too.
+  Status sync_once(Status& sent);
   // Gives the bucket's rules as they are afterwards, and in `earlier` as they were without the pending ones.
-  Result<ClearRules> exchange_rules(const State& state, ClearRules& earlier);
+  Result<ClearRules> exchange_rules(const State& state, ClearRules& earlier, Status& sent);
   Result<store::Removed> clear_store(const store::ScopeFilter& filter);
   Result<store::Removed> evict_store(const Evictions& evictions, int64_t joined_us);
   Status apply(const ClearRules& rules, const State& state);

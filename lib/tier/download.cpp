@@ -52,7 +52,7 @@ class Unpacker {
   std::unique_ptr<store::Arrival> arrival_;
 };
 
-bool is_evicted(const Wanted& wanted, const Label& label, std::span<const store::Footer> footers) {
+Result<bool> is_evicted(const Wanted& wanted, const Label& label, std::span<const store::Footer> footers) {
   const View& view = *wanted.view;
   if (label.generation >= view.generation) {
     return false;
@@ -61,8 +61,12 @@ bool is_evicted(const Wanted& wanted, const Label& label, std::span<const store:
   for (const store::Footer& footer : footers) {
     tokens_before = std::max(tokens_before, footer.block_begin);
   }
-  return label.generation < view.evictions->latest_of_files(footers) ||
-         label.generation < view.evictions->latest_of_prefix(view.scope, *wanted.prompt, tokens_before);
+  if (label.generation < view.evictions->latest_of_files(footers) ||
+      label.generation < view.evictions->latest_of_prefix(view.scope, *wanted.prompt, tokens_before)) {
+    return true;
+  }
+  return wanted.ancestry->builds_on_evicted(wanted.name,
+                                            {label.generation, {footers.begin(), footers.end()}});
 }
 
 }  // namespace
@@ -90,7 +94,8 @@ Result<Downloads::Received> Downloads::receive(const Wanted& wanted) {
   if (!arrival) {
     return arrival.error();
   }
-  if (!label || is_evicted(wanted, *label, (*arrival)->footers())) {
+  SC_ASSIGN(const bool is_void, label ? is_evicted(wanted, *label, (*arrival)->footers()) : true);
+  if (is_void) {
     wanted.note_void();
     return Received();
   }

@@ -1,13 +1,14 @@
 // Brings objects into the store, verified and in order. Thread-safe.
 #pragma once
 
-#include "tier/context.h"
+#include "tier/ancestry.h"
 
 namespace statecache::tier {
 
 struct Wanted {
   std::string name;
   const View* view = nullptr;
+  Ancestry* ancestry = nullptr;
   const store::KeyedPrompt* prompt = nullptr;
   store::Import* import = nullptr;
   std::function<bool()> is_stored;          // another fetch or a put may have brought it meanwhile

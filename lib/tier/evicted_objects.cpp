@@ -125,10 +125,8 @@ class Lineage {
   std::multimap<Digest, size_t> children_;
 };
 
-// `writer_evicted_in` is the generation in which a writer was evicted just now, or 0. A later put may have
-// replaced that writer's object already, so what is older and builds on any newer object goes too.
 Status remove_void(Context& context, const Evictions& evictions, const std::string& prefix,
-                   const std::function<bool(const Listed&)>& wants, int64_t writer_evicted_in, Swept& swept) {
+                   const std::function<bool(const Listed&)>& wants, Swept& swept) {
   Lineage lineage;
   std::string folder;
   Status traced;
@@ -143,8 +141,7 @@ Status remove_void(Context& context, const Evictions& evictions, const std::stri
       SC_TRY(std::exchange(lineage, {}).remove_void(context, swept));
       folder = listed.place.folder;
     }
-    const int64_t replaced_in = head.generation >= writer_evicted_in ? writer_evicted_in : 0;
-    lineage.add(listed, head, std::max(replaced_in, evictions.latest_of_files(head.footers)));
+    lineage.add(listed, head, evictions.latest_for_children(head.generation, head.footers));
     return true;
   };
   SC_TRY(visit_heads(context, prefix, wants, visit));
@@ -198,7 +195,7 @@ Result<size_t> count_unshared_nodes(Context& context, std::span<const store::Nod
   std::map<Digest, size_t> by_end_key;
   std::map<uint64_t, size_t> by_first_token;
   for (size_t i = 0; i < path.size(); ++i) {
-    by_end_key[path[i].end_key] = i;
+    by_end_key[path[i].last.key] = i;
     by_first_token[path[i].first.tokens] = i;
   }
   // The lowest node of the path that a file goes through, or the path's size.
@@ -214,7 +211,7 @@ Result<size_t> count_unshared_nodes(Context& context, std::span<const store::Nod
   };
   const ClearRules rules = context.clears.rules();
   const int64_t folder_generation = rules.generation_of(scope);
-  const auto evicted = rules.evictions.cuts.find(path.front().first);
+  const auto evicted = rules.evictions.cuts.find(path.front().last);
   const int64_t evicted_in = evicted == rules.evictions.cuts.end() ? INT64_MAX : evicted->second;
   size_t unshared = path.size();
   const auto visit = [&](const Listed&, const ObjectHead& head) -> Result<bool> {
@@ -223,9 +220,10 @@ Result<size_t> count_unshared_nodes(Context& context, std::span<const store::Nod
     }
     for (const store::Footer& footer : head.footers) {
       const size_t node = node_of(footer);
-      const bool is_own = node == 0 ? head.generation < evicted_in
-                                    : footer.contents.kind != store::EntryKind::Checkpoint &&
-                                          by_end_key.contains(footer.contents.end_key);
+      const bool is_own = node == 0
+                              ? footer.parent_key == path.front().last.key && head.generation < evicted_in
+                              : footer.contents.kind != store::EntryKind::Checkpoint &&
+                                    by_end_key.contains(footer.contents.end_key);
       // Only an object's last rows say which prompt it serves.
       const bool is_last_rows = footer.contents.kind == store::EntryKind::Rows &&
                                 std::ranges::none_of(head.footers, [&](const store::Footer& other) {
@@ -244,12 +242,8 @@ Result<size_t> count_unshared_nodes(Context& context, std::span<const store::Nod
 
 Status remove_evicted(Context& context, const Evictions& sent, Swept& swept) {
   const Evictions evictions = context.clears.rules().evictions;
-  int64_t writer_evicted_in = 0;
-  for (const auto& [writer, unused] : sent.writers) {
-    writer_evicted_in = std::max(writer_evicted_in, evictions.latest_of_writer(writer));
-  }
   for (const auto& [prefix, unused] : prefixes_of(sent)) {
-    Status removed = remove_void(context, evictions, prefix, every_object, writer_evicted_in, swept);
+    Status removed = remove_void(context, evictions, prefix, every_object, swept);
     SC_TRY(remove_old_versions(context, prefix));
     if (!removed) {
       return removed;
@@ -264,7 +258,7 @@ Status remove_all_evicted(Context& context, Swept& swept) {
     // A generation is a time. A day is longer than any daemon goes on uploading without a poll.
     const int64_t last_upload_s = generation / 1'000'000 + kRenewalAgeS;
     const auto is_old = [&](const Listed& listed) { return listed.object.modified_s < last_upload_s; };
-    SC_TRY(remove_void(context, evictions, prefix, is_old, 0, swept));
+    SC_TRY(remove_void(context, evictions, prefix, is_old, swept));
   }
   return {};
 }

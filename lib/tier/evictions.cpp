@@ -16,11 +16,16 @@ boost::iterator_range<std::map<store::Cut, int64_t>::const_iterator> Evictions::
   return {cuts.lower_bound({scope, 0}), cuts.lower_bound({scope, UINT64_MAX})};
 }
 
-int64_t Evictions::latest() const {
+int64_t Evictions::latest_of_writers() const {
   int64_t found = 0;
   for (const auto& [writer, generation] : writers) {
     found = std::max(found, generation);
   }
+  return found;
+}
+
+int64_t Evictions::latest() const {
+  int64_t found = latest_of_writers();
   for (const auto& [cut, generation] : cuts) {
     found = std::max(found, generation);
   }
@@ -38,12 +43,16 @@ int64_t Evictions::latest_of_files(std::span<const store::Footer> footers) const
     found = std::max(found, latest_of_writer(footer.contents.writer));
     const store::Block block = footer.block();
     for (const auto& [cut, generation] : cuts_in(footer.contents.scope)) {
-      if (generation > found && (cut.key == footer.keyed_parent || cut.lies_in(block))) {
+      if (generation > found && (cut.block_node == footer.keyed_parent || cut.lies_in(block))) {
         found = generation;
       }
     }
   }
   return found;
+}
+
+int64_t Evictions::latest_for_children(int64_t generation, std::span<const store::Footer> footers) const {
+  return std::max(std::min(generation, latest_of_writers()), latest_of_files(footers));
 }
 
 int64_t Evictions::latest_of_prefix(const store::ScopeKey& scope, const store::KeyedPrompt& prompt,

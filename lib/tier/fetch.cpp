@@ -75,12 +75,12 @@ class Part {
       const uint64_t tokens = count * source_.manifest.block_tokens();
       objects.emplace(
           std::min(tokens, plan_.tokens),
-          Wanted{source_.view.folder.block(key_of_blocks(prompt_, count)), &source_.view, &prompt_,
-                 import_.get(), [this, tokens] { return import_->row_tokens() >= tokens; },
+          Wanted{source_.view.folder.block(key_of_blocks(prompt_, count)), &source_.view, &ancestry_,
+                 &prompt_, import_.get(), [this, tokens] { return import_->row_tokens() >= tokens; },
                  [this, count] { note_void_block(count); }});
     }
     if (!plan_.end.empty()) {
-      objects.emplace(plan_.tokens, Wanted{plan_.end, &source_.view, &prompt_, import_.get(),
+      objects.emplace(plan_.tokens, Wanted{plan_.end, &source_.view, &ancestry_, &prompt_, import_.get(),
                                            [this] { return has_arrived(); }});
     }
   }
@@ -104,6 +104,7 @@ class Part {
 
   Context& context_;
   const Source source_;
+  Ancestry ancestry_{context_, source_.view};
   const store::KeyedPrompt prompt_;
   const uint32_t align_;
   const std::unique_ptr<store::Import> import_;
@@ -195,6 +196,7 @@ Status fetch_blocks(Context& context, Downloads& downloads, const store::ScopeKe
     searched();
     return {};
   }
+  Ancestry ancestry(context, source->view);
   std::deque<BlockImport> imports;
   std::vector<Wanted> objects;
   std::set<std::string_view> distinct;
@@ -202,7 +204,7 @@ Status fetch_blocks(Context& context, Downloads& downloads, const store::ScopeKe
     if (distinct.insert(key).second) {
       store::Import* import = imports.emplace_back(context.store, scope, *source, key).import.get();
       objects.push_back({source->view.folder.keyed_block(store::node_of_block(scope, source->manifest, key)),
-                         &source->view, &imports.back().keyed, import,
+                         &source->view, &ancestry, &imports.back().keyed, import,
                          [import] { return import->row_tokens() > 0; }});
     }
   }

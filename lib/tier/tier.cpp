@@ -187,7 +187,7 @@ void Tier::upload(const store::PrefixRef& prefix) {
 }
 
 void Tier::note_hit(const store::PrefixRef& prefix, std::chrono::milliseconds time_to_live) {
-  const std::string name = to_hex(prefix.node);
+  const std::string name = fmt::format("{} {}", to_hex(prefix.node), prefix.tokens);
   if (!parts_->renewed_hits.has(name, 0)) {
     // More often than objects need renewing, so that one of these comes in time.
     parts_->renewed_hits.add(
@@ -247,19 +247,30 @@ Result<Cleared> Tier::evict(const Digest& prefix) {
     return util::invalid("prefix {} isn't stored any more", to_hex(prefix));
   }
   // The block itself goes at once, since learning what the blocks before it serve can take long.
-  SC_ASSIGN(store::Removed removed, parts_->clears.evict({.cuts = {{path.front().first, 0}}}));
-  size_t unshared = path.size();
-  if (unshared > 1 && parts_->clears.sync()) {
-    // Without the bucket's answer, this store's stands.
-    const auto counted = count_unshared_nodes(parts_->context, path);
-    unshared = counted ? *counted : unshared;
+  SC_ASSIGN(store::Removed removed, parts_->clears.evict({.cuts = {{path.front().last, 0}}}));
+  if (path.size() == 1) {
+    return parts_->send_and_sweep(removed);
   }
-  if (unshared > 1) {
-    SC_ASSIGN(const store::Removed above, parts_->clears.evict({.cuts = {{path[unshared - 1].first, 0}}}));
-    removed.files += above.files;
-    removed.disk_bytes += above.disk_bytes;
+  const Status synced = parts_->clears.sync();
+  const Result<size_t> unshared = synced ? count_unshared_nodes(parts_->context, path) : synced.error();
+  Result<store::Removed> above = store::Removed();
+  if (!unshared) {
+    // The whole fleet may be using them.
+    above = parts_->control.evict_from(path.back().last, INT64_MAX);
+  } else if (*unshared > 1) {
+    above = parts_->clears.evict({.cuts = {{path[*unshared - 1].last, 0}}});
   }
-  return parts_->send_and_sweep(removed);
+  if (!above) {
+    return above.error();
+  }
+  removed.files += above->files;
+  removed.disk_bytes += above->disk_bytes;
+  Cleared cleared = parts_->send_and_sweep(removed);
+  if (!unshared) {
+    cleared.error = fmt::format("{}; the blocks before the named one were removed only from this daemon",
+                                cleared.error.empty() ? unshared.error().message : cleared.error);
+  }
+  return cleared;
 }
 
 Result<Cleared> Tier::evict_writer(const std::string& writer) {

@@ -3,8 +3,8 @@
 #include <cstring>
 
 #include "model/prompt_archive.h"
+#include "tier/ancestry.h"
 #include "tier/envelope.h"
-#include "tier/evicted_objects.h"
 #include "tier/parallel.h"
 #include "util/archive.h"
 #include "util/text.h"
@@ -140,7 +140,16 @@ class Uploader {
       }
     }
     SC_ASSIGN(const auto head, read_head(context_, name));
-    return head && head->generation < evictions.latest_of_files(head->footers);
+    if (!head) {
+      return false;
+    }
+    // Keyed blocks are uploaded one by one, and each would have to read all those before it.
+    const bool has_keyed_parent = head->footers.back().keyed_parent != Digest{};
+    if (head->generation < evictions.latest_of_files(head->footers) ||
+        (has_keyed_parent && head->generation < evictions.latest_of_writers())) {
+      return true;
+    }
+    return ancestry_.builds_on_evicted(name, *head);
   }
 
   Result<bool> goes_through(const store::Cut& cut) {
@@ -159,6 +168,7 @@ class Uploader {
   const View& view_;
   const Outline& outline_;
   const std::chrono::milliseconds time_to_live_;
+  Ancestry ancestry_{context_, view_};
 };
 
 Result<std::string> name_of_end(Context& context, const Folder& folder, const Outline& outline,

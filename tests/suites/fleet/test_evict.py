@@ -118,6 +118,124 @@ def test_what_others_built_on_it_goes_too(fleet, how):
     assert restore(fleet.node().client(), PROMPT) == 2 * BLOCK
 
 
+def leave_state_on_an_evicted_writers(fleet, proxy, build):
+    """The daemon that evicts the writer can't delete, and forgets by a restart that it had to."""
+    node = fleet.node(proxy)
+    build(node)
+    node.settle()
+    proxy.spoil(refuse, lambda request: request.method == "DELETE")
+    assert node.cli("evict", "--writer", "bad")[0] == 3
+    node.stop()
+
+
+@pytest.mark.parametrize("then", ["replaced", "put again", "collected", "held locally", "evicted again"])
+def test_what_was_built_on_an_evicted_writer_is_void_without_the_sweep(fleet, proxy, then):
+    def build(node):
+        share(node, text(200, 1))
+        share(node, PROMPT[:BLOCK], name="bad")
+        share(node, PROMPT)
+
+    leave_state_on_an_evicted_writers(fleet, proxy, build)
+    if then == "held locally":
+        proxy.spoil(refuse, lambda request: request.method == "PUT")
+        node = fleet.node(proxy)
+        put(node.client(), PROMPT[: 2 * BLOCK], writer=1)
+        assert restore(node.client(), PROMPT, writer=1) == 2 * BLOCK
+        return
+    node = fleet.node()
+    length = 300 if then == "put again" else BLOCK
+    share(node, PROMPT[:length], writer=1)
+    if then == "collected":
+        assert node.admin.gc()["removed_objects"] == 4
+    if then == "evicted again":
+        assert fleet.node(proxy).cli("evict", "--writer", "bad")[0] == 3
+    assert restore(fleet.node().client(), PROMPT, writer=1) == length
+    assert restore(fleet.node().client(), text(200, 1)) == 200
+
+
+def test_keyed_blocks_on_an_evicted_writers_are_void_without_the_sweep(fleet, proxy):
+    def build(node):
+        put_blocks(node.client(name="bad"), [0])
+        put_blocks(node.client(), [0, 1, 2])
+        put_blocks(node.client(), [7, 8])
+
+    leave_state_on_an_evicted_writers(fleet, proxy, build)
+    assert restore_blocks(fleet.node().client(), [2, 8]) == [0, BLOCK]
+    node = fleet.node()
+    put_blocks(node.client(), [0, 1])
+    node.settle()
+    assert restore_blocks(fleet.node().client(), [0, 1, 2]) == [BLOCK, BLOCK, 0]
+
+
+def test_a_put_after_a_writers_eviction_spares_other_prompts_on_its_blocks(fleet):
+    node = fleet.node()
+    share(node, PROMPT)
+    evict(node, "writer")
+    share(node, PROMPT[: 2 * BLOCK] + text(100, 1))
+    assert restore(fleet.node().client(), PROMPT) == 300
+
+
+@pytest.mark.parametrize("fault", ["none", "one block", "aged out", "list of clears", "heads"])
+def test_prompts_that_share_only_the_first_token_stay(fleet, proxy, server, fault):
+    first, second = fleet.node(proxy), fleet.node()
+    prompt = PROMPT[:40] if fault == "one block" else PROMPT
+    other = PROMPT[:1] + text(200, 1)
+    share(second, other)
+    if fault == "aged out":
+        for key in state_objects(fleet):
+            server.delete(key)
+    share(first, prompt)
+    prefix = prefix_id(first, prompt)
+    is_spoiled = {"list of clears": lambda request: request.is_poll, "heads": lambda request: request.is_listing}
+    proxy.spoil(refuse, is_spoiled.get(fault, lambda _: False))
+    assert first.cli("evict", prefix)[0] == (3 if fault in is_spoiled else 0)
+    proxy.heal()
+    first.settle()
+    second.admin.gc()  # which polls first
+    assert restore(fleet.node().client(), prompt) < len(prompt)
+    if fault != "aged out":
+        assert restore(fleet.node().client(), other) == len(other)
+    second.admin.drain()
+    assert restore(second.client(), other) == len(other)
+
+
+def test_an_eviction_that_could_not_learn_what_is_shared_says_so(fleet, proxy):
+    node, other = fleet.node(proxy), PROMPT[: 2 * BLOCK] + text(100, 1)
+    share(fleet.node(), other)
+    share(node, PROMPT)
+    prefix = prefix_id(node, PROMPT)
+    refusals = iter([True])
+    proxy.spoil(refuse, lambda request: request.is_listing and next(refusals, False))
+    status, said = node.cli("evict", prefix)
+    assert restore(fleet.node().client(), other) == len(other)
+    assert (status, "only from this daemon" in said) == (3, True)
+    assert node.admin.list()["prefixes"] == []
+
+
+@pytest.mark.parametrize("how", ["prefix", "writer", "clear"])
+def test_a_daemon_that_may_not_write_still_follows_the_fleet(fleet, proxy, how):
+    writer, reader = fleet.node(), fleet.node(proxy)
+    proxy.spoil(refuse, lambda request: request.method in ("PUT", "DELETE"))
+    share(writer, PROMPT, name="bad")
+    share(writer, PROMPT, HYBRID)
+    assert (restore(reader.client(), PROMPT), restore(reader.client(), PROMPT, HYBRID)) == (300, 300)
+    words = {
+        "prefix": ["evict", prefix_id(reader, PROMPT)],
+        "writer": ["evict", "--writer", "bad"],
+        "clear": ["clear", "--namespace", "other"],
+    }
+    assert reader.cli(*words[how])[0] == 3
+    writer.admin.clear(all=True)
+    wait_for(lambda: restore(reader.client(), PROMPT, HYBRID) == 0, 5)
+    assert reader.bucket["pending_clears"] == 1
+    if how != "writer":
+        share(writer, PROMPT, HYBRID, writer=1)
+        time.sleep(0.4)  # over three polls, after which a daemon that can't sync doesn't fetch
+        assert restore(reader.client(), PROMPT, HYBRID, writer=1) == 300
+    proxy.heal()
+    reader.settle()
+
+
 def test_a_writer_is_evicted_from_a_daemon_that_has_none_of_its_state(fleet):
     first, second = fleet.node(), fleet.node()
     share(first, text(BLOCK), HYBRID)
@@ -151,11 +269,13 @@ def test_an_eviction_that_does_not_reach_the_bucket_says_so_and_is_sent_later(fl
     node.kill()
     assert node.start().bucket["pending_clears"] >= 1
     assert restore(node.client(), PROMPT) == 0
-    put(node.client(), text(100), writer=1)
+    put(node.client(), text(100, 1), writer=1)
     proxy.heal()
     node.settle()
-    assert restore(fleet.node().client(), PROMPT, writer=1) == 100
-    wait_for(lambda: len(state_objects(fleet)) == 2)
+    blocks_left = 0 if how == "writer" else 4  # the bucket couldn't be asked what else they serve
+    assert restore(fleet.node().client(), PROMPT) == blocks_left * BLOCK
+    assert restore(fleet.node().client(), text(100, 1), writer=1) == 100
+    wait_for(lambda: len(state_objects(fleet)) == blocks_left + 2)
 
 
 @pytest.mark.parametrize("how", ["prefix", "writer"])
@@ -274,3 +394,24 @@ def test_hits_keep_state_from_expiring_in_the_bucket(fleet):
         assert restore(node.client(), PROMPT) == 300
         time.sleep(0.1)
     assert restore(other.client(), PROMPT) == 300
+
+
+def test_a_hit_renews_each_manifest_at_its_own_length(fleet):
+    node, other = fleet.node(time_to_live="3s"), fleet.node(time_to_live="3s")
+    manifests = [DENSE, HYBRID, KINDS["windowed"]]
+    for manifest in manifests:
+        put(node.client(), PROMPT[:200], manifest)
+        put(node.client(), PROMPT, manifest)
+    alone = KINDS["recurrent"]
+    put(node.client(), PROMPT[:200], alone)
+    put(node.client(), PROMPT, alone)
+    asked = PROMPT[:250] + text(10, 1)  # its rows match further than its checkpoint
+
+    def hits(daemon):
+        return restore(daemon.client(), asked, *manifests), restore(daemon.client(), asked, alone)
+
+    until = time.monotonic() + 3.5
+    while time.monotonic() < until:
+        assert hits(node) == (200, 200)
+        time.sleep(0.1)
+    assert hits(other) == (200, 200)
