@@ -175,7 +175,7 @@ def test_a_put_after_a_writers_eviction_spares_other_prompts_on_its_blocks(fleet
     assert restore(fleet.node().client(), PROMPT) == 300
 
 
-@pytest.mark.parametrize("fault", ["none", "one block", "aged out", "list of clears", "heads"])
+@pytest.mark.parametrize("fault", ["none", "one block", "aged out", "list of clears", "listing"])
 def test_prompts_that_share_only_the_first_token_stay(fleet, proxy, server, fault):
     first, second = fleet.node(proxy), fleet.node()
     prompt = PROMPT[:40] if fault == "one block" else PROMPT
@@ -186,7 +186,10 @@ def test_prompts_that_share_only_the_first_token_stay(fleet, proxy, server, faul
             server.delete(key)
     share(first, prompt)
     prefix = prefix_id(first, prompt)
-    is_spoiled = {"list of clears": lambda request: request.is_poll, "heads": lambda request: request.is_listing}
+    is_spoiled = {
+        "list of clears": lambda request: request.is_poll,
+        "listing": lambda request: request.is_listing,
+    }
     proxy.spoil(refuse, is_spoiled.get(fault, lambda _: False))
     assert first.cli("evict", prefix)[0] == (3 if fault in is_spoiled else 0)
     proxy.heal()
