@@ -79,8 +79,7 @@ Result<Report> remove(const Arguments& arguments, const std::string& line) {
     report.text += fmt::format("reached the bucket, and removed {}\n",
                                amount(bucket, "removed_objects", "object", "removed_bytes"));
     if (!bucket["error"].is_null()) {
-      report.text += fmt::format("some is left in the bucket, until `statecache gc` succeeds: {}\n",
-                                 bucket["error"].text());
+      report.text += fmt::format("some is left in the bucket: {}\n", bucket["error"].text());
       report.status = ExitStatus::Failed;
     }
   } else if (!bucket.is_null()) {
