@@ -28,7 +28,7 @@ Result<Json> report(std::string_view what, const Result<tier::Cleared>& cleared)
   if (!cleared->reached) {
     log::warning("that hasn't reached the bucket, and will be sent again: {}", cleared->error);
   } else if (!cleared->error.empty()) {
-    log::warning("removed state is left in the bucket until `statecache gc`: {}", cleared->error);
+    log::warning("removed state is left in the bucket: {}", cleared->error);
   }
   fields["bucket"] = {{"reached", cleared->reached},
                       {"removed_objects", cleared->swept.removed_objects},

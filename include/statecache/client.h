@@ -234,6 +234,9 @@ class Client {
   Result<std::vector<PutResult>> put_blocks(const Manifest& manifest, std::span<const KeyedBlock> blocks,
                                             const PutOptions& options = {}) const;
 
+  // The socket's path or host:port that it connects to, whether that was given or is the default.
+  std::string address() const;
+
  private:
   struct State;
   std::shared_ptr<State> state_;

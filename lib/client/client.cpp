@@ -3,6 +3,7 @@
 
 #include "client/state.h"
 #include "model/limits.h"
+#include "model/paging.h"
 
 namespace statecache {
 namespace {
@@ -21,14 +22,15 @@ Result<wire::Lookup> make_lookup(std::span<const Manifest> manifests, const Prom
     return util::invalid("align is 0, expected at least 1");
   }
   wire::Lookup request{.max_tokens = options.max_tokens, .align = options.align};
+  SC_ASSIGN(std::optional<Prompt> paged, model::paged_prompt(manifests.front(), prompt));
+  request.prompt = paged ? *std::move(paged) : Prompt(prompt);
   uint32_t checked_batch = 0;
   for (const Manifest& manifest : manifests) {
     if (std::exchange(checked_batch, manifest.batch()) != manifest.batch()) {
-      SC_TRY(model::validate_prompt(prompt, manifest.batch()));
+      SC_TRY(model::validate_prompt(request.prompt, manifest.batch()));
     }
     request.manifests.push_back(manifest.id());
   }
-  request.prompt = prompt;
   return request;
 }
 
@@ -121,6 +123,10 @@ Status find_blocks(const std::shared_ptr<client::Pool>& pool, const Manifest& ma
 Client::Client(ClientOptions options)
     : state_(std::make_shared<State>(State{std::make_shared<client::Pool>(std::move(options))})) {}
 
+std::string Client::address() const {
+  return state_->pool->address();
+}
+
 Result<Hit> Client::lookup(const Manifest& manifest, const Prompt& prompt,
                            const LookupOptions& options) const {
   return lookup(std::span(&manifest, 1), prompt, options);
@@ -139,7 +145,7 @@ Result<Hit> Client::lookup(std::span<const Manifest> manifests, const Prompt& pr
     SC_ASSIGN(Channel channel, Channel::borrow(state_->pool, deadline));
     request.wait_ms = wait_ms_of(deadline);
     SC_ASSIGN(wire::Found found, channel.call(request, deadline));
-    SC_ASSIGN(hit->match, check_match(channel, found, prompt.length(), options));
+    SC_ASSIGN(hit->match, check_match(channel, found, request.prompt.length(), options));
     SC_TRY(adopt(channel, std::move(found), *hit));
     return Hit(std::move(hit));
   });
@@ -158,7 +164,7 @@ Result<Match> Client::probe(std::span<const Manifest> manifests, const Prompt& p
     SC_ASSIGN(Channel channel, Channel::borrow(state_->pool, deadline));
     request.wait_ms = wait_ms_of(deadline);
     SC_ASSIGN(const wire::Found found, channel.call(request, deadline));
-    return check_match(channel, found, prompt.length(), options);
+    return check_match(channel, found, request.prompt.length(), options);
   });
 }
 

@@ -20,6 +20,8 @@ class Pool {
     return Deadline(timeout.value_or(options_.transfer_timeout));
   }
 
+  const std::string& address() const { return route_.address(); }
+
   // Never waits. If every connection is in use, the next one to come back carries the message.
   void release_lease(const LeaseId& lease) noexcept;
 

@@ -5,6 +5,7 @@
 #include "client/range_set.h"
 #include "client/scratch.h"
 #include "client/state.h"
+#include "model/paging.h"
 #include "model/stored_size.h"
 
 namespace statecache {
@@ -286,13 +287,16 @@ class Upload {
   uint64_t payload_bytes_ = 0;
 };
 
-Status check_put_prompt(const Manifest& manifest, const Prompt& prompt) {
+// The prompt as the store will know it.
+Result<Prompt> prompt_to_store(const Manifest& manifest, const Prompt& given) {
+  SC_ASSIGN(std::optional<Prompt> paged, model::paged_prompt(manifest, given));
+  Prompt prompt = paged ? *std::move(paged) : Prompt(given);
   SC_TRY(model::validate_prompt(prompt, manifest.batch()));
   if (prompt.length() == 0) {
     return util::invalid("the prompt is empty, expected at least one token to store");
   }
   SC_TRY(manifest.size(prompt.length()));
-  return {};
+  return prompt;
 }
 
 // A put in one call.
@@ -347,14 +351,14 @@ Result<Put> Client::begin_put(const Manifest& manifest, const Prompt& prompt,
                               std::span<const TensorOffer> offers, const PutOptions& options) const {
   return client::without_exceptions([&]() -> Result<Put> {
     const client::Deadline deadline = state_->pool->transfer_deadline(options.timeout);
-    SC_TRY(client::check_put_prompt(manifest, prompt));
+    SC_ASSIGN(Prompt stored, client::prompt_to_store(manifest, prompt));
     std::vector<model::Offer> numbered;
     for (const TensorOffer& offer : offers) {
       SC_ASSIGN(const uint32_t tensor, manifest.find_tensor(offer.name));
       numbered.push_back({tensor, offer.first_row});
     }
-    auto upload = std::make_unique<Put::State>(state_->pool, manifest, prompt.length(), options.sync);
-    SC_TRY(upload->begin({.prompt = prompt}, numbered, deadline));
+    auto upload = std::make_unique<Put::State>(state_->pool, manifest, stored.length(), options.sync);
+    SC_TRY(upload->begin({.prompt = std::move(stored)}, numbered, deadline));
     return Put(std::move(upload));
   });
 }
@@ -363,9 +367,9 @@ Result<PutResult> Client::put(const Manifest& manifest, const Prompt& prompt,
                               std::span<const TensorSource> sources, const PutOptions& options) const {
   return client::without_exceptions([&]() -> Result<PutResult> {
     const client::Deadline deadline = state_->pool->transfer_deadline(options.timeout);
-    SC_TRY(client::check_put_prompt(manifest, prompt));
-    client::Upload upload(state_->pool, manifest, prompt.length(), options.sync);
-    return client::put_whole(upload, {.prompt = prompt}, sources, deadline);
+    SC_ASSIGN(Prompt stored, client::prompt_to_store(manifest, prompt));
+    client::Upload upload(state_->pool, manifest, stored.length(), options.sync);
+    return client::put_whole(upload, {.prompt = std::move(stored)}, sources, deadline);
   });
 }
 

@@ -11,6 +11,7 @@ add_library(statecache_model STATIC
   manifest_id.cpp
   manifest_input.cpp
   manifest_size.cpp
+  paging.cpp
   precision.cpp
   prompt.cpp
   stored_size.cpp

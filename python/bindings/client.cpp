@@ -306,6 +306,11 @@ void bind_client(nb::module_& module) {
                                    milliseconds(transfer_timeout), from_bytes(token_file), from_bytes(tls_ca),
                                    from_bytes(tls_certificate), from_bytes(tls_key)});
                   })
+      .def("address",
+           [](const Client& client) {
+             const std::string address = client.address();
+             return nb::bytes(address.data(), address.size());
+           })
       .def("lookup", lookup)
       .def("probe", probe)
       .def("attach", attach)

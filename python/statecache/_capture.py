@@ -80,7 +80,7 @@ class CaptureQueue:
         for native, entry in _queues.copy().items():
             if entry.owner() is None and _stats(native).queued_puts == 0:
                 _queues.pop(native, None)
-        _queues[self._native] = _Entry(weakref.ref(self), client._address)
+        _queues[self._native] = _Entry(weakref.ref(self), client.address)
 
     def open(
         self,

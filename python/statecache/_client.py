@@ -114,11 +114,8 @@ class Client:
         tls_certificate: _checks.PathLike | None = None,
         tls_key: _checks.PathLike | None = None,
     ) -> None:
-        self._address = os.environ.get("STATECACHE_ADDRESS", "")
-        if address is not None:
-            self._address = _checks.path("address", address)
         self._native = _native.Client.make(
-            os.fsencode(self._address),
+            _optional_file("address", address),
             "" if namespace is None else _checks.text("namespace", namespace),
             "" if name is None else _checks.text("name", name),
             _checks.milliseconds("lookup_timeout", lookup_timeout),
@@ -128,6 +125,11 @@ class Client:
             _optional_file("tls_certificate", tls_certificate),
             _optional_file("tls_key", tls_key),
         )
+
+    @property
+    def address(self) -> str:
+        """The socket's path or host:port that it connects to, whether that was given or is the default."""
+        return os.fsdecode(self._native.address())
 
     def lookup(
         self,

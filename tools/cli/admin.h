@@ -8,6 +8,7 @@
 
 #include "cli/answer.h"
 #include "cli/command.h"
+#include "statecache/manifest.h"
 
 namespace statecache::cli {
 
@@ -31,5 +32,9 @@ inline constexpr Parameter kManifestFilterFlag = {"--manifest", "ID|FILE", "Only
 
 // The text for people, and for --json the answer as it came.
 Report report_of(const Answer& answer, std::string text);
+
+// Whether a --manifest names a stored one by its id, in place of a file.
+bool is_manifest_id(const std::string& value);
+Result<Manifest> stored_manifest(const Arguments& arguments, const std::string& id);
 
 }  // namespace statecache::cli

@@ -51,12 +51,11 @@ Result<Neighbours> find_neighbours(const Arguments& arguments, const Manifest& m
 
   std::tuple<size_t, bool, bool, size_t> least;
   for (const Answer& candidate : candidates) {
-    const Result<Answer> answer = ask(arguments, "manifests" + admin_word(candidate["id"].text()));
-    if (!answer && answer.error().code != ErrorCode::InvalidArgument) {
-      return answer.error();
+    const Result<Manifest> other = stored_manifest(arguments, candidate["id"].text());
+    if (!other && other.error().code != ErrorCode::InvalidArgument) {
+      return other.error();
     }
     // It may have been evicted since it was listed.
-    const Result<Manifest> other = answer ? Manifest::parse((*answer)["manifest"].json()) : answer.error();
     if (!other) {
       continue;
     }

@@ -3,13 +3,16 @@
 #include <algorithm>
 #include <limits>
 
+#include "cli/admin.h"
 #include "cli/files.h"
 #include "cli/tokens.h"
 #include "model/geometry.h"
 #include "model/limits.h"
+#include "model/paging.h"
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/try.h"
+#include "wire/address.h"
 
 namespace statecache::cli {
 namespace {
@@ -64,6 +67,12 @@ Client client_of(const Arguments& arguments) {
                  .tls_key = arguments.text("--tls-key")});
 }
 
+std::string namespace_of(const Arguments& arguments) {
+  const std::string name = arguments.has("--namespace") ? arguments.text("--namespace")
+                                                        : wire::environment("STATECACHE_NAMESPACE");
+  return name.empty() ? "default" : util::printable(name);
+}
+
 Result<CaptureRequestShape> request_shape_of(const Arguments& arguments) {
   CaptureRequestShape request;
   request.batch = 1;
@@ -95,13 +104,18 @@ Result<Request> load_request(const Arguments& arguments) {
   SC_ASSIGN(const uint64_t max_tokens,
             arguments.number(kMaxTokensFlag.name, std::numeric_limits<uint64_t>::max()));
   SC_ASSIGN(const Timeout timeout, arguments.duration("--timeout"));
-  SC_ASSIGN(const Manifest manifest, load_manifest(arguments.text(kManifestFlag.name)));
+  const std::string named = arguments.text(kManifestFlag.name);
+  SC_ASSIGN(const Manifest manifest,
+            is_manifest_id(named) ? stored_manifest(arguments, named) : load_manifest(named));
   SC_ASSIGN(Prompt prompt, load_prompt(arguments.text(kTokensFlag.name), manifest.batch()));
   prompt.salt = arguments.text(kSaltFlag.name);
   SC_TRY(model::validate_prompt(prompt, manifest.batch()));
+  SC_ASSIGN(const std::optional<Prompt> paged, model::paged_prompt(manifest, prompt));
+  const uint64_t storable_tokens = (paged ? *paged : prompt).length();
   return Request{
       .manifest = manifest,
       .prompt = std::move(prompt),
+      .storable_tokens = storable_tokens,
       .client = client_of(arguments),
       .max_tokens = max_tokens,
       .deadline = timeout ? std::optional(Clock::now() + *timeout) : std::nullopt,

@@ -25,6 +25,7 @@ inline constexpr Parameter kMaxPredictionsFlag = {"--max-predictions", "N",
 
 // From the global flags. It connects on first use.
 Client client_of(const Arguments& arguments);
+std::string namespace_of(const Arguments& arguments);
 // From --prompt-tokens and --max-predictions, with a batch of 1.
 Result<CaptureRequestShape> request_shape_of(const Arguments& arguments);
 
@@ -34,6 +35,7 @@ Result<Manifest> load_manifest(const std::string& path);
 struct Request {
   Manifest manifest;
   Prompt prompt;
+  uint64_t storable_tokens = 0;  // the prompt's length, or that of its whole pages
   Client client;
   uint64_t max_tokens = 0;
   std::optional<std::chrono::steady_clock::time_point> deadline;
@@ -43,8 +45,8 @@ struct Request {
   LookupOptions lookup_options() const { return {.max_tokens = max_tokens, .timeout = time_left()}; }
 };
 
-// Reads and checks the files and flags above. It doesn't connect, so bad input is told as such without a
-// daemon.
+// Reads and checks the files and flags above. Only a manifest's id makes it connect, so other bad input is
+// told as such without a daemon.
 Result<Request> load_request(const Arguments& arguments);
 
 // The hit or miss, as `lookup` and `get` print it. `json` has the fields that come first.

@@ -2,11 +2,11 @@
 
 #include "cli/admin.h"
 #include "cli/nearest_manifest.h"
+#include "cli/parts.h"
 #include "cli/request.h"
 #include "cli/table.h"
 #include "util/text.h"
 #include "util/try.h"
-#include "wire/address.h"
 
 namespace statecache::cli {
 namespace {
@@ -18,12 +18,6 @@ struct Explanation {
   std::string advice;
   std::string details;  // whole lines, between the two
 };
-
-std::string namespace_of(const Arguments& arguments) {
-  const std::string name = arguments.has("--namespace") ? arguments.text("--namespace")
-                                                        : wire::environment("STATECACHE_NAMESPACE");
-  return name.empty() ? "default" : util::printable(name);
-}
 
 // Such as " (now 20 GiB)", or nothing without the admin socket.
 std::string current(const Arguments& arguments, std::string_view setting) {
@@ -128,7 +122,10 @@ Explanation explain(const Arguments& arguments, const Request& request, const Ma
       match.tokens == 0 ? "This prompt's state" : fmt::format("State past token {}", match.tokens);
   switch (match.reason) {
     case StopReason::Complete:
-      return {match.tokens < request.prompt.length() ? "That is all that --max-tokens allows."
+      if (match.tokens < request.storable_tokens) {
+        return {"That is all that --max-tokens allows."};
+      }
+      return {match.tokens < request.prompt.length() ? "Every whole page of the prompt is stored."
                                                      : "The whole prompt is stored."};
     case StopReason::UnknownManifest:
       return explain_manifest(arguments, request.manifest, json);
@@ -168,8 +165,10 @@ Explanation explain(const Arguments& arguments, const Request& request, const Ma
 
 Result<Report> run_explain(const Arguments& arguments) {
   SC_ASSIGN(const Request request, load_request(arguments));
-  SC_ASSIGN(const Match match,
-            request.client.probe(request.manifest, request.prompt, request.lookup_options()));
+  // Without the admin socket, it explains the one part.
+  const Result<std::vector<Manifest>> found = parts_of(arguments, request.manifest);
+  const std::vector<Manifest> parts = found ? *found : std::vector{request.manifest};
+  SC_ASSIGN(const Match match, request.client.probe(parts, request.prompt, request.lookup_options()));
   JsonObject json = succeeded().text("manifest", to_hex(request.manifest.id()));
   const Explanation explanation = explain(arguments, request, match, json);
   Report report =
@@ -186,7 +185,10 @@ Result<Report> run_explain(const Arguments& arguments) {
 Command explain_command() {
   return {"explain",
           "Say why a prompt misses, and what to do about it",
-          {kManifestFlag, kTokensFlag, kMaxTokensFlag, kSaltFlag},
+          {{kManifestFlag.name, "ID|FILE", "The manifest, or a stored one's id", true},
+           kTokensFlag,
+           kMaxTokensFlag,
+           kSaltFlag},
           run_explain};
 }
 

@@ -1,5 +1,6 @@
 // The admin commands that decide what is kept: pin, unpin, evict, clear and gc.
 #include "cli/admin.h"
+#include "cli/parts.h"
 #include "cli/progress.h"
 #include "cli/request.h"
 #include "cli/table.h"
@@ -16,7 +17,7 @@ constexpr Parameter kLocalFlag = {"--local", "", "Leave the bucket and the other
 // The parameters that name a prefix, and then `others`.
 std::vector<Parameter> with_prefix(std::initializer_list<Parameter> others) {
   std::vector<Parameter> all = {{"id", "ID", "The prefix's id, or its first 4 or more digits"},
-                                {"--manifest", "FILE", "With --tokens, names a prompt in place of an id"},
+                                {"--manifest", "ID|FILE", "With --tokens, names a prompt in place of an id"},
                                 {kTokensFlag.name, kTokensFlag.placeholder, kTokensFlag.help},
                                 kSaltFlag};
   all.insert(all.end(), others);
@@ -33,19 +34,42 @@ struct Target {
   std::string id;
   std::optional<Match> match;  // if it was named by a prompt
   uint64_t prompt_tokens = 0;
+  uint64_t storable_tokens = 0;
 };
 
-Result<Target> find_target(const Arguments& arguments) {
+// A prompt names one for each part of the engine's state.
+Result<std::vector<Target>> find_targets(const Arguments& arguments) {
   if (arguments.has("id") && !names_prompt(arguments)) {
-    return Target{.id = arguments.text("id")};
+    return std::vector{Target{.id = arguments.text("id")}};
   }
   if (arguments.has("id") || !arguments.has(kManifestFlag.name) || !arguments.has(kTokensFlag.name)) {
     return util::invalid("expected either a prefix id, or --manifest and --tokens");
   }
   SC_ASSIGN(const Request request, load_request(arguments));
-  SC_ASSIGN(const Match match,
-            request.client.probe(request.manifest, request.prompt, request.lookup_options()));
-  return Target{to_hex(match.prefix_id), match, request.prompt.length()};
+  SC_ASSIGN(const std::vector<Manifest> parts, parts_of(arguments, request.manifest));
+  std::vector<Target> targets;
+  for (const Manifest& part : parts) {
+    SC_ASSIGN(const Match match, request.client.probe(part, request.prompt, request.lookup_options()));
+    targets.push_back({to_hex(match.prefix_id), match, request.prompt.length(), request.storable_tokens});
+  }
+  return targets;
+}
+
+// The status and the JSON are those of the part that fared worst.
+Result<Report> for_each_target(const Arguments& arguments,
+                               Result<Report> (*run)(const Arguments&, const Target&)) {
+  SC_ASSIGN(const std::vector<Target> targets, find_targets(arguments));
+  Report all;
+  for (size_t part = 0; part < targets.size(); ++part) {
+    SC_ASSIGN(const Report report, run(arguments, targets[part]));
+    all.text += targets.size() > 1 ? fmt::format("part {} of {}: ", part + 1, targets.size()) : "";
+    all.text += report.text;
+    if (part == 0 || report.status > all.status) {
+      all.status = report.status;
+      all.json = report.json;
+    }
+  }
+  return all;
 }
 
 Report missed(const Target& target, std::string_view outcome) {
@@ -90,9 +114,8 @@ Result<Report> remove(const Arguments& arguments, const std::string& line) {
   return report;
 }
 
-Result<Report> run_pin(const Arguments& arguments) {
+Result<Report> pin(const Arguments& arguments, const Target& target) {
   SC_ASSIGN(uint64_t max_tokens, arguments.number(kMaxTokensFlag.name, UINT64_MAX, 1));
-  SC_ASSIGN(const Target target, find_target(arguments));
   if (target.match) {
     if (target.match->tokens == 0) {
       return missed(target, "pinned");
@@ -100,20 +123,19 @@ Result<Report> run_pin(const Arguments& arguments) {
     // The block may go on with another prompt's tokens.
     max_tokens = std::min(max_tokens, target.match->matched_tokens);
   }
-  SC_ASSIGN(const Answer pin, ask(arguments,
-                                  fmt::format("pin{} --max-tokens {}{}", admin_word(target.id), max_tokens,
-                                              admin_flags(arguments, {"--for"})),
-                                  kIndexWait));
+  SC_ASSIGN(const Answer made, ask(arguments,
+                                   fmt::format("pin{} --max-tokens {}{}", admin_word(target.id), max_tokens,
+                                               admin_flags(arguments, {"--for"})),
+                                   kIndexWait));
   return report_of(
-      pin,
-      fmt::format("pinned {}{} at {}{}\npins hold {}\n", count_of(pin["tokens"].number(), "token"),
-                  target.match ? fmt::format(" of {}", target.prompt_tokens) : "", short_id(pin["id"].text()),
-                  pin["expires"].is_null() ? "" : " until " + pin["expires"].text(),
-                  util::format_bytes(pin["pinned_bytes"].number())));
+      made, fmt::format("pinned {}{} at {}{}\npins hold {}\n", count_of(made["tokens"].number(), "token"),
+                        target.match ? fmt::format(" of {}", target.prompt_tokens) : "",
+                        short_id(made["id"].text()),
+                        made["expires"].is_null() ? "" : " until " + made["expires"].text(),
+                        util::format_bytes(made["pinned_bytes"].number())));
 }
 
-Result<Report> run_unpin(const Arguments& arguments) {
-  SC_ASSIGN(const Target target, find_target(arguments));
+Result<Report> unpin(const Arguments& arguments, const Target& target) {
   if (target.match && target.match->matched_tokens == 0) {
     return missed(target, "unpinned");
   }
@@ -121,6 +143,23 @@ Result<Report> run_unpin(const Arguments& arguments) {
   return report_of(answer,
                    fmt::format("removed {}\npins hold {}\n", count_of(answer["removed_pins"].number(), "pin"),
                                util::format_bytes(answer["pinned_bytes"].number())));
+}
+
+Result<Report> evict(const Arguments& arguments, const Target& target) {
+  // Otherwise the id names a block of some other prompt.
+  if (target.match && target.match->matched_tokens < std::max<uint64_t>(target.storable_tokens, 1)) {
+    return missed(target, "evicted");
+  }
+  return remove(arguments, "evict" + admin_word(target.id));
+}
+
+Result<Report> run_pin(const Arguments& arguments) {
+  SC_TRY(arguments.number(kMaxTokensFlag.name, UINT64_MAX, 1));  // bad input needs no daemon
+  return for_each_target(arguments, pin);
+}
+
+Result<Report> run_unpin(const Arguments& arguments) {
+  return for_each_target(arguments, unpin);
 }
 
 Result<Report> run_evict(const Arguments& arguments) {
@@ -133,12 +172,7 @@ Result<Report> run_evict(const Arguments& arguments) {
     }
     return remove(arguments, "evict" + admin_flags(arguments, {kWriterFlag.name}));
   }
-  SC_ASSIGN(const Target target, find_target(arguments));
-  // Otherwise the id names a block of some other prompt.
-  if (target.match && target.match->matched_tokens < target.prompt_tokens) {
-    return missed(target, "evicted");
-  }
-  return remove(arguments, "evict" + admin_word(target.id));
+  return for_each_target(arguments, evict);
 }
 
 Result<Report> run_clear(const Arguments& arguments) {
