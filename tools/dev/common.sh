@@ -140,8 +140,26 @@ use_vllm() {
   export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 LMCACHE_TRACK_USAGE=false VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
 }
 
-# use_statecache_python [use_torch | use_vllm]: puts that python first on PATH, and has it import statecache from
-# this checkout. The package is a directory of links beside the native module, so edits to its files need no build.
+# vLLM's newest release, which has no CPU build. Its Python runs on the kernels of use_vllm's older one.
+use_vllm_current() {
+  local requirements=${STATECACHE_VLLM_REQUIREMENTS:-$root/tools/dev/requirements-vllm-current.txt} older packages
+  use_vllm
+  older=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+  packages=${older%/*}/$(sha256sum <"$requirements" | cut -c 1-16)
+  if [[ ! -e $packages/.complete ]]; then
+    say "installing ${requirements#"$root/"} into $packages"
+    pip install --quiet --no-compile --no-deps --disable-pip-version-check --upgrade --target "$packages" \
+      -r "$requirements" >&2
+    ln -sft "$packages/vllm" "$older"/vllm/_C{,_AVX2,_AVX512}.abi3.so
+    touch "$packages/.complete"
+  fi
+  export PYTHONPATH=$packages${PYTHONPATH:+:$PYTHONPATH}
+  export VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=
+}
+
+# use_statecache_python [use_torch | use_vllm | use_vllm_current]: puts that python first on PATH, and has it
+# import statecache from this checkout. The package is a directory of links beside the native module, so edits to
+# its files need no build.
 # shellcheck disable=SC2120
 use_statecache_python() {
   local package=$root/build/release/python/statecache

@@ -11,7 +11,7 @@ import torch
 import statecache
 
 from .._guard import log
-from .._nan import has_nan
+from .._nan import has_nan, has_nan_unless_f32
 from ._options import PluginOptions
 
 MemoryObject = Any
@@ -19,7 +19,6 @@ Shapes = Sequence[Sequence[int]]
 
 _FLOATS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 _MAX_BLOCK_TOKENS = 65536
-_COMPUTED_NANS = 4  # a quiet one and one of all ones, with either sign
 
 
 class Layout(Protocol):
@@ -114,7 +113,7 @@ class Planes:
         dtypes = [group.dtype for group in groups for _ in _roles(group)]
         planes = zip(self._views(source)[1].values(), dtypes, strict=True)
         floats = (plane.view(-1).view(dtype) for plane, dtype in planes if dtype.is_floating_point)
-        return any(has_nan(each) and (self._converts or not _is_f32_in_halves(each)) for each in floats)
+        return any(map(has_nan if self._converts else has_nan_unless_f32, floats))
 
     def _dtype(self, group: _Group) -> Any:
         return group.dtype if self._converts and group.dtype in _FLOATS else torch.uint8
@@ -130,14 +129,6 @@ class Planes:
                 tensors[f"groups.{index}.{role}"] = plane.view(group.layers, tokens, -1)
                 offset += size
         return tokens, tensors
-
-
-def _is_f32_in_halves(values: torch.Tensor) -> bool:
-    """LMCache may pass recurrent f32 state as 16-bit floats. Each value's low half is then random bits, and
-    some read as NaN: many different ones, where arithmetic makes only a few."""
-    if values.element_size() != 2 or has_nan(values[1::2]):
-        return False
-    return len(values.view(torch.int16)[values.isnan()].unique()) > _COMPUTED_NANS
 
 
 def _roles(group: _Group) -> tuple[str, ...]:

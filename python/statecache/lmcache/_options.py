@@ -27,7 +27,9 @@ class PluginOptions(Options):
         if not _is_list_of_text(models):
             raise _checks.invalid("attention_models", models, "a list of model names")
         if not _is_list_of_text(self.requests_without) or not _UNKEYED.keys() >= set(self.requests_without):
-            raise _checks.invalid("requests_without", self.requests_without, f"a list of {', '.join(_UNKEYED)}")
+            raise _checks.invalid(
+                "requests_without", self.requests_without, f"a list of {', '.join(_UNKEYED)}"
+            )
         if self.storage and not models:
             raise InvalidArgumentError(
                 "storage needs attention_models, the names of the models that it may convert: "

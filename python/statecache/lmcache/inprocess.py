@@ -40,7 +40,9 @@ class StatecacheAdapter(ConnectorAdapter):
         section = f"remote_storage_plugin.{context.url.removeprefix(_SCHEME)}"
         try:
             _refuse_unsupported(context.config)
-            store = ChunkStore(_options(context.config, section), section, ["lora", "media_uuid", "cache_salt"])
+            store = ChunkStore(
+                _options(context.config, section), section, ["lora", "media_uuid", "cache_salt"]
+            )
             return _Connector(context, store)
         except statecache.InvalidArgumentError as error:
             # LMCache would take any other exception for an outage, and try again for ever.
@@ -48,13 +50,17 @@ class StatecacheAdapter(ConnectorAdapter):
 
 
 def _refuse_unsupported(config: Any) -> None:
-    if (vllm := sys.modules.get("vllm.config")) and getattr(vllm.get_current_vllm_config_or_none(), "lora_config", None):
+    if (vllm := sys.modules.get("vllm.config")) and getattr(
+        vllm.get_current_vllm_config_or_none(), "lora_config", None
+    ):
         raise statecache.InvalidArgumentError(
-            "vLLM runs with --enable-lora, and LMCache's keys hold no adapter; use the connector statecache.vllm"
+            "vLLM runs with --enable-lora, and LMCache's keys hold no adapter; "
+            "use the connector statecache.vllm"
         )
     if config.pre_caching_hash_algorithm == "builtin":
         raise statecache.InvalidArgumentError(
-            "pre_caching_hash_algorithm is 'builtin', under which two prompts can have one key; use sha256_cbor"
+            "pre_caching_hash_algorithm is 'builtin', under which two prompts can have one key; "
+            "use sha256_cbor"
         )
     if config.use_layerwise:
         raise statecache.InvalidArgumentError(

@@ -1,5 +1,14 @@
-"""A KV connector for vLLM, which loads it by name. docs/vllm.md has the flag."""
+"""Two ways into vLLM, which loads either by name: a KV connector, and a tier for its offloading connector.
 
-from ._connector import StatecacheConnector
+docs/vllm.md has the flags.
+"""
 
-__all__ = ["StatecacheConnector"]
+from . import _releases
+
+# Before any other import of vLLM's names, so that a release without one gets a message that says why.
+_releases.check()
+
+from ._connector import StatecacheConnector  # noqa: E402
+from ._tier import StatecacheTier  # noqa: E402
+
+__all__ = ["StatecacheConnector", "StatecacheTier"]

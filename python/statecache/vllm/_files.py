@@ -47,7 +47,7 @@ def weight_files(place: Path, load_format: str, depth: int = _MAX_DEPTH) -> list
 
 def started_ns(config: Any) -> int:
     """When vLLM made its config, which is before it read any weights."""
-    return int(config.instance_id)
+    return int(config.instance_id.partition("_")[0])  # Ray's data-parallel ranks add a suffix
 
 
 def _route(path: Path) -> Iterator[tuple[Path, os.stat_result]]:

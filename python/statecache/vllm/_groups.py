@@ -4,13 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from vllm.v1.kv_cache_interface import iter_layer_specs
+from ._releases import CacheGroup, cache_group
 
-_WHOLE = ("FullAttentionSpec", "MLAAttentionSpec")
-_SLIDING = ("SlidingWindowSpec", "SlidingWindowMLASpec")
-_STATE = "MambaSpec"
-# A draft model's row depends on the token after it.
-_DRAFTS_WITHOUT_STATE = ("ngram", "ngram_gpu", "suffix")
+MAX_PARTS = 64  # the manifests of one lookup
+_USE_THE_TIER = "StatecacheTier serves whatever vLLM itself can offload"
 
 
 def refuse(what: str, advice: str = "") -> NoReturn:
@@ -24,61 +21,54 @@ class Group:
     page_tokens: int
     window_pages: int = 0  # the pages before a hit's end that sliding attention reads; 0 for all
     is_state: bool = False
+    chunk_tokens: int = 0  # attention doesn't look past the start of a chunk of this many; 0 for none
 
     def first_needed_page(self, tokens: int) -> int:
+        if self.chunk_tokens:
+            return tokens // self.chunk_tokens * self.chunk_tokens // self.page_tokens
         kept = 1 if self.is_state else self.window_pages
         return max(0, tokens // self.page_tokens - kept) if kept else 0
 
 
-def _group_of(spec: Any) -> Group:
-    kind = type(spec).__name__
-    if kind == _STATE:
-        if spec.mamba_cache_mode != "align":
-            refuse(
-                f"--mamba-cache-mode {spec.mamba_cache_mode}",
-                "pass --enable-prefix-caching --mamba-cache-mode align",
-            )
-        return Group(spec.block_size, is_state=True)
-    if kind not in _WHOLE + _SLIDING:
-        refuse(f"layers whose cache is a {kind}")
-    if spec.tokens_per_state != 1 or not spec.prefix_cacheable:
-        refuse(f"a {kind} that is compressed or replayed")
-    if spec.kv_quant_mode.name not in ("NONE", "FP8_PER_TENSOR"):
-        refuse(f"the KV cache dtype {spec.kv_quant_mode.name.lower()}")
-    if kind in _WHOLE:
-        if spec.non_causal:
-            refuse("attention that isn't causal")
-        return Group(spec.block_size)
-    reach = spec.sliding_window - 1 + spec.extra_retained_tokens
-    return Group(spec.block_size, window_pages=max(1, math.ceil(reach / spec.block_size)))
+def _group_of(group: CacheGroup) -> Group:
+    if group.kind == "state":
+        if not group.is_cacheable:
+            refuse("a hybrid model without prefix caching", "pass --enable-prefix-caching")
+        return Group(group.page_tokens, is_state=True)
+    if group.kind not in ("full", "window", "chunked"):
+        refuse(f"a cache of the kind {group.kind} in its connector", _USE_THE_TIER)
+    if not group.is_cacheable or any(spec.tokens_per_state != 1 for spec in group.specs.values()):
+        refuse("compressed or replayed attention in its connector", _USE_THE_TIER)
+    if group.kind == "window":
+        return Group(group.page_tokens, window_pages=max(1, math.ceil(group.reach / group.page_tokens)))
+    return Group(group.page_tokens, chunk_tokens=group.reach)
 
 
-def groups_of(config: Any, cache_config: Any) -> list[Group]:
-    """Raises ValueError, with the name of whatever the connector can't serve."""
+def check_engine(config: Any) -> None:
+    """Raises ValueError for what neither the connector nor the tier can serve."""
     parallel = config.parallel_config
-    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
-        refuse("context parallelism")
     # Each rank has a scheduler there, and they would disagree on when a lookup or a load has ended.
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         refuse("--distributed-executor-backend external_launcher with several ranks")
     if config.model_config.is_diffusion:
         refuse("diffusion models")
+
+
+def groups_of(config: Any, cache_config: Any) -> list[Group]:
+    """Raises ValueError, with the name of whatever the connector can't serve."""
+    check_engine(config)
+    parallel = config.parallel_config
+    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
+        refuse("context parallelism in its connector", _USE_THE_TIER)
+    if parallel.world_size > MAX_PARTS:
+        refuse(f"more than {MAX_PARTS} ranks in its connector", _USE_THE_TIER)
     if config.cache_config.kv_sharing_fast_prefill:
-        refuse("--kv-sharing-fast-prefill")
-    groups = []
-    for group in cache_config.kv_cache_groups:
-        if group.host_resident or not group.enable_kv_transfer:
-            refuse("cache groups that vLLM keeps from connectors")
-        # A pipeline stage may have no layer of a group.
-        kinds = [_group_of(spec) for spec in iter_layer_specs(group.kv_cache_spec)]
-        groups.append(kinds[0] if kinds else Group(group.kv_cache_spec.block_size))
-    if not groups:
+        refuse("--kv-sharing-fast-prefill in its connector", _USE_THE_TIER)
+    if any(group.host_resident or not group.enable_kv_transfer for group in cache_config.kv_cache_groups):
+        refuse("cache groups that vLLM keeps from connectors")
+    if not cache_config.kv_cache_groups:
         refuse("a model without a KV cache")
-    if (drafts := config.speculative_config) is not None and (
-        drafts.method not in _DRAFTS_WITHOUT_STATE or any(group.is_state for group in groups)
-    ):
-        refuse(f"speculative decoding by {drafts.method} with this model")
-    return groups
+    return [_group_of(cache_group(group)) for group in cache_config.kv_cache_groups]
 
 
 def alignment_of(groups: list[Group]) -> int:

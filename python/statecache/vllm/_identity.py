@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import vllm
-from vllm.distributed import get_pp_group, get_tp_group
 from vllm.platforms import current_platform
 
 from .._digests import digest_of
 from .._quantization import precision_of
+from ._groups import refuse
+from ._weights import digest_of_weights
 
 DTYPES = {"torch.float32": "f32", "torch.float16": "f16", "torch.bfloat16": "bf16"}
 
@@ -26,9 +27,16 @@ _MEDIA_FIELDS = (
 _LORA_FIELDS = (
     "lora_dtype",
     "target_modules",
+    "enable_embedding_modules",
     "enable_tower_connector_lora",
     "enable_mixed_moe_lora_format",
     "enable_moe_shared_loras",
+)
+_CACHE_FIELDS = (
+    "kv_cache_dtype_skip_layers",
+    "sliding_window_cache_dtype",
+    "mamba_cache_dtype",
+    "mamba_ssm_cache_dtype",
 )
 
 
@@ -41,10 +49,10 @@ def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _fields(config: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: getattr(config, name) for name in names}
+    return {name: getattr(config, name, None) for name in names}  # an older release lacks some
 
 
-def _kernels(config: Any) -> str:
+def kernels_of(config: Any) -> str:
     """A page's inside is its attention kernel's affair. On a CPU it depends on the instruction set."""
     layers = config.compilation_config.static_forward_context.values()
     kernels = {
@@ -55,8 +63,29 @@ def _kernels(config: Any) -> str:
     return ", ".join(sorted(kernels))
 
 
-def identity_of(config: Any, weights: str, layout: object) -> dict[str, Any]:
-    """For a worker whose model is loaded. `layout` describes its pages."""
+def _draft(config: Any, weights: str | None) -> str | None:
+    """A draft model's rows are stored beside the model's. None if it isn't certain which weights it has."""
+    drafts = config.speculative_config
+    draft = drafts and drafts.draft_model_config
+    if not draft or draft is drafts.target_model_config:  # as for n-grams
+        return ""
+    digest = weights or digest_of_weights(config, draft)
+    return digest and digest_of(
+        [digest, drafts.method, _settings(draft.hf_config.to_dict()), draft.quantization]
+    )
+
+
+def identity_of(config: Any, weights: str | None) -> dict[str, Any] | None:
+    """What all ranks have in common, for a worker whose model is loaded.
+
+    `weights` is the user's name for them. None if it isn't certain which weights vLLM read.
+    """
+    layers = config.compilation_config.static_forward_context.values()
+    if any("PrefixLM" in type(layer).__name__ for layer in layers):
+        refuse("attention that isn't causal")
+    draft, weights = _draft(config, weights), weights or digest_of_weights(config, config.model_config)
+    if weights is None or draft is None:
+        return None
     model = config.model_config
     settings = _settings(model.hf_config.to_dict())
     dtype = DTYPES.get(str(model.dtype), str(model.dtype))
@@ -65,11 +94,10 @@ def identity_of(config: Any, weights: str, layout: object) -> dict[str, Any]:
     )
     extra = {
         "cache_dtype": config.cache_config.cache_dtype,
+        "cache": digest_of(_fields(config.cache_config, _CACHE_FIELDS)),
         "class": f"{model.architecture} {model.model_impl}",
         "config": digest_of([settings, _fields(model, _MODEL_FIELDS)]),
         "dtype": dtype,
-        "kernels": _kernels(config),
-        "layout": digest_of(layout),
         # Kernels of different platforms have the same names, and "fp8" is not the same type on all.
         "platform": f"{current_platform.device_name} {current_platform.fp8_dtype()}",
     }
@@ -78,15 +106,13 @@ def identity_of(config: Any, weights: str, layout: object) -> dict[str, Any]:
         extra["max_model_len"] = str(model.max_model_len)
     if (media := model.multimodal_config) is not None:
         extra["media"] = digest_of(_fields(media, _MEDIA_FIELDS))
+    if draft:
+        extra["draft"] = draft
     if config.lora_config is not None:
         extra["lora"] = digest_of(_fields(config.lora_config, _LORA_FIELDS))
     return {
         "weights": weights,
         "engine": f"vllm {vllm.__version__}",
         "precision": precision_of(quantization, dtype),
-        "topology": {
-            axis: {"size": group.world_size, "rank": group.rank_in_group}
-            for axis, group in (("tensor", get_tp_group()), ("pipeline", get_pp_group()))
-        },
         "extra": extra,
     }

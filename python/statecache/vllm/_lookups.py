@@ -1,7 +1,9 @@
-"""Looks requests up on other threads, so that vLLM's scheduler never waits for the daemon."""
+"""Looks requests up on other threads, so that a slow daemon never holds up vLLM's scheduler."""
 
+import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import statecache
 
@@ -11,6 +13,8 @@ from ._messages import Prefix
 
 _THREADS = 4
 _LEASE_S = 120.0
+# Most answers come within this. To wait that long costs a request less than to miss a step of the engine.
+_QUICK_ANSWER_S = 0.005
 
 
 def _release(future: Future[statecache.Hit | None]) -> None:
@@ -28,10 +32,11 @@ class Lookup:
 
     @property
     def hit(self) -> statecache.Hit | None:
-        return self._future.result() if self._future.done() else None
+        return self._future.result() if self._future.done() and not self._future.cancelled() else None
 
-    @property
-    def is_awaited(self) -> bool:
+    def is_awaited(self, since: float) -> bool:
+        """It first gives a new lookup a moment, which all share that are asked about `since` one time."""
+        wait([self._future], max(0, min(self._began, since) + _QUICK_ANSWER_S - time.monotonic()))
         return not self._future.done() and time.monotonic() < self._began + self._timeout
 
     @property
@@ -41,17 +46,51 @@ class Lookup:
 
     def release(self) -> None:
         """Ends the lease now, or when the daemon has answered."""
+        self._future.cancel()
         self._future.add_done_callback(_release)
 
 
 class Lookups:
-    def __init__(self, options: Options, align: int) -> None:
-        self.manifests: list[statecache.Manifest] = []  # one for each rank
+    """For the scheduler's thread. The workers' manifests come with the engine's first step, since a
+    MultiConnector gives its start-up handshake to only one of its connectors."""
+
+    def __init__(self, options: Options, align: int, ranks: int) -> None:
+        self.is_off = False  # a rank can't be sure of its weights
+        self.is_lossy = False
         self._options = options
         self._align = align
+        self._ranks = ranks
+        self._by_rank: dict[tuple[int, int], list[str] | None] = {}
+        self._manifests: list[statecache.Manifest] = []
+        self._has_heard_all = threading.Event()
         self._client = options.client()
         self._guard = Guard()
         self._threads = ThreadPoolExecutor(_THREADS, "statecache-lookup")
+
+    @property
+    def wants_manifests(self) -> bool:
+        return not self._has_heard_all.is_set()
+
+    @property
+    def has_manifests(self) -> bool:
+        return bool(self._manifests)
+
+    @property
+    def is_daemon_up(self) -> bool:
+        return self._guard.is_daemon_up
+
+    def add_manifests(self, by_rank: Mapping[tuple[int, int], list[str] | None]) -> None:
+        if not by_rank or not self.wants_manifests:
+            return
+        self._by_rank |= by_rank
+        if len(self._by_rank) == self._ranks:
+            self.is_off = None in self._by_rank.values()
+            texts = (text for rank in sorted(self._by_rank) for text in self._by_rank[rank] or ())
+            self._manifests = [] if self.is_off else [*map(statecache.Manifest, texts)]
+            self.is_lossy = any(
+                tensor.store is not None for each in self._manifests for tensor in each.tensors
+            )
+            self._has_heard_all.set()
 
     def start(self, prefix: Prefix) -> Lookup:
         return Lookup(self._threads.submit(self._find, prefix), self._options.lookup_timeout)
@@ -60,10 +99,15 @@ class Lookups:
         self._threads.shutdown(cancel_futures=True)
 
     def _find(self, prefix: Prefix) -> statecache.Hit | None:
+        if not self._has_heard_all.wait(self._options.lookup_timeout) or self.is_off:
+            return None
         try:
-            prompt = prefix.prompt(self._align)
+            prompt = prefix.prompt()
+            # The last token is always computed, for its logits.
             return self._guard.attempt(
-                lambda: self._client.lookup(self.manifests, prompt, align=self._align, lease=_LEASE_S)
+                lambda: self._client.lookup(
+                    self._manifests, prompt, max_tokens=len(prompt) - 1, align=self._align, lease=_LEASE_S
+                )
             )
         except Exception:
             log.exception("statecache: a lookup failed")

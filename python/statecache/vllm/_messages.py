@@ -1,6 +1,5 @@
 """What the scheduler and the workers tell each other. vLLM pickles it."""
 
-import hashlib
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,8 +9,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 import statecache
 
-MAX_PAGES = 1 << 17  # a prompt's limit on marks
-
 
 @dataclass(frozen=True)
 class Prefix:
@@ -20,21 +17,9 @@ class Prefix:
     salt: str
     adapter: tuple[str, str] | None = None  # its path, and the digest that went into the salt
 
-    def prompt(self, align: int) -> statecache.Prompt:
-        """Kernels pack a page as they like, so prompts must never share a part of one. A mark on each sees
-        to that, and carries the media that the page touches."""
-        length = min(len(self.tokens) // align, MAX_PAGES) * align
-        digests = [
-            hashlib.sha256(self.tokens[start : start + align].data) for start in range(0, length, align)
-        ]
-        for item in self.media:
-            position, size, _ = item
-            for digest in digests[position // align : (position + size - 1) // align + 1]:
-                digest.update(ascii(item).encode())
-        marks = [
-            statecache.MediaMark(page * align, align, each.digest()) for page, each in enumerate(digests)
-        ]
-        return statecache.Prompt(self.tokens[:length], self.salt, marks)
+    def prompt(self) -> statecache.Prompt:
+        """The client cuts it to whole pages, as our manifests ask."""
+        return statecache.Prompt(self.tokens, self.salt, [statecache.MediaMark(*each) for each in self.media])
 
 
 @dataclass(frozen=True)
@@ -61,18 +46,29 @@ class Save:
 
 @dataclass
 class Orders(base.KVConnectorMetadata):
+    """For one step."""
+
     loads: list[Load] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
+    # Earlier saves whose pages this step may write to. A worker must know before the step starts.
+    cancelled: list[int] = field(default_factory=list)
+    wants_manifests: bool = False
 
 
 @dataclass
-class EndedSaves(base.KVConnectorWorkerMetadata):
-    ranks: Counter[int]  # by a save's number, how many ranks are done with its pages
+class Report(base.KVConnectorWorkerMetadata):
+    """Of one step, from one rank or several."""
 
-    def aggregate(self, other: "EndedSaves") -> "EndedSaves":
-        return EndedSaves(self.ranks + other.ranks)
+    ended_saves: Counter[int] = field(default_factory=Counter)  # by number, the ranks that are done with it
+    failed_saves: set[int] = field(default_factory=set)
+    load_seconds: float = 0.0
+    # By pipeline and tensor rank. None: the rank can't be sure of its weights.
+    manifests: dict[tuple[int, int], list[str] | None] = field(default_factory=dict)
 
-
-@dataclass
-class RankManifest(base.KVConnectorHandshakeMetadata):
-    json: str | None  # None: the rank can't be sure of its weights
+    def aggregate(self, other: "Report") -> "Report":
+        return Report(
+            self.ended_saves + other.ended_saves,
+            self.failed_saves | other.failed_saves,
+            self.load_seconds + other.load_seconds,
+            self.manifests | other.manifests,
+        )

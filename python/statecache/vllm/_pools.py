@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from vllm.platforms import current_platform
 
 from ._groups import Group, refuse
 from ._identity import DTYPES
+from ._releases import cache_group
 
 
 @dataclass(frozen=True)
@@ -46,50 +47,81 @@ class Pool:
         return fields | {"dtype": DTYPES.get(str(self.array.dtype), "u8")}
 
 
-def _attention_pools(name: str, cache: torch.Tensor, spec: Any, cache_dtype: str) -> list[Pool]:
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """One layer's cache on this rank."""
+
+    whole: Pool
+    key_size: int = 0  # the values of a row that are its key, if the rest are its value
+    separate_heads: int | None = None  # its heads, if each lies in a page by itself
+    is_replicated: bool = False  # every tensor-parallel rank has the same
+    shapes: object = None  # of fixed state
+
+    def pools(self, heads: slice) -> list[Pool]:
+        if self.whole.role == "state":
+            return [self.whole]
+        cache = self.whole.array[:, heads]
+        if not self.key_size:
+            return [replace(self.whole, array=cache)]
+        # Telling keys from values only chooses their storage types. Any cut gives the page's bytes back.
+        pages, count, rows, values = cache.shape
+        if cache.is_cpu and 2 * self.key_size == values:
+            keys, vals = cache.view(pages, count, 2 * rows, self.key_size).chunk(2, dim=2)
+        else:
+            keys, vals = cache.split([self.key_size, values - self.key_size], dim=3)
+        named = (("key", keys), ("value", vals))
+        return [Pool(f"{self.whole.name}.{role}", role, array, self.whole.splits) for role, array in named]
+
+
+def fp8_dtype_of(config: Any) -> torch.dtype:
+    return (
+        torch.float8_e5m2 if config.cache_config.cache_dtype == "fp8_e5m2" else current_platform.fp8_dtype()
+    )
+
+
+def _attention_layer(config: Any, name: str, cache: torch.Tensor, spec: Any) -> Layer:
     if cache.dim() != 4 or spec.block_size % cache.shape[2] != 0:
         refuse(f"the cache of {name}, with the shape {tuple(cache.shape)}")
-    if str(cache.dtype) not in DTYPES:
+    quantization = spec.kv_quant_mode.name
+    is_float = quantization == "NONE" and str(cache.dtype) in DTYPES
+    if not is_float:
         cache = cache.view(torch.uint8)
-    pages, heads, rows, values = cache.shape
-    splits = spec.block_size // rows
-    fp8 = torch.float8_e5m2 if cache_dtype == "fp8_e5m2" else current_platform.fp8_dtype()
-
-    def pool(suffix: str, role: str, array: torch.Tensor) -> Pool:
-        is_fp8 = spec.kv_quant_mode.name == "FP8_PER_TENSOR"
-        return Pool(name + suffix, role, array, splits, ((fp8, array.shape[-1]),) if is_fp8 else ())
-
-    # Telling keys from values only chooses their storage types. Any cut gives the page's bytes back.
-    if spec.head_size_v == 0 or values != spec.head_size + spec.head_size_v:
-        return [pool("", "rows", cache)]
-    if cache.is_cpu and spec.head_size == spec.head_size_v:
-        keys, vals = cache.view(pages, heads, 2 * rows, spec.head_size).chunk(2, dim=2)
-    else:
-        keys, vals = cache.split([spec.head_size, spec.head_size_v], dim=3)
-    return [pool(".key", "key", keys), pool(".value", "value", vals)]
+    _, heads, rows, values = cache.shape
+    is_plain = values == spec.head_size + spec.head_size_v
+    packed = ((fp8_dtype_of(config), values),) if quantization == "FP8_PER_TENSOR" and is_plain else ()
+    return Layer(
+        Pool(name, "rows", cache, spec.block_size // rows, packed),
+        key_size=spec.head_size if is_float and is_plain and spec.head_size_v else 0,
+        separate_heads=heads if is_plain and spec.head_size_v and spec.num_head_slots is None else None,
+        is_replicated=getattr(spec, "max_tp_shards", None) == 1,
+    )
 
 
-def _state_pool(name: str, cache: torch.Tensor, spec: Any) -> Pool:
+def _state_layer(name: str, cache: torch.Tensor, spec: Any) -> Layer:
     parts = zip(spec.dtypes, spec.shapes, strict=True)
     packed = tuple((dtype, math.prod(shape) * dtype.itemsize) for dtype, shape in parts)
-    return Pool(name, "state", cache.view(torch.uint8).view(cache.shape[0], -1), packed=packed)
+    pool = Pool(name, "state", cache.view(torch.uint8).view(cache.shape[0], -1), packed=packed)
+    return Layer(pool, shapes=spec.shapes)
 
 
-def pools_of(cache_config: Any, groups: list[Group], caches: Mapping[str, Any], cache_dtype: str) -> list[list[Pool]]:
-    """For each group, in the order of its layers."""
+def layers_of(
+    config: Any, cache_config: Any, groups: list[Group], caches: Mapping[str, Any]
+) -> list[list[Layer]]:
+    """For each group, in vLLM's order."""
     owners = {layer for tensor in cache_config.kv_cache_tensors for layer in tensor.layers}
-    all_pools = []
-    for group, layers in zip(groups, cache_config.kv_cache_groups, strict=True):
-        pools = []
-        # The other layers read one of these layers' caches.
-        for name in filter(owners.__contains__, layers.layer_names):
-            spec = getattr(layers.kv_cache_spec, "kv_cache_specs", {}).get(name, layers.kv_cache_spec)
+    all_layers = []
+    for group, theirs in zip(groups, cache_config.kv_cache_groups, strict=True):
+        layers = []
+        for name, spec in cache_group(theirs).specs.items():
+            if name not in owners:
+                continue  # it reads another layer's cache
             cache = caches[name]
             if not isinstance(cache, torch.Tensor):
                 refuse(f"the cache of {name}, which is a {type(cache).__name__}")
-            if group.is_state:
-                pools.append(_state_pool(name, cache, spec))
-            else:
-                pools += _attention_pools(name, cache, spec, cache_dtype)
-        all_pools.append(pools)
-    return all_pools
+            layers.append(
+                _state_layer(name, cache, spec)
+                if group.is_state
+                else _attention_layer(config, name, cache, spec)
+            )
+        all_layers.append(layers)
+    return all_layers

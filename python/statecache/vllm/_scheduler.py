@@ -1,22 +1,32 @@
 """The connector in the scheduler's process: it decides what is loaded and saved."""
 
+import array
+import time
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from vllm.v1.core.sched.interface import SchedulerInterface
 
-import statecache
-
-from .._digests import digest_of
-from .._options import Options
+from ._engine import caller_of_class, intercept
 from ._groups import Group, alignment_of, block_tokens_of
+from ._holds import Hold, Holds
 from ._lookups import Lookup, Lookups
-from ._messages import MAX_PAGES, EndedSaves, Load, Orders, Pages, Prefix
+from ._messages import Load, Orders, Pages, Prefix, Report
+from ._metrics import Counts, Stats
+from ._options import EngineOptions
+from ._releases import skips_loading
 from ._saves import Saves
 from ._watch import Inputs, Watch
+from ._worker import drain_saves
 
 _MAX_FAILED_LOADS = 3
+# Each lookup holds a lease, so a long queue isn't looked up all at once.
+_MAX_EARLY_LOOKUPS = 256
+_MAX_AWAITED_IN_STEP = 64
+_MAX_DEFERRED_STEPS = 8
 
 Tables = Sequence[list[int]]  # for each group, a request's block ids
 
@@ -25,67 +35,89 @@ Tables = Sequence[list[int]]  # for each group, a request's block ids
 class _Progress:
     request: Any
     inputs: Inputs
-    lookup: Lookup | None = None
+    token_ids: "array.array[int]" = field(default_factory=lambda: array.array("I"))
+    preemptions: int = 0
     failed_loads: int = 0
     # The rest starts again when the request is preempted.
+    lookup: Lookup | None = None
+    has_loaded: bool = False
+    supplied: int = 0  # by vLLM's own cache and our load
+    has_hit: bool = False
     computed_from: int | None = None
-    saved: int = 0
-    # The latest length that could be saved, with those of its pages that vLLM might free: windows and state.
-    reached: int = 0
-    kept: dict[int, Pages] = field(default_factory=dict)
+    saved: int = 0  # the length that the store has, or will have
+    reached: int = 0  # the latest length that could be saved
+    unsaved: Hold | None = None  # the pages between those two
 
 
 class Scheduler:
-    """For vLLM's scheduler thread. No call waits for the daemon."""
+    """For vLLM's scheduler thread."""
 
-    def __init__(self, config: Any, groups: list[Group], options: Options, block_pool: Any) -> None:
+    def __init__(
+        self, config: Any, groups: list[Group], options: EngineOptions, cache_manager: Any, *, is_alone: bool
+    ) -> None:
+        """`is_alone` is false if another connector can fill pages too."""
+        pool = cache_manager.block_pool
         self._groups = groups
         self._align = alignment_of(groups)
         self._block_tokens = block_tokens_of(groups)
+        self._lookahead: int = config.num_prefill_lookahead_tokens
+        self._ranks: int = config.parallel_config.world_size
         self._loads_wanted = config.kv_transfer_config.is_kv_consumer
         self._saves_wanted = config.kv_transfer_config.is_kv_producer
+        self._shares_cores = config.device_config.device_type == "cpu"
+        self._is_alone = is_alone
+        self._null_page = pool.null_block.block_id
         self._watch = Watch(config)
-        self._last_epoch: str | None = ""
-        self._null_page = block_pool.null_block.block_id
-        self._lookups = Lookups(options, self._align)
-        self._saves = Saves(block_pool)
-        self._is_lossy = False
+        self._epoch: str | None = ""
+        self._lookups = Lookups(options, self._align, self._ranks)
+        self._counts: Counts = defaultdict(float)
+        self._reported_up: bool | None = None
+        self._holds = Holds(pool)
+        max_idle_pages = int(pool.num_gpu_blocks * options.max_save_share)
+        self._saves = Saves(self._holds, max_idle_pages, self._ranks, self._counts, self._note_gap)
+        self._deferred_steps = 0
+        self._step_began = 0.0
+        self._awaited_in_step = 0
         self._requests: dict[str, _Progress] = {}
         self._loads: list[Load] = []
+        self._loading: dict[str, int] = {}  # tokens, by request
+        self._cache_manager = cache_manager
+        self._theirs = caller_of_class(SchedulerInterface)
+        intercept(cache_manager, "allocate_slots", self._around_allocation)
+        intercept(pool, "reset_prefix_cache", self._around_reset)
 
     @property
-    def is_saving(self) -> bool:
-        return self._saves.is_busy
-
-    def set_manifests(self, manifests: list[statecache.Manifest]) -> None:
-        self._lookups.manifests = manifests
-        self._is_lossy = any(tensor.store is not None for each in manifests for tensor in each.tensors)
+    def is_transferring(self) -> bool:
+        return self._saves.is_busy or bool(self._loading)
 
     def arrived(self, request: Any) -> None:
-        self._watch.inputs_of(request)
+        """Its lookup starts now, so that the answer is there when its turn comes."""
+        if (progress := self._progress_of(request)) and len(self._requests) <= _MAX_EARLY_LOOKUPS:
+            self._look_up(progress)
 
     def match(self, request: Any, computed: int) -> int | None:
         """The tokens that can be loaded after the first `computed`, or None until the daemon has answered."""
-        inputs, epoch = self._watch.inputs_of(request), self._epoch()
-        if inputs is None or epoch is None:
+        self._follow_epoch()
+        if (progress := self._progress_of(request)) is None:
             return 0
-        progress = self._requests.setdefault(request.request_id, _Progress(request, inputs))
-        if progress.lookup is not None and progress.lookup.is_stale:
-            self._end_lookup(progress)
+        self._follow_preemption(progress)
+        progress.supplied = computed
         wants_hit = (
             self._loads_wanted
-            and not request.skip_reading_prefix_cache
+            and not skips_loading(request)
+            and not (request.kv_transfer_params or {}).get("do_remote_prefill")
             and progress.failed_loads < _MAX_FAILED_LOADS
-            and request.num_tokens - 1 >= computed + self._align
+            and request.num_tokens - max(1, self._lookahead) >= computed + self._align
         )
-        if not wants_hit:
+        if wants_hit and progress.lookup is None and self._awaited_in_step >= _MAX_AWAITED_IN_STEP:
+            return None
+        self._step_began = self._step_began or time.monotonic()
+        # Without a hit to wait for, the answer still tells which pages needn't be saved.
+        self._look_up(progress)
+        if not wants_hit or progress.lookup is None:
             return 0
-        if progress.lookup is None:
-            # The last token is always computed, for its logits.
-            if (prefix := self._prefix(progress, request.num_tokens - 1)) is None:
-                return 0
-            progress.lookup = self._lookups.start(prefix)
-        if progress.lookup.is_awaited:
+        if progress.lookup.is_awaited(self._step_began):
+            self._awaited_in_step += 1
             return None
         hit = progress.lookup.hit
         if hit is None:
@@ -100,116 +132,199 @@ class Scheduler:
         progress = self._requests.get(request.request_id)
         if progress is None or progress.lookup is None:
             return
-        hit = progress.lookup.hit
         if tokens == 0:
             progress.lookup.release()
             return
+        hit = progress.lookup.hit
         assert hit is not None
         pages = []
         for group, table in zip(self._groups, blocks.get_block_ids(), strict=True):
             first = max(group.first_needed_page(hit.tokens), (hit.tokens - tokens) // group.page_tokens)
             pages.append(Pages(first, table[first : hit.tokens // group.page_tokens]))
             assert self._null_page not in pages[-1].ids
-        progress.saved = hit.tokens
+        self._loading[request.request_id], progress.supplied = tokens, hit.tokens
         self._loads.append(Load(request.request_id, hit.lease_id, pages))
 
     def orders(self, step: Any) -> Orders:
+        self._step_began, self._awaited_in_step = 0.0, 0
         if step.num_scheduled_tokens:
-            self._epoch()
+            self._follow_epoch()
         for request_id in step.preempted_req_ids or ():
             if progress := self._requests.get(request_id):
-                self._start_again(progress)
+                self._follow_preemption(progress)
         blocks = step.kv_connector_block_state
         for request_id in blocks.req_ids if self._saves_wanted else ():
             if progress := self._requests.get(request_id):
                 self._advance(progress, step.num_scheduled_tokens.get(request_id, 0), blocks)
+        self._saves.trim()
         loads, self._loads = self._loads, []
-        return Orders(loads, self._saves.take_unsent())
+        saves = [] if self._defers_saves(step) else self._saves.take_unsent()
+        return Orders(loads, saves, self._saves.take_cancelled(), self._lookups.wants_manifests)
 
     def note_output(self, output: Any) -> None:
         for request_id in output.finished_recving or ():
-            if (progress := self._requests.get(request_id)) and progress.lookup is not None:
+            tokens, progress = self._loading.pop(request_id, 0), self._requests.get(request_id)
+            if not tokens or progress is None or progress.lookup is None:
+                continue
+            if request_id in output.failed_recving:
+                # The daemon has dropped what was damaged, so another lookup finds the rest.
+                progress.failed_loads += 1
+                self._start_again(progress)
+            else:
                 progress.lookup.release()
-                if request_id in output.failed_recving:
-                    # The daemon has dropped what was damaged, so another lookup finds the rest.
-                    progress.failed_loads += 1
-                    self._start_again(progress)
-        if isinstance(ended := output.kv_connector_worker_meta, EndedSaves):
-            self._saves.note_ended(ended.ranks, len(self._lookups.manifests))
+                self._counts["restored_tokens"] += tokens
+                progress.has_loaded = True
+        if isinstance(report := output.kv_connector_worker_meta, Report):
+            self._note_report(report)
 
     def finished(self, request: Any, tables: Tables) -> None:
         if progress := self._requests.pop(request.request_id, None):
-            self._save(progress, tables)
+            self._follow_preemption(progress)
+            if progress.unsaved is None or progress.unsaved.is_lost:
+                self._collect(progress, progress.reached, tables, {})
+            self._save(progress)
             self._start_again(progress)
 
-    def drop_kept_pages(self) -> None:
-        for progress in self._requests.values():
-            self._keep(progress, 0, {})
+    def take_stats(self) -> Stats | None:
+        if not self._counts and self._reported_up == self._lookups.is_daemon_up:
+            return None
+        self._reported_up = self._lookups.is_daemon_up
+        stats = Stats.of(self._counts, is_daemon_up=self._reported_up)
+        self._counts.clear()
+        return stats
 
     def close(self) -> None:
         self._lookups.close()
 
-    def _epoch(self) -> str | None:
-        epoch = self._watch.epoch() if self._lookups.manifests else None
-        if epoch != self._last_epoch:
+    def _progress_of(self, request: Any) -> _Progress | None:
+        """None if the request isn't cached."""
+        inputs = self._watch.inputs_of(request)
+        if inputs is None or self._epoch is None or self._lookups.is_off:
+            return None
+        return self._requests.setdefault(request.request_id, _Progress(request, inputs))
+
+    def _look_up(self, progress: _Progress) -> None:
+        if progress.lookup is not None and progress.lookup.is_stale:
+            self._end_lookup(progress)
+        tokens = progress.request.num_tokens
+        if progress.lookup is None and tokens > self._align and (prefix := self._prefix(progress, tokens)):
+            progress.lookup = self._lookups.start(prefix)
+
+    def _around_allocation(self, allocate: Any, *arguments: Any, **keywords: Any) -> Any:
+        blocks = allocate(*arguments, **keywords)
+        return allocate(*arguments, **keywords) if blocks is None and self._holds.give_way() else blocks
+
+    def _around_reset(self, reset: Any) -> Any:
+        """vLLM refuses a reset while anyone has a page, and few of its callers check."""
+        if self._theirs is not None and not self._theirs.running:
+            for progress in self._requests.values():
+                self._follow_preemption(progress)
+                if progress.has_loaded:
+                    self._unload(progress)
+        if self._holds.are_all_that_is_used():
+            if self._saves.is_busy:
+                orders = Orders(saves=self._saves.take_unsent(), cancelled=self._saves.take_cancelled())
+                for report in self._watch.call_workers(drain_saves, orders):
+                    self._note_report(report)
+            self._holds.lose_all()
+        return reset()
+
+    def _unload(self, progress: _Progress) -> None:
+        """vLLM preempts only requests that run. One that waits with our pages loses them as in a failure."""
+        request = progress.request
+        request.num_computed_tokens = 0
+        self._cache_manager.free(request)
+        if request.request_id in self._theirs.finished_recving_kv_req_ids:
+            self._theirs.failed_recving_kv_req_ids.add(request.request_id)
+        self._start_again(progress)
+
+    def _note_report(self, report: Report) -> None:
+        self._lookups.add_manifests(report.manifests)
+        self._saves.note(report)
+        if report.load_seconds:
+            self._counts["load_seconds"] += report.load_seconds / self._ranks
+
+    def _note_gap(self, request_id: str) -> None:
+        """The request's next save offers all of its pages, and the store takes those that it lacks."""
+        if progress := self._requests.get(request_id):
+            progress.saved = 0
+            if progress.computed_from is not None:
+                self._end_lookup(progress)
+            self._set_unsaved(progress, None)
+
+    def _defers_saves(self, step: Any) -> bool:
+        """On a CPU, a save would take cores from the prefill that someone's first token waits for."""
+        is_prefill = max(step.num_scheduled_tokens.values(), default=0) >= self._align
+        defers = self._shares_cores and is_prefill and self._deferred_steps < _MAX_DEFERRED_STEPS
+        self._deferred_steps = self._deferred_steps + 1 if defers and self._saves.has_unsent else 0
+        return bool(defers)
+
+    def _follow_epoch(self) -> None:
+        if (epoch := self._watch.epoch()) != self._epoch:
             # A request that runs on saves no more: its pages are of two sets of weights.
-            self._last_epoch = epoch
+            self._epoch = epoch
             while self._requests:
                 self._start_again(self._requests.popitem()[1])
-        return epoch
 
-    def _prefix(self, progress: _Progress, tokens: int) -> Prefix | None:
-        """None if it is no longer certain which adapter the request has."""
-        inputs = progress.inputs
-        adapter = None
-        if inputs.adapter is not None:
-            if (digest := inputs.adapter.digest()) is None:
-                return None
-            adapter = (inputs.adapter.path, digest)
-        parts = [inputs.cache_salt, adapter[1] if adapter else "", self._last_epoch]
-        token_ids = np.array(progress.request.all_token_ids[:tokens], np.uint32)
-        return Prefix(token_ids, inputs.media, digest_of(parts) if any(parts) else "", adapter)
+    def _follow_preemption(self, progress: _Progress) -> None:
+        if progress.preemptions != progress.request.num_preemptions:
+            progress.preemptions = progress.request.num_preemptions
+            self._start_again(progress)
+
+    def _start_again(self, progress: _Progress) -> None:
+        self._end_lookup(progress)
+        self._set_unsaved(progress, None)
+        progress.computed_from, progress.has_loaded = None, False
+        progress.supplied = progress.saved = progress.reached = 0
 
     def _end_lookup(self, progress: _Progress) -> None:
         if progress.lookup is not None:
             progress.lookup.release()
             progress.lookup = None
 
-    def _start_again(self, progress: _Progress) -> None:
-        self._end_lookup(progress)
-        self._keep(progress, 0, {})
-        progress.computed_from, progress.saved = None, 0
+    def _set_unsaved(self, progress: _Progress, hold: Hold | None) -> None:
+        if progress.unsaved is not None:
+            self._holds.release(progress.unsaved)
+        progress.unsaved = hold
 
-    def _keep(self, progress: _Progress, tokens: int, pages: dict[int, Pages]) -> None:
-        self._saves.pin(pages.values())
-        self._saves.unpin(progress.kept.values())
-        progress.reached, progress.kept = tokens, pages
+    def _prefix(self, progress: _Progress, tokens: int) -> Prefix | None:
+        """None if it is no longer certain which adapter the request has."""
+        assert self._epoch is not None
+        adapter = progress.inputs.adapter
+        digest = "" if adapter is None else adapter.digest()
+        if digest is None:
+            return None
+        progress.token_ids.extend(progress.request.all_token_ids[len(progress.token_ids) : tokens])
+        return Prefix(
+            np.array(progress.token_ids[:tokens], np.uint32),
+            progress.inputs.media,
+            progress.inputs.salt(digest, self._epoch),
+            None if adapter is None else (adapter.path, digest),
+        )
 
     def _advance(self, progress: _Progress, scheduled: int, blocks: Any) -> None:
         request = progress.request
         if progress.computed_from is None:
             progress.computed_from = request.num_computed_tokens
-        # Draft tokens lie beyond num_tokens.
-        end = min(request.num_computed_tokens + scheduled, request.num_tokens)
+        if progress.computed_from >= progress.supplied + self._align or not self._lookups.has_manifests:
+            return  # with pages from another connector, it isn't certain what computed them
+        if progress.lookup is not None and (hit := progress.lookup.hit) is not None and not progress.saved:
+            progress.saved, progress.has_hit = max(progress.saved, hit.tokens), hit.tokens > 0
+            self._end_lookup(progress)
+        # Tokens beyond num_tokens are guesses, and a draft model's rows depend on the tokens after them.
+        computed = request.num_computed_tokens + scheduled - max(0, self._lookahead - 1)
+        end = min(computed, request.num_tokens - self._lookahead)
         offered = blocks.boundary_state_offloads.get(request.request_id, ())
         for tokens, states in self._lengths(end, offered):
-            if (
-                not max(progress.saved, progress.reached, progress.computed_from)
-                < tokens
-                <= MAX_PAGES * self._align
-            ):
+            if tokens <= max(progress.saved, progress.reached, progress.computed_from):
                 continue
-            tables = blocks.get_block_ids(request.request_id)
-            if (windows := self._windows(progress, tokens, tables)) is None:
-                continue
-            self._keep(progress, tokens, states | windows)
+            self._collect(progress, tokens, blocks.get_block_ids(request.request_id), states)
             # A reply is saved a block at a time and at its end, since each save is a file.
-            if (
-                states
-                or request.num_computed_tokens < request.num_prompt_tokens
-                or tokens % self._block_tokens == 0
-            ):
-                self._save(progress, tables)
+            is_prompt = request.num_computed_tokens < request.num_prompt_tokens
+            if states or is_prompt or tokens // self._block_tokens > progress.reached // self._block_tokens:
+                progress.reached = tokens
+                self._save(progress)
+            progress.reached = tokens
 
     def _lengths(
         self, end: int, offered: Iterable[tuple[int, int, int]]
@@ -226,33 +341,37 @@ class Scheduler:
                 )
         return [(tokens, pages) for tokens, pages in sorted(states.items()) if len(pages) == state_groups]
 
-    def _first_own_page(self, progress: _Progress, group: Group) -> int:
-        """Rows that were restored lossily are never put, and vLLM's own cache may have some."""
-        return -(-(progress.computed_from or 0) // group.page_tokens) if self._is_lossy else 0
-
-    def _windows(self, progress: _Progress, tokens: int, tables: Tables) -> dict[int, Pages] | None:
-        """None if a window has lost a page."""
-        windows = {}
-        for index, (group, table) in enumerate(zip(self._groups, tables, strict=True)):
-            if group.window_pages:
-                first = end = tokens // group.page_tokens
-                own = self._first_own_page(progress, group)
-                while first > own and table[first - 1] != self._null_page:
-                    first -= 1
-                if first > max(own, group.first_needed_page(tokens)):
-                    return None
-                windows[index] = Pages(first, table[first:end])
-        return windows
-
-    def _save(self, progress: _Progress, tables: Tables) -> None:
-        if progress.reached <= progress.saved or (prefix := self._prefix(progress, progress.reached)) is None:
+    def _collect(self, progress: _Progress, tokens: int, tables: Tables, states: dict[int, Pages]) -> None:
+        """Holds the unsaved pages up to that length, since vLLM frees those that leave a window."""
+        if tokens <= progress.saved or len(states) < sum(group.is_state for group in self._groups):
             return
+        # vLLM's own cache may have pages that were restored lossily, or by another connector.
+        is_wary = self._lookups.is_lossy or not self._is_alone
+        start = max(progress.saved, (progress.computed_from or 0) if is_wary else 0)
+        earlier = progress.unsaved.pages if progress.unsaved and not progress.unsaved.is_lost else None
         pages = []
         for index, (group, table) in enumerate(zip(self._groups, tables, strict=True)):
-            first = self._first_own_page(progress, group)
-            pages.append(
-                progress.kept.get(index) or Pages(first, table[first : progress.reached // group.page_tokens])
+            if group.is_state:
+                pages.append(states[index])
+                continue
+            run, end = (
+                earlier[index] if earlier else Pages(-(-start // group.page_tokens), []),
+                tokens // group.page_tokens,
             )
-        self._saves.add(prefix, pages)
+            ids = run.ids + table[run.first + len(run.ids) : end]
+            if self._null_page in ids:
+                ids = ids[len(ids) - ids[::-1].index(self._null_page) :]
+            if len(table) < end:
+                return
+            pages.append(Pages(end - len(ids), ids))
+        self._set_unsaved(progress, self._holds.take(pages))
+
+    def _save(self, progress: _Progress) -> None:
+        hold, progress.unsaved = progress.unsaved, None
+        if hold is None or hold.is_lost:
+            return
+        if (prefix := self._prefix(progress, progress.reached + self._lookahead)) is None:
+            self._holds.release(hold)
+            return
         progress.saved = progress.reached
-        self._keep(progress, 0, {})
+        self._saves.add(progress.request.request_id, prefix, hold, continues_a_hit=progress.has_hit)

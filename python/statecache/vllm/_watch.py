@@ -4,9 +4,9 @@ vLLM tells a connector about none of their changes, so this stands in front of a
 """
 
 import contextlib
-import functools
 import inspect
 import secrets
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,9 +16,12 @@ from vllm.v1.engine.core import EngineCore, EngineCoreProc
 from .._digests import digest_of
 from .._guard import Guard, log
 from ._adapters import Adapter, Adapters
+from ._engine import caller_of_class, intercept
 from ._files import started_ns
 from ._media import Media
 from ._weights import Loads, fingerprint
+
+_MAX_SALT_BYTES = 1024
 
 # Any other call to the workers may change the weights, which are then checked before their next use.
 _ROUTINE_CALLS = frozenset(
@@ -26,8 +29,11 @@ _ROUTINE_CALLS = frozenset(
         "check_health",
         "execute_dummy_batch",
         "execute_model",
+        "flush_aux_output",
+        "has_incomplete_weight_update",
         "list_loras",
         "pin_lora",
+        "probe_forward",
         "sample_tokens",
         "take_draft_token_ids",
     }
@@ -42,25 +48,21 @@ class Inputs:
     adapter: Adapter | None
     media: tuple[tuple[int, int, str], ...]  # position, length and the content's digest
 
-
-def _engine_being_built() -> Any:
-    frame = inspect.currentframe()
-    while frame is not None and not isinstance(frame.f_locals.get("self"), EngineCore):
-        frame = frame.f_back
-    return frame and frame.f_locals["self"]
-
-
-def _intercept(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    method = getattr(owner, name)
-    # vLLM reads a method's signature to decode its arguments.
-    setattr(owner, name, functools.wraps(method)(lambda *args, **kwargs: around(method, *args, **kwargs)))
+    def salt(self, adapter_digest: str, epoch: str) -> str:
+        """A request's own salt where nothing else counts, so that `statecache explain --salt` finds it."""
+        own = self.cache_salt
+        is_plain = own.isascii() and len(own) <= _MAX_SALT_BYTES and not own.startswith("sha256:")
+        return own if is_plain and not (adapter_digest or epoch) else digest_of([own, adapter_digest, epoch])
 
 
 class Watch:
     """Made while vLLM builds its scheduler. It lives as long as the engine, and serves the engine's thread,
     though vLLM may have `inputs_of` called first on the thread that receives requests."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, *, has_host_pool: bool = False) -> None:
+        """`has_host_pool`: vLLM keeps pages in host memory too, until its connector is reset."""
+        self._has_host_pool = has_host_pool
+        self.requests: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # by id
         self._adapters = Adapters(started_ns(config))
         self._media = Media(config)
         self._guard = Guard()
@@ -70,14 +72,14 @@ class Watch:
         self._is_mixed = False  # vLLM's own cache may have pages of other weights than the epoch's
         self._loads = Loads.count
         # A scheduler that is driven without an engine has no calls to follow.
-        self._engine = engine = _engine_being_built()
+        self._engine = engine = caller_of_class(EngineCore)
         if engine is not None:
             self._call_workers = engine.model_executor.collective_rpc
             self._fingerprints = self._call_workers(fingerprint)
-            _intercept(engine.model_executor, "collective_rpc", self._around_worker_call)
-            _intercept(engine, "preprocess_add_request", self._around_new_request)
-            _intercept(engine, "reset_prefix_cache", self._around_reset)
-            _intercept(engine, "_reset_caches", self._around_pause)
+            intercept(engine.model_executor, "collective_rpc", self._around_worker_call)
+            intercept(engine, "preprocess_add_request", self._around_new_request)
+            intercept(engine, "reset_prefix_cache", self._around_reset)
+            intercept(engine, "_reset_caches", self._around_pause)
 
     def epoch(self) -> str | None:
         """Empty while the engine has the weights that it started with. None if nothing may be stored or
@@ -87,6 +89,14 @@ class Watch:
             if not self._is_mixed:
                 self._check_weights()
         return None if self._is_mixed else self._epoch
+
+    @property
+    def is_awake(self) -> bool:
+        return not self._engine.model_executor.is_sleeping
+
+    def call_workers(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """Each gives the function vLLM's worker first."""
+        return [] if self._engine is None else list(self._call_workers(function, args=arguments))
 
     def inputs_of(self, request: Any) -> Inputs | None:
         """None if the request isn't cached. The first call must come before vLLM looks in its own cache."""
@@ -115,11 +125,13 @@ class Watch:
             request.block_hashes.clear()
             request.update_block_hashes()
         if len(media) < len(request.mm_features):
-            self._guard.warn_once("requests with media aren't cached where the scheduler doesn't get their content")
+            self._guard.warn_once(
+                "requests with media aren't cached where the scheduler doesn't get their content"
+            )
         elif request.prompt_embeds is not None or request.resumable:
             self._guard.warn_once("requests with prompt embeddings or streaming input aren't cached")
         elif adapter is None or adapter.digest() is not None:
-            return Inputs(cache_salt, adapter, tuple(media))
+            return Inputs(cache_salt, adapter, tuple(sorted(media)))
         return None
 
     def _check_weights(self) -> None:
@@ -136,6 +148,7 @@ class Watch:
         request, wave = make(*arguments, **keywords)
         # Hashing here keeps it off the engine's thread.
         self.inputs_of(request)
+        self.requests[request.request_id] = request
         # In the user's own process, their code can write to the weights between two runs.
         if not isinstance(self._engine, EngineCoreProc) and not self._engine.scheduler.requests:
             self._is_suspect = True
@@ -179,5 +192,6 @@ class Watch:
         # A pause or a sleep resets the connector too, whether or not the weights will change.
         if reset_connector and not self._is_pausing:
             self._epoch, self._fingerprints, self._is_mixed = secrets.token_hex(16), None, True
-        self._is_mixed &= not is_empty
+        if is_empty and (reset_connector or not self._has_host_pool):
+            self._is_mixed = False
         return is_empty

@@ -3,17 +3,18 @@
 All of it runs in a worker's process, on the thread that runs the model.
 """
 
-import functools
 import hashlib
 import secrets
 from pathlib import Path
 from typing import Any
 
 import torch
+from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import weight_checksum
 
 from .._digests import digest_of, digest_of_files
 from .._guard import log
+from ._engine import intercept
 from ._files import changed_since, directory_of, is_local, started_ns, weight_files
 from ._groups import refuse
 
@@ -36,11 +37,11 @@ def _replaced(name: str, files: list[Path], since_ns: int) -> Path | None:
     return changed_since(files, since_ns) if is_local(name) else None
 
 
-def digest_of_weights(config: Any) -> str | None:
+def digest_of_weights(config: Any, model_config: Any) -> str | None:
     """Of the files that vLLM loaded. None, with a warning, if they may not be the ones there now."""
     if (load_format := config.load_config.load_format) not in _FILE_LOADERS:
         refuse(f"--load-format {load_format} by itself", _ADVICE)
-    name, revision = _source_of(config.model_config)
+    name, revision = _source_of(model_config)
     try:
         place, files = _files_of(config, name, revision)
         if not files:
@@ -60,6 +61,10 @@ def digest_of_weights(config: Any) -> str | None:
     return None
 
 
+def _models(worker: Any) -> list[torch.nn.Module]:
+    return [model for model in (worker.get_model(), worker.get_draft_model()) if model is not None]
+
+
 class Loads:
     """Follows the calls that load weights into a running model. Some kernels keep weights in a form of their
     own, which no checksum reaches."""
@@ -71,11 +76,17 @@ class Loads:
         self._config = worker.vllm_config
         self._started_ns = started_ns(self._config)
         self._first_source = _source_of(self._config.model_config)
-        for module in worker.get_model().modules():
+        for module in {module for model in _models(worker) for module in model.modules()}:
             if hasattr(module, "load_weights"):
-                module.load_weights = functools.partial(self._load, module.load_weights)
+                intercept(module, "load_weights", self._load)
         runner = worker.model_runner
-        runner.reload_weights = functools.partial(self._reload, runner.reload_weights)
+        intercept(runner, "reload_weights", self._reload)
+        if self._config.lora_config is not None:
+            intercept(runner.lora_manager, "_load_adapter", self._load_adapter)
+
+    def _load_adapter(self, load: Any, lora: Any) -> Any:
+        # Trainers pass an adapter's weights in a request of their own class, whatever its path says.
+        return load(lora) if type(lora) is LoRARequest else self._load(load, lora)
 
     def _load(self, load: Any, *arguments: Any, **keywords: Any) -> Any:
         self.origin = secrets.token_hex(16)
@@ -113,15 +124,23 @@ def _sums(tensor: torch.Tensor) -> bytes:
 def fingerprint(worker: Any) -> str:
     """Changes when the model's weights, modules or hooks do. It is comparable only within one process."""
     try:
-        model, runner = worker.get_model(), worker.model_runner
+        models, runner = _models(worker), worker.model_runner
         if not hasattr(runner, "statecache_loads"):
             runner.statecache_loads = Loads(worker)
         values = hashlib.sha256()
-        for _, tensor in weight_checksum._weights(model):
-            if tensor.numel() and not tensor.is_meta:
+        moves_experts = worker.vllm_config.parallel_config.enable_eplb  # between ranks, as it balances load
+        for name, tensor in (named for model in models for named in weight_checksum._weights(model)):
+            if tensor.numel() and not tensor.is_meta and not (moves_experts and ".experts." in name):
                 values.update(_sums(tensor))
         code = [
-            (name, id(type(each)), id(vars(each).get("forward")), *each._forward_pre_hooks, *each._forward_hooks)
+            (
+                name,
+                id(type(each)),
+                id(vars(each).get("forward")),
+                *each._forward_pre_hooks,
+                *each._forward_hooks,
+            )
+            for model in models
             for name, each in model.named_modules()
         ]
         return digest_of([runner.statecache_loads.origin, values.hexdigest(), code])

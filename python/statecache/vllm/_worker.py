@@ -1,32 +1,47 @@
 """The connector in each rank's process: it loads and saves pages behind the forward pass."""
 
 import threading
-from collections import Counter
+import time
+import weakref
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+from vllm.distributed import get_pp_group, get_tp_group
 
 import statecache
 
 from .._guard import Guard, log
 from .._options import Options
 from ._adapters import digest_of_adapter
-from ._groups import Group, alignment_of, block_tokens_of
+from ._groups import Group
 from ._identity import identity_of
-from ._messages import Load, Pages, Save
-from ._pools import pools_of
+from ._messages import Load, Orders, Pages, Report, Save
+from ._parts import Part, parts_of
+from ._pools import layers_of
 from ._transfers import Direct, Staged
-from ._weights import digest_of_weights
-
-_Key = TypeVar("_Key")
 
 _LOAD_THREADS = 2
+_DRAIN_S = 5.0
+
+# For the scheduler's calls, by the id of the model's config: a MultiConnector copies the rest.
+_workers: "weakref.WeakValueDictionary[int, Worker]" = weakref.WeakValueDictionary()
 
 
-def _take_ended(running: dict[_Key, Future[bool]]) -> dict[_Key, bool]:
-    return {key: running.pop(key).result() for key, future in list(running.items()) if future.done()}
+def drain_saves(vllm_worker: Any, orders: Orders) -> Report:
+    worker = _workers[id(vllm_worker.vllm_config.model_config)]
+    worker.cancel_saves(orders)
+    worker.start_saves(orders)
+    worker.drain()
+    return worker.report() or Report()
+
+
+@dataclass(frozen=True)
+class _Saving:
+    is_cancelled: threading.Event
+    is_stored: Future[bool]
 
 
 class Worker:
@@ -36,104 +51,154 @@ class Worker:
         self, config: Any, cache_config: Any, groups: list[Group], options: Options, caches: Mapping[str, Any]
     ) -> None:
         self._groups = groups
-        self._pools = pools_of(cache_config, groups, caches, config.cache_config.cache_dtype)
-        pools = [(pool, group) for group, own in zip(groups, self._pools, strict=True) for pool in own]
-        layout = [(pool.name, pool.array.shape[1:], pool.splits, group.page_tokens) for pool, group in pools]
-        states = [getattr(each.kv_cache_spec, "shapes", None) for each in cache_config.kv_cache_groups]
-        dtypes = [getattr(each.kv_cache_spec, "dtypes", None) for each in cache_config.kv_cache_groups]
-        weights = options.weights or digest_of_weights(config)
-        self.knows_weights = weights is not None
-        self.manifest = statecache.Manifest(
-            {
-                "version": 1,
-                "label": f"{config.model_config.served_model_name} on vLLM",
-                "identity": identity_of(
-                    config, weights or "unknown", [cache_config.kv_cache_layout, layout, states, dtypes]
-                ),
-                "block_tokens": block_tokens_of(groups),
-                "storage": dict(options.storage or {}),
-                "tensors": [pool.describe(group) for pool, group in pools],
-            }
+        layers = layers_of(config, cache_config, groups, caches)
+        identity = identity_of(config, options.weights)
+        self._parts = None if identity is None else parts_of(config, groups, layers, identity, options)
+        self._rank = (get_pp_group().rank_in_group, get_tp_group().rank_in_group)
+        self._device = next(
+            (layer.whole.array.device for own in layers for layer in own), torch.device("cpu")
         )
-        self._device = pools[0][0].array.device
         self._client = options.client()
-        self._guard = Guard()
+        self._guard = Guard(reports_outages=False)
         self._per_thread = threading.local()
-        self._loaders = ThreadPoolExecutor(_LOAD_THREADS, "statecache-load")
+        self._loaders = ThreadPoolExecutor(_LOAD_THREADS, "statecache-load", self._start_thread)
         # One thread, since each of a request's saves builds on the one before.
-        self._saver = ThreadPoolExecutor(1, "statecache-save")
-        self._loads: dict[str, Future[bool]] = {}
-        self._saves: dict[int, Future[bool]] = {}
+        self._saver = ThreadPoolExecutor(1, "statecache-save", self._start_thread)
+        self._loads: dict[str, Future[float | None]] = {}
+        self._saves: dict[int, _Saving] = {}
+        self._report = Report()
+        _workers[id(config.model_config)] = self
+        if self._parts:
+            ids = ", ".join(part.manifest.id[:12] for part in self._parts)
+            log.info("statecache: using the daemon at %r, with the manifests %s", self._client.address, ids)
 
-    def start_loads(self, loads: list[Load]) -> None:
-        for load in loads:
+    def cancel_saves(self, orders: Orders) -> None:
+        """Before anything of the step writes to a page."""
+        for number in orders.cancelled:
+            if saving := self._saves.get(number):
+                saving.is_cancelled.set()
+
+    def start_loads(self, orders: Orders) -> None:
+        if orders.wants_manifests:
+            saved = [part.manifest.to_json() for part in self._parts or () if part.is_saved_here]
+            self._report.manifests[self._rank] = None if self._parts is None else saved
+        for load in orders.loads:
             self._loads[load.request_id] = self._submit(self._loaders, self._load, load)
 
-    def start_saves(self, saves: list[Save]) -> None:
-        for save in saves:
-            self._saves[save.number] = self._submit(self._saver, self._save, save)
+    def start_saves(self, orders: Orders) -> None:
+        for save in orders.saves:
+            is_cancelled = threading.Event()
+            self._saves[save.number] = _Saving(
+                is_cancelled, self._submit(self._saver, self._save, save, is_cancelled)
+            )
 
     def ended_loads(self) -> dict[str, bool]:
         """By request, whether its pages are valid."""
-        return _take_ended(self._loads)
+        ended = {key: self._loads.pop(key).result() for key, load in list(self._loads.items()) if load.done()}
+        self._report.load_seconds += sum(filter(None, ended.values()))
+        return {key: seconds is not None for key, seconds in ended.items()}
 
-    def ended_saves(self) -> Counter[int]:
-        return Counter(_take_ended(self._saves).keys())
+    def report(self) -> Report | None:
+        # Saves end in order.
+        while self._saves and self._saves[number := next(iter(self._saves))].is_stored.done():
+            self._report.ended_saves[number] = 1
+            if not self._saves.pop(number).is_stored.result():
+                self._report.failed_saves.add(number)
+        report, self._report = self._report, Report()
+        return None if report == Report() else report
+
+    def drain(self) -> None:
+        """Afterwards no save reads the cache. Those that don't end in time are cancelled."""
+        running = [saving.is_stored for saving in self._saves.values()]
+        wait(running, _DRAIN_S)
+        for saving in self._saves.values():
+            saving.is_cancelled.set()
+        wait(running)  # for one call to the daemon, which has a timeout
 
     def close(self) -> None:
         self._loaders.shutdown(cancel_futures=True)
+        self.drain()
         self._saver.shutdown()
 
-    def _submit(self, threads: ThreadPoolExecutor, move: Callable[[Any], bool], job: object) -> Future[bool]:
+    def _start_thread(self) -> None:
+        if self._device.type == "cpu":
+            self._per_thread.transfer = Direct()
+        else:
+            # A new thread's device is 0, and any use of that would open a context there.
+            torch.accelerator.set_device_index(self._device.index)
+            self._per_thread.transfer = Staged(self._device)
+
+    def _submit(self, threads: ThreadPoolExecutor, move: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        """Its result is None after a fault."""
         # The device may not have run this step's forward pass yet.
         step = None if self._device.type == "cpu" else torch.accelerator.current_stream().record_event()
 
-        def run() -> bool:
+        def run() -> Any:
             try:
                 if step is not None:
                     step.synchronize()
-                return bool(self._guard.attempt(lambda: move(job)))
+                return self._guard.attempt(lambda: move(self._per_thread.transfer, *arguments))
             except Exception:
                 log.exception("statecache: a transfer failed")
-                return False
+                return None
 
         return threads.submit(run)
 
-    def _transfer(self) -> Direct | Staged:
-        if not hasattr(self._per_thread, "transfer"):
-            self._per_thread.transfer = Direct() if self._device.type == "cpu" else Staged(self._device)
-        transfer: Direct | Staged = self._per_thread.transfer
-        return transfer
+    def _load(self, transfer: Direct | Staged, load: Load) -> float:
+        began = time.monotonic()
+        for part in self._parts or ():
+            with self._client.attach(load.lease_id, part.manifest) as hit:
+                # Groups lie over the same memory, so each is a read of its own.
+                for group, pools, pages in zip(self._groups, part.pools, load.pages, strict=True):
+                    if pools and pages.ids:
+                        transfer.load(hit, group, pools, pages)
+        return time.monotonic() - began
 
-    def _load(self, load: Load) -> bool:
-        with self._client.attach(load.lease_id, self.manifest) as hit:
-            # Groups lie over the same memory, so each is a read of its own.
-            for group, pools, pages in zip(self._groups, self._pools, load.pages, strict=True):
-                if pools:
-                    self._transfer().load(hit, group, pools, pages)
-        return True
-
-    def _save(self, save: Save) -> bool:
+    def _save(self, transfer: Direct | Staged, save: Save, is_cancelled: threading.Event) -> bool:
+        parts = [part for part in self._parts or () if part.is_saved_here]
+        if not parts or is_cancelled.is_set():
+            return not parts
         # The scheduler checked before the forward pass, for which vLLM may have read the files again.
         if save.prefix.adapter and digest_of_adapter(save.prefix.adapter[0]) != save.prefix.adapter[1]:
             return False
-        parts = list(zip(self._groups, self._pools, save.pages, strict=True))
+        prompt = save.prefix.prompt()
+        try:
+            return all(self._save_part(transfer, part, prompt, save.pages, is_cancelled) for part in parts)
+        except statecache.Error as error:
+            # What the save builds on was dropped or evicted. That is routine, and the scheduler mends it.
+            if error.code != statecache.ErrorCode.MISSING_PREFIX:
+                raise
+            return False
+
+    def _save_part(
+        self,
+        transfer: Direct | Staged,
+        part: Part,
+        prompt: statecache.Prompt,
+        offered: list[Pages],
+        is_cancelled: threading.Event,
+    ) -> bool:
+        runs = list(zip(self._groups, part.pools, offered, strict=True))
         offers = {
             pool.name: 0 if group.is_state else pages.first * group.page_tokens
-            for group, pools, pages in parts
+            for group, pools, pages in runs
             for pool in pools
         }
-        with self._client.begin_put(
-            self.manifest, save.prefix.prompt(alignment_of(self._groups)), offers
-        ) as put:
+        with self._client.begin_put(part.manifest, prompt, offers) as put:
             first_missing = {rows.name: rows.begin_row for rows in reversed(put.missing)}
-            for group, pools, pages in parts:
-                if pools and (row := first_missing.get(pools[0].name)) is not None:
+            for group, pools, pages in runs:
+                if (
+                    pools
+                    and (row := first_missing.get(pools[0].name)) is not None
+                    and not is_cancelled.is_set()
+                ):
                     stored = 0 if group.is_state else row // group.page_tokens - pages.first
-                    missing = Pages(pages.first + stored, pages.ids[stored:])
-                    if self._transfer().has_nan(pools, missing):
-                        self._guard.warn_once("this engine computed state with NaN, which isn't stored")
+                    if not transfer.save(put, group, pools, Pages(pages.first + stored, pages.ids[stored:])):
+                        if not is_cancelled.is_set():
+                            self._guard.warn_once("this engine computed state with NaN, which isn't stored")
                         return False
-                    self._transfer().save(put, group, pools, missing)
+            # Every byte has been read. If the save wasn't cancelled by now, none was overwritten before that.
+            if is_cancelled.is_set():
+                return False
             put.commit()
         return True

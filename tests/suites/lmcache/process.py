@@ -20,7 +20,10 @@ def wait_until(condition, seconds=30):
 
 def noise(count=4, size=2 * 2 * 3 * 16 * 64):
     """Chunks of bits that are no NaN in any dtype."""
-    return [(np.random.default_rng(seed).integers(256, size=size, dtype=np.uint8) & 0xBF).tobytes() for seed in range(count)]
+    return [
+        (np.random.default_rng(seed).integers(256, size=size, dtype=np.uint8) & 0xBF).tobytes()
+        for seed in range(count)
+    ]
 
 
 def normal(count=4, shape=SHAPE):

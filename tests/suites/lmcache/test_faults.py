@@ -92,11 +92,16 @@ def test_only_the_servers_keys_hold_a_salt(lmcache, daemon):
 
 def test_an_engine_with_lora_is_refused_whatever_the_options_say(lmcache, daemon):
     lmcache.open("InProcess", daemon)
-    with pytest.raises(RuntimeError, match="IrrecoverableException: statecache: vLLM runs with --enable-lora"):
+    with pytest.raises(
+        RuntimeError, match="IrrecoverableException: statecache: vLLM runs with --enable-lora"
+    ):
         lmcache.connect_under_vllm_with_lora()
 
 
-@pytest.mark.parametrize(("setting", "value"), [("use_layerwise", True), ("remote_serde", "cachegen"), ("pre_caching_hash_algorithm", "builtin")])
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [("use_layerwise", True), ("remote_serde", "cachegen"), ("pre_caching_hash_algorithm", "builtin")],
+)
 def test_an_unsupported_setting_is_refused(lmcache, daemon, setting, value):
     lmcache.open("InProcess", daemon, settings={setting: value})
     with pytest.raises(RuntimeError, match=f"IrrecoverableException: statecache: {setting}"):

@@ -37,6 +37,15 @@ def wait_until(condition, seconds=30):
         time.sleep(0.05)
 
 
+def connector_config(daemon, **options):
+    return {
+        "kv_connector": "StatecacheConnector",
+        "kv_connector_module_path": "statecache.vllm",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"address": daemon.address, "lookup_timeout": 3} | options,
+    }
+
+
 @dataclass
 class Reply:
     cached: int
@@ -52,12 +61,7 @@ class Engine:
     def __init__(self, daemon, model, log, *flags, **options):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        connector = {
-            "kv_connector": "StatecacheConnector",
-            "kv_connector_module_path": "statecache.vllm",
-            "kv_role": "kv_both",
-            "kv_connector_extra_config": {"address": daemon.address, "lookup_timeout": 3} | options,
-        }
+        connector = connector_config(daemon, **options)
         # What `vllm serve` runs. That command looks for a distribution named vllm, which the CPU build isn't.
         command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", str(model)]
         command += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", "model"]
@@ -125,7 +129,7 @@ class Engine:
         self.post("/collective_rpc", method=method, args=[*map(str, arguments)])
 
     def forget(self):
-        """Empties vLLM's own cache. It refuses while a save holds a page, so this waits for those too."""
+        """Empties vLLM's own cache. That waits for the saves, and fails while a request has a page."""
         wait_until(lambda: self.http.post("/reset_prefix_cache").json()["success"])
 
     def fresh(self, prompt, **fields):

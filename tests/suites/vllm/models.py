@@ -15,6 +15,19 @@ RECURRENT = {"layer_types": ["linear_attention", "full_attention"] * 2, "num_exp
 RECURRENT |= {"num_experts_per_tok": 2, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
 RECURRENT |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
 RECURRENT |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "head_dim": 128}
+CHUNKED = {"attention_chunk_size": 128, "no_rope_layers": [1, 0] * 2, "moe_layers": []}
+CHUNKED |= {"interleave_moe_layer_step": 0, "intermediate_size_mlp": 128, "num_local_experts": 2}
+SINKS = WINDOW | {"num_local_experts": 2, "num_experts_per_tok": 2, "head_dim": 64}
+# vLLM's own CPU kernel for rope gives MLA wrong results, which also depend on how a prefill is split.
+LATENT_COMPILATION = {"custom_ops": ["none"]}
+LATENT = {
+    "kv_lora_rank": 512,
+    "q_lora_rank": 64,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128,
+    "head_dim": 64,
+}
+LATENT |= {"v_head_dim": 128, "first_k_dense_replace": 4, "num_key_value_heads": 4, "num_hidden_layers": 2}
 
 
 def write_model(directory, family, settings, seed=0):
@@ -75,3 +88,32 @@ def repoint(link, target):
     """As a rollout does, in one step."""
     link.with_name("next").symlink_to(target)
     link.with_name("next").replace(link)
+
+
+def write_eagle_head(directory, model):
+    """A draft layer for a Llama of SIZE."""
+    torch.manual_seed(3)
+    config = transformers.AutoConfig.from_pretrained(model, num_hidden_layers=1)
+    config.save_pretrained(directory)
+    weights = AutoModelForCausalLM.from_config(config).model.state_dict()
+    weights = {
+        name: each for name, each in weights.items() if name.startswith("layers.") and "input_" not in name
+    }
+    weights["fc.weight"] = torch.randn(config.hidden_size, 2 * config.hidden_size) / 16
+    save_file(weights, directory / "model.safetensors")
+    return directory
+
+
+def add_mtp_layer(directory):
+    """To a Qwen3-Next of RECURRENT, as a copy of one of its attention layers."""
+    weights = load_file(directory / "model.safetensors")
+    hidden = SIZE["hidden_size"]
+    layer = {name: each.clone() for name, each in weights.items() if name.startswith("model.layers.1.")}
+    weights |= {name.replace("model.layers.1.", "mtp.layers.0."): each for name, each in layer.items()}
+    weights |= {
+        f"mtp.{name}.weight": torch.zeros(hidden)
+        for name in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
+    }
+    weights["mtp.fc.weight"] = torch.randn(hidden, 2 * hidden) / 16
+    save_file(weights, directory / "model.safetensors")
+    return directory

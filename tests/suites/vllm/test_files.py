@@ -25,12 +25,19 @@ def write(path, content=b"weights"):
 def digest(directory):
     model = SimpleNamespace(model=str(directory), model_weights="", revision=None)
     load = SimpleNamespace(load_format="auto", download_dir=None)
-    return digest_of_weights(SimpleNamespace(model_config=model, load_config=load, instance_id=str(now())))
+    return digest_of_weights(
+        SimpleNamespace(model_config=model, load_config=load, instance_id=f"{now()}_dp1"), model
+    )
 
 
 def test_weights_in_subfolders_count_and_the_folders_name_does_not(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "memo"))
-    for name, subfolder, content in (("a", "tower", b"1"), ("b", "tower", b"1"), ("c", "tower", b"2"), ("d", "x", b"1")):
+    for name, subfolder, content in (
+        ("a", "tower", b"1"),
+        ("b", "tower", b"1"),
+        ("c", "tower", b"2"),
+        ("d", "x", b"1"),
+    ):
         write(tmp_path / name / "model.safetensors")
         write(tmp_path / name / subfolder / "model.safetensors", content)
     write(tmp_path / "b" / "original" / "model.safetensors")

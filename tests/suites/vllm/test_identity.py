@@ -85,6 +85,11 @@ class TestAdapters:
             assert restored.cached == 384
             restored.assert_like(right[seed - 1], 0.03)
 
+    def test_an_adapter_that_a_trainer_hands_to_the_workers(self, engine, files):
+        assert engine.fresh(PROMPT, model="adapter-2").cached == 384
+        engine.call_workers("add_trained_adapter", files / "adapter-1")
+        assert_uncached(engine, model="adapter-2")
+
 
 class TestWeights:
     @pytest.fixture(scope="class")
@@ -158,9 +163,14 @@ def test_a_link_that_moves_while_the_engine_starts(start, daemon, files, tmp_pat
 
 def describe(engine, seed, uuid=None, **fields):
     file = io.BytesIO()
-    Image.fromarray(np.random.default_rng(seed).integers(256, size=(64, 64, 3), dtype=np.uint8)).save(file, "png")
+    Image.fromarray(np.random.default_rng(seed).integers(256, size=(64, 64, 3), dtype=np.uint8)).save(
+        file, "png"
+    )
     url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-    content = [{"type": "image_url", "image_url": {"url": url}, "uuid": uuid}, {"type": "text", "text": "What?"}]
+    content = [
+        {"type": "image_url", "image_url": {"url": url}, "uuid": uuid},
+        {"type": "text", "text": "What?"},
+    ]
     body = {"model": "model", "messages": [{"role": "user", "content": content}], "max_tokens": 3}
     answer = engine.post("/v1/chat/completions", **body, temperature=0, logprobs=True, **fields).json()
     steps = answer["choices"][0]["logprobs"]["content"]

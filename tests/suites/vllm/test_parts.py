@@ -1,19 +1,20 @@
 """What no engine on a CPU reaches."""
 
-import numpy as np
 import pytest
 import torch
 
 import statecache
 from statecache.vllm import _transfers
 from statecache.vllm._groups import Group
-from statecache.vllm._messages import Pages, Prefix
+from statecache.vllm._messages import Pages
 from statecache.vllm._pools import Pool
+
+STATE = Group(16, is_state=True)
 
 
 def test_staging_moves_the_pages_that_direct_access_does(daemon, monkeypatch):
     monkeypatch.setattr(_transfers, "_STAGED_BYTES", 20_000)
-    rows, state = Group(16), Group(16, is_state=True)
+    rows, state = Group(16), STATE
 
     def cache():
         # Tokens before heads, with two of the kernel's pages in each of the table's.
@@ -41,21 +42,17 @@ def test_staging_moves_the_pages_that_direct_access_does(daemon, monkeypatch):
     assert all(torch.equal(one.array, other.array) for one, other in zip(direct, staged, strict=True))
 
 
-@pytest.mark.parametrize(
-    ("media", "same_pages"), [((20, 30, "b"), 1), ((21, 29, "a"), 1), ((20, 30, "a"), 4)]
-)
-def test_other_media_part_ways_at_their_first_page(media, same_pages):
-    tokens = np.zeros(70, np.uint32)
-    one, other = (Prefix(tokens, (item,), "").prompt(16).marks for item in ((20, 30, "a"), media))
-    assert [a == b for a, b in zip(one, other, strict=True)] == [page < same_pages for page in range(4)]
-
-
 @pytest.mark.parametrize("transfer", [_transfers.Direct(), _transfers.Staged(torch.device("cpu"))])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2])
-def test_nan_is_found_in_packed_pages_and_not_in_their_padding(transfer, dtype):
+def test_nan_is_found_in_packed_pages_and_not_in_their_padding(daemon, transfer, dtype):
     values = torch.ones(3, 8)
     values[1, 5] = torch.nan
     first, padding = torch.zeros(3, 4, dtype=torch.uint8), torch.full((3, 8), 255, dtype=torch.uint8)
     pages = torch.cat([first, values.to(dtype).view(torch.uint8), padding], dim=1)
     pool = Pool("s", "state", pages, packed=((torch.float16, 4), (dtype, 8 * dtype.itemsize)))
-    assert [transfer.has_nan([pool], Pages(0, [page])) for page in range(3)] == [False, True, False]
+    manifest = statecache.Manifest(
+        {"version": 1, "identity": {"weights": "n"}, "tensors": [pool.describe(STATE)]}
+    )
+    for page in range(3):
+        with daemon.client().begin_put(manifest, [page]) as put:
+            assert transfer.save(put, STATE, [pool], Pages(0, [page])) == (page != 1)

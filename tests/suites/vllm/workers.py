@@ -6,7 +6,18 @@ from pathlib import Path
 import torch
 from models import repoint
 from safetensors.torch import load_file
+from vllm.lora.request import LoRARequest
 from vllm.v1.worker.cpu_worker import CPUWorker
+
+
+class Stage(CPUWorker):
+    def load_model(self, **options):
+        """The CPU's runner never makes the buffers in which a later stage gets its input."""
+        super().load_model(**options)
+        runner = self.model_runner
+        runner.intermediate_tensors = self.get_model().make_empty_intermediate_tensors(
+            batch_size=runner.max_num_tokens, dtype=self.model_config.dtype, device=runner.device
+        )
 
 
 class Worker(CPUWorker):
@@ -17,7 +28,9 @@ class Worker(CPUWorker):
 
     def load_norms(self, directory, factor):
         weights = load_file(Path(directory) / "model.safetensors").items()
-        self.get_model().load_weights((name, float(factor) * each) for name, each in weights if "norm" in name)
+        self.get_model().load_weights(
+            (name, float(factor) * each) for name, each in weights if "norm" in name
+        )
 
     def scale_one_weight(self, factor):
         self.get_model().model.layers[0].input_layernorm.weight.data[3] *= float(factor)
@@ -27,6 +40,12 @@ class Worker(CPUWorker):
 
     def stop_steering(self):
         self.hook.remove()
+
+    def add_trained_adapter(self, directory):
+        class FromTrainer(LoRARequest):
+            pass
+
+        self.add_lora(FromTrainer("trained", 99, directory))
 
     def compute_nan(self, is_on):
         """A fault that no check of the model sees."""

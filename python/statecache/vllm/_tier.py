@@ -1,0 +1,265 @@
+"""A tier behind the host pool of vLLM's own offloading connector, which does all the copying on the GPU."""
+
+import inspect
+import socket
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.kv_offload.base import LookupResult, Medium, get_offload_group_idx
+from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager
+
+from .._digests import digest_of
+from .._errors import InvalidArgumentError
+from ._chunks import Chunk, ChunkStore, manifest_of
+from ._engine import caller_of_class, log_as_vllm_does, with_replica_name
+from ._groups import check_engine, refuse
+from ._identity import identity_of, kernels_of
+from ._options import EngineOptions
+from ._pools import fp8_dtype_of
+from ._releases import has_chunks, tier_request_context
+from ._watch import Inputs, Watch
+
+_LOOKUP_THREADS = 2
+_LOAD_THREADS = 4
+
+
+def _identity_of_rank(worker: Any, weights: str | None) -> tuple[dict[str, Any] | None, str, str]:
+    return identity_of(worker.vllm_config, weights), kernels_of(worker.vllm_config), socket.gethostname()
+
+
+def _floats_of(config: Any) -> torch.dtype | None:
+    name = config.cache_config.cache_dtype
+    if name in ("fp8", "fp8_e4m3", "fp8_e5m2"):
+        # A hybrid model's recurrent state lies in chunks too, and any byte of it may look like an fp8 NaN.
+        return None if config.model_config.is_hybrid else fp8_dtype_of(config)
+    return config.model_config.dtype if name == "auto" else getattr(torch, name, None)
+
+
+@dataclass
+class _Request:
+    inputs: Inputs
+    generation: int  # of the engine's weights, when it arrived
+    salt: str | None = None
+    keys: dict[bytes, str] = field(default_factory=dict)  # ours, by vLLM's
+    keys_by_end: dict[tuple[int, int], str] = field(default_factory=dict)  # by group and position
+    unasked: list[str] = field(default_factory=list)
+    probes: dict[str, tuple[Future[set[str]], float] | None] = field(default_factory=dict)  # with deadlines
+    has_failed_load: bool = False
+
+
+@dataclass(frozen=True)
+class _Job:
+    result: Future[JobResult]
+    request: _Request | None = None  # for a load
+    stored_chunks: int = 0
+
+
+class StatecacheTier(SecondaryTierManager):
+    """For vLLM's scheduler thread. Only `drain_jobs` and `shutdown` wait for the daemon."""
+
+    medium = Medium.STORAGE
+
+    def __init__(self, **given: Any) -> None:
+        theirs = inspect.signature(SecondaryTierManager.__init__).parameters
+        super().__init__(**{name: given.pop(name) for name in list(given) if name in theirs})
+        log_as_vllm_does()
+        offloading = self._offloading_spec.config
+        options = with_replica_name(EngineOptions.parse(given, "the tier's config"), offloading.engine_id)
+        if options.storage:
+            raise InvalidArgumentError(
+                "the tier stores vLLM's chunks as they are; only the connector takes storage"
+            )
+        if (engine := caller_of_class(EngineCore)) is None:
+            refuse("a tier outside an engine", "only the engine can tell what computed a chunk")
+        config = engine.vllm_config
+        check_engine(config)
+        if not config.cache_config.prefix_caching_hash_algo.startswith("sha256"):
+            refuse("a --prefix-caching-hash-algo under which two prompts can have one key", "use sha256")
+        self._watch = Watch(config, has_host_pool=True)
+        self._store = self._open_store(config, options)
+        self._floats = _floats_of(config)
+        self._chunk_tokens = {
+            group.group_id: group.tokens_per_block * offloading.cache.blocks_per_chunk
+            for group in offloading.groups
+        }
+        self._lookup_timeout = options.lookup_timeout
+        self._max_stored_chunks = int(len(self._primary_kv_view) * options.max_save_share)
+        self._epoch: str | None = ""
+        self._generation = 0
+        self._requests: dict[str, _Request] = {}
+        self._jobs: dict[int, _Job] = {}
+        self._lookups = ThreadPoolExecutor(_LOOKUP_THREADS, "statecache-lookup")
+        self._loaders = ThreadPoolExecutor(_LOAD_THREADS, "statecache-load")
+        # One thread, so that a chunk's parent is stored before it.
+        self._saver = ThreadPoolExecutor(1, "statecache-save")
+
+    def on_new_request(self, req_context: Any) -> Any:
+        request = self._watch.requests.get(req_context.req_id)
+        if self._store is not None and request is not None and (inputs := self._watch.inputs_of(request)):
+            self._follow_epoch()
+            self._requests[req_context.req_id] = _Request(inputs, self._generation)
+        return tier_request_context()
+
+    def on_request_finished(self, req_context: Any) -> None:
+        self._requests.pop(req_context.req_id, None)
+
+    def lookup(self, key: bytes, req_context: Any) -> Any:
+        request = self._certain(req_context, checks_adapter=False)
+        if request is None or request.has_failed_load:
+            return LookupResult.MISS
+        ours = self._key(request, key, req_context)
+        if ours not in request.probes:
+            request.probes[ours] = None
+            request.unasked.append(ours)
+        if (probe := request.probes[ours]) is None:
+            return LookupResult.RETRY
+        stored, deadline = probe
+        if not stored.done():
+            return LookupResult.RETRY if time.monotonic() < deadline else LookupResult.MISS
+        return LookupResult.HIT if ours in stored.result() else LookupResult.MISS
+
+    def on_schedule_end(self, context: Any) -> None:
+        self._follow_epoch()
+        for request in self._requests.values():
+            if request.unasked and self._store is not None:
+                keys, request.unasked = request.unasked, []
+                probe = (
+                    self._lookups.submit(self._store.probe, keys),
+                    time.monotonic() + self._lookup_timeout,
+                )
+                request.probes |= dict.fromkeys(keys, probe)
+
+    def submit_store(self, job_metadata: Any) -> None:
+        job, store = job_metadata, self._store
+        request = self._certain(job.req_context, checks_adapter=True)
+        # A waiting chunk can't leave the host pool, and a full pool would take no more from the GPU.
+        waiting = sum(each.stored_chunks for each in self._jobs.values())
+        if (
+            request is None
+            or store is None
+            or (waiting and waiting + len(job.keys) > self._max_stored_chunks)
+        ):
+            self._end(JobResult(job.job_id, success=False))
+            return
+        chunks = [*self._chunks(request, job).values()]
+        result = self._saver.submit(self._timed, lambda: JobResult(job.job_id, store.write(chunks)))
+        self._jobs[job.job_id] = _Job(result, stored_chunks=len(chunks))
+
+    def submit_load(self, job_metadata: Any) -> None:
+        job, store = job_metadata, self._store
+        if not has_chunks(job):
+            self._end(JobResult(job.job_id, success=True))
+            return
+        request = self._certain(job.req_context, checks_adapter=True)
+        if request is None or store is None:
+            self._requests.pop(job.req_context.req_id, None)
+            self._end(JobResult(job.job_id, success=False))
+            return
+        chunks = self._chunks(request, job)
+
+        def load() -> JobResult:
+            filled = store.read([*chunks.values()])
+            return JobResult(job.job_id, filled == len(chunks), successful_keys=[*chunks][:filled])
+
+        self._jobs[job.job_id] = _Job(self._loaders.submit(self._timed, load), request)
+
+    def get_finished_jobs(self) -> list[JobResult]:
+        results = []
+        for job_id, job in [(job_id, job) for job_id, job in self._jobs.items() if job.result.done()]:
+            del self._jobs[job_id]
+            results.append(
+                JobResult(job_id, success=False) if job.result.cancelled() else job.result.result()
+            )
+            if job.request is not None and not results[-1].success:
+                job.request.has_failed_load = True  # or vLLM would ask for the same chunks for ever
+        return results
+
+    def has_pending_work(self) -> bool:
+        return bool(self._jobs)
+
+    def drain_jobs(self) -> None:
+        results = [job.result for job in self._jobs.values()]
+        wait(results, self._lookup_timeout)
+        wait([result for result in results if not result.cancel()])  # for calls that have a timeout
+
+    def shutdown(self) -> None:
+        self.drain_jobs()
+        for threads in (self._lookups, self._loaders, self._saver):
+            threads.shutdown(cancel_futures=True)
+        if self._store is not None:
+            self._store.close()
+            self._store = None
+
+    def _open_store(self, config: Any, options: EngineOptions) -> ChunkStore | None:
+        """None if a rank can't be sure of its weights."""
+        identities, kernels, hosts = zip(
+            *self._watch.call_workers(_identity_of_rank, options.weights), strict=True
+        )
+        if config.parallel_config.nnodes > 1 or set(hosts) != {socket.gethostname()}:
+            refuse("a tier for ranks on several machines", "it would see only this machine's host pool")
+        if None in identities:
+            return None
+        ranks = {"kernels": ", ".join(sorted(set(kernels))), "ranks": digest_of(identities)}
+        manifest = manifest_of(
+            identities[0] | {"extra": identities[0]["extra"] | ranks},
+            f"{config.model_config.served_model_name} on vLLM's tier",
+            self._offloading_spec.config,
+            self.block_size_bytes,
+        )
+        return ChunkStore(options, manifest, self._primary_kv_view)
+
+    def _follow_epoch(self) -> None:
+        if self._watch.is_awake and (epoch := self._watch.epoch()) != self._epoch:
+            self._epoch = epoch
+            self._generation += 1
+
+    def _certain(self, context: Any, *, checks_adapter: bool) -> _Request | None:
+        """None unless it is certain what computes the request's state."""
+        self._follow_epoch()
+        request = self._requests.get(context.req_id)
+        if request is None or self._epoch is None or request.generation != self._generation:
+            return None
+        if request.salt is None or checks_adapter:
+            adapter = request.inputs.adapter
+            if (digest := "" if adapter is None else adapter.digest()) is None:
+                return None
+            request.salt = request.inputs.salt(digest, self._epoch)
+        return request
+
+    def _key(self, request: _Request, key: bytes, context: Any) -> str:
+        """vLLM's key knows an adapter and media only by their names."""
+        if key not in request.keys:
+            end = context.get_offload_key_position(key)
+            media = [each for each in request.inputs.media if end is None or each[0] <= end]
+            request.keys[key] = digest_of([key.hex(), request.salt, media])
+            request.keys_by_end[get_offload_group_idx(key), end] = request.keys[key]
+        return request.keys[key]
+
+    def _chunks(self, request: _Request, job: Any) -> dict[bytes, Chunk]:
+        """By vLLM's key, in the prompt's order. A job's own order is arbitrary."""
+        context, chunks = job.req_context, {}
+        placed = zip(job.keys, job.chunk_ids, strict=True)
+        for end, key, slot in sorted(
+            (context.get_offload_key_position(key) or 0, key, slot) for key, slot in placed
+        ):
+            group = get_offload_group_idx(key)
+            parent = request.keys_by_end.get((group, end - self._chunk_tokens[group]), "")
+            chunks[key] = Chunk(self._key(request, key, context), int(slot), parent, self._floats)
+        return chunks
+
+    def _end(self, result: JobResult) -> None:
+        ended: Future[JobResult] = Future()
+        ended.set_result(result)
+        self._jobs[result.job_id] = _Job(ended)
+
+    @staticmethod
+    def _timed(transfer: Callable[[], JobResult]) -> JobResult:
+        began = time.monotonic()
+        result = transfer()
+        result.transfer_time = time.monotonic() - began
+        return result

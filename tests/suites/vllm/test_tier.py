@@ -1,0 +1,125 @@
+"""The tier, behind vLLM's own offloading connector and tiering manager."""
+
+import contextlib
+import os
+import signal
+
+import pytest
+from engine import text, wait_until
+from local import Local
+from models import WINDOW, repoint, write_adapter, write_model
+from vllm.lora.request import LoRARequest
+
+PROMPT = text(300, 0)
+
+
+class Offloading(Local):
+    def __init__(self, daemon, model, options=None, **settings):
+        tier = {"type": "StatecacheTier", "module_path": "statecache.vllm", "address": daemon.address}
+        spec = {"spec_name": "TieringOnHost", "spec_module_path": "peers", "cpu_bytes_to_use": 32 << 20}
+        extra = spec | {"secondary_tiers": [tier | (options or {})]}
+        transfer = {
+            "kv_connector": "OffloadingConnector",
+            "kv_role": "kv_both",
+            "kv_connector_extra_config": extra,
+        }
+        super().__init__(model, transfer, **settings)
+
+    def forget(self):
+        """Also empties the host pool, as a sleep does."""
+        wait_until(lambda: self.engine.step() or not self.core.scheduler.has_requests())
+        self.llm.sleep(1)
+        self.llm.wake_up()
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("files")
+    for seed in (1, 2):
+        write_model(directory / f"model-{seed}", "llama", {"num_hidden_layers": 2}, seed)
+        write_adapter(directory / f"adapter-{seed}", seed, 128, 64)
+    (directory / "model").symlink_to("model-1")
+    return directory
+
+
+class TestOneEngine:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def started(cls, daemon, files):
+        with Offloading(daemon, files / "model") as first:
+            reply = first.fresh(PROMPT)
+        daemon.stop()
+        daemon.start()
+        with Offloading(daemon, files / "model-1", {"lookup_timeout": 0.5, "transfer_timeout": 2}) as second:
+            yield second, reply
+
+    def test_a_second_engine_restores_after_a_restart(self, started):
+        engine, first = started
+        reply = engine.fresh(PROMPT)
+        assert (first.cached, reply.cached) == (0, 288)
+        reply.assert_like(first)
+        engine.assert_hit(PROMPT[:200] + text(50, 1), 192)
+        assert engine.fresh(PROMPT, cache_salt="another").cached == 0
+
+    def test_a_damaged_chunk_ends_the_hit(self, started, daemon):
+        engine, _ = started
+        prompt, before = text(200, 2), set(daemon.directory.glob("blocks/*/*"))
+        right = engine.fresh(prompt)
+        sorted(set(daemon.directory.glob("blocks/*/*")) - before, key=lambda path: path.name)[3].write_bytes(
+            b"rot"
+        )
+        for cached in (96, 192):
+            reply = engine.fresh(prompt)
+            assert reply.cached == cached
+            reply.assert_like(right)
+
+    def test_changed_weights_and_nan_store_nothing(self, started, daemon):
+        engine, _ = started
+        blocks = daemon.admin.stats()["blocks"]
+        engine.llm.apply_model(lambda model: model.model.norm.weight.data.mul_(2).shape)
+        assert engine.fresh(PROMPT).cached == 0
+        engine.fresh(text(100, 3))
+        engine.llm.apply_model(lambda model: model.model.norm.weight.data.div_(2).shape)
+        assert engine.fresh(PROMPT).cached == 288
+
+        attention = engine.core.model_executor.driver_worker.get_model().model.layers[0].self_attn.attn.impl
+        scale, attention.scale = attention.scale, float("nan")
+        with contextlib.suppress(KeyError):  # of the logprobs
+            engine.ask(text(100, 4), max_tokens=1)
+        engine.forget()
+        attention.scale = scale
+        assert daemon.admin.stats()["blocks"] == blocks
+
+    def test_a_stalled_daemon_costs_hits_only(self, started, daemon):
+        engine, first = started
+        os.kill(daemon.pid, signal.SIGSTOP)
+        try:
+            reply = engine.fresh(PROMPT)
+        finally:
+            os.kill(daemon.pid, signal.SIGCONT)
+        assert reply.cached == 0
+        reply.assert_like(first)
+
+
+def test_other_weights_and_adapters_under_the_same_names_miss(daemon, files):
+    """vLLM's own keys hold only the names."""
+    repoint(files / "model", "model-2")
+    (files / "adapter").symlink_to("adapter-1")
+    replies = []
+    for seed in (1, 2, 1):
+        repoint(files / "adapter", f"adapter-{seed}")
+        with Offloading(daemon, files / "model", enable_lora=True, dtype="bfloat16") as engine:
+            replies.append(engine.fresh(PROMPT, lora=LoRARequest("live", 1, str(files / "adapter"))))
+    assert [reply.cached for reply in replies] == [0, 0, 288]
+    replies[2].assert_like(replies[0], 0.03)
+
+
+def test_sliding_windows(daemon, tmp_path):
+    with Offloading(daemon, write_model(tmp_path, "gemma3_text", WINDOW)) as engine:
+        engine.fresh(PROMPT)
+        engine.assert_hit(PROMPT + text(9, 5), 288)
+
+
+def test_storage_is_refused(daemon, files):
+    with pytest.raises(ValueError, match="only the connector takes storage"):
+        Offloading(daemon, files / "model-1", {"storage": {"cache_type_k": "q8_0"}})
