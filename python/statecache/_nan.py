@@ -11,6 +11,14 @@ def has_nan(values: Any) -> Any:
     """For a torch tensor of floats. The answer is a tensor on the same device, so asking doesn't wait."""
     if values.element_size() == 1:  # fp8 has no reductions
         return values.isnan().any()
+    if values.is_cpu:
+        # torch would start a second team of threads, which then competes with the model's for its cores.
+        # Read as an integer, a NaN of either sign is greater than the infinity of that sign.
+        integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()]
+        infinities = torch.tensor([torch.inf, -torch.inf], dtype=values.dtype)
+        bits, limits = (each.view(integers).numpy() for each in (values, infinities))
+        unsigned = f"u{bits.itemsize}"
+        return torch.tensor(bits.max() > limits[0] or bits.view(unsigned).max() > limits.view(unsigned)[1])
     # A maximum carries NaN along, and needs no second tensor of that size.
     return values.amax().isnan()
 

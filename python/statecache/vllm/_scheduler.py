@@ -254,10 +254,13 @@ class Scheduler:
 
     def _defers_saves(self, step: Any) -> bool:
         """On a CPU, a save would take cores from the prefill that someone's first token waits for."""
-        is_prefill = max(step.num_scheduled_tokens.values(), default=0) >= self._align
-        defers = self._shares_cores and is_prefill and self._deferred_steps < _MAX_DEFERRED_STEPS
+        if not self._shares_cores:
+            return False
+        requests = (each.request for key in step.num_scheduled_tokens if (each := self._requests.get(key)))
+        is_prefill = any(request.num_computed_tokens < request.num_prompt_tokens for request in requests)
+        defers = is_prefill and self._deferred_steps < _MAX_DEFERRED_STEPS
         self._deferred_steps = self._deferred_steps + 1 if defers and self._saves.has_unsent else 0
-        return bool(defers)
+        return defers
 
     def _follow_epoch(self) -> None:
         if (epoch := self._watch.epoch()) != self._epoch:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -24,10 +24,8 @@ def _view(pool: Pool, array: torch.Tensor, ids: list[int], first_row: int) -> An
     return statecache.TensorView(array, first_row=first_row, pages=ids)
 
 
-def _any_nan(pools: list[Pool], gathered: Iterator[torch.Tensor]) -> bool:
-    found = [
-        has_nan(each) for pool, pages in zip(pools, gathered, strict=True) for each in pool.floats(pages)
-    ]
+def _any_nan(pages: Iterable[tuple[Pool, torch.Tensor]]) -> bool:
+    found = [has_nan(each) for pool, values in pages for each in pool.floats(values)]
     return bool(found and torch.stack(found).any())
 
 
@@ -56,10 +54,10 @@ class Direct:
 
     def save(self, put: statecache.Put, group: Group, pools: list[Pool], pages: Pages) -> bool:
         """False if a page has NaN."""
-        for run in _runs(pools, pages):
-            indexed = zip(pools, _indexes(pools, run), strict=True)
-            if _any_nan(pools, (pool.array.index_select(0, index) for pool, index in indexed)):
-                return False
+        # One page at a time needs no copy.
+        pairs = [(pool, page) for pool in pools for page in pool.page_ids(pages.ids)]
+        if _any_nan((pool, pool.array[page]) for pool, page in pairs):
+            return False
         put.write(self._views(group, pools, pages))
         return True
 
@@ -105,7 +103,7 @@ class Staged:
                 gathered = self._carve(pools, run, packed)
                 for pool, index, values in zip(pools, _indexes(pools, run), gathered, strict=True):
                     torch.index_select(pool.array, 0, index, out=values)
-                if _any_nan(pools, iter(gathered)):
+                if _any_nan(zip(pools, gathered, strict=True)):
                     return False
                 host.copy_(packed)
                 put.write(self._views(pools, run, host, run.first * group.page_tokens))

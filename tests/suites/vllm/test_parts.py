@@ -1,5 +1,7 @@
 """What no engine on a CPU reaches."""
 
+import math
+
 import pytest
 import torch
 
@@ -44,9 +46,11 @@ def test_staging_moves_the_pages_that_direct_access_does(daemon, monkeypatch):
 
 @pytest.mark.parametrize("transfer", [_transfers.Direct(), _transfers.Staged(torch.device("cpu"))])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2])
-def test_nan_is_found_in_packed_pages_and_not_in_their_padding(daemon, transfer, dtype):
+@pytest.mark.parametrize("sign", [1, -1])
+def test_nan_is_found_in_packed_pages_and_not_in_their_padding(daemon, transfer, dtype, sign):
     values = torch.ones(3, 8)
-    values[1, 5] = torch.nan
+    values[0, :2] = torch.tensor([400, -400])
+    values[1, 5] = math.copysign(math.nan, sign)
     first, padding = torch.zeros(3, 4, dtype=torch.uint8), torch.full((3, 8), 255, dtype=torch.uint8)
     pages = torch.cat([first, values.to(dtype).view(torch.uint8), padding], dim=1)
     pool = Pool("s", "state", pages, packed=((torch.float16, 4), (dtype, 8 * dtype.itemsize)))
