@@ -22,6 +22,7 @@ class Holds:
     then on it counts as free, and stays readable until the engine really takes it."""
 
     def __init__(self, block_pool: Any) -> None:
+        self.null_page: int = block_pool.null_block.block_id  # stands in a table for a page that was freed
         self._pool = block_pool
         self._holders: dict[int, set[Hold]] = {}
         self._pinned: set[int] = set()

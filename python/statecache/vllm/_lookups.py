@@ -72,10 +72,6 @@ class Lookups:
         return not self._has_heard_all.is_set()
 
     @property
-    def has_manifests(self) -> bool:
-        return bool(self._manifests)
-
-    @property
     def is_daemon_up(self) -> bool:
         return self._guard.is_daemon_up
 

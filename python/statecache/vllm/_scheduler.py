@@ -3,7 +3,7 @@
 import array
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,14 +11,15 @@ import numpy as np
 from vllm.v1.core.sched.interface import SchedulerInterface
 
 from ._engine import caller_of_class, intercept
-from ._groups import Group, alignment_of, block_tokens_of
-from ._holds import Hold, Holds
+from ._groups import Group, alignment_of
+from ._holds import Holds
 from ._lookups import Lookup, Lookups
 from ._messages import Load, Orders, Pages, Prefix, Report
 from ._metrics import Counts, Stats
 from ._options import EngineOptions
 from ._releases import skips_loading
 from ._saves import Saves
+from ._unsaved import Due, Tables, Unsaved
 from ._watch import Inputs, Watch
 from ._worker import drain_saves
 
@@ -27,8 +28,6 @@ _MAX_FAILED_LOADS = 3
 _MAX_EARLY_LOOKUPS = 256
 _MAX_AWAITED_IN_STEP = 64
 _MAX_DEFERRED_STEPS = 8
-
-Tables = Sequence[list[int]]  # for each group, a request's block ids
 
 
 @dataclass
@@ -43,10 +42,7 @@ class _Progress:
     has_loaded: bool = False
     supplied: int = 0  # by vLLM's own cache and our load
     has_hit: bool = False
-    computed_from: int | None = None
-    saved: int = 0  # the length that the store has, or will have
-    reached: int = 0  # the latest length that could be saved
-    unsaved: Hold | None = None  # the pages between those two
+    unsaved: Unsaved | None = None  # from its first step
 
 
 class Scheduler:
@@ -59,14 +55,12 @@ class Scheduler:
         pool = cache_manager.block_pool
         self._groups = groups
         self._align = alignment_of(groups)
-        self._block_tokens = block_tokens_of(groups)
         self._lookahead: int = config.num_prefill_lookahead_tokens
         self._ranks: int = config.parallel_config.world_size
         self._loads_wanted = config.kv_transfer_config.is_kv_consumer
         self._saves_wanted = config.kv_transfer_config.is_kv_producer
         self._shares_cores = config.device_config.device_type == "cpu"
         self._is_alone = is_alone
-        self._null_page = pool.null_block.block_id
         self._watch = Watch(config)
         self._epoch: str | None = ""
         self._lookups = Lookups(options, self._align, self._ranks)
@@ -141,7 +135,7 @@ class Scheduler:
         for group, table in zip(self._groups, blocks.get_block_ids(), strict=True):
             first = max(group.first_needed_page(hit.tokens), (hit.tokens - tokens) // group.page_tokens)
             pages.append(Pages(first, table[first : hit.tokens // group.page_tokens]))
-            assert self._null_page not in pages[-1].ids
+            assert self._holds.null_page not in pages[-1].ids
         self._loading[request.request_id], progress.supplied = tokens, hit.tokens
         self._loads.append(Load(request.request_id, hit.lease_id, pages))
 
@@ -180,9 +174,8 @@ class Scheduler:
     def finished(self, request: Any, tables: Tables) -> None:
         if progress := self._requests.pop(request.request_id, None):
             self._follow_preemption(progress)
-            if progress.unsaved is None or progress.unsaved.is_lost:
-                self._collect(progress, progress.reached, tables, {})
-            self._save(progress)
+            if progress.unsaved is not None:
+                self._save(progress, progress.unsaved.finish(tables))
             self._start_again(progress)
 
     def take_stats(self) -> Stats | None:
@@ -245,12 +238,9 @@ class Scheduler:
             self._counts["load_seconds"] += report.load_seconds / self._ranks
 
     def _note_gap(self, request_id: str) -> None:
-        """The request's next save offers all of its pages, and the store takes those that it lacks."""
-        if progress := self._requests.get(request_id):
-            progress.saved = 0
-            if progress.computed_from is not None:
-                self._end_lookup(progress)
-            self._set_unsaved(progress, None)
+        if (progress := self._requests.get(request_id)) and progress.unsaved is not None:
+            self._end_lookup(progress)  # what it found may be gone
+            progress.unsaved.start_over()
 
     def _defers_saves(self, step: Any) -> bool:
         """On a CPU, a save would take cores from the prefill that someone's first token waits for."""
@@ -276,19 +266,14 @@ class Scheduler:
 
     def _start_again(self, progress: _Progress) -> None:
         self._end_lookup(progress)
-        self._set_unsaved(progress, None)
-        progress.computed_from, progress.has_loaded = None, False
-        progress.supplied = progress.saved = progress.reached = 0
+        if progress.unsaved is not None:
+            progress.unsaved.release()
+        progress.unsaved, progress.has_loaded, progress.supplied = None, False, 0
 
     def _end_lookup(self, progress: _Progress) -> None:
         if progress.lookup is not None:
             progress.lookup.release()
             progress.lookup = None
-
-    def _set_unsaved(self, progress: _Progress, hold: Hold | None) -> None:
-        if progress.unsaved is not None:
-            self._holds.release(progress.unsaved)
-        progress.unsaved = hold
 
     def _prefix(self, progress: _Progress, tokens: int) -> Prefix | None:
         """None if it is no longer certain which adapter the request has."""
@@ -307,74 +292,25 @@ class Scheduler:
 
     def _advance(self, progress: _Progress, scheduled: int, blocks: Any) -> None:
         request = progress.request
-        if progress.computed_from is None:
-            progress.computed_from = request.num_computed_tokens
-        if progress.computed_from >= progress.supplied + self._align or not self._lookups.has_manifests:
-            return  # with pages from another connector, it isn't certain what computed them
-        if progress.lookup is not None and (hit := progress.lookup.hit) is not None and not progress.saved:
-            progress.saved, progress.has_hit = max(progress.saved, hit.tokens), hit.tokens > 0
-            self._end_lookup(progress)
-        # Tokens beyond num_tokens are guesses, and a draft model's rows depend on the tokens after them.
-        computed = request.num_computed_tokens + scheduled - max(0, self._lookahead - 1)
-        end = min(computed, request.num_tokens - self._lookahead)
-        offered = blocks.boundary_state_offloads.get(request.request_id, ())
-        for tokens, states in self._lengths(end, offered):
-            if tokens <= max(progress.saved, progress.reached, progress.computed_from):
-                continue
-            self._collect(progress, tokens, blocks.get_block_ids(request.request_id), states)
-            # A reply is saved a block at a time and at its end, since each save is a file.
-            is_prompt = request.num_computed_tokens < request.num_prompt_tokens
-            if states or is_prompt or tokens // self._block_tokens > progress.reached // self._block_tokens:
-                progress.reached = tokens
-                self._save(progress)
-            progress.reached = tokens
-
-    def _lengths(
-        self, end: int, offered: Iterable[tuple[int, int, int]]
-    ) -> list[tuple[int, dict[int, Pages]]]:
-        """The lengths at which every group has its pages after this step, each with its fixed state."""
-        state_groups = sum(group.is_state for group in self._groups)
-        if state_groups == 0:
-            return [(end // self._align * self._align, {})]
-        states: dict[int, dict[int, Pages]] = {}
-        for index, page, tokens in offered:
-            if tokens % self._align == 0 and tokens <= end:
-                states.setdefault(tokens, {})[index] = Pages(
-                    self._groups[index].first_needed_page(tokens), [page]
-                )
-        return [(tokens, pages) for tokens, pages in sorted(states.items()) if len(pages) == state_groups]
-
-    def _collect(self, progress: _Progress, tokens: int, tables: Tables, states: dict[int, Pages]) -> None:
-        """Holds the unsaved pages up to that length, since vLLM frees those that leave a window."""
-        if tokens <= progress.saved or len(states) < sum(group.is_state for group in self._groups):
-            return
-        # vLLM's own cache may have pages that were restored lossily, or by another connector.
-        is_wary = self._lookups.is_lossy or not self._is_alone
-        start = max(progress.saved, (progress.computed_from or 0) if is_wary else 0)
-        earlier = progress.unsaved.pages if progress.unsaved and not progress.unsaved.is_lost else None
-        pages = []
-        for index, (group, table) in enumerate(zip(self._groups, tables, strict=True)):
-            if group.is_state:
-                pages.append(states[index])
-                continue
-            run, end = (
-                earlier[index] if earlier else Pages(-(-start // group.page_tokens), []),
-                tokens // group.page_tokens,
-            )
-            ids = run.ids + table[run.first + len(run.ids) : end]
-            if self._null_page in ids:
-                ids = ids[len(ids) - ids[::-1].index(self._null_page) :]
-            if len(table) < end:
+        if progress.unsaved is None:
+            if request.num_computed_tokens >= progress.supplied + self._align:
+                # With pages from another connector, it isn't certain what computed them.
+                self._start_again(self._requests.pop(request.request_id))
                 return
-            pages.append(Pages(end - len(ids), ids))
-        self._set_unsaved(progress, self._holds.take(pages))
+            # vLLM's own cache may have pages that were restored lossily, or by another connector.
+            is_wary = self._lookups.is_lossy or not self._is_alone
+            progress.unsaved = Unsaved(
+                self._groups, self._holds, self._lookahead, request.num_computed_tokens, is_wary=is_wary
+            )
+        if progress.lookup is not None and (hit := progress.lookup.hit) is not None:
+            progress.unsaved.saved = max(progress.unsaved.saved, hit.tokens)
+            progress.has_hit = hit.tokens > 0
+            self._end_lookup(progress)
+        self._save(progress, progress.unsaved.advance(request, scheduled, blocks))
 
-    def _save(self, progress: _Progress) -> None:
-        hold, progress.unsaved = progress.unsaved, None
-        if hold is None or hold.is_lost:
-            return
-        if (prefix := self._prefix(progress, progress.reached + self._lookahead)) is None:
-            self._holds.release(hold)
-            return
-        progress.saved = progress.reached
-        self._saves.add(progress.request.request_id, prefix, hold, continues_a_hit=progress.has_hit)
+    def _save(self, progress: _Progress, due: Iterable[Due]) -> None:
+        for tokens, hold in due:
+            if (prefix := self._prefix(progress, tokens + self._lookahead)) is None:
+                self._holds.release(hold)
+            else:
+                self._saves.add(progress.request.request_id, prefix, hold, continues_a_hit=progress.has_hit)
