@@ -57,7 +57,23 @@ class Reply:
         assert self.logprobs == pytest.approx(other.logprobs, abs=tolerance)
 
 
-class Engine:
+class Askable:
+    """What tests do with any engine that has `ask` and `forget`."""
+
+    def fresh(self, prompt, **fields):
+        """The reply of an engine that has nothing in memory, with all of it stored afterwards."""
+        self.forget()
+        reply = self.ask(prompt, **fields)
+        self.forget()
+        return reply
+
+    def uncached(self, prompt, **fields):
+        reply = self.fresh(prompt, cache_salt=os.urandom(8).hex(), **fields)
+        assert reply.cached == 0
+        return reply
+
+
+class Engine(Askable):
     def __init__(self, daemon, model, log, *flags, **options):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
@@ -131,15 +147,3 @@ class Engine:
     def forget(self):
         """Empties vLLM's own cache. That waits for the saves, and fails while a request has a page."""
         wait_until(lambda: self.http.post("/reset_prefix_cache").json()["success"])
-
-    def fresh(self, prompt, **fields):
-        """The reply of an engine that has nothing in memory, with all of it stored afterwards."""
-        self.forget()
-        reply = self.ask(prompt, **fields)
-        self.forget()
-        return reply
-
-    def uncached(self, prompt, **fields):
-        reply = self.fresh(prompt, cache_salt=os.urandom(8).hex(), **fields)
-        assert reply.cached == 0
-        return reply

@@ -5,7 +5,7 @@ import itertools
 import os
 from unittest import mock
 
-from engine import PAGE, Reply, connector_config
+from engine import PAGE, Askable, Reply, connector_config
 from prometheus_client import REGISTRY
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
@@ -35,7 +35,7 @@ def _scheduling(scheduler):
         yield
 
 
-class Local:
+class Local(Askable):
     _ids = itertools.count()
 
     def __init__(self, model, transfer, scheduler=SCHEDULERS[-1], **settings):
@@ -112,18 +112,6 @@ class Local:
         while self.core.batch_queue:
             self.engine.step()
         assert self.llm.reset_prefix_cache()
-
-    def fresh(self, prompt, **fields):
-        """The reply of an engine that has nothing in memory, with all of it stored afterwards."""
-        self.forget()
-        reply = self.ask(prompt, **fields)
-        self.forget()
-        return reply
-
-    def uncached(self, prompt, **fields):
-        reply = self.fresh(prompt, cache_salt=os.urandom(8).hex(), **fields)
-        assert reply.cached == 0
-        return reply
 
     def assert_hit(self, prompt, cached, tolerance=2e-3):
         reply = self.fresh(prompt)
