@@ -64,6 +64,10 @@ _NAMES = {
         "_primary_kv_view block_size_bytes drain_jobs get_finished_jobs has_pending_work lookup "
         "on_new_request on_request_finished on_schedule_end submit_load submit_store"
     ),
+    "v1.kv_offload.tiering.base": "SecondaryTierRequestContext" if RELEASE >= (0, 35) else "",
+    "v1.kv_offload.tiering.base:TransferJob": (
+        "chunk_ids job_id keys req_context" + (" materialize" if RELEASE >= (0, 36) else "")
+    ),
     "v1.outputs:KVConnectorOutput": "failed_recving finished_recving kv_connector_worker_meta",
     "v1.request:Request": (
         "all_token_ids block_hashes cache_salt kv_transfer_params lora_request mm_features "
@@ -173,6 +177,6 @@ def has_chunks(job: Any) -> bool:
 
 
 def tier_request_context() -> Any:
-    if RELEASE >= (0, 36):
+    if RELEASE >= (0, 35):
         return importlib.import_module("vllm.v1.kv_offload.tiering.base").SecondaryTierRequestContext()
     return importlib.import_module("vllm.v1.kv_offload.base").RequestOffloadingContext()
