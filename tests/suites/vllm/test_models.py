@@ -14,6 +14,7 @@ from models import (
     write_eagle_head,
     write_model,
 )
+from vllm.triton_utils import HAS_TRITON
 
 from statecache.vllm._releases import RELEASE
 
@@ -135,6 +136,7 @@ def test_a_page_of_an_eagle_head_depends_on_the_token_after_it(daemon, tmp_path)
 
 
 @needs_avx512
+@pytest.mark.skipif(not HAS_TRITON, reason="vLLM copies the state for MTP with a Triton kernel")
 @pytest.mark.usefixtures("delta_rule")
 def test_a_hybrid_model_with_mtp(daemon, tmp_path):
     model = add_mtp_layer(write_model(tmp_path, "qwen3_next", RECURRENT | {"num_nextn_predict_layers": 1}))
