@@ -28,11 +28,11 @@ class Guard:
         self._last_fault: str | None = None
         self._warned: set[str] = set()
 
-    def warn_once(self, text: str) -> None:
-        """For one of a few fixed texts."""
+    def warn_once(self, text: str, *details: object) -> None:
+        """For one of a few fixed texts, with a %s for each of the details."""
         if text not in self._warned:
             self._warned.add(text)
-            log.warning("statecache: %s", text)
+            log.warning(f"statecache: {text}", *details)
 
     def attempt(self, call: Callable[[], _Value]) -> _Value | None:
         if time.monotonic() < self._resting_until:

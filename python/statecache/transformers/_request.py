@@ -227,7 +227,7 @@ class Request:
             sequence.captured_tokens = 0  # what was damaged has been dropped, and is put again
             return self._layout.new_cache()
         if not are_finite(tensors):
-            self._store.report_once(
+            self._store.warn_once(
                 "stored state has NaN or infinity, so its prompt is computed. Remove it with "
                 "`statecache evict --writer NAME`, or `statecache clear --manifest %s`",
                 self._manifest.id,
@@ -313,7 +313,7 @@ class Request:
             return
         tensors = self._layout.extract(cache, row, len(tokens), len(tokens) - sequence.captured_tokens)
         if not are_finite(tensors):
-            self._store.report_once("the model computed NaN or infinity, so that state isn't stored")
+            self._store.warn_once("the model computed NaN or infinity, so that state isn't stored")
             self._stop_storing(sequence)
             return
         sequence.captured_tokens = len(tokens)
@@ -336,7 +336,7 @@ class Request:
     def _commit(self) -> None:
         """Puts what has been saved, unless a hook or another thread has changed the model meanwhile."""
         if any(sequence.uncommitted for sequence in self._sequences) and not self._is_unchanged():
-            self._store.report_once("the model changed during a call, so that call's state isn't stored")
+            self._store.warn_once("the model changed during a call, so that call's state isn't stored")
             for sequence in self._sequences:
                 self._stop_storing(sequence)
         for sequence in self._sequences:

@@ -2,7 +2,7 @@
 
 import statecache
 
-from .._guard import Guard, log
+from .._guard import Guard
 
 
 class Store(Guard):
@@ -14,9 +14,3 @@ class Store(Guard):
         self.timeout = timeout
         self.queue = statecache.CaptureQueue(client, max_bytes=max_queued_bytes)
         self.is_answering = True  # as of the latest lookup
-        self._reported: set[str] = set()
-
-    def report_once(self, message: str, *details: object) -> None:
-        if message not in self._reported:
-            self._reported.add(message)
-            log.warning(f"statecache: {message}", *details)

@@ -108,6 +108,18 @@ class Proxy(http.server.ThreadingHTTPServer):
         self._healed.clear()
         self.rule = lambda request: rule(request) if when(request) else self.forward(request)
 
+    def deliver_blocks_late(self):
+        """Fetches blocks at once, and holds them until heal(). Gives the list that they are added to."""
+        fetched = []
+
+        def deliver_late(request):
+            fetched.append(self.forward(request))
+            self.hold(request)
+            return fetched[0]
+
+        self.spoil(deliver_late, lambda request: request.method == "GET" and "/b/" in request.path)
+        return fetched
+
     def heal(self):
         self.rule = self.forward
         self._healed.set()

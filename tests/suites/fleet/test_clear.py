@@ -143,14 +143,7 @@ def test_a_fetch_in_flight_does_not_outlive_a_clear(fleet, proxy, local):
     writer, reader = fleet.node(), fleet.node(proxy)
     put(writer.client(), text(BLOCK))
     writer.settle()
-    fetched = []
-
-    def deliver_late(request):
-        fetched.append(proxy.forward(request))
-        proxy.hold(request)
-        return fetched[0]
-
-    proxy.spoil(deliver_late, lambda request: request.method == "GET" and "/b/" in request.path)
+    fetched = proxy.deliver_blocks_late()
     assert restore(reader.client(), text(BLOCK), timeout=0.6) == 0
     wait_for(lambda: fetched)
     reader.admin.clear(all=True, local=local)

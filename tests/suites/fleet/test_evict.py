@@ -314,14 +314,7 @@ def test_the_queue_of_another_daemon_brings_nothing_back(fleet, proxy, how, writ
 def test_a_fetch_in_flight_does_not_outlive_an_eviction(fleet, proxy):
     writer, reader = fleet.node(), fleet.node(proxy)
     share(writer, text(BLOCK), name="bad")
-    fetched = []
-
-    def deliver_late(request):
-        fetched.append(proxy.forward(request))
-        proxy.hold(request)
-        return fetched[0]
-
-    proxy.spoil(deliver_late, lambda request: request.method == "GET" and "/b/" in request.path)
+    fetched = proxy.deliver_blocks_late()
     assert restore(reader.client(), text(BLOCK), timeout=0.6) == 0
     wait_for(lambda: fetched)
     evict(writer, "writer")
