@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from .._checksum import bytes_of, checksum
 from .._digests import HASH_THREADS, digest_of, recall, remember
 from ._bypass import Bypass
 
 _CHUNK_BYTES = 64 << 20
-_SUMMED_WORDS = 1021  # a prime, so that a tensor's own rows and columns don't line up with the sums'
 
 
 def plain_tensors(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -30,42 +30,10 @@ def plain_tensors(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, torch
             yield name, tensor
 
 
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().contiguous().reshape(-1).view(torch.uint8)
-
-
 def _sha256(tensor: torch.Tensor) -> str:
     state = hashlib.sha256()
-    for chunk in _bytes_of(tensor).split(_CHUNK_BYTES):
+    for chunk in bytes_of(tensor).split(_CHUNK_BYTES):
         state.update(chunk.cpu().numpy())
-    return state.hexdigest()
-
-
-def _sums(content: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Lays bytes out as a matrix of 64-bit words, and sums its rows and its columns. Either alone would miss
-    swapped values and pairs of flipped signs. What doesn't fill a row is given as it is."""
-    whole = len(content) - len(content) % (8 * _SUMMED_WORDS)
-    yield content[whole:]
-    if whole:
-        aligned = content[:whole].clone() if content.storage_offset() % 8 else content[:whole]
-        words = aligned.view(torch.int64).view(-1, _SUMMED_WORDS)
-        yield from _sums(words.sum(1).view(torch.uint8))
-        yield words.sum(0).view(torch.uint8)
-
-
-def checksum(tensors: Mapping[str, torch.Tensor]) -> str:
-    """Covers every byte at the speed of the tensors' devices. It detects an edit, and identifies nothing."""
-    first_names: dict[int, str] = {}  # tied weights are read once
-    sums: dict[torch.device, list[torch.Tensor]] = {}
-    layout = []
-    for name, tensor in tensors.items():
-        first_name = first_names.setdefault(id(tensor), name)
-        layout.append((name, first_name, tensor.dtype, tensor.shape))
-        if first_name == name:
-            sums.setdefault(tensor.device, []).extend(_sums(_bytes_of(tensor)))
-    state = hashlib.sha256(repr(layout).encode())
-    for parts in sums.values():
-        state.update(torch.cat(parts).cpu().numpy())
     return state.hexdigest()
 
 

@@ -3,7 +3,6 @@
 All of it runs in a worker's process, on the thread that runs the model.
 """
 
-import hashlib
 import secrets
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import weight_checksum
 
+from .._checksum import checksum
 from .._digests import digest_of, digest_of_files
 from .._guard import log
 from ._engine import intercept
@@ -20,7 +20,6 @@ from ._groups import refuse
 
 _FILE_LOADERS = ("auto", "hf", "safetensors", "fastsafetensors", "mistral", "pt", "gguf", "bitsandbytes")
 _ADVICE = 'name the weights with "weights" in kv_connector_extra_config'
-_SUMMED_BYTES = 8192
 
 
 def _source_of(model_config: Any) -> tuple[str, str | None]:
@@ -110,28 +109,19 @@ class Loads:
             return False
 
 
-def _sums(tensor: torch.Tensor) -> bytes:
-    """Taken on the tensor's own device, at the speed of its memory, and without a copy of it."""
-    in_memory_order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    flat = tensor.detach().permute(in_memory_order).reshape(-1).view(torch.uint8)
-    if flat.storage_offset() % 8:
-        flat = flat.clone()
-    whole = len(flat) // _SUMMED_BYTES * _SUMMED_BYTES
-    sums = flat[:whole].view(torch.int64).view(-1, _SUMMED_BYTES // 8).sum(dim=1)
-    return bytes(torch.cat([sums.view(torch.uint8), flat[whole:]]).cpu().numpy())
-
-
 def fingerprint(worker: Any) -> str:
     """Changes when the model's weights, modules or hooks do. It is comparable only within one process."""
     try:
         models, runner = _models(worker), worker.model_runner
         if not hasattr(runner, "statecache_loads"):
             runner.statecache_loads = Loads(worker)
-        values = hashlib.sha256()
         moves_experts = worker.vllm_config.parallel_config.enable_eplb  # between ranks, as it balances load
-        for name, tensor in (named for model in models for named in weight_checksum._weights(model)):
-            if tensor.numel() and not tensor.is_meta and not (moves_experts and ".experts." in name):
-                values.update(_sums(tensor))
+        weights = {
+            f"{number}.{name}": tensor
+            for number, model in enumerate(models)
+            for name, tensor in weight_checksum._weights(model)
+            if tensor.numel() and not tensor.is_meta and not (moves_experts and ".experts." in name)
+        }
         code = [
             (
                 name,
@@ -143,7 +133,7 @@ def fingerprint(worker: Any) -> str:
             for model in models
             for name, each in model.named_modules()
         ]
-        return digest_of([runner.statecache_loads.origin, values.hexdigest(), code])
+        return digest_of([runner.statecache_loads.origin, checksum(weights), code])
     except Exception:
         log.exception("statecache: the weights can't be checked, so they count as changed")
         return secrets.token_hex(16)

@@ -1,5 +1,6 @@
 """A real vLLM server in a process of its own, started as a user would."""
 
+import contextlib
 import json
 import os
 import random
@@ -17,6 +18,8 @@ import pytest
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE = 32
 STARTUP_S = 400
+# On a busy machine, the default or a pause of Python's garbage collector could turn a hit into a miss.
+PATIENT = {"lookup_timeout": 10}
 ENVIRONMENT = {
     "PYTHONPATH": f"{os.environ['PYTHONPATH']}:{Path(__file__).parent}",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
@@ -37,12 +40,21 @@ def wait_until(condition, seconds=30):
         time.sleep(0.05)
 
 
+@contextlib.contextmanager
+def stalled(daemon):
+    os.kill(daemon.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(daemon.pid, signal.SIGCONT)
+
+
 def connector_config(daemon, **options):
     return {
         "kv_connector": "StatecacheConnector",
         "kv_connector_module_path": "statecache.vllm",
         "kv_role": "kv_both",
-        "kv_connector_extra_config": {"address": daemon.address, "lookup_timeout": 3} | options,
+        "kv_connector_extra_config": {"address": daemon.address} | PATIENT | options,
     }
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from engine import PAGE, REAL, text, wait_until
+from engine import PAGE, REAL, stalled, text, wait_until
 from models import write_adapter
 
 DOCUMENT = text(600, 0)
@@ -136,11 +136,8 @@ def test_preempted_and_aborted_requests_leave_no_lease_and_no_page(engine, daemo
 
 def test_a_stalled_daemon_costs_hits_only(engine, daemon, first_reply):
     engine.forget()
-    os.kill(daemon.pid, signal.SIGSTOP)
-    try:
+    with stalled(daemon):
         reply = engine.ask(DOCUMENT)
-    finally:
-        os.kill(daemon.pid, signal.SIGCONT)
     assert reply.cached == 0
     reply.assert_like(first_reply)
     wait_until(lambda: engine.fresh(DOCUMENT).cached == 576, 60)

@@ -1,11 +1,9 @@
 """The tier, behind vLLM's own offloading connector and tiering manager."""
 
 import contextlib
-import os
-import signal
 
 import pytest
-from engine import text, wait_until
+from engine import PATIENT, stalled, text, wait_until
 from local import Local
 from models import WINDOW, repoint, write_adapter, write_model
 from vllm.lora.request import LoRARequest
@@ -17,7 +15,7 @@ class Offloading(Local):
     def __init__(self, daemon, model, options=None, **settings):
         tier = {"type": "StatecacheTier", "module_path": "statecache.vllm", "address": daemon.address}
         spec = {"spec_name": "TieringOnHost", "spec_module_path": "peers", "cpu_bytes_to_use": 32 << 20}
-        extra = spec | {"secondary_tiers": [tier | (options or {})]}
+        extra = spec | {"secondary_tiers": [tier | PATIENT | (options or {})]}
         transfer = {
             "kv_connector": "OffloadingConnector",
             "kv_role": "kv_both",
@@ -42,6 +40,12 @@ def files(tmp_path_factory):
     return directory
 
 
+def swap_two_embeddings(model):
+    """A sum over neighbouring words would miss it."""
+    embeddings = model.model.embed_tokens.weight.data
+    embeddings[[0, 1]] = embeddings[[1, 0]]
+
+
 class TestOneEngine:
     @pytest.fixture(scope="class")
     @classmethod
@@ -50,7 +54,7 @@ class TestOneEngine:
             reply = first.fresh(PROMPT)
         daemon.stop()
         daemon.start()
-        with Offloading(daemon, files / "model-1", {"lookup_timeout": 0.5, "transfer_timeout": 2}) as second:
+        with Offloading(daemon, files / "model-1") as second:
             yield second, reply
 
     def test_a_second_engine_restores_after_a_restart(self, started):
@@ -65,9 +69,9 @@ class TestOneEngine:
         engine, _ = started
         prompt, before = text(200, 2), set(daemon.directory.glob("blocks/*/*"))
         right = engine.fresh(prompt)
-        sorted(set(daemon.directory.glob("blocks/*/*")) - before, key=lambda path: path.name)[3].write_bytes(
-            b"rot"
-        )
+        chunks = sorted(set(daemon.directory.glob("blocks/*/*")) - before, key=lambda path: path.name)
+        assert len(chunks) == 6
+        chunks[3].write_bytes(b"rot")
         for cached in (96, 192):
             reply = engine.fresh(prompt)
             assert reply.cached == cached
@@ -76,10 +80,10 @@ class TestOneEngine:
     def test_changed_weights_and_nan_store_nothing(self, started, daemon):
         engine, _ = started
         blocks = daemon.admin.stats()["blocks"]
-        engine.llm.apply_model(lambda model: model.model.norm.weight.data.mul_(2).shape)
+        engine.llm.apply_model(swap_two_embeddings)
         assert engine.fresh(PROMPT).cached == 0
         engine.fresh(text(100, 3))
-        engine.llm.apply_model(lambda model: model.model.norm.weight.data.div_(2).shape)
+        engine.llm.apply_model(swap_two_embeddings)
         assert engine.fresh(PROMPT).cached == 288
 
         attention = engine.core.model_executor.driver_worker.get_model().model.layers[0].self_attn.attn.impl
@@ -92,11 +96,8 @@ class TestOneEngine:
 
     def test_a_stalled_daemon_costs_hits_only(self, started, daemon):
         engine, first = started
-        os.kill(daemon.pid, signal.SIGSTOP)
-        try:
+        with stalled(daemon):
             reply = engine.fresh(PROMPT)
-        finally:
-            os.kill(daemon.pid, signal.SIGCONT)
         assert reply.cached == 0
         reply.assert_like(first)
 
