@@ -32,6 +32,17 @@ struct TranslatorOptions {
   std::optional<CacheQuantType> cache_type_v;
   bool transform = false;  // these two as in a manifest's storage section
   double max_error = 0;
+
+  uint32_t draft_sliding_window = 0;  // for a slot file that has a draft model's state too
+};
+
+// What a state holds, apart from its tensors.
+struct Outline {
+  std::vector<uint32_t> tokens;       // a slot file has them; else empty
+  std::vector<uint64_t> checkpoints;  // the lengths of the server's context checkpoints in a slot file
+  std::vector<uint64_t> lengths;      // those that split_at() takes, ascending; a dense model's longest alone
+  bool has_draft = false;
+  bool has_one_stream = false;  // so that the context's sequences share its cells
 };
 
 // One sequence's state as tensors, for Client::put or Capture::step.
@@ -60,6 +71,10 @@ class Translator {
   // Copies no rows. It leaves out those of the first `stored_tokens`: pass the length of a restore that may
   // have been lossy, so that nothing is quantized twice. A state with NaN or infinity is refused.
   Result<Sequence> split(std::span<const std::byte> state, uint64_t stored_tokens = 0) const;
+  // The same for the state's first `length` tokens.
+  Result<Sequence> split_at(std::span<const std::byte> state, uint64_t length, uint64_t stored_tokens = 0) const;
+  // Reads no rows.
+  Result<Outline> outline(std::span<const std::byte> state) const;
 
   // The size of the state of that many tokens.
   uint64_t state_bytes(uint64_t tokens) const;

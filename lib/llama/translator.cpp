@@ -10,20 +10,21 @@
 namespace statecache::llama {
 namespace {
 
-// The server resumes only if it has a cell or two beyond those that attention sees.
-constexpr uint32_t kSpareWindowCells = 2;
 constexpr uint32_t kNoCell = UINT32_MAX;
 
 // A run that has content, as a tensor.
 struct Mapped {
   std::string name;
   Role role = Role::State;
-  size_t part = 0;  // for rows, the attention part
-  size_t run = 0;   // counted over the whole state
+  size_t context = 0;
+  size_t part = 0;
+  size_t run = 0;
   DType dtype = DType::U8;
   uint64_t values = 0;  // in a row
   bool is_transposed = false;
   int32_t ggml_type = 0;
+
+  uint64_t offset_in(const ContextMap& map) const { return map.parts[part].offsets[run]; }
 
   // Over `cells` cells, in the state's order.
   template <class Memory>
@@ -61,8 +62,7 @@ struct QuantizedBlock {
 constexpr QuantizedBlock kQuantizedBlocks[] = {{2, 18, 1}, {3, 20, 2}, {6, 22, 1},
                                                {7, 24, 2}, {8, 34, 1}, {20, 18, 1}};
 
-bool is_finite(const Mapped& tensor, const std::byte* data, uint64_t cells) {
-  const uint64_t values = tensor.values * cells;
+bool is_finite(const Mapped& tensor, const std::byte* data, uint64_t values) {
   if (is_float(tensor.dtype)) {
     return codec::all_finite(tensor.dtype, data, values);
   }
@@ -81,18 +81,23 @@ bool is_finite(const Mapped& tensor, const std::byte* data, uint64_t cells) {
   return true;
 }
 
-// One faulty replica's state would win over every later put.
-Status check_finite(const Mapped& tensor, const std::byte* data, uint64_t cells, std::string_view whose) {
-  if (!is_finite(tensor, data, tensor.role == Role::State ? 1 : cells)) {
-    return util::invalid("{} state has NaN or infinity in {}", whose, tensor.name);
+// Checks cells [first, end) of a run of `cells`. One faulty replica's state would win over every later put.
+Status check_finite(const Mapped& tensor, const std::byte* data, uint64_t cells, uint64_t first, uint64_t end,
+                    std::string_view whose) {
+  const bool has_gaps = tensor.is_transposed && end - first < cells;
+  const uint64_t stretches = has_gaps ? tensor.values : 1;
+  const uint64_t values_in_cell = has_gaps ? 1 : tensor.values;
+  for (uint64_t stretch = 0; stretch < stretches; ++stretch) {
+    const uint64_t start = stretch * cells + first * values_in_cell;
+    if (!is_finite(tensor, data + start * size_of(tensor.dtype), (end - first) * values_in_cell)) {
+      return util::invalid("{} state has NaN or infinity in {}", whose, tensor.name);
+    }
   }
   return {};
 }
 
-Result<std::vector<Mapped>> map_runs(const StateFormat& format) {
-  std::vector<Mapped> tensors;
-  size_t number = 0;
-  const auto add = [&](const Run& run, std::string name, Role role, size_t part) -> Status {
+Status map_runs(const ContextFormat& format, size_t context, std::vector<Mapped>& tensors) {
+  const auto add = [&](const Run& run, std::string name, Role role, size_t part, size_t number) -> Status {
     const DType dtype = dtype_of(run.type);
     const bool is_transposed = run.transposed_element_bytes > 0;
     if (run.row_bytes % size_of(dtype) != 0 ||
@@ -103,30 +108,40 @@ Result<std::vector<Mapped>> map_runs(const StateFormat& format) {
     if (run.row_bytes > 0) {
       // The name keeps opaque rows of different types apart.
       name += dtype == DType::U8 ? fmt::format(".ggml{}", run.type) : "";
-      tensors.push_back({std::move(name), role, part, number, dtype, run.row_bytes / size_of(dtype),
-                         is_transposed, run.type});
+      tensors.push_back({(context == 0 ? "" : "draft.") + name, role, context, part, number, dtype,
+                         run.row_bytes / size_of(dtype), is_transposed, run.type});
     }
-    ++number;
     return {};
   };
   for (size_t part = 0; part < format.attention.size(); ++part) {
-    const auto& [streams, is_transposed, layers, runs] = format.attention[part];
+    const auto& [streams, is_transposed, layers, rotations, runs] = format.attention[part];
     for (size_t run = 0; run < runs.size(); ++run) {
       const Role role = run < layers ? Role::Key : Role::Value;
-      SC_TRY(add(runs[run],
-                 fmt::format("{}.{}.{}", part == 0 ? "full" : "window", run % layers, to_string(role)), role,
-                 part));
+      std::string name = fmt::format("{}.{}.{}", part == 0 ? "full" : "window", run % layers, to_string(role));
+      if (const uint32_t rotation = rotations[run / layers]; rotation != 0) {
+        name += fmt::format(".rotated{}", rotation);
+      }
+      SC_TRY(add(runs[run], std::move(name), role, part, run));
     }
   }
   const size_t layers = format.recurrent.size() / 2;
   for (size_t run = 0; run < format.recurrent.size(); ++run) {
     SC_TRY(add(format.recurrent[run], fmt::format("recurrent.{}.{}", run % layers, run < layers ? "r" : "s"),
-               Role::State, 0));
+               Role::State, format.attention.size(), run));
   }
-  return tensors;
+  return {};
 }
 
-Result<Manifest> describe(const std::vector<Mapped>& tensors, uint32_t window,
+// Builds that write version 2 resume only with one cell more than the window. Later ones save no more.
+bool needs_spare_cell(const StateFormat& format, const ContextFormat& context) {
+  return format.file_version <= 2 && !context.states_rotations && context.extra_cell_fields != 3;
+}
+
+bool can_be_cut(const ContextFormat& format) {
+  return format.attention.size() == 1 && format.model_layers == 0;
+}
+
+Result<Manifest> describe(const std::vector<Mapped>& tensors, const std::vector<uint64_t>& window_cells,
                           const TranslatorOptions& options) {
   using Json = nlohmann::json;
   Json identity = {
@@ -148,8 +163,8 @@ Result<Manifest> describe(const std::vector<Mapped>& tensors, uint32_t window,
     Json spec = {{"name", tensor.name}, {"role", to_string(tensor.role)}, {"dtype", to_string(tensor.dtype)}};
     spec["shape"] = tensor.role == Role::State ? Json::array({"batch", tensor.values})
                                                : Json::array({"batch", "prefix_tokens", tensor.values});
-    if (tensor.part > 0) {
-      spec["window"] = window;
+    if (tensor.role != Role::State && tensor.part > 0) {
+      spec["window"] = window_cells[tensor.context] + 1;
     }
     const auto& type = tensor.role == Role::Key ? options.cache_type_k : options.cache_type_v;
     if (type && tensor.role != Role::State && is_float(tensor.dtype)) {
@@ -160,12 +175,12 @@ Result<Manifest> describe(const std::vector<Mapped>& tensors, uint32_t window,
   return Manifest::parse(manifest.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
-// The cell of each of the latest positions, as far back as they go without a gap.
+// The cell of each of the latest positions before `length`, as far back as they go without a gap.
 Result<std::vector<uint32_t>> latest_cells(const std::vector<uint32_t>& positions, uint64_t length) {
   const uint64_t first = length - std::min<uint64_t>(length, positions.size());
   std::vector<uint32_t> cells(length - first, kNoCell);
   for (uint32_t cell = 0; cell < positions.size(); ++cell) {
-    if (positions[cell] >= first && std::exchange(cells[positions[cell] - first], cell) != kNoCell) {
+    if (positions[cell] >= first && positions[cell] < length && std::exchange(cells[positions[cell] - first], cell) != kNoCell) {
       return util::invalid("llama.cpp's state has position {} twice", positions[cell]);
     }
   }
@@ -173,13 +188,100 @@ Result<std::vector<uint32_t>> latest_cells(const std::vector<uint32_t>& position
   return cells;
 }
 
+// The rows of those cells, out of a run of `all_cells`.
+Result<TensorSource> rows_of(const Mapped& tensor, const std::byte* data, uint64_t all_cells,
+                             const std::vector<uint32_t>& cells) {
+  TensorSource source = tensor.view<const void>(data, all_cells);
+  source.shape[1] = cells.size();
+  if (cells.empty()) {
+    return source;
+  }
+  const auto [first, last] = std::ranges::minmax(cells);
+  SC_TRY(check_finite(tensor, data, all_cells, first, uint64_t{last} + 1, "llama.cpp's"));
+  const auto is_jump = [](uint32_t cell, uint32_t next) { return next != cell + 1; };
+  if (std::ranges::adjacent_find(cells, is_jump) != cells.end()) {
+    // The cache has wrapped. Pages of one row put the cells in order without a copy.
+    source.paging = Paging{1, source.strides[1], cells};
+  } else {
+    source.data = data + first * static_cast<uint64_t>(source.strides[1]) * size_of(tensor.dtype);
+  }
+  return source;
+}
+
+// A draft model may lag behind.
+uint64_t shortest_context(const StateMap& map) {
+  return std::ranges::min(map.contexts, {}, &ContextMap::length).length;
+}
+
+// Makes the map one of the state at that length, as far as a checkpoint has it.
+void go_back(StateMap& map, uint64_t length) {
+  const auto checkpoint = std::ranges::find(map.checkpoints, length, &CheckpointMap::length);
+  for (size_t context = 0; checkpoint != map.checkpoints.end() && context < map.contexts.size(); ++context) {
+    std::vector<PartMap>& parts = checkpoint->contexts[context].parts;
+    for (size_t part = 0; part < parts.size(); ++part) {
+      if (!parts[part].positions.empty()) {
+        map.contexts[context].parts[part] = std::move(parts[part]);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 struct Translator::Data {
   StateFormat format;
   std::vector<Mapped> tensors;
-  uint64_t window_cells = 0;
+  std::vector<uint64_t> window_cells;  // for each context
   Manifest manifest;
+
+  uint64_t cells_needed(size_t context, size_t part, uint64_t length) const {
+    return part == 0 ? length : std::min(length, window_cells[context]);
+  }
+
+  // The cells of an attention part that a put at that length sends.
+  Result<std::vector<uint32_t>> cells_to_put(const StateMap& map, size_t context, size_t part, uint64_t length,
+                                             uint64_t stored_tokens) const {
+    SC_ASSIGN(std::vector<uint32_t> cells, latest_cells(map.contexts[context].parts[part].positions, length));
+    if (const uint64_t needed = cells_needed(context, part, length); cells.size() < needed) {
+      return util::invalid("llama.cpp's state has the last {} of {} positions in its {} layers, expected {}",
+                           cells.size(), length, part == 0 ? "full" : "window", needed);
+    }
+    const uint64_t kept = std::min<uint64_t>(cells.size(), length - std::min(stored_tokens, length));
+    cells.erase(cells.begin(), cells.end() - static_cast<ptrdiff_t>(kept));
+    return cells;
+  }
+
+  Result<Sequence> split(std::span<const std::byte> state, StateMap map, uint64_t length,
+                         uint64_t stored_tokens) const {
+    if (length == 0 || length > shortest_context(map)) {
+      return util::invalid("llama.cpp's state has {} tokens, and {} are asked for", shortest_context(map), length);
+    }
+    go_back(map, length);
+    auto tables = std::make_shared<std::map<std::pair<size_t, size_t>, std::vector<uint32_t>>>();
+    Sequence sequence;
+    sequence.length = length;
+    sequence.tokens = std::move(map.tokens);
+    sequence.tokens.resize(std::min<uint64_t>(sequence.tokens.size(), length));
+    sequence.page_tables_ = tables;
+    for (const Mapped& tensor : tensors) {
+      const std::byte* data = state.data() + tensor.offset_in(map.contexts[tensor.context]);
+      const std::vector<uint32_t>& positions = map.contexts[tensor.context].parts[tensor.part].positions;
+      if (tensor.role == Role::State) {
+        if (positions.front() != length - 1) {
+          return util::invalid("llama.cpp's state has no checkpoint at {} tokens", length);
+        }
+        SC_TRY(check_finite(tensor, data, 1, 0, 1, "llama.cpp's"));
+        sequence.sources.push_back(tensor.view<const void>(data, 1));
+        continue;
+      }
+      const auto [cells, is_new] = tables->try_emplace({tensor.context, tensor.part});
+      if (is_new) {
+        SC_ASSIGN(cells->second, cells_to_put(map, tensor.context, tensor.part, length, stored_tokens));
+      }
+      SC_ASSIGN(sequence.sources.emplace_back(), rows_of(tensor, data, positions.size(), cells->second));
+    }
+    return sequence;
+  }
 };
 
 Translator::Translator(std::shared_ptr<const Data> data) : data_(std::move(data)) {}
@@ -189,15 +291,21 @@ Result<Translator> Translator::learn(std::span<const std::byte> sample, const Tr
     return util::invalid("the build of llama.cpp is empty; builds differ in what their rows mean");
   }
   SC_ASSIGN(ParsedState parsed, discover_state(sample));
-  const bool has_window = parsed.format.attention.size() > 1;
-  if (has_window && (options.sliding_window == 0 || options.sliding_window > INT32_MAX)) {
-    return util::invalid("llama.cpp's state has sliding-window layers, and their window isn't known");
+  std::vector<Mapped> tensors;
+  std::vector<uint64_t> window_cells;
+  for (const ContextFormat& context : parsed.format.contexts) {
+    const bool is_draft = !window_cells.empty();
+    const uint32_t window = is_draft ? options.draft_sliding_window : options.sliding_window;
+    if (context.attention.size() > 1 && (window == 0 || window > INT32_MAX)) {
+      return util::invalid("llama.cpp's state has sliding-window layers{}, and their window isn't known",
+                           is_draft ? " in its draft model" : "");
+    }
+    SC_TRY(map_runs(context, window_cells.size(), tensors));
+    window_cells.push_back(uint64_t{window} + (needs_spare_cell(parsed.format, context) ? 1 : 0));
   }
-  const uint32_t window = has_window ? options.sliding_window + kSpareWindowCells : 1;
-  SC_ASSIGN(std::vector<Mapped> tensors, map_runs(parsed.format));
-  SC_ASSIGN(const Manifest manifest, describe(tensors, window, options));
-  return Translator(
-      std::make_shared<const Data>(Data{std::move(parsed.format), std::move(tensors), window - 1, manifest}));
+  SC_ASSIGN(const Manifest manifest, describe(tensors, window_cells, options));
+  return Translator(std::make_shared<const Data>(
+      Data{std::move(parsed.format), std::move(tensors), std::move(window_cells), manifest}));
 }
 
 const Manifest& Translator::manifest() const {
@@ -205,48 +313,39 @@ const Manifest& Translator::manifest() const {
 }
 
 bool Translator::needs_checkpoints() const {
-  return data_->format.attention.size() != 1 || data_->format.model_layers > 0;
+  return !std::ranges::all_of(data_->format.contexts, can_be_cut);
 }
 
 Result<Sequence> Translator::split(std::span<const std::byte> state, uint64_t stored_tokens) const {
   SC_ASSIGN(StateMap map, parse_state(state, data_->format));
-  auto tables = std::make_shared<std::vector<std::vector<uint32_t>>>();
-  for (size_t part = 0; part < map.positions.size(); ++part) {
-    SC_ASSIGN(std::vector<uint32_t> cells, latest_cells(map.positions[part], map.length));
-    const uint64_t needed = part == 0 ? map.length : std::min(map.length, data_->window_cells);
-    if (cells.size() < needed) {
-      return util::invalid("llama.cpp's state has the last {} of {} positions in its {} layers, expected {}",
-                           cells.size(), map.length, part == 0 ? "full" : "window", needed);
-    }
-    const uint64_t kept = std::min<uint64_t>(cells.size(), map.length - std::min(stored_tokens, map.length));
-    tables->emplace_back(cells.end() - static_cast<ptrdiff_t>(kept), cells.end());
-  }
+  const uint64_t length = shortest_context(map);
+  return data_->split(state, std::move(map), length, stored_tokens);
+}
 
-  Sequence sequence;
-  sequence.length = map.length;
-  sequence.tokens = std::move(map.tokens);
-  sequence.page_tables_ = tables;
-  for (const Mapped& tensor : data_->tensors) {
-    const std::byte* data = state.data() + map.offsets[tensor.run];
-    if (tensor.role == Role::State) {
-      SC_TRY(check_finite(tensor, data, 1, "llama.cpp's"));
-      sequence.sources.push_back(tensor.view<const void>(data, 1));
-      continue;
-    }
-    SC_TRY(check_finite(tensor, data, map.positions[tensor.part].size(), "llama.cpp's"));
-    const std::vector<uint32_t>& cells = (*tables)[tensor.part];
-    TensorSource source = tensor.view<const void>(data, map.positions[tensor.part].size());
-    source.shape[1] = cells.size();
-    const auto is_jump = [](uint32_t cell, uint32_t next) { return next != cell + 1; };
-    if (std::ranges::adjacent_find(cells, is_jump) != cells.end()) {
-      // The cache has wrapped. Pages of one row put the cells in order without a copy.
-      source.paging = Paging{1, source.strides[1], cells};
-    } else if (!cells.empty()) {
-      source.data = data + cells.front() * static_cast<uint64_t>(source.strides[1]) * size_of(tensor.dtype);
-    }
-    sequence.sources.push_back(std::move(source));
+Result<Sequence> Translator::split_at(std::span<const std::byte> state, uint64_t length,
+                                      uint64_t stored_tokens) const {
+  SC_ASSIGN(StateMap map, parse_state(state, data_->format));
+  return data_->split(state, std::move(map), length, stored_tokens);
+}
+
+Result<Outline> Translator::outline(std::span<const std::byte> state) const {
+  SC_ASSIGN(StateMap map, parse_state(state, data_->format));
+  const std::vector<AttentionPart>& attention = data_->format.contexts.front().attention;
+  Outline outline{.tokens = std::move(map.tokens),
+                  .has_draft = map.has_draft_section,
+                  .has_one_stream = !attention.empty() && attention.front().streams == 1};
+  const uint64_t end = shortest_context(map);
+  std::ranges::transform(map.checkpoints, std::back_inserter(outline.checkpoints), &CheckpointMap::length);
+  std::ranges::sort(outline.checkpoints);
+  std::ranges::copy_if(outline.checkpoints, std::back_inserter(outline.lengths),
+                       [&](uint64_t length) { return needs_checkpoints() && length > 0 && length < end; });
+  const auto reaches_end = [&](size_t context) {
+    return can_be_cut(data_->format.contexts[context]) || map.contexts[context].length == end;
+  };
+  if (reaches_end(0) && reaches_end(map.contexts.size() - 1)) {
+    outline.lengths.push_back(end);
   }
-  return sequence;
+  return outline;
 }
 
 uint64_t Translator::state_bytes(uint64_t tokens) const {
@@ -266,16 +365,19 @@ Status Translator::join(const Hit& hit, const Prompt& prompt, std::span<std::byt
   }
   const StateMap map =
       write_state(data_->format, tokens, data_->window_cells, prompt.tokens.front().data(), state.data());
+  const auto data_of = [&](const Mapped& tensor) {
+    return state.data() + tensor.offset_in(map.contexts[tensor.context]);
+  };
   const auto cells_of = [&](const Mapped& tensor) {
-    return tensor.part == 0 ? tokens : std::min(tokens, data_->window_cells);
+    return tensor.role == Role::State ? 1 : data_->cells_needed(tensor.context, tensor.part, tokens);
   };
   std::vector<TensorBuffer> buffers;
   for (const Mapped& tensor : data_->tensors) {
-    buffers.push_back(tensor.view<void>(state.data() + map.offsets[tensor.run], cells_of(tensor)));
+    buffers.push_back(tensor.view<void>(data_of(tensor), cells_of(tensor)));
   }
   SC_TRY(hit.read(buffers, {.threads = threads, .timeout = timeout}));
   for (const Mapped& tensor : data_->tensors) {
-    SC_TRY(check_finite(tensor, state.data() + map.offsets[tensor.run], cells_of(tensor), "the stored"));
+    SC_TRY(check_finite(tensor, data_of(tensor), cells_of(tensor), 0, cells_of(tensor), "the stored"));
   }
   return {};
 }

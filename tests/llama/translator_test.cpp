@@ -23,6 +23,11 @@ struct Engine {
   uint32_t streams = 1;
   uint32_t stream = 0;
   int32_t type = 1;  // f16
+  uint32_t version = 2;
+  uint32_t rotation = 0;
+  std::vector<uint32_t> checkpoints;
+  const Engine* draft = nullptr;
+  uint32_t draft_lag = 0;
 
   static constexpr uint32_t kValues = 34;
 
@@ -36,11 +41,21 @@ struct Engine {
     add<uint32_t>(state, {streams});
     state.resize(state.size() + 4 * size_t{stream});
     add(state, {static_cast<uint32_t>(positions.size())});
+    const Prompt prompt = make_prompt(std::ranges::max(positions) + 1);
     for (const uint32_t position : positions) {
-      has_mrope ? add<uint32_t>(state, {position, 1, position, position, stream})
-                : add<uint32_t>(state, {position, 1, stream});
+      add<uint32_t>(state, {position, 1});
+      if (has_mrope) {
+        add(state, {position, position});
+      }
+      if (has_mrope && version > 2) {
+        add(state, {prompt.tokens.front()[position]});
+      }
+      add(state, {stream});
     }
     add<uint32_t>(state, {is_transposed ? 1U : 0U, 2});
+    if (version > 3) {
+      add(state, {rotation, rotation});
+    }
     for (uint32_t run = 0; run < (has_values ? 4 : 2); ++run) {
       const bool by_value = is_transposed && run >= 2;
       add(state, {type});
@@ -54,14 +69,9 @@ struct Engine {
     state.resize(state.size() + 4 * size_t{streams - stream - 1});
   }
 
-  State save(uint32_t length, const std::vector<uint32_t>& window_positions) const {
-    State state;
-    is_slot_file ? add<uint32_t>(state, {0x67677371, 2, length}) : add<uint32_t>(state, {0xaf143cd8, stream});
-    const Prompt prompt = make_prompt(is_slot_file ? length : 0);
-    for (const uint32_t token : prompt.tokens.front()) {
-      add(state, {token});
-    }
-    if (has_full) {
+  void add_context(State& state, uint32_t length, const std::vector<uint32_t>& window_positions,
+                   bool is_partial = false) const {
+    if (has_full && !is_partial) {
       add_attention(state, last(length, length));
     }
     if (window > 0) {
@@ -72,9 +82,51 @@ struct Engine {
       add<uint32_t>(state, {0, 8, 0, length, 7, 0, 8, 0, length, 9});  // two layers' r
       add<uint32_t>(state, {0, 0, 0, 0, 0, 0});                        // and their s, which is empty
     }
+  }
+
+  static void add_sized_buffer(State& state, const Engine* engine, uint32_t length, bool is_partial) {
+    State buffer;
+    if (engine != nullptr) {
+      add<uint32_t>(buffer, {0xaf143cd8, 0});
+      engine->add_context(buffer, length, engine->window_at(length), is_partial);
+    }
+    add<uint64_t>(state, {buffer.size()});
+    state.insert(state.end(), buffer.begin(), buffer.end());
+  }
+
+  void add_tokens(State& state, uint32_t length) const {
+    add<uint32_t>(state, {0x67677371, version});
+    version > 2 ? add<uint32_t>(state, {length + 4, UINT32_MAX, 1, length}) : add(state, {length});
+    const Prompt prompt = make_prompt(length);
+    for (const uint32_t token : prompt.tokens.front()) {
+      add(state, {token});
+    }
+    state.resize(state.size() + (version > 2 ? 4 : 0));  // no media
+  }
+
+  State save(uint32_t length, const std::vector<uint32_t>& window_positions) const {
+    State state;
+    is_slot_file ? add_tokens(state, length) : add<uint32_t>(state, {0xaf143cd8, stream});
+    add_context(state, length, window_positions);
+    if (!checkpoints.empty()) {
+      add<uint32_t>(state, {0x504b4353, 1, static_cast<uint32_t>(checkpoints.size())});
+    }
+    for (const uint32_t checkpoint : checkpoints) {
+      add<uint32_t>(state, {checkpoint, 0, checkpoint - 1, checkpoint - 1});
+      add_sized_buffer(state, this, checkpoint, true);
+      add_sized_buffer(state, draft, checkpoint, true);
+      add<uint64_t>(state, {0});
+    }
+    if (draft != nullptr) {
+      add<uint32_t>(state, {0x54464453, 1});
+      add_sized_buffer(state, draft, length - draft_lag, false);
+      add<uint64_t>(state, {0});
+    }
     return state;
   }
-  State save(uint32_t length) const { return save(length, last(length, window + 1)); }
+  State save(uint32_t length) const { return save(length, window_at(length)); }
+
+  std::vector<uint32_t> window_at(uint32_t length) const { return last(length, window + (version == 2 ? 1 : 0)); }
 
   static std::vector<uint32_t> last(uint32_t length, uint32_t count) {
     std::vector<uint32_t> positions(std::min(length, count));
@@ -83,7 +135,7 @@ struct Engine {
   }
 
   llama::TranslatorOptions options() const {
-    return {.weights = "w", .build = "b", .sliding_window = window};
+    return {.weights = "w", .build = "b", .sliding_window = window, .draft_sliding_window = draft == nullptr ? 0 : draft->window};
   }
   Translator translator() const { return must(Translator::learn(save(5), options())); }
 };
@@ -109,7 +161,7 @@ class Llama : public ::testing::Test {
 };
 
 TEST_F(Llama, EveryArrangementComesBackByteForByte) {
-  for (const Engine& engine :
+  for (Engine engine :
        std::vector<Engine>{{},
                            {.is_slot_file = false},
                            {.is_transposed = true, .streams = 3},
@@ -119,13 +171,62 @@ TEST_F(Llama, EveryArrangementComesBackByteForByte) {
                            {.has_full = false, .has_recurrent = true},
                            {.has_recurrent = true, .has_mrope = true},
                            {.window = 8, .has_recurrent = true, .is_transposed = true}}) {
-    daemon_.admin("clear --all");
-    const Translator translator = engine.translator();
-    EXPECT_EQ(translator.needs_checkpoints(), engine.window > 0 || engine.has_recurrent);
-    put(translator, engine.save(300));
-    EXPECT_TRUE(get(translator, 300) == engine.save(300)) << translator.manifest().to_json();
-    EXPECT_TRUE(get(translator, 77) == (translator.needs_checkpoints() ? State() : engine.save(77)));
+    for (engine.version = 2; engine.version <= 4; ++engine.version) {
+      daemon_.admin("clear --all");
+      const Translator translator = engine.translator();
+      EXPECT_EQ(translator.needs_checkpoints(), engine.window > 0 || engine.has_recurrent);
+      put(translator, engine.save(300));
+      EXPECT_TRUE(get(translator, 300) == engine.save(300)) << translator.manifest().to_json();
+      EXPECT_TRUE(get(translator, 77) == (translator.needs_checkpoints() ? State() : engine.save(77)));
+    }
   }
+}
+
+TEST_F(Llama, TheServersCheckpointsAreStoredToo) {
+  const Engine dense{.version = 4};
+  const Engine hybrid{.window = 4, .has_recurrent = true, .version = 4};
+  for (const Engine& plain : std::vector<Engine>{{.window = 8, .is_transposed = true, .version = 4},
+                                                 {.has_full = false, .has_recurrent = true, .version = 4},
+                                                 {.has_recurrent = true, .has_mrope = true, .version = 4},
+                                                 {.has_recurrent = true, .version = 4, .draft = &dense},
+                                                 {.window = 8, .version = 4, .draft = &hybrid}}) {
+    daemon_.admin("clear --all");
+    Engine engine = plain;
+    engine.checkpoints = {40, 96};
+    const Translator translator = plain.translator();
+    const State state = engine.save(120);
+    const llama::Outline outline = must(translator.outline(state));
+    EXPECT_EQ(outline.lengths, (std::vector<uint64_t>{40, 96, 120}));
+    uint64_t stored = 0;
+    for (const uint64_t length : outline.lengths) {
+      const llama::Sequence sequence = must(translator.split_at(state, length, std::exchange(stored, length)));
+      must(client_.put(translator.manifest(), Prompt(sequence.tokens), sequence.sources));
+      EXPECT_TRUE(get(translator, length + 5) == plain.save(length)) << length;
+    }
+    EXPECT_FALSE(translator.split_at(state, 60));
+    EXPECT_FALSE(translator.split_at(state, 121));
+  }
+}
+
+TEST_F(Llama, ADraftModelThatLagsShortensThePut) {
+  const Engine draft{.type = 30, .version = 4};
+  const Engine engine{.version = 4, .draft = &draft};
+  put(engine.translator(), Engine{.version = 4, .draft = &draft, .draft_lag = 2}.save(50));
+  EXPECT_TRUE(get(engine.translator(), 50) == engine.save(48));
+  const Engine hybrid{.has_recurrent = true, .version = 4, .checkpoints = {2}, .draft = &draft, .draft_lag = 2};
+  EXPECT_EQ(must(hybrid.translator().outline(hybrid.save(50))).lengths, std::vector<uint64_t>{2});
+}
+
+TEST(LlamaState, RotatedRowsHaveAManifestOfTheirOwn) {
+  EXPECT_NE((Engine{.type = 8, .version = 4}.translator().manifest().id()),
+            (Engine{.type = 8, .version = 4, .rotation = 64}.translator().manifest().id()));
+}
+
+TEST(LlamaState, MediaIsRefused) {
+  const Engine engine{.version = 4};
+  State state = engine.save(3);
+  state[4 * (6 + 3)] = std::byte{1};
+  EXPECT_TRUE(fails(engine.translator().split(state), ErrorCode::InvalidArgument, "it has media"));
 }
 
 TEST_F(Llama, ServersWithOtherStreamsOrTranspositionShareRows) {
@@ -208,9 +309,9 @@ TEST(LlamaState, WhatCannotBeAccountedForIsRefused) {
   changed.push_back({});
   EXPECT_TRUE(refused(changed, "refused at byte"));
   changed = whole;
-  changed[4] = std::byte{3};
+  changed[4] = std::byte{5};
   EXPECT_TRUE(
-      fails(Translator::learn(changed, engine.options()), ErrorCode::InvalidArgument, "version is 3"));
+      fails(Translator::learn(changed, engine.options()), ErrorCode::InvalidArgument, "version is 5"));
   EXPECT_TRUE(refused(engine.save(12, {3, 4, 5, 6, 7, 9, 10, 11}), "last 3 of 12 positions in its window"));
   EXPECT_TRUE(refused(engine.save(12, {3, 4, 5, 6, 7, 8, 9, 10, 11, 11}), "position 11 twice"));
   EXPECT_TRUE(refused(engine.save(12, {2, 3, 4, 5, 6, 7, 8, 9, 10}), "different positions"));
@@ -221,7 +322,8 @@ TEST(LlamaState, WhatCannotBeAccountedForIsRefused) {
 }
 
 TEST(LlamaState, ViewsOfADamagedStateStayWithinIt) {
-  const Engine engine{.window = 8, .has_recurrent = true, .is_transposed = true};
+  const Engine draft{.version = 4};
+  const Engine engine{.window = 8, .has_recurrent = true, .is_transposed = true, .version = 4, .checkpoints = {1}, .draft = &draft};
   const Translator translator = engine.translator();
   std::mt19937 random(2);
   int refusals = 0;
@@ -229,7 +331,7 @@ TEST(LlamaState, ViewsOfADamagedStateStayWithinIt) {
     State state = engine.save(2);
     state[random() % state.size()] = static_cast<std::byte>(random());
     (void)Translator::learn(state, engine.options());
-    const auto sequence = translator.split(state);
+    const auto sequence = translator.split_at(state, 1 + round % 2);
     refusals += sequence ? 0 : 1;
     for (const TensorSource& source : sequence ? sequence->sources : std::vector<TensorSource>()) {
       const auto bytes =

@@ -3,8 +3,10 @@ find_package(CLI11 2.1 REQUIRED)
 find_package(spdlog REQUIRED)
 
 add_executable(statecache-llama
-  child.cpp examine.cpp files.cpp gguf.cpp http.cpp main.cpp pool.cpp provenance.cpp proxy.cpp server.cpp
-  server_command.cpp slot_cache.cpp supervisor.cpp)
+  chat_requests.cpp child.cpp daemon_link.cpp examine.cpp file_digest.cpp gguf.cpp http.cpp infill.cpp job.cpp
+  json.cpp main.cpp messages_reply.cpp metrics.cpp pool.cpp provenance.cpp proxy.cpp ram_cache.cpp
+  reply_reader.cpp server.cpp server_command.cpp shared_slots.cpp slot_content.cpp slot_file.cpp slot_run.cpp
+  slot_saver.cpp supervisor.cpp turn_endings.cpp)
 target_include_directories(statecache-llama PRIVATE ${PROJECT_SOURCE_DIR}/tools)
 target_compile_definitions(statecache-llama PRIVATE STATECACHE_VERSION="${PROJECT_VERSION}")
 # Tensors move in the libraries, and this compiles in half the time.

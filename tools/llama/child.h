@@ -7,16 +7,19 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "statecache/error.h"
+#include "util/unique_fd.h"
 
 namespace statecache::proxy {
 
 class Child {
  public:
-  static Result<std::unique_ptr<Child>> start(const std::vector<std::string>& line);
-  explicit Child(pid_t pid) : pid_(pid) {}
+  // Its output goes to our standard error, with `line_prefix` before each line.
+  static Result<std::unique_ptr<Child>> start(const std::vector<std::string>& line, const std::string& line_prefix);
+  Child(pid_t pid, util::UniqueFd output, const std::string& line_prefix);
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
   ~Child();
@@ -28,6 +31,7 @@ class Child {
  private:
   pid_t pid_;
   std::optional<std::string> outcome_;
+  std::jthread copier_;
 };
 
 }  // namespace statecache::proxy

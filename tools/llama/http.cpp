@@ -9,9 +9,10 @@
 #include <boost/asio/local/stream_protocol.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http.hpp>
-#include <nlohmann/json.hpp>
+#include <charconv>
 #include <thread>
 
+#include "llama/json.h"
 #include "util/fail.h"
 #include "util/log.h"
 #include "util/text.h"
@@ -172,6 +173,20 @@ Status send(Stream& stream, const Address& server, const Request& request, Clock
 
 }  // namespace
 
+std::string path_of(const Request& request) {
+  const std::string_view target = std::string_view(request.target).substr(0, request.target.find_first_of("?#"));
+  std::string path;
+  for (size_t at = 0; at < target.size(); ++at) {
+    const char* digits = target.data() + at + 1;
+    uint8_t byte = 0;
+    const bool is_escape = target[at] == '%' && at + 2 < target.size() &&
+                           std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2;
+    path += is_escape ? static_cast<char>(byte) : target[at];
+    at += is_escape ? 2 : 0;
+  }
+  return path;
+}
+
 struct Caller::State {
   Stream stream;
   boost::beast::flat_buffer buffer;
@@ -222,10 +237,10 @@ bool Caller::has_left() const {
   return ::poll(&watched, 1, 0) > 0;
 }
 
-void Caller::reply(const Response& response) {
+void Caller::reply(const Response& response, std::string_view content_type) {
   http::response<http::span_body<const char>> message(http::status::ok, state_.version);
   message.result(response.status);
-  message.set(http::field::content_type, "application/json; charset=utf-8");
+  message.set(http::field::content_type, content_type);
   message.keep_alive(state_.keeps_alive);
   message.content_length(response.body.size());
   message.body() = {response.body.data(), state_.is_head ? 0 : response.body.size()};
@@ -236,14 +251,14 @@ void Caller::reply(const Response& response) {
 }
 
 void Caller::reply_error(unsigned status, std::string_view message) {
-  const nlohmann::json error = {{"code", status},
+  const Json error = {{"code", status},
                                 {"message", "statecache-llama: " + util::printable(message)},
                                 {"type", status >= 500 ? "unavailable_error" : "invalid_request_error"}};
-  reply({status, nlohmann::json{{"error", error}}.dump()});
+  reply({status, to_text({{"error", error}})});
 }
 
 Relayed Caller::relay(const Address& server, const Request& request, const Headers& added,
-                      const std::function<void(std::string_view)>& observe) {
+                      const BodyFilter& filter) {
   Stream upstream(fd());
   const auto ended_by = [&](unsigned status, const Error& error) {
     state_.keeps_alive &= status == 0;
@@ -264,17 +279,19 @@ Relayed Caller::relay(const Address& server, const Request& request, const Heade
   }
 
   const unsigned status = parser.get().result_int();
+  const bool is_filtered = filter.pass && status == 200;
+  const bool keeps_length = !is_filtered || !filter.changes_length;
   http::response<http::buffer_body> message(http::status::ok, state_.version);
   message.result(status);
   for (const auto& field : parser.get()) {
-    if (!concerns_one_hop(field.name()) || field.name() == http::field::content_length) {
+    if (!concerns_one_hop(field.name()) || (keeps_length && field.name() == http::field::content_length)) {
       message.insert(field.name_string(), field.value());
     }
   }
   for (const auto& [name, value] : added) {
     message.set(name, value);
   }
-  if (!parser.is_done() && !parser.content_length()) {
+  if (!parser.is_done() && (!keeps_length || !parser.content_length())) {
     // An HTTP/1.0 client learns of the end by the close.
     message.chunked(state_.version >= 11);
     state_.keeps_alive &= state_.version >= 11;
@@ -291,11 +308,11 @@ Relayed Caller::relay(const Address& server, const Request& request, const Heade
     if (http::read_some(upstream, buffer, parser, code); code && code != http::error::need_buffer) {
       return ended_by(status, fault(code));
     }
-    const size_t size = piece.size() - parser.get().body().size;
-    observe({piece.data(), size});
+    const std::string_view got(piece.data(), piece.size() - parser.get().body().size);
+    std::string sent = is_filtered ? filter.pass(got, parser.is_done()) : std::string(got);
     code = {};
-    if (size > 0 || parser.is_done()) {
-      message.body() = {size > 0 ? piece.data() : nullptr, size, !parser.is_done()};
+    if (!sent.empty() || parser.is_done()) {
+      message.body() = {sent.empty() ? nullptr : sent.data(), sent.size(), !parser.is_done()};
       state_.stream.allow(kClientTime);
       http::write(state_.stream, serializer, code);
       code = code == http::error::need_buffer ? Code() : code;

@@ -21,6 +21,9 @@ struct Request {
   std::string body;
 };
 
+// Without its query, and with its escapes decoded, as the server routes it.
+std::string path_of(const Request& request);
+
 struct Response {
   unsigned status = 200;
   std::string body;
@@ -36,6 +39,12 @@ struct Relayed {
   std::optional<Error> server_fault;
 };
 
+// Sees the body of a response with status 200, piece by piece, and gives what to send in its place.
+struct BodyFilter {
+  std::function<std::string(std::string_view piece, bool is_last)> pass;  // empty for none
+  bool changes_length = false;
+};
+
 // A client's connection. For one thread.
 class Caller {
  public:
@@ -44,13 +53,12 @@ class Caller {
 
   int fd() const;
   bool has_left() const;
-  void reply(const Response& response);  // with JSON
+  void reply(const Response& response, std::string_view content_type = "application/json; charset=utf-8");
   void reply_error(unsigned status, std::string_view message);
 
-  // Passes the server's response on as it arrives, with further headers, and shows each piece of its body
-  // to `observe`. If the client leaves, the server's connection is closed, which cancels its work.
+  // Passes the server's response on as it arrives, with further headers. If the client leaves, the server's connection is closed, which cancels its work.
   Relayed relay(const Address& server, const Request& request, const Headers& added,
-                const std::function<void(std::string_view)>& observe);
+                const BodyFilter& filter);
 
  private:
   State& state_;

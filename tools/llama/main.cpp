@@ -1,6 +1,7 @@
 // statecache-llama. docs/llama.md is its manual.
 #include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -25,6 +26,7 @@ namespace {
 constexpr int kBadUsage = 2;
 constexpr int kFailed = 3;
 constexpr size_t kMaxReplicas = 64;
+constexpr std::chrono::milliseconds kTendInterval{50};
 
 struct Arguments {
   std::string listen = "127.0.0.1:8080";
@@ -32,7 +34,7 @@ struct Arguments {
   std::string timeout = "1s";
   size_t replicas = 1;
   std::vector<std::string> upstreams;
-  std::vector<std::string> command;
+  std::optional<uint32_t> cache_ram_mib;
   std::string slot_directory;
   std::string cache_type_k;
   std::string cache_type_v;
@@ -67,12 +69,15 @@ void describe(CLI::App& app, Arguments& arguments) {
   auto* upstream =
       app.add_option("--upstream", arguments.upstreams, "A server that is running; may be repeated");
   upstream->type_name("URL")->excludes(replicas);
-  app.add_option("--slot-dir", arguments.slot_directory, "The upstreams' --slot-save-path; else /dev/shm")
+  app.add_option("--slot-dir", arguments.slot_directory, "The upstreams' --slot-save-path; else memory")
       ->type_name("DIR")
       ->check(CLI::ExistingDirectory.description(""));
   app.add_option("--model", arguments.cache.model,
                  "The upstreams' GGUF, if their own path doesn't lead to it")
       ->type_name("FILE")
+      ->needs(upstream);
+  app.add_option("--cache-ram", arguments.cache_ram_mib, "Slot files to keep for each upstream; 8192 by default")
+      ->type_name("MIB")
       ->needs(upstream);
   app.add_option("--cache-type-k", arguments.cache_type_k, "What keys are stored as; exact by default")
       ->type_name("TYPE");
@@ -99,7 +104,7 @@ Result<Address> address_of(const std::string& url) {
 }
 
 Status check(Arguments& arguments) {
-  if (arguments.command.empty() == arguments.upstreams.empty()) {
+  if (arguments.cache.command.empty() == arguments.upstreams.empty()) {
     return util::invalid("give either llama-server's command after --, or --upstream; see --help");
   }
   if (!arguments.upstreams.empty() && arguments.slot_directory.empty()) {
@@ -128,27 +133,49 @@ Status check(Arguments& arguments) {
       cache.transform && !cache.cache_type_k && !cache.cache_type_v && cache.max_error == 0) {
     return util::invalid("--transform needs --cache-type-k, --cache-type-v or --max-error");
   }
-  if (!arguments.command.empty()) {
-    SC_ASSIGN(arguments.cache.command, ServerCommand::parse(arguments.command));
+  if (arguments.cache_ram_mib) {
+    arguments.cache.upstream_cache_ram_bytes = uint64_t{*arguments.cache_ram_mib} << 20;
   }
   return {};
 }
 
 Result<std::vector<Server>> servers_of(const Arguments& arguments, PrivateDirectory& directory) {
   std::vector<Server> servers;
-  for (const Address& address : arguments.upstreams) {
-    servers.emplace_back(address, arguments.slot_directory, wire::environment("LLAMA_API_KEY"));
-  }
-  if (arguments.cache.command) {
-    SC_ASSIGN(directory, PrivateDirectory::make(arguments.slot_directory.empty() ? "/dev/shm"
-                                                                                 : arguments.slot_directory));
-    for (size_t replica = 0; replica < arguments.replicas; ++replica) {
-      const std::string socket = fmt::format("{}/{}.sock", directory.path, replica);
-      SC_TRY(wire::check_socket_path(socket));
-      servers.emplace_back(socket, directory.path, arguments.cache.command->api_key());
+  if (!arguments.upstreams.empty()) {
+    const SlotDirectory slots{arguments.slot_directory};
+    slots.sweep();
+    for (const Address& address : arguments.upstreams) {
+      servers.emplace_back(address, slots, wire::environment("LLAMA_API_KEY"));
     }
+    return servers;
+  }
+  SC_ASSIGN(const ServerCommand command, ServerCommand::parse(arguments.cache.command));
+  const bool is_in_memory = arguments.slot_directory.empty();
+  SC_ASSIGN(directory, PrivateDirectory::make(is_in_memory ? "/dev/shm" : arguments.slot_directory));
+  for (size_t replica = 0; replica < arguments.replicas; ++replica) {
+    const std::string socket = fmt::format("{}/{}.sock", directory.path, replica);
+    SC_TRY(wire::check_socket_path(socket));
+    servers.emplace_back(socket, SlotDirectory{directory.path, is_in_memory}, command.api_key());
   }
   return servers;
+}
+
+// Without a name, the port tells one proxy from another.
+ClientOptions client_options(const Arguments& arguments, const Listener& listener) {
+  ClientOptions options = arguments.client;
+  options.name = options.name.empty() ? wire::environment("STATECACHE_CLIENT_NAME") : options.name;
+  if (options.name.empty()) {
+    options.name = "statecache-llama" + listener.address().substr(listener.address().rfind(':'));
+  }
+  return options;
+}
+
+// Each file in a RAM cache is open.
+void raise_descriptor_limit() {
+  if (rlimit limit{}; ::getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+    limit.rlim_cur = limit.rlim_max;
+    ::setrlimit(RLIMIT_NOFILE, &limit);
+  }
 }
 
 // Returns only if it can't start.
@@ -159,12 +186,15 @@ Status serve(const Arguments& arguments) {
     ::sigaddset(&endings, signal);
   }
   ::pthread_sigmask(SIG_BLOCK, &endings, nullptr);
+  raise_descriptor_limit();
   SC_ASSIGN(const Listener listener, Listener::open(arguments.listen));
   PrivateDirectory directory;
   SC_ASSIGN(std::vector<Server> servers, servers_of(arguments, directory));
   Pool pool(std::move(servers));
-  SlotCache cache(arguments.client);
-  Proxy proxy(pool, cache);
+  Counters counters;
+  DaemonLink daemon(client_options(arguments, listener), pool.size(), counters);
+  SlotSaver saver(pool, daemon, counters);
+  Proxy proxy(pool, saver, daemon, counters);
 
   std::atomic<int> status = 0;
   std::vector<std::jthread> supervisors;
@@ -176,6 +206,12 @@ Status serve(const Arguments& arguments) {
         ::kill(::getpid(), SIGTERM);
       }
     });
+    std::thread([&saver, replica] {
+      while (true) {
+        saver.tend(replica);
+        std::this_thread::sleep_for(kTendInterval);
+      }
+    }).detach();
   }
   std::thread([&] {
     listener.serve([&](Caller& caller, Request& request) { proxy.handle(caller, request); });
@@ -193,7 +229,7 @@ Status serve(const Arguments& arguments) {
   if (std::error_code ignored; !directory.path.empty()) {
     std::filesystem::remove_all(directory.path, ignored);
   }
-  // Connections' threads still use all of the above.
+  // The detached threads still use all of the above.
   std::_Exit(status);
 }
 
@@ -202,7 +238,7 @@ int run(int argc, char** argv) {
   CLI::App app("Lets llama-server replicas share one persistent prompt cache", "statecache-llama");
   describe(app, arguments);
   char** separator = std::find(argv, argv + argc, std::string_view("--"));
-  arguments.command.assign(std::min(separator + 1, argv + argc), argv + argc);
+  arguments.cache.command.assign(std::min(separator + 1, argv + argc), argv + argc);
   Status outcome;
   try {
     app.parse(static_cast<int>(separator - argv), argv);

@@ -4,53 +4,68 @@
 #include <tuple>
 
 namespace statecache::proxy {
+namespace {
 
-uint64_t SlotContent::usable_for(const Prompt& next, bool needs_checkpoints) const {
-  if (!is_known || prompt.length() == 0 || prompt.salt != next.salt) {
-    return 0;
-  }
-  const Tokens& held = prompt.tokens.front();
-  const uint64_t common = std::ranges::mismatch(held, next.tokens.front()).in1 - held.begin();
-  // The last token is always computed. Fixed state can't go back for it, and the server aborts if it tries.
-  const uint64_t usable = std::min(common, next.length() - 1);
-  return needs_checkpoints && usable < held.size() ? 0 : usable;
+constexpr std::chrono::milliseconds kPatienceInterval{50};
+
+// As llama-server has it. The few tokens that every chat starts with mustn't draw every request to one slot.
+bool is_significant(uint64_t tokens, const Query& query) {
+  return tokens * 10 > query.prompt.length();
 }
 
+}  // namespace
+
+// The slot that one replica would give.
+struct Pool::Offer {
+  size_t replica = 0;
+  uint32_t slot = 0;
+  uint64_t usable_tokens = 0;     // in the slot or the RAM cache
+  uint64_t continued_tokens = 0;  // the same, if they are the conversation's own
+};
+
 // Under the pool's lock.
-Pool::Claim::Claim(Pool& pool, size_t replica_number, std::optional<uint32_t> slot_number, bool alone)
+Pool::Claim::Claim(Pool& pool, size_t replica_number, uint32_t slot_number)
     : replica(replica_number),
       slot(slot_number),
       server(pool.replicas_[replica].server),
-      cache(pool.replicas_[replica].cache),
-      aborts_on_repeat(pool.replicas_[replica].aborts_on_repeat),
-      is_alone(alone),
+      admission(pool.replicas_[replica].admission),
       pool_(pool) {
-  Replica& owner = pool.replicas_[replica];
-  owner.last_use = ++pool.uses_;
-  if (slot) {
-    ++owner.busy_slots;
-    content = std::exchange(owner.slots[*slot], {.is_busy = true, .last_use = pool.uses_}).content;
-  } else {
-    ++owner.guests;
-    owner.has_sole_guest = is_alone;
+  ++pool.replicas_[replica].claims;
+  if (admission.cache) {
+    Slot& claimed = pool.replicas_[replica].slots[slot];
+    claimed.is_busy = true;
+    // Its holder is about to save it or to start on it, and says which.
+    claimed.expected_back = Clock::now() + std::chrono::seconds(claimed.content.is_saved ? 0 : 1);
   }
 }
 
 Pool::Claim::~Claim() {
   const std::lock_guard lock(pool_.mutex_);
   Replica& owner = pool_.replicas_[replica];
-  if (slot) {
-    --owner.busy_slots;
-    owner.slots[*slot].is_busy = false;
-    owner.slots[*slot].content = std::move(content);
-  } else {
-    --owner.guests;
-    owner.has_sole_guest = false;
-    for (Slot& each : owner.slots) {
-      each.content.is_known &= !used_slots;
-    }
+  --owner.claims;
+  owner.last_release = Clock::now();
+  if (admission.cache) {
+    owner.slots[slot].is_busy = false;
+    owner.slots[slot].released = owner.last_release;
   }
+  pool_.serve_waiters();
   pool_.changed_.notify_all();
+}
+
+// Only the holder writes it.
+const SlotContent& Pool::Claim::content() const {
+  return pool_.replicas_[replica].slots[slot].content;
+}
+
+void Pool::Claim::set_content(SlotContent content) {
+  const std::lock_guard lock(pool_.mutex_);
+  pool_.replicas_[replica].slots[slot].content = std::move(content);
+}
+
+void Pool::Claim::expect_back_within(Clock::duration time) {
+  const std::lock_guard lock(pool_.mutex_);
+  pool_.replicas_[replica].slots[slot].expected_back = Clock::now() + time;
+  pool_.serve_waiters();
 }
 
 Pool::Pool(std::vector<Server> servers) {
@@ -59,74 +74,139 @@ Pool::Pool(std::vector<Server> servers) {
   }
 }
 
-std::vector<ReplicaStatus> Pool::status() {
-  const std::lock_guard lock(mutex_);
-  std::vector<ReplicaStatus> all;
-  for (const Replica& replica : replicas_) {
-    all.push_back({replica.is_ready, replica.cache, replica.busy_slots + replica.guests});
+ReplicaStatus Pool::status_of(size_t replica) const {
+  const Replica& asked = replicas_[replica];
+  ReplicaStatus status{replica, asked.is_ready, asked.admission, asked.claims};
+  for (const Slot& slot : asked.slots) {
+    status.held_tokens += slot.content.length;
   }
-  return all;
+  return status;
 }
 
-std::optional<size_t> Pool::any_ready() {
+ReplicaStatus Pool::status(size_t replica) {
+  const std::lock_guard lock(mutex_);
+  return status_of(replica);
+}
+
+std::optional<ReplicaStatus> Pool::any_replica() {
   const std::lock_guard lock(mutex_);
   const auto best = std::ranges::min_element(replicas_, {}, [](const Replica& replica) {
-    return std::tuple(!replica.is_ready, !replica.is_coming_back, !replica.cache,
-                      replica.busy_slots + replica.guests);
+    return std::tuple(!replica.is_ready, !replica.is_coming_back, !replica.admission.cache, replica.claims);
   });
-  return best->is_ready || best->is_coming_back ? std::optional<size_t>(best - replicas_.begin())
-                                                : std::nullopt;
+  return best->is_ready || best->is_coming_back ? std::optional(status_of(best - replicas_.begin())) : std::nullopt;
 }
 
-std::unique_ptr<Pool::Claim> Pool::try_claim(const Prompt* prompt, const NeedsReplica& needs_replica) {
-  using Rank = std::tuple<int64_t, size_t, uint64_t, uint64_t>;  // the least wins
-  std::optional<std::tuple<Rank, size_t, std::optional<uint32_t>, bool>> best;
-  const auto consider = [&](const Rank& rank, size_t replica, std::optional<uint32_t> slot, bool alone) {
-    if (!best || rank < std::get<Rank>(*best)) {
-      best.emplace(rank, replica, slot, alone);
-    }
+std::optional<Pool::Offer> Pool::offer_of(size_t number, const Need& need) const {
+  const Replica& replica = replicas_[number];
+  if (!replica.is_ready || !replica.admission.cache) {
+    return replica.is_ready ? std::optional(Offer{number}) : std::nullopt;
+  }
+  const size_t slots = replica.slots.size();
+  if (slots - replica.claims < std::min<size_t>(need.free_slots.value_or(1), slots) ||
+      (need.slot && replica.slots[*need.slot % slots].is_busy)) {
+    return std::nullopt;
+  }
+  const Examined& cache = *replica.admission.cache;
+  const Query& query = *need.query;
+  const RamCache::Found saved = replica.admission.ram_cache->find(query, cache);
+  const auto rank = [&](const Slot& slot) {
+    const uint64_t shared = slot.is_busy ? 0 : slot.content.shared_with(query, cache);
+    const bool is_match = is_significant(shared, query) && shared >= saved.usable_tokens;
+    return std::tuple(slot.is_busy, is_match ? -static_cast<int64_t>(shared) : 0, slot.content.length > 0, slot.released);
   };
-  for (size_t number = 0; number < replicas_.size(); ++number) {
-    const Replica& replica = replicas_[number];
-    if (!replica.is_ready) {
-      continue;
-    }
-    if (prompt == nullptr || !replica.cache) {
-      const bool alone = needs_replica && needs_replica(replica.aborts_on_repeat);
-      if (replica.busy_slots == 0 && (alone ? replica.guests == 0 : !replica.has_sole_guest)) {
-        consider({1, replica.guests, replica.last_use, 0}, number, std::nullopt, alone);
-      }
-      continue;
-    }
-    for (uint32_t index = 0; index < replica.slots.size() && replica.guests == 0; ++index) {
-      if (const Slot& slot = replica.slots[index]; !slot.is_busy) {
-        uint64_t usable = slot.content.usable_for(*prompt, replica.cache->translator.needs_checkpoints());
-        // The few tokens that every chat starts with mustn't draw every request to one slot.
-        usable = usable * 4 >= prompt->length() ? usable : 0;
-        consider({-static_cast<int64_t>(usable), replica.busy_slots, replica.last_use, slot.last_use}, number,
-                 index, false);
-      }
-    }
-  }
-  return best ? std::make_unique<Claim>(*this, std::get<1>(*best), std::get<2>(*best), std::get<3>(*best))
-              : nullptr;
+  const auto index = need.slot ? *need.slot % slots : std::ranges::min_element(replica.slots, {}, rank) - replica.slots.begin();
+  const SlotContent& held = replica.slots[index].content;
+  const uint64_t in_slot = held.usable_for(query, cache);
+  const SlotContent& source = in_slot >= saved.usable_tokens ? held : saved.saved->content;
+  const uint64_t usable = std::max(in_slot, saved.usable_tokens);
+  return Offer{number, static_cast<uint32_t>(index), usable,
+               source.is_continued_by(source.shared_with(query, cache)) ? usable : 0};
 }
 
-std::unique_ptr<Pool::Claim> Pool::claim(const Prompt* prompt, const Patience& is_patient,
-                                         const NeedsReplica& needs_replica) {
-  std::unique_lock lock(mutex_);
-  const auto place = waiting_.insert(waiting_.end(), prompt);
-  const auto can_serve = [](const Replica& replica) { return replica.is_ready || replica.is_coming_back; };
-  std::unique_ptr<Claim> claim;
-  while (std::ranges::any_of(replicas_, can_serve) && is_patient()) {
-    if (place == waiting_.begin() && (claim = try_claim(prompt, needs_replica))) {
-      break;
+bool Pool::is_better_coming(const Query& query, uint64_t usable_tokens) const {
+  const Clock::time_point now = Clock::now();
+  return std::ranges::any_of(replicas_, [&](const Replica& replica) {
+    return replica.is_ready && std::ranges::any_of(replica.slots, [&](const Slot& slot) {
+      const uint64_t coming =
+          slot.is_busy && now < slot.expected_back ? slot.content.usable_for(query, *replica.admission.cache) : 0;
+      return coming > usable_tokens && (is_significant(coming - usable_tokens, query) || slot.content.is_continued_by(coming));
+    });
+  });
+}
+
+Pool::Claims Pool::try_claim(const Need& need) {
+  // A conversation stays on its replica. A prefix that many share goes wherever there is room.
+  const auto rank = [&](const Offer& offer) {
+    const Replica& replica = replicas_[offer.replica];
+    const uint64_t usable = is_significant(offer.usable_tokens, *need.query) ? offer.usable_tokens : 0;
+    // Without a cache, the replica that was used last is the likeliest to have the prefix.
+    const auto age = replica.last_request.time_since_epoch() * (replica.admission.cache ? 1 : -1);
+    return std::tuple(-static_cast<int64_t>(offer.continued_tokens), replica.claims, -static_cast<int64_t>(usable), age);
+  };
+  std::optional<Offer> best;
+  for (size_t number = 0; number < replicas_.size(); ++number) {
+    if (const std::optional<Offer> offer = offer_of(number, need); offer && (!best || rank(*offer) < rank(*best))) {
+      best = offer;
     }
-    changed_.wait_for(lock, std::chrono::milliseconds(200));
   }
-  waiting_.erase(place);
-  changed_.notify_all();
-  return claim;
+  Claims claims;
+  if (!best || (!need.slot && is_better_coming(*need.query, best->usable_tokens))) {
+    return claims;
+  }
+  Replica& replica = replicas_[best->replica];
+  replica.last_request = Clock::now();
+  claims.push_back(std::make_unique<Claim>(*this, best->replica, best->slot));
+  for (uint32_t slot = 0; need.free_slots && slot < replica.slots.size(); ++slot) {
+    if (!replica.slots[slot].is_busy) {
+      claims.push_back(std::make_unique<Claim>(*this, best->replica, slot));
+    }
+  }
+  return claims;
+}
+
+void Pool::serve_waiters() {
+  for (Waiter& waiter : waiters_) {
+    if (!waiter.claims.empty()) {
+      continue;
+    }
+    waiter.claims = try_claim(waiter.need);
+    if (!waiter.claims.empty()) {
+      changed_.notify_all();
+    } else if (waiter.need.free_slots == Need::kAllSlots) {
+      return;  // or its turn might never come
+    }
+  }
+}
+
+Pool::Claims Pool::claim(const Need& need, const Patience& is_patient) {
+  std::unique_lock lock(mutex_);
+  const auto waiter = waiters_.insert(waiters_.end(), Waiter{need});
+  const auto can_serve = [](const Replica& replica) { return replica.is_ready || replica.is_coming_back; };
+  serve_waiters();
+  while (waiter->claims.empty() && std::ranges::any_of(replicas_, can_serve) && is_patient()) {
+    if (changed_.wait_for(lock, kPatienceInterval) == std::cv_status::timeout && waiter == waiters_.begin()) {
+      serve_waiters();  // a slot that was expected back may be overdue
+    }
+  }
+  Claims claims = std::move(waiter->claims);
+  waiters_.erase(waiter);
+  return claims;
+}
+
+Pool::Claims Pool::claim_idle(size_t number, const IdleFilter& is_wanted) {
+  Claims claims;
+  const std::lock_guard lock(mutex_);
+  const Replica& replica = replicas_[number];
+  const Clock::time_point now = Clock::now();
+  const Clock::duration replica_idle_time = replica.claims == 0 ? now - replica.last_release : Clock::duration();
+  for (uint32_t index = 0; replica.is_ready && index < replica.slots.size(); ++index) {
+    const Slot& slot = replica.slots[index];
+    if (!slot.is_busy && slot.content.length > 0 &&
+        is_wanted({slot.content, now - slot.released, replica_idle_time, replica.last_request > slot.released})) {
+      claims.push_back(std::make_unique<Claim>(*this, number, index));
+    }
+  }
+  return claims;
 }
 
 void Pool::withdraw(size_t replica, bool is_coming_back) {
@@ -143,17 +223,15 @@ void Pool::make_ready(size_t replica, Admission admission) {
   }
   Replica& target = replicas_[replica];
   target.slots.assign(admission.cache ? admission.cache->facts.slots : 0, {});
-  target.cache = std::move(admission.cache);
-  target.aborts_on_repeat = admission.aborts_on_repeat;
+  std::swap(target.admission, admission);  // so the old files are freed after the lock
   target.is_ready = true;
   target.is_coming_back = false;
-  changed_.notify_all();
+  serve_waiters();
 }
 
-bool Pool::wait_until_unused(size_t replica, std::chrono::milliseconds timeout) {
+bool Pool::wait_until_unused(size_t replica, Clock::time_point deadline) {
   std::unique_lock lock(mutex_);
-  return changed_.wait_for(lock, timeout,
-                           [&] { return replicas_[replica].busy_slots + replicas_[replica].guests == 0; });
+  return changed_.wait_until(lock, deadline, [&] { return replicas_[replica].claims == 0; });
 }
 
 std::shared_ptr<const Request> Pool::lora_scales() {

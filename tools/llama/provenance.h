@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "llama/files.h"
+#include "llama/file_digest.h"
 
 namespace statecache::proxy {
 

@@ -2,62 +2,37 @@
 
 #include <algorithm>
 #include <charconv>
-#include <nlohmann/json.hpp>
 
-#include "model/limits.h"
+#include "llama/metrics.h"
+#include "llama/shared_slots.h"
 #include "util/fail.h"
-#include "util/text.h"
-#include "util/try.h"
 
 namespace statecache::proxy {
 namespace {
 
-using namespace std::chrono_literals;
-
 constexpr int kAttempts = 3;
 constexpr int64_t kMaxJsonDepth = 256;
-constexpr auto kLoraScalesTime = 600s;
+constexpr std::chrono::seconds kSettleTime{60};
+constexpr std::string_view kSlotsPath = "/slots/";
 
-enum class Kind : uint8_t {
-  Chat,
-  Completion,
-  LoraScales,
-  UsesNoSlot,
-  UsesAnySlot,  // as far as we know
-};
-
-std::string_view path_of(const Request& request) {
-  return std::string_view(request.target).substr(0, request.target.find('?'));
+bool is_one_of(std::string_view path, std::initializer_list<std::string_view> paths) {
+  return std::ranges::count(paths, path) > 0;
 }
 
-// The server decodes escapes, so a path that has one may be this endpoint too.
-bool may_drop_cache_prompt(const Request& request) {
-  const std::string_view path = path_of(request);
-  return path.starts_with("/v1/messages") || path.find('%') != std::string_view::npos;
-}
-
-// To the text of an object that has members. The last of equal keys wins, and the client's own bytes stay as
-// they are. The JSON parser, ours and the server's, ignores what follows a NUL.
-void append_members(std::string& object, std::string_view members) {
-  object.insert(object.rfind('}', object.find('\0')), members);
-}
-
-Kind kind_of(const Request& request) {
-  const std::string_view path = path_of(request);
-  const auto is = [&](std::initializer_list<std::string_view> paths) {
-    return std::ranges::count(paths, path) > 0;
-  };
-  if (request.method != "POST" ||
-      is({"/tokenize", "/detokenize", "/apply-template", "/v1/messages/count_tokens"})) {
-    return Kind::UsesNoSlot;
+// Nothing for a request that takes no slot. A server that serves embeddings isn't cached, so those are among them.
+std::optional<Api> api_of(const Request& request) {
+  const std::string whole_path = path_of(request);
+  const std::string_view path = std::string_view(whole_path).substr(whole_path.starts_with("/v1/") ? 3 : 0);
+  if (request.method != "POST" || path.ends_with("/input_tokens") ||
+      is_one_of(path, {"/tokenize", "/detokenize", "/apply-template", "/messages/count_tokens", "/props", "/tools",
+                       "/cors-proxy", "/streams/lookup", "/embedding", "/embeddings", "/rerank", "/reranking"})) {
+    return std::nullopt;
   }
-  if (path == "/lora-adapters") {
-    return Kind::LoraScales;
-  }
-  if (is({"/v1/chat/completions", "/chat/completions"})) {
-    return Kind::Chat;
-  }
-  return is({"/completion", "/completions", "/v1/completions"}) ? Kind::Completion : Kind::UsesAnySlot;
+  constexpr std::pair<std::string_view, Api> kApis[] = {
+      {"/completion", Api::Completion}, {"/completions", Api::Completion}, {"/infill", Api::Infill},
+      {"/chat/completions", Api::Chat}, {"/messages", Api::Messages},      {"/responses", Api::Responses}};
+  const auto* known = std::ranges::find(kApis, path, &std::pair<std::string_view, Api>::first);
+  return known == std::end(kApis) ? Api::Unknown : known->second;
 }
 
 // Parsing takes memory for each level, and the server recurses.
@@ -77,174 +52,292 @@ bool is_too_deep(std::string_view json) {
   return depth > kMaxJsonDepth;
 }
 
-bool has_media(const Json& messages) {
-  const auto is_media = [](const Json& part) { return member(part, "type") != "text"; };
-  return std::any_of(messages.begin(), messages.end(), [&](const Json& message) {
-    const Json& content = member(message, "content");
-    return content.is_array() && std::any_of(content.begin(), content.end(), is_media);
-  });
+// Other bodies, such as forms with audio, fail to parse at their first byte.
+bool is_too_deep_json(const std::string& body) {
+  const size_t start = body.find_first_not_of(" \t\r\n\xef\xbb\xbf");
+  return start != std::string::npos && body.find_first_of("[{", start) == start && is_too_deep(body);
 }
 
-// A list that has a token is one prompt. Any other list is one prompt for each entry.
-const Json* sole_prompt(const Json& prompt) {
-  const auto is_piece = [](const Json& piece) { return piece.is_string() || piece.is_number_unsigned(); };
-  const auto is_whole = [&](const Json& value) {
-    return value.is_string() || (value.is_array() && std::all_of(value.begin(), value.end(), is_piece) &&
-                                 std::any_of(value.begin(), value.end(), std::mem_fn(&Json::is_number)));
-  };
-  const Json& only = !is_whole(prompt) && prompt.is_array() && prompt.size() == 1 ? prompt.front() : prompt;
-  return is_whole(only) ? &only : nullptr;
+Pool::Patience while_waiting(const Caller& caller) {
+  return [&caller] { return !caller.has_left(); };
 }
-
-// Why the request can't be keyed; empty if it can.
-std::string_view obstacle(const Json& body, bool is_chat) {
-  const auto differs = [&](const char* name, const Json& usual) {
-    return !member(body, name).is_null() && member(body, name) != usual;
-  };
-  const Json& salt = member(body, "cache_salt");
-  const std::pair<bool, std::string_view> checks[] = {
-      {!body.is_object(), "malformed"},
-      {body.contains("lora"), "lora"},
-      {differs("n", 1) || differs("n_cmpl", 1), "several completions"},
-      {differs("id_slot", -1), "id_slot"},
-      {differs("cache_prompt", true), "cache_prompt"},
-      {differs("n_cache_reuse", 0), "n_cache_reuse"},
-      {!salt.is_null() &&
-           (!salt.is_string() || salt.get_ref<const std::string&>().size() > model::kMaxSaltBytes),
-       "cache_salt"},
-      {is_chat && has_media(member(body, "messages")), "media"},
-      {!is_chat && sole_prompt(member(body, "prompt")) == nullptr, "media or several prompts"},
-  };
-  const auto* found = std::ranges::find(checks, true, &std::pair<bool, std::string_view>::first);
-  return found == std::end(checks) ? "" : found->second;
-}
-
-Headers credentials_of(const Request& request) {
-  Headers headers = {{"Content-Type", "application/json"}};
-  for (const auto& header : request.headers) {
-    if (const std::string name = util::to_lower(header.first);
-        name == "authorization" || name == "x-api-key") {
-      headers.push_back(header);
-    }
-  }
-  return headers;
-}
-
-Status empty_slots(const Pool::Claim& claim, const Headers& credentials) {
-  if (!claim.cache) {
-    return claim.server.with_credentials(credentials).overwrite_slots();
-  }
-  for (uint32_t slot = 0; slot < claim.cache->facts.slots; ++slot) {
-    SC_TRY(claim.server.erase(slot));
-  }
-  return {};
-}
-
-// Empties the slots. False if a request could still reach salted state, in an upstream's RAM cache.
-// Does nothing for a client without a key, whose request the server will refuse.
-Result<bool> isolate(const Pool::Claim& claim, const Headers& credentials, bool has_salted_state) {
-  SC_ASSIGN(const Response allowed, claim.server.tokenize(credentials, ""));
-  if (allowed.status == 401) {
-    return true;
-  }
-  if (has_salted_state && claim.server.is_upstream()) {
-    SC_ASSIGN(const bool has_ram_cache, claim.server.with_credentials(credentials).has_ram_cache());
-    if (has_ram_cache) {
-      return false;
-    }
-  }
-  SC_TRY(empty_slots(claim, credentials));
-  return true;
-}
-
-// Finds `timings.predicted_n` in a response that goes by in pieces. Within a string, its quotes are escaped.
-class GeneratedCount {
- public:
-  void observe(std::string_view piece) {
-    constexpr std::string_view kKey = R"("predicted_n":)";
-    tail_ += piece;
-    if (const size_t at = tail_.rfind(kKey); at != std::string::npos) {
-      uint64_t count = 0;
-      if (std::from_chars(tail_.data() + at + kKey.size(), tail_.data() + tail_.size(), count).ec ==
-          std::errc()) {
-        count_ = count;
-      }
-    }
-    tail_.erase(0, tail_.size() - std::min<size_t>(tail_.size(), 64));
-  }
-  std::optional<uint64_t> count() const { return count_; }
-
- private:
-  std::string tail_;
-  std::optional<uint64_t> count_;
-};
 
 }  // namespace
 
 void Proxy::handle(Caller& caller, const Request& request) {
-  if (request.method == "GET" &&
-      (request.target == "/statecache" || request.target == "/statecache?wait=1")) {
-    if (request.target.ends_with("1")) {
-      settle(60s);
+  if (answer_itself(caller, request)) {
+    return;
+  }
+  for (int attempts = 0; attempts < kAttempts; ++attempts) {
+    const std::optional<ReplicaStatus> replica = pool_.any_replica();
+    if (!replica) {
+      break;
     }
-    caller.reply({200, status()});
-    return;
-  }
-  // Other bodies, such as forms with audio, fail to parse at their first byte.
-  const size_t start = request.body.find_first_not_of(" \t\r\n\xef\xbb\xbf");
-  if (start != std::string::npos && request.body.find_first_of("[{", start) == start &&
-      is_too_deep(request.body)) {
-    caller.reply_error(400, fmt::format("the body nests deeper than {} levels", kMaxJsonDepth));
-    return;
-  }
-  for (int attempts = 0; attempts < kAttempts && pool_.any_ready(); ++attempts) {
-    if (attempt(caller, request) || caller.has_left()) {
+    if (attempt(caller, request, *replica) || caller.has_left()) {
       return;
     }
   }
   caller.reply_error(503, "no replica is ready");
 }
 
-bool Proxy::attempt(Caller& caller, const Request& request) {
-  const std::optional<size_t> replica = pool_.any_ready();
-  if (!replica) {
+bool Proxy::answer_itself(Caller& caller, const Request& request) {
+  const std::string page = request.method == "GET" || request.method == "HEAD" ? path_of(request) : "";
+  if (page == "/statecache") {
+    if (request.target.ends_with("?wait=1")) {
+      settle(kSettleTime);
+    }
+    caller.reply({200, status_page(pool_, daemon_, counters_)});
+  } else if (page == "/metrics") {
+    const Response metrics = metrics_page(request, pool_, daemon_, counters_);
+    caller.reply(metrics, metrics.status == 200 ? "text/plain; version=0.0.4" : "application/json");
+  } else if (is_one_of(page, {"/health", "/v1/health"}) && !pool_.any_replica().value_or(ReplicaStatus()).is_ready) {
+    caller.reply_error(503, "no replica is ready");
+  } else if (is_too_deep_json(request.body)) {
+    caller.reply_error(400, fmt::format("the body nests deeper than {} levels", kMaxJsonDepth));
+  } else {
     return false;
   }
-  switch (const Kind kind = kind_of(request)) {
-    case Kind::UsesNoSlot:
-      return relay(caller, request, *replica, {}).status != 0;
-    case Kind::LoraScales:
-      return set_lora_scales(caller, request);
-    case Kind::UsesAnySlot:
-      return bypass(caller, request, "endpoint");
-    default:
-      return generate(caller, request, *replica, kind == Kind::Chat);
+  return true;
+}
+
+bool Proxy::attempt(Caller& caller, const Request& request, const ReplicaStatus& replica) {
+  const std::optional<Api> api = api_of(request);
+  if (!api) {
+    return relay(caller, request, replica.number).status != 0;
   }
+  const std::string path = path_of(request);
+  if (path == "/v1/chat/completions/control") {
+    return control(caller, request);
+  }
+  // A client without a key gets no slot emptied, and is refused in the server's own words.
+  const Result<bool> is_allowed = pool_.server(replica.number).with_credentials_of(request).accepts_credentials();
+  if (!is_allowed) {
+    note_fault(replica.number, is_allowed.error());
+    return false;
+  }
+  if (!*is_allowed) {
+    return relay(caller, request, replica.number).status != 0;
+  }
+  if (path == "/lora-adapters") {
+    return set_lora_scales(caller, request);
+  }
+  if (path.starts_with(kSlotsPath)) {
+    return act_on_slot(caller, request, replica);
+  }
+  Job job(*api, request, replica.admission.takes_message_fields);
+  return generate(caller, job, replica);
 }
 
 // One replica judges the request, and the supervisors pass it on to all.
 bool Proxy::set_lora_scales(Caller& caller, const Request& request) {
-  const auto is_patient = [&] { return !caller.has_left(); };
-  auto claim = pool_.claim(nullptr, is_patient);
-  if (!claim) {
+  const Query none;
+  Pool::Claims claims = pool_.claim({.query = &none, .free_slots = Need::kAllSlots}, while_waiting(caller));
+  if (claims.empty()) {
     return false;
+  }
+  for (const auto& claim : claims) {
+    if (claim->admission.cache) {
+      saver_.save_for_daemon(*claim);
+    }
   }
   const Request scales{request.method, request.target, credentials_of(request), request.body};
-  const Result<Response> answer = fetch(claim->server.address(), scales, kLoraScalesTime);
+  const Result<Response> answer = fetch(claims.front()->server.address(), scales, kCallTime);
   if (!answer) {
-    note_fault(claim->replica, answer.error());
+    note_fault(claims.front()->replica, answer.error());
     return false;
   }
-  claim->used_slots = false;
   if (answer->status == 200) {
     pool_.set_lora_scales(scales);
     // Once one replica is back, no request goes to one that isn't.
-    claim.reset();
-    claim = pool_.claim(nullptr, is_patient);
+    claims.clear();
+    claims = pool_.claim({.query = &none}, while_waiting(caller));
   }
-  claim.reset();
+  claims.clear();
   caller.reply(*answer);
   return true;
+}
+
+// It names a running completion, which only one replica knows.
+bool Proxy::control(Caller& caller, const Request& request) {
+  std::optional<Response> answer;
+  for (size_t replica = 0; replica < pool_.size(); ++replica) {
+    if (answer && (answer->status != 200 || member(parse_json(answer->body), "success") == true)) {
+      break;
+    }
+    const Request plain{request.method, request.target, credentials_of(request), request.body};
+    if (const Result<Response> own = fetch(pool_.server(replica).address(), plain, kCallTime, caller.fd())) {
+      answer = *own;
+    }
+  }
+  if (answer) {
+    caller.reply(*answer);
+  }
+  return answer.has_value();
+}
+
+bool Proxy::act_on_slot(Caller& caller, const Request& request, const ReplicaStatus& replica) {
+  if (!pool_.server(replica.number).is_upstream()) {
+    caller.reply_error(501, "the proxy saves and restores the slots of the servers that it starts");
+    return true;
+  }
+  const Query none;
+  const Pool::Claims claims = pool_.claim({.query = &none, .free_slots = Need::kAllSlots}, while_waiting(caller));
+  if (claims.empty()) {
+    return false;
+  }
+  const unsigned status = relay(caller, request, claims.front()->replica).status;
+  for (const auto& claim : claims) {
+    // A client's file may hold salted state too.
+    if (const auto& cache = claim->admission.cache; cache && !request.target.ends_with("?action=save")) {
+      claim->set_content(has_seen_salt_ ? SlotContent::unusable(*cache) : SlotContent::unknown(*cache, ""));
+    }
+  }
+  return status != 0;
+}
+
+// The server knows nothing of salts, and may pick a slot that another request has just left. So once there are
+// salts, a request whose slots can't be named waits for all of them.
+Need Proxy::need_of(const Job& job) const {
+  Need need{.query = &job.query(), .slot = job.named_slot()};
+  if (job.api() == Api::Unknown) {
+    need.free_slots = has_seen_salt_ ? Need::kAllSlots : 1;
+  } else if (job.completions() > 1) {
+    need.free_slots = job.completions();
+  } else if (job.prompts() > 1 && !need.slot) {
+    need.free_slots = 1;
+  }
+  return need;
+}
+
+bool Proxy::generate(Caller& caller, Job& job, const ReplicaStatus& tokenizer) {
+  if (!job.query().prompt.salt.empty()) {
+    has_seen_salt_ = true;
+  }
+  if (const auto& cache = tokenizer.admission.cache) {
+    const Server server = pool_.server(tokenizer.number).with_credentials_of(job.request());
+    if (const Status found = job.find_prompt(server, *cache); !found) {
+      note_fault(tokenizer.number, found.error());
+      return false;
+    }
+  }
+  const Need need = need_of(job);
+  Pool::Claims claims = pool_.claim(need, while_waiting(caller));
+  if (claims.empty()) {
+    return false;
+  }
+  const Pool::Claim& first = *claims.front();
+  if (!first.admission.cache) {
+    return run_uncached(caller, job, first);
+  }
+  if (!first.admission.cache->check_unchanged(first.server)) {
+    pool_.withdraw(first.replica, true);
+    return false;
+  }
+  // Prompts that find no free slot would later take those of other requests, unseen.
+  const bool has_slots_for_all = claims.size() >= std::min(job.prompts(), first.admission.cache->facts.slots);
+  const bool can_spread = job.prompts() > 1 && job.completions() == 1 && !need.slot && has_slots_for_all &&
+                          !has_seen_salt_ && job.query().lora.empty();
+  if (job.api() == Api::Unknown || can_spread) {
+    return run_in_any_slots(caller, job, std::move(claims));
+  }
+  claims.resize(job.completions() > 1 ? claims.size() : 1);
+  return run_in_slot(caller, job, std::move(claims));
+}
+
+bool Proxy::run_uncached(Caller& caller, Job& job, const Pool::Claim& claim) {
+  // Its slots and its own RAM cache know nothing of salts.
+  const Json options = has_seen_salt_ ? Json{{"cache_prompt", false}} : Json::object();
+  return send(caller, job, claim.replica, options, note_outcome(Bypass::UncachedReplica, 0)).status != 0;
+}
+
+bool Proxy::run_in_any_slots(Caller& caller, Job& job, Pool::Claims claims) {
+  const size_t replica = claims.front()->replica;
+  SharedSlots slots(std::move(claims), job, job.prompts());
+  if (const Status offered = slots.offer(saver_); !offered) {
+    note_fault(replica, offered.error());
+    return false;
+  }
+  const Json options = has_seen_salt_ && job.api() == Api::Unknown ? Json{{"cache_prompt", false}} : Json::object();
+  return send(caller, job, replica, options, note_outcome(job.bypass(), 0)).status != 0;
+}
+
+// Any further claims are for the copies that several completions make of the slot.
+bool Proxy::run_in_slot(Caller& caller, Job& job, Pool::Claims claims) {
+  const std::unique_ptr<Pool::Claim> claim = std::move(claims.front());
+  claims.erase(claims.begin());
+  const Examined& cache = *claim->admission.cache;
+  SlotRun run(*claim, job, pool_, saver_, daemon_, counters_);
+  Status prepared = run.fill();
+  if (prepared && claims.empty() && cache.translator.needs_checkpoints()) {
+    const uint64_t dropped = job.is_chat() ? turn_endings_.dropped_tokens(claim->server, job.fields()) : 0;
+    prepared = run.make_checkpoints(dropped, caller.fd());
+  }
+  // This also waits for a prefill whose client has left. The server refuses a bad prompt in its own words.
+  if (!prepared && !saver_.erase(*claim)) {
+    pool_.withdraw(claim->replica, true);
+    return false;
+  }
+  SharedSlots copies(std::move(claims), job, job.completions() - 1);
+  if (caller.has_left() || !copies.offer(saver_)) {
+    return false;
+  }
+
+  Json options = {{"id_slot", claim->slot}};
+  if (claim->server.is_upstream() && !job.shifts_chunks(cache)) {
+    options["n_cache_reuse"] = 0;  // its --cache-reuse can't be seen
+  }
+  Usage usage;
+  run.start();
+  const Relayed relayed = send(caller, job, claim->replica, options, note_outcome(job.bypass(), run.restored_tokens()),
+                               run.own_prefill(), [&](const Usage& so_far) { run.note_reply_ends(usage = so_far); });
+  if (relayed.server_fault) {
+    claim->set_content(SlotContent::unusable(cache));
+    return relayed.status != 0;
+  }
+  if (!relayed.is_whole) {
+    usage.generated.reset();
+  }
+  run.finish(usage, relayed.status / 100 == 4);
+  return relayed.status != 0;
+}
+
+Headers Proxy::note_outcome(std::optional<Bypass> bypass, uint64_t restored_tokens) {
+  Headers headers = {{"X-Statecache-Restored", std::to_string(restored_tokens)}};
+  if (bypass) {
+    ++counters_.bypasses[static_cast<size_t>(*bypass)];
+    headers.emplace_back("X-Statecache-Bypass", kBypassNames[static_cast<size_t>(*bypass)]);
+  }
+  return headers;
+}
+
+Relayed Proxy::send(Caller& caller, Job& job, size_t replica, const Json& options, const Headers& added,
+                    const std::optional<OwnPrefill>& own_prefill, const std::function<void(const Usage&)>& on_usage) {
+  const Job::Outgoing outgoing = job.with(options, pool_.status(replica).admission.takes_message_fields);
+  if (job.api() == Api::Unknown) {
+    return relay(caller, outgoing.request, replica, added);
+  }
+  ReplyReader reader(own_prefill, outgoing.is_chat_for_messages);
+  const auto pass = [&](std::string_view piece, bool is_last) {
+    std::string passed = reader.pass(piece, is_last);
+    if (on_usage) {
+      on_usage(reader.usage());
+    }
+    if (const Usage& usage = reader.usage(); is_last && usage.prompt && usage.reused) {
+      counters_.reused_tokens += *usage.reused;
+      counters_.computed_tokens += *usage.prompt - *usage.reused;
+    }
+    return passed;
+  };
+  return relay(caller, outgoing.request, replica, added, {pass, reader.changes_body()});
+}
+
+Relayed Proxy::relay(Caller& caller, const Request& request, size_t replica, Headers added, const BodyFilter& filter) {
+  added.emplace_back("X-Statecache-Replica", std::to_string(replica));
+  Relayed relayed = caller.relay(pool_.server(replica).address(), request, added, filter);
+  if (relayed.server_fault) {
+    note_fault(replica, *relayed.server_fault);
+  }
+  return relayed;
 }
 
 void Proxy::note_fault(size_t replica, const Error& error) {
@@ -253,157 +346,16 @@ void Proxy::note_fault(size_t replica, const Error& error) {
   }
 }
 
-Relayed Proxy::relay(Caller& caller, const Request& request, size_t replica, Headers added,
-                     const std::function<void(std::string_view)>& observe) {
-  added.emplace_back("X-Statecache-Replica", std::to_string(replica));
-  Relayed relayed = caller.relay(pool_.server(replica).address(), request, added, observe);
-  if (relayed.server_fault) {
-    note_fault(replica, *relayed.server_fault);
-  }
-  return relayed;
-}
-
-bool Proxy::bypass(Caller& caller, const Request& request, std::string_view reason) {
-  if (!member(Json::parse(request.body, nullptr, false), "cache_salt").is_null()) {
-    has_seen_salt_ = true;
-  }
-  // Its slots have to be emptied for it, and to stay so until it has one.
-  const auto needs_replica = [&](bool aborts_on_repeat) {
-    return may_drop_cache_prompt(request) && (has_seen_salt_ || aborts_on_repeat);
-  };
-  const auto claim = pool_.claim(
-      nullptr, [&] { return !caller.has_left(); }, needs_replica);
-  return claim != nullptr && bypass_in_any_slot(caller, request, reason, *claim);
-}
-
-bool Proxy::bypass_in_any_slot(Caller& caller, const Request& request, std::string_view reason,
-                               Pool::Claim& claim) {
-  // The server knows nothing of salts. And without context checkpoints, a prompt that equals a slot's
-  // tokens aborts one with fixed state.
-  if (!has_seen_salt_ && !claim.aborts_on_repeat) {
-    return bypass(caller, request, reason, claim);
-  }
-  if (claim.is_alone) {
-    const Result<bool> is_isolated = isolate(claim, credentials_of(request), has_seen_salt_);
-    if (!is_isolated) {
-      note_fault(claim.replica, is_isolated.error());
-      return false;
-    }
-    if (!*is_isolated) {
-      caller.reply_error(501, "this endpoint can't keep salts apart unless the upstream has --cache-ram 0");
-      return true;
-    }
-  }
-  const Json body = Json::parse(request.body, nullptr, false);
-  Request afresh = request;
-  if (body.is_object() && !body.empty()) {
-    append_members(afresh.body, R"(,"cache_prompt":false)");
-  }
-  return bypass(caller, afresh, reason, claim);
-}
-
-bool Proxy::bypass(Caller& caller, const Request& request, std::string_view reason, Pool::Claim& claim) {
-  const Headers added = {{"X-Statecache-Restored", "0"}, {"X-Statecache-Bypass", std::string(reason)}};
-  const unsigned status = relay(caller, request, claim.replica, added).status;
-  claim.used_slots = status != 401 && status != 404;
-  claim.content = {};
-  return status != 0;
-}
-
-bool Proxy::generate(Caller& caller, const Request& request, size_t tokenizer, bool is_chat) {
-  const Json body = Json::parse(request.body, nullptr, false);
-  if (const std::string_view reason = obstacle(body, is_chat); !reason.empty()) {
-    return bypass(caller, request, reason);
-  }
-  const Server& server = pool_.server(tokenizer);
-  const Headers credentials = credentials_of(request);
-  Result<Response> answer = is_chat ? server.apply_template(credentials, request.body) : Response{};
-  const auto field = [&](const char* name) {
-    Json parsed = Json::parse(answer->body, nullptr, false);
-    return parsed.contains(name) ? std::move(parsed[name]) : Json();
-  };
-  if (answer && answer->status == 200) {
-    answer = server.tokenize(credentials, is_chat ? field("prompt") : *sole_prompt(body["prompt"]));
-  }
-  if (!answer) {
-    note_fault(tokenizer, answer.error());
-    return false;
-  }
-  std::optional<Tokens> tokens = tokens_of(field("tokens"));
-  if (answer->status == 401) {
-    return relay(caller, request, tokenizer, {}).status != 0;  // to be refused in the server's own words
-  }
-  if (!tokens || tokens->empty()) {
-    return bypass(caller, request, "malformed");
-  }
-
-  Prompt prompt(*std::move(tokens));
-  prompt.salt = member(body, "cache_salt").is_string() ? body["cache_salt"].get<std::string>() : "";
-  if (!prompt.salt.empty()) {
-    has_seen_salt_ = true;
-  }
-  const auto claim = pool_.claim(&prompt, [&] { return !caller.has_left(); });
-  if (!claim) {
-    return false;
-  }
-  if (!claim->slot) {
-    return bypass_in_any_slot(caller, request, "uncached replica", *claim);
-  }
-  return generate_in_slot(caller, request, prompt, *claim);
-}
-
-bool Proxy::generate_in_slot(Caller& caller, Request request, const Prompt& prompt, Pool::Claim& claim) {
-  append_members(request.body,
-                 fmt::format(R"(,"id_slot":{},"cache_prompt":true,"n_cache_reuse":0)", *claim.slot));
-  if (prompt.length() >= claim.cache->facts.slot_tokens) {
-    return bypass(caller, request, "too long", claim);
-  }
-  if (!claim.cache->check_unchanged(claim.server)) {
-    pool_.withdraw(claim.replica, true);
-    return false;
-  }
-
-  const Result<Prepared> prepared = cache_.prepare(claim, prompt, caller.fd());
-  if (!prepared) {
-    claim.content = {};
-    // This also waits for a prefill whose client has left.
-    if (const Status erased = claim.server.erase(*claim.slot); !erased) {
-      pool_.withdraw(claim.replica, true);
-      return false;
-    }
-    return caller.has_left() || bypass(caller, request, "server error", claim);
-  }
-  GeneratedCount generated;
-  const Relayed relayed = relay(caller, request, claim.replica,
-                                {{"X-Statecache-Restored", std::to_string(prepared->restored_tokens)}},
-                                [&](std::string_view piece) { generated.observe(piece); });
-  if (!relayed.server_fault && relayed.status < 400) {
-    cache_.finish(claim, prompt, *prepared, relayed.is_whole ? generated.count() : std::nullopt);
-  }
-  return relayed.status != 0;
-}
-
 void Proxy::settle(std::chrono::seconds timeout) {
-  const auto deadline = std::chrono::steady_clock::now() + timeout;
-  const auto left = [&] {
-    return std::chrono::duration_cast<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now());
-  };
+  const Clock::time_point deadline = Clock::now() + timeout;
   for (size_t replica = 0; replica < pool_.size(); ++replica) {
-    pool_.wait_until_unused(replica, left());
+    // What is there now is saved first, in case a long reply uses up the time.
+    saver_.save_all(replica);
+    pool_.wait_until_unused(replica, deadline);
+    saver_.save_all(replica);
+    pool_.wait_until_unused(replica, deadline);
   }
-  cache_.queue().drain(left());
-}
-
-std::string Proxy::status() {
-  Json answer = cache_.counts();
-  for (const ReplicaStatus& replica : pool_.status()) {
-    answer["replicas"].push_back(
-        {{"ready", replica.is_ready},
-         {"cached", replica.cache != nullptr},
-         {"manifest", replica.cache ? Json(to_hex(replica.cache->translator.manifest().id())) : Json()},
-         {"busy_slots", replica.busy_slots}});
-  }
-  return answer.dump();
+  daemon_.drain(deadline);
 }
 
 }  // namespace statecache::proxy

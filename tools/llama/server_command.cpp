@@ -3,16 +3,21 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <charconv>
 #include <fstream>
 #include <sstream>
+#include <utility>
 
 #include "util/fail.h"
 #include "util/text.h"
-#include "util/try.h"
+#include "util/text_file.h"
 #include "wire/address.h"
 
 namespace statecache::proxy {
 namespace {
+
+constexpr std::string_view kVariablePrefix = "LLAMA_ARG_";
+constexpr uint64_t kMaxConfigBytes = 16 << 20;
 
 bool is_one_of(std::string_view word, std::initializer_list<std::string_view> words) {
   return std::ranges::count(words, word) > 0;
@@ -33,18 +38,35 @@ bool changes_state(std::string_view flag) {
          is_one_of(flag, {"--override-kv", "--control-vector-layer-range"});
 }
 
+// The sections of a config.ini that apply to every model, in the order in which the server reads them.
+std::vector<std::pair<std::string, std::string>> options_in(const std::vector<std::string>& lines) {
+  std::map<std::string, std::map<std::string, std::string>> sections;
+  std::string section = "default";
+  for (const std::string_view whole : lines) {
+    const std::string_view line = util::trim(whole.substr(0, whole.find_first_of(";#")));
+    if (line.starts_with('[')) {
+      section = line.substr(1, line.find(']') - 1);
+      section.erase(0, section.find_first_not_of(" \t"));
+      section = section.empty() ? "default" : section;
+      sections[section].clear();
+    } else if (const size_t equals = line.find('='); equals != std::string_view::npos) {
+      sections[section][std::string(util::trim(line.substr(0, equals)))] = util::trim(line.substr(equals + 1));
+    }
+  }
+  std::vector<std::pair<std::string, std::string>> options(sections["*"].begin(), sections["*"].end());
+  options.insert(options.end(), sections["default"].begin(), sections["default"].end());
+  return options;
+}
+
+std::string user_config_file() {
+  const std::string directory = wire::environment("XDG_CONFIG_HOME");
+  return (directory.empty() ? wire::environment("HOME") + "/.config" : directory) + "/llama.cpp/config.ini";
+}
+
 }  // namespace
 
-Status ServerCommand::note(const std::string& flag, const std::string& value) {
-  if (is_one_of(flag, {"--host", "--port", "--slot-save-path", "--api-prefix", "--ssl-key-file",
-                       "--ssl-cert-file", "--models-dir", "--models-preset", "--sleep-idle-seconds"})) {
-    return util::invalid(
-        "leave {} out of the server's command: the proxy starts it on a private socket, with one "
-        "model that stays loaded. Give the proxy --listen or --slot-dir instead",
-        flag);
-  }
-  has_slots_ |= is_one_of(flag, {"-np", "--parallel"});
-  has_projector_ |= is_one_of(flag, {"-mm", "--mmproj", "-mmu", "--mmproj-url"});
+void ServerCommand::add_flag(const std::string& flag, const std::string& value) {
+  values_.emplace_back(flag.substr(std::min(flag.find_first_not_of('-'), flag.size())), value);
   for (const std::string& item : split_at_commas(value)) {
     possible_paths_.push_back(flag.ends_with("-scaled") ? item.substr(0, item.rfind(':')) : item);
   }
@@ -62,50 +84,106 @@ Status ServerCommand::note(const std::string& flag, const std::string& value) {
   } else if (flag == "--api-key-file") {
     std::ifstream(value) >> api_key_;
   }
-  return {};
 }
 
-Result<ServerCommand> ServerCommand::parse(std::vector<std::string> words) {
-  ServerCommand command;
-  SC_TRY(command.note("--api-key", wire::environment("LLAMA_API_KEY")));
-  command.possible_paths_.push_back(wire::environment("LLAMA_ARG_MODEL"));
-  command.has_slots_ = !wire::environment("LLAMA_ARG_N_PARALLEL").empty();
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string_view variable = *entry;
-    const size_t equals = variable.find('=');
-    if (variable.starts_with("LLAMA_ARG_ROPE") || variable.starts_with("LLAMA_ARG_YARN") ||
-        variable.starts_with("LLAMA_ATTN_ROT")) {
-      command.settings_[std::string(variable.substr(0, equals))] = variable.substr(equals);
+void ServerCommand::add_variable(const std::string& name, const std::string& value) {
+  if (name.starts_with("LLAMA_ARG_ROPE") || name.starts_with("LLAMA_ARG_YARN") ||
+      name.starts_with("LLAMA_ATTN_ROT")) {
+    settings_[name] += "=" + value;
+  } else if (name == "LLAMA_API_KEY") {
+    add_flag("--api-key", value);
+  } else if (name.starts_with(kVariablePrefix)) {
+    std::string option = util::to_lower(name.substr(kVariablePrefix.size()));
+    std::ranges::replace(option, '_', '-');
+    add_flag("--" + option, value);
+    switches_.emplace_back(option, value);
+  }
+}
+
+// Gives its settings in their order, which decides between two options for one thing.
+std::string ServerCommand::add_config_file(const std::string& path) {
+  std::string settings;
+  // A server that reads the file at all doesn't start if it can't.
+  const Result<std::vector<std::string>> lines = util::read_lines(path, kMaxConfigBytes);
+  for (const auto& [key, value] : options_in(lines ? *lines : std::vector<std::string>())) {
+    if (key.starts_with("LLAMA_")) {
+      add_variable(key, value);
+    } else {
+      add_flag("--" + key, value);
+      switches_.emplace_back(key, value);
     }
+    for (const auto& [name, setting] : std::exchange(settings_, {})) {
+      settings += fmt::format("{} {} ", name, setting);
+    }
+  }
+  return settings;
+}
+
+Result<ServerCommand> ServerCommand::parse(const std::vector<std::string>& words) {
+  ServerCommand command;
+  command.words_ = words;
+  std::string settings = command.add_config_file("/etc/llama.cpp/config.ini");
+  settings += command.add_config_file(user_config_file());
+  if (!settings.empty()) {
+    command.settings_["config.ini"] = settings;
+  }
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string variable = *entry;
+    const size_t equals = variable.find('=');
+    command.add_variable(variable.substr(0, equals), variable.substr(equals + 1));
   }
   for (size_t index = 1; index < words.size(); ++index) {
     std::string flag = words[index];
     if (flag.starts_with("--")) {
       std::ranges::replace(flag, '_', '-');  // as the server does
+      command.switches_.emplace_back(flag.substr(2), "on");
     }
-    const size_t values = flag == "--control-vector-layer-range" ? 2 : 1;
+    if (is_one_of(flag, {"--host", "--port", "--slot-save-path", "--api-prefix", "--ssl-key-file",
+                         "--ssl-cert-file", "--models-dir", "--models-preset"})) {
+      return util::invalid(
+          "leave {} out of the server's command: the proxy starts it on a private socket, with one "
+          "model. Give the proxy --listen or --slot-dir instead",
+          flag);
+    }
+    const size_t values = !flag.starts_with('-') ? 0 : flag == "--control-vector-layer-range" ? 2 : 1;
     for (size_t value = index + 1; value <= index + values && value < words.size(); ++value) {
-      SC_TRY(command.note(flag, words[value]));
+      command.add_flag(flag, words[value]);
     }
   }
-  command.words_ = std::move(words);
   return command;
 }
 
-std::vector<std::string> ServerCommand::launch_line(const std::string& socket,
-                                                    const std::string& slot_directory) const {
+std::optional<std::string> ServerCommand::text(Names names) const {
+  const auto found = std::find_if(values_.rbegin(), values_.rend(),
+                                  [&](const auto& option) { return is_one_of(option.first, names); });
+  return found == values_.rend() ? std::nullopt : std::optional(found->second);
+}
+
+int64_t ServerCommand::number(Names names, int64_t otherwise) const {
+  const std::string value = text(names).value_or("");
+  std::from_chars(value.data(), value.data() + value.size(), otherwise);
+  return otherwise;
+}
+
+bool ServerCommand::is_on(std::string_view name, bool otherwise) const {
+  for (const auto& [given, value] : switches_) {
+    if (given == name || given == "no-" + std::string(name)) {
+      otherwise = is_one_of(value, {"on", "enabled", "true", "1"}) == (given == name);
+    }
+  }
+  return otherwise;
+}
+
+std::vector<std::string> ServerCommand::plain_line(const std::string& socket) const {
   std::vector<std::string> line = words_;
-  // The server's own caches would move state between slots, or shift it, behind the proxy's back.
-  line.insert(line.end(), {"--host", socket, "--slot-save-path", slot_directory + "/", "--cache-ram", "0",
-                           "--cache-reuse", "0", "--no-context-shift"});
-  // With a projector it runs uncached, and needs its checkpoints to reuse fixed state safely.
-  if (!has_projector_) {
-    line.insert(line.end(), {"--ctx-checkpoints", "0"});
-  }
-  // Left to itself it shares one cache between four slots, and empties some to make room for others.
-  if (!has_slots_) {
-    line.insert(line.end(), {"--parallel", "1"});
-  }
+  line.insert(line.end(), {"--host", socket});
+  return line;
+}
+
+std::vector<std::string> ServerCommand::cached_line(const std::string& socket,
+                                                    const std::string& slot_directory) const {
+  std::vector<std::string> line = plain_line(socket);
+  line.insert(line.end(), {"--slot-save-path", slot_directory + "/", "--cache-ram", "0"});
   return line;
 }
 

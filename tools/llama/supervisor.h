@@ -18,11 +18,12 @@ class Supervisor {
   Status run(const std::stop_token& stop);
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   Status keep_running();
+  Status start();
   void watch();
   void admit();
+  Result<Examined> examine_server();
+  void restart(const std::string& cause);
   Status send_lora_scales(const Request& request) const;
   void note_run(const std::string& instance);
   void withdraw(const std::string& cause);
@@ -34,11 +35,13 @@ class Supervisor {
   const CacheSettings& settings_;
 
   std::unique_ptr<Child> child_;
+  Launch launch_;
+  std::optional<Error> obstacle_;  // why the child has the user's flags alone, and runs uncached
+  bool has_checked_options_ = false;
   Clock::time_point next_start_;
   std::chrono::seconds restart_delay_{0};
   Provenance provenance_;
   std::optional<std::string> instance_;   // as in ServerFacts; nothing while the server is down
-  std::optional<bool> aborts_on_repeat_;  // once that run has been probed for it
 
   bool was_ever_up_ = false;
   bool is_up_ = false;

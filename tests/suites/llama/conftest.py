@@ -62,6 +62,27 @@ def bare(start_bare):
 
 
 @pytest.fixture
+def start_usual(site, model):
+    """Starts a server as its users run it without the proxy, with its own caches on."""
+    return lambda *flags, model=model: site.server("-m", model, *SMALL, *flags)
+
+
+@pytest.fixture(scope="session")
+def is_current(gguf_files):
+    """Whether the llama-server on PATH writes slot files of a version after 2."""
+    with Site() as site:
+        server = site.server("-m", gguf_files["dense"], *SMALL, "--slot-save-path", site.directory)
+        server.ok("/slots/0?action=save", {"filename": "empty"})
+        return (site.directory / "empty").read_bytes()[4] > 2
+
+
+@pytest.fixture
+def needs_current(is_current):
+    if not is_current:
+        pytest.skip("it needs a llama-server that writes slot files of version 4")
+
+
+@pytest.fixture
 def slot_dir(site):
     directory = site.directory / "slots"
     directory.mkdir()

@@ -26,6 +26,10 @@ TEMPLATE = """
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
 
+# Opens a reply as reasoning models' templates do, with text that finished turns lack.
+THINKING_TEMPLATE = TEMPLATE.replace("assistant\\n' }}{% endif", "assistant\\n<think>\\n' }}{% endif")
+INFILL_MARKS = ("pre", "suf", "mid", "rep", "sep")
+
 
 class _Weights:
     def __init__(self, seed):
@@ -123,11 +127,11 @@ def _full_name(name):
     return name.rstrip(".") if name.endswith((".", ".bias")) else f"{name}.weight"
 
 
-def write(path, family, seed=0):
+def write(path, family, seed=0, template=TEMPLATE, infill_marks=()):
     weights = _Weights(seed)
     makers = dict(zip(FAMILIES, (_dense, _window, _recurrent, _hybrid, _mrope), strict=True))
     architecture, own_fields, layers = makers[family](weights)
-    fields = llama_gguf.tokenizer_fields(TOKENS, ["~ ~"], range(256, 258), TEMPLATE) | {
+    fields = llama_gguf.tokenizer_fields(TOKENS, ["~ ~"], range(256, 258), template) | {
         ".context_length": 1 << 17,
         ".embedding_length": WIDTH,
         ".block_count": len(layers),
@@ -136,6 +140,7 @@ def write(path, family, seed=0):
         ".attention.head_count_kv": WIDTH // HEAD,
         ".attention.layer_norm_rms_epsilon": 1e-5,
     }
+    fields |= {f"tokenizer.ggml.fim_{mark}_token_id": 16 + n for n, mark in enumerate(infill_marks)}
     output = weights.matrix(len(TOKENS), gain=2)
     output[[token not in string.ascii_lowercase for token in TOKENS]] = 0
     tensors = {
@@ -163,3 +168,21 @@ def write_lora(path, seed=0):
         tensors[f"{name}.weight.lora_b"] = weights.matrix(WIDTH, rank).astype(np.float32)
     fields = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": float(rank)}
     return llama_gguf.write(path, "llama", fields, tensors)
+
+
+def write_projector(path):
+    """Turns an image into four embeddings, as Gemma 3's does into more."""
+    weights, patch, side = _Weights(0), 4, 32
+    fields = {"clip.projector_type": "gemma3", "clip.has_vision_encoder": True, "clip.use_gelu": True}
+    sizes = {"embedding_length": WIDTH, "feed_forward_length": WIDTH, "projection_dim": WIDTH, "block_count": 1}
+    sizes |= {"attention.head_count": 2, "attention.layer_norm_epsilon": 1e-6, "image_size": side}
+    sizes |= {"patch_size": patch, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    layer = {name: weights.matrix(WIDTH) for name in ("attn_q", "attn_k", "attn_v", "attn_out", "ffn_up", "ffn_down")}
+    tensors = {f"v.blk.0.{name}": value for name, value in (layer | _norms("ln1", "ln2")).items()}
+    tensors |= _norms("v.post_ln", "mm.soft_emb_norm") | {
+        "v.patch_embd": weights.matrix(WIDTH, 3 * patch**2).reshape(WIDTH, 3, patch, patch),
+        "v.position_embd": weights.matrix((side // patch) ** 2),
+        "mm.input_projection": weights.matrix(WIDTH),
+    }
+    tensors = {_full_name(name): value.astype(np.float32) for name, value in tensors.items()}
+    return llama_gguf.write(path, "clip", fields | {f"clip.vision.{k}": v for k, v in sizes.items()}, tensors)
