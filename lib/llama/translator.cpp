@@ -238,6 +238,17 @@ struct Translator::Data {
     return part == 0 ? length : std::min(length, window_cells[context]);
   }
 
+  // The server can resume with one cell less than it saves, and a checkpoint that it makes there has no more.
+  bool has_whole_windows(const CheckpointMap& checkpoint) const {
+    for (size_t context = 0; context < format.contexts.size(); ++context) {
+      if (format.contexts[context].attention.size() > 1 &&
+          checkpoint.contexts[context].parts[1].positions.size() < cells_needed(context, 1, checkpoint.length)) {
+        return false;
+      }
+    }
+    return true;
+  }
+
   // The cells of an attention part that a put at that length sends.
   Result<std::vector<uint32_t>> cells_to_put(const StateMap& map, size_t context, size_t part, uint64_t length,
                                              uint64_t stored_tokens) const {
@@ -335,10 +346,13 @@ Result<Outline> Translator::outline(std::span<const std::byte> state) const {
                   .has_draft = map.has_draft_section,
                   .has_one_stream = !attention.empty() && attention.front().streams == 1};
   const uint64_t end = shortest_context(map);
-  std::ranges::transform(map.checkpoints, std::back_inserter(outline.checkpoints), &CheckpointMap::length);
-  std::ranges::sort(outline.checkpoints);
-  std::ranges::copy_if(outline.checkpoints, std::back_inserter(outline.lengths),
-                       [&](uint64_t length) { return needs_checkpoints() && length > 0 && length < end; });
+  std::ranges::sort(map.checkpoints, {}, &CheckpointMap::length);
+  for (const CheckpointMap& checkpoint : map.checkpoints) {
+    outline.checkpoints.push_back(checkpoint.length);
+    if (needs_checkpoints() && checkpoint.length > 0 && checkpoint.length < end && data_->has_whole_windows(checkpoint)) {
+      outline.lengths.push_back(checkpoint.length);
+    }
+  }
   const auto reaches_end = [&](size_t context) {
     return can_be_cut(data_->format.contexts[context]) || map.contexts[context].length == end;
   };

@@ -37,7 +37,7 @@ bench_quality() {
 bench_llama() {
   # shellcheck source=tools/dev/llama.sh
   source "$root/tools/dev/llama.sh"
-  use_llama
+  use_llama_current
   build release "${programs[@]}" bin/statecache-llama
   python "$root/tools/bench/engines/bench_llama.py" "$@"
 }
@@ -73,8 +73,7 @@ while [[ $# -gt 0 ]]; do
         s3_read | s3_fetch | s3_local | s3_local_search | s3_local_lookup) parts=(s3) only=(--only "$1") ;;
         vllm_*ttft_hit | vllm_*ttft_short_hit | vllm_*ttft_miss) parts=(vllm) only=(--only "$1") ;;
         ttft_hit | ttft_short_hit | ttft_miss | miss_throughput) parts=(transformers) only=(--only "$1") ;;
-        llama_ttft_hit | llama_ttft_short_hit | llama_ttft_miss | llama_miss_throughput | llama_disk)
-          parts=(llama) only=(--only "$1") ;;
+        llama_worst_bare | llama_users_bare | llama_ttft_hit | llama_disk) parts=(llama) only=(--only "$1") ;;
         *) parts=(store) only=(--only "$1") ;;
       esac
       ;;
@@ -83,7 +82,7 @@ while [[ $# -gt 0 ]]; do
       echo "./dev bench also takes --only store for all of those, and:"
       echo "    s3: s3_read, s3_fetch, s3_local, s3_local_search, s3_local_lookup"
       echo "    transformers: ttft_hit, ttft_short_hit, ttft_miss, miss_throughput"
-      echo "    llama: llama_ttft_hit, llama_ttft_short_hit, llama_ttft_miss, llama_miss_throughput, llama_disk"
+      echo "    llama: llama_worst_bare, llama_users_bare, llama_ttft_hit, llama_disk"
       echo "    vllm, which runs only on request: vllm_ttft_hit, vllm_ttft_short_hit, vllm_ttft_miss"
       echo "./dev bench --quality measures what each cache type does to two models' predictions."
       exit

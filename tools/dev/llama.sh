@@ -23,7 +23,7 @@ use_llama() {
   export HF_HUB_DISABLE_TELEMETRY=1 PYTHONPATH=$root/tools/bench/engines${PYTHONPATH:+:$PYTHONPATH}
 }
 
-# The same with a current llama-server, whose first build takes 25 minutes of processor time.
+# The same with a current llama-server, whose first build takes about 20 minutes of processor time.
 use_llama_current() {
   local programs
   programs=$(built_once llama-server build_llama_server) || refuse "couldn't build llama-server"

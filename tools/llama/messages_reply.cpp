@@ -45,13 +45,9 @@ std::string arguments_of(const Json& call) {
 void MessagesReply::ask_for_details(Json& chat_request) {
   chat_request["return_progress"] = true;  // the first event has the prompt's figures
   chat_request["stream_options"] = {{"include_usage", true}};
-  chat_request["verbose"] = chat_request.contains("stop");  // tells which sequence it stopped at
 }
 
 void MessagesReply::note_ending(const Json& reply) {
-  if (const std::string word = text_of(member(member(reply, "__verbose"), "stopping_word")); !word.empty()) {
-    ending_["stop_sequence"] = word;
-  }
   if (const std::string reason = text_of(member(first_choice(reply), "finish_reason")); !reason.empty()) {
     ending_["stop_reason"] = reason == "length" ? "max_tokens" : reason == "tool_calls" ? "tool_use" : "end_turn";
   }

@@ -1,16 +1,25 @@
 // The replicas and their slots, and who is using them. Thread-safe.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 
 #include "llama/ram_cache.h"
 
 namespace statecache::proxy {
 
+// For several completions the server copies a slot to others that it picks, and it moves the bytes only with its
+// next batch. They would overwrite a restore that came between. Thread-safe.
+struct SlotCopies {
+  std::atomic<uint64_t> begun = 0;
+  std::atomic<uint64_t> placed = 0;  // known to be done, or to go only to slots that their request holds
+};
+
 // What a supervisor has found out about a replica, and done to it.
 struct Admission {
-  std::shared_ptr<const Examined> cache;  // null if it runs uncached, and then so is the RAM cache
+  std::shared_ptr<const Examined> cache;  // null if it runs uncached, and then so are the next two
   std::shared_ptr<RamCache> ram_cache;
+  std::shared_ptr<SlotCopies> copies;
   bool takes_message_fields = false;
   std::shared_ptr<const Request> lora_scales;  // the request that it has been sent; null for none
 };

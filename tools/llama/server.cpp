@@ -143,10 +143,17 @@ Result<bool> Server::has_ram_cache() const {
   const auto ask = [&](const Tokens& prompt, bool may_reuse) {
     return post("/completion", {{"prompt", prompt}, {"n_predict", 0}, {"cache_prompt", may_reuse}});
   };
-  // New each time, since fixed state can't be reused from an earlier probe's longer prompt.
-  Tokens probe(kRamProbeTokens);
-  std::random_device random;
-  std::ranges::generate(probe, [&] { return std::uniform_int_distribution<uint32_t>(2, 127)(random); });
+  SC_ASSIGN(const ServerFacts told, facts());
+  Tokens probe;
+  // Without checkpoints, a server may reuse nothing of a prompt that is shorter than its window.
+  for (uint64_t length = kRamProbeTokens, reused = 0; reused == 0 && length + 2 < told.slot_tokens; length *= 2) {
+    // New each time, since fixed state can't be reused from an earlier probe's longer prompt.
+    probe.resize(length + 1);
+    std::random_device random;
+    std::ranges::generate(probe, [&] { return std::uniform_int_distribution<uint32_t>(2, 127)(random); });
+    SC_TRY(prefill(0, std::span(probe).first(length)));
+    SC_ASSIGN(reused, prefill(0, probe));
+  }
   SC_TRY(fill_slots(probe));
   SC_TRY(ask({1}, false));
   SC_TRY(overwrite_slots());

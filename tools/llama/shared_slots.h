@@ -25,10 +25,14 @@ class SharedSlots {
   // Releases the slots that the server hasn't used, if it has used at least that many.
   bool release_unused(size_t least_used);
 
+  void note_copies_placed();
+
   Pool::Claims claims_;
   const Job& job_;
   size_t wanted_;
   Json::array_t earlier_tasks_;  // empty if the server doesn't tell
+  bool makes_copies_ = false;
+  std::shared_ptr<SlotCopies> unplaced_copies_;
   std::jthread watcher_;
 };
 

@@ -138,7 +138,11 @@ Status SlotRun::restore(const SavedSlot& saved) {
     fields["cache_prompt"] = false;
     SC_TRY(claim_.server.prefill(claim_.slot, std::span(query_.tokens()).first(1), fields));
   }
+  const uint64_t placed_copies = claim_.admission.copies->placed;
   SC_TRY(claim_.server.restore(claim_.slot, *saved.file));
+  if (claim_.admission.copies->begun != placed_copies) {
+    return Error{ErrorCode::Busy, "a request for several completions may have overwritten it"};
+  }
   claim_.set_content(saved.content);
   return {};
 }

@@ -169,6 +169,7 @@ void Supervisor::admit() {
                                to_hex(examined->translator.manifest().id()));
     log::info("{}", last_report_);
     admission.ram_cache = std::make_shared<RamCache>(ram_cache_bytes(*examined, server_.slot_directory(), pool_.size()));
+    admission.copies = std::make_shared<SlotCopies>();
     admission.cache = std::make_shared<const Examined>(*std::move(examined));
   }
   pool_.make_ready(replica_, std::move(admission));

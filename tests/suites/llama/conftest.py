@@ -77,6 +77,12 @@ def is_current(gguf_files):
 
 
 @pytest.fixture
+def repeat_hit(is_current, family):
+    """The hit on a stored prompt of 200 tokens. A current server's own checkpoint is 4 tokens before the end."""
+    return 196 if is_current and family in ("recurrent", "hybrid", "mrope") else 199
+
+
+@pytest.fixture
 def needs_current(is_current):
     if not is_current:
         pytest.skip("it needs a llama-server that writes slot files of version 4")

@@ -14,20 +14,8 @@ TOKENS = [gguf.vocab.bytes_to_unicode()[byte] for byte in range(256)]
 TOKENS += ["<|im_start|>", "<|im_end|>", "~~", "<tool_call>"]
 END_OF_TURN = TOKENS.index("<|im_end|>")
 TOOL_CALL = TOKENS.index("<tool_call>")
-TEMPLATE = """
-{%- if tools %}{{ '<|im_start|>system\\nTools: ' + tools | tojson + '<|im_end|>\\n' }}{% endif %}
-{%- for message in messages %}
-  {{- '<|im_start|>' + message.role + '\\n' + (message.content or '') }}
-  {%- for call in message.tool_calls or [] %}
-    {{- '<tool_call>{"name": "' + call.function.name + '", "arguments": ' }}
-    {{- call.function.arguments | tojson + '}</tool_call>' }}
-  {%- endfor %}
-  {{- '<|im_end|>\\n' }}
-{%- endfor %}
-{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
-
 # Opens a reply as reasoning models' templates do, with text that finished turns lack.
-THINKING_TEMPLATE = TEMPLATE.replace("assistant\\n' }}{% endif", "assistant\\n<think>\\n' }}{% endif")
+THINKING_TEMPLATE = llama_gguf.TOOLS_TEMPLATE.replace("assistant\\n' }}{% endif", "assistant\\n<think>\\n' }}{% endif")
 INFILL_MARKS = ("pre", "suf", "mid", "rep", "sep")
 
 
@@ -127,7 +115,7 @@ def _full_name(name):
     return name.rstrip(".") if name.endswith((".", ".bias")) else f"{name}.weight"
 
 
-def write(path, family, seed=0, template=TEMPLATE, infill_marks=()):
+def write(path, family, seed=0, template=llama_gguf.TOOLS_TEMPLATE, infill_marks=()):
     weights = _Weights(seed)
     makers = dict(zip(FAMILIES, (_dense, _window, _recurrent, _hybrid, _mrope), strict=True))
     architecture, own_fields, layers = makers[family](weights)

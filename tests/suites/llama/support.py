@@ -11,6 +11,8 @@ TOLERANCE = 0.05
 Q8_TOLERANCE = 0.2
 
 SMALL = ("-t", 1, "-c", 4096, "--no-warmup", "--fit", "off")
+# Whatever leaves the slot can come back only from the daemon.
+DAEMON_ALONE = ("-np", 1, "--cache-ram", 0)
 NO_OWN_CACHE = ("--cache-ram", 0, "--ctx-checkpoints", 0)
 
 

@@ -16,7 +16,7 @@ dense_and_hybrid = pytest.mark.parametrize("family", ["dense", "hybrid"])
 CITY = {"type": "object", "properties": {"city": {"type": "string", "enum": ["Oslo"]}}, "required": ["city"]}
 # These leave a random model no choice but a well-formed call.
 BIAS = {str(models.END_OF_TURN): 100, str(models.TOOL_CALL): 50, "9": -50, "10": -50, "32": -50}
-BIAS_FLAGS = [word for token, bias in BIAS.items() for word in ("--logit-bias", f"{token}{bias:+}")]
+
 
 
 def connected(library, kind, url):
@@ -101,9 +101,9 @@ def test_a_salt_holds(start, ask):
     for salt in ({"cache_salt": "a"}, {"cache_salt": "b"}, {"cache_salt": 7}, {"cache_salt": "c" * 2000}, {}):
         assert ask(proxy, False, extra=salt)[2] == 0
     assert_nothing_lost(proxy)
-    for asked in (proxy, start()):
+    for asked, other in ((proxy, "d"), (start(), "e")):
         assert ask(asked, True, extra={"cache_salt": "a"})[2] > 400
-        assert ask(asked, True, extra={"cache_salt": "d"})[2] == 0
+        assert ask(asked, True, extra={"cache_salt": other})[2] == 0
 
 
 def test_the_checksum_in_claude_codes_system_prompt_costs_no_hit(start):
@@ -114,20 +114,19 @@ def test_the_checksum_in_claude_codes_system_prompt_costs_no_hit(start):
 
 
 @both_ways
-def test_tool_calls_come_through_messages(start, start_bare, stream):
-    fields = {"tool_choice": {"type": "any"}, "max_tokens": 120}
-    answer, *_ = ask_anthropic(start(*BIAS_FLAGS), stream, **fields)
-    assert answer[0][:2] == [("weather", {"city": "Oslo"})] * 2
-    assert answer == ask_anthropic(start_bare(*BIAS_FLAGS), False, **fields)[0]
+def test_tool_calls_come_through_messages(start, stream):
+    fields = {"tool_choice": {"type": "any"}, "max_tokens": 200}
+    options = {"extra_params": {"logit_bias": BIAS, "parallel_tool_calls": False}}
+    answer, *_ = ask_anthropic(start(), stream, extra=options, **fields)
+    assert answer[:2] == ([("weather", {"city": "Oslo"})], "tool_use")
 
 
 @both_ways
-def test_a_stop_sequence_comes_through_messages(start, bare, stream):
+def test_a_stop_sequence_comes_through_messages(start, bare, stream, is_current):
     (whole,), *_ = ask_anthropic(bare, False, tools=[])[0]
     fields = {"tools": [], "stop_sequences": [whole[-2:]]}
     answer, *_ = ask_anthropic(start(), stream, **fields)
-    assert answer == ask_anthropic(bare, False, **fields)[0]
-    assert answer[2] == whole[-2:]
+    assert answer[:3] == ([whole[: whole.index(whole[-2:])]], "end_turn", whole[-2:] if is_current else None)
 
 
 def test_errors_of_these_apis_come_through(start, bare):

@@ -8,7 +8,7 @@ from pathlib import Path
 import models
 import pytest
 from llama_programs import eventually, program
-from support import assert_right, check, complete, request, reuse, store, tokens
+from support import DAEMON_ALONE, assert_right, check, complete, request, reuse, store, tokens
 
 PROMPT = tokens(0)
 
@@ -22,12 +22,12 @@ def has_ended(pid):
 
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
 @pytest.mark.parametrize("when", ["before the proxy starts", "later"])
-def test_requests_pass_while_the_daemon_is_down_and_hit_when_it_is_back(site, daemon, start, bare, when):
-    proxy = start()
+def test_requests_pass_while_the_daemon_is_down_and_hit_when_it_is_back(site, daemon, start, bare, when, repeat_hit):
+    proxy = start(*DAEMON_ALONE)
     store(proxy, PROMPT)
     daemon.kill()
     if when != "later":
-        proxy = start()
+        proxy = start(*DAEMON_ALONE)
     for seed in (1, 0, 2):
         reply = complete(proxy, tokens(seed))
         assert int(reply.headers.get("X-Statecache-Restored", 0)) == 0
@@ -36,7 +36,7 @@ def test_requests_pass_while_the_daemon_is_down_and_hit_when_it_is_back(site, da
 
     def restores():
         complete(proxy, tokens(3))
-        return complete(proxy, PROMPT).headers.get("X-Statecache-Restored") == "199"
+        return complete(proxy, PROMPT).restored == repeat_hit
 
     eventually(restores, "a hit")
 
@@ -46,8 +46,10 @@ def test_a_daemon_that_hangs_holds_no_request(daemon, start, bare):
     daemon.child.send_signal(signal.SIGSTOP)
     try:
         assert_right(complete(proxy, PROMPT), bare, PROMPT)
+        assert not proxy.status()["daemon_up"]
     finally:
         daemon.child.send_signal(signal.SIGCONT)
+    eventually(lambda: proxy.status()["daemon_up"], "the daemon's return, without a request")
 
 
 def test_damaged_state_is_a_miss(site, daemon, start, bare):

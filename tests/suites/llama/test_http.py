@@ -43,7 +43,7 @@ def is_generating(proxy):
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("api", ["chat", "completions"])
-def test_the_openai_client_works(start, bare, api, stream):
+def test_the_openai_client_works(start, bare, api, stream, repeat_hit):
     def ask(server):
         with client(server) as connected:
             if api == "chat":
@@ -61,11 +61,11 @@ def test_the_openai_client_works(start, bare, api, stream):
 
     expected, timings, _ = ask(bare)
     assert len(expected) == 8
-    for restored in (0, timings["prompt_n"] - 1):
+    for restored in (0, timings["prompt_n"] - 200 + repeat_hit):
         proxy = start()
         answer, timings, header = ask(proxy)
         assert (answer, header) == (expected, str(restored))
-        assert timings["cache_n"] >= restored
+        assert timings["cache_n"] == restored
         assert_nothing_lost(proxy)
 
 
@@ -166,13 +166,14 @@ def test_other_endpoints_pass_through(start, bare):
     proxy = start()
     for path, body in [("/health", None), ("/tokenize", {"content": "héllo"}), ("/apply-template", CHAT)]:
         assert proxy.ok(path, body).body == bare.ok(path, body).body
-    assert proxy.ok("/v1/models").json["data"][0]["id"] == "dense.gguf"
-    assert proxy.ok("/props?x=1").json["total_slots"] == 1
+    assert proxy.ok("/v1/models").json["data"][0]["id"].endswith("dense.gguf")
+    assert proxy.ok("/props?x=1").json["total_slots"] == 4
+    assert proxy.call("/slots/0?action=save", {"filename": "mine"}).status == 501
 
 
 @pytest.mark.parametrize(
     "fields",
-    [{"n": 2}, {"n_cmpl": 2}, {"prompt": [tokens(0), tokens(1)]}, {"cache_prompt": False}, {"id_slot": 1}],
+    [{"prompt": [tokens(0), tokens(1)]}, {"cache_prompt": False}],
     ids=lambda fields: next(iter(fields)),
 )
 def test_what_cannot_be_keyed_passes_uncached(start, fields):
@@ -181,6 +182,12 @@ def test_what_cannot_be_keyed_passes_uncached(start, fields):
     assert proxy.ok("/completion", request(tokens(0)) | fields).headers["X-Statecache-Bypass"]
     status = proxy.settle()
     assert status["restores"] == status["saves"] == 0
+
+
+@pytest.mark.parametrize("fields", [{"n": 2}, {"n_cmpl": 2}, {"id_slot": 1}], ids=str)
+def test_a_request_that_picks_slots_hits_too(start, fields):
+    store(start(), tokens(0))
+    assert complete(start("-np", 2), tokens(0), **fields).restored == 199
 
 
 def test_media_passes_uncached(start):

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import models
 import pytest
 from support import (
+    DAEMON_ALONE,
     SMALL,
     TOLERANCE,
     assert_right,
@@ -80,6 +81,30 @@ def test_a_rope_setting_in_the_environment_misses(start, start_bare):
     assert reuse(check(changed, start_bare("--rope-freq-base", 500), PROMPT)) == (0, 0)
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "rope-freq-base = 500\n",
+        "; mine\r\n[*]\r\nLLAMA_ARG_ROPE_FREQ_BASE=500 # why not\r\n[other]\r\nLLAMA_ARG_ROPE_FREQ_BASE = 1\r\n",
+        "[default]\noverride-kv = llama.rope.freq_base=float:500",
+    ],
+    ids=["plain", "sections", "override"],
+)
+def test_a_rope_setting_in_config_ini_misses(site, start, start_bare, content, is_current):
+    """Older builds don't read the file."""
+    bare, config = start_bare(*(("--rope-freq-base", 500) if is_current else ())), site.directory / "llama.cpp" / "config.ini"
+    proxy = start()
+    store(proxy, PROMPT)
+    config.parent.mkdir()
+    config.write_bytes(content.encode())
+    pid = proxy.pid_of(0)
+    os.kill(pid, signal.SIGKILL)
+    proxy.until(lambda: proxy.pid_of(0) != pid and proxy.is_ready(), "the restart")
+    assert reuse(check(proxy, bare, PROMPT)) == (0, 0)
+    config.write_bytes(f"temp = 0.5\n{content}\n[unused]\nrope-scale = 2\n".encode())
+    assert reuse(check(start(), bare, PROMPT)) == (199, 199)
+
+
 def test_another_cache_type_misses(start):
     store(start(), PROMPT)
     assert reuse(store(start("-ctk", "q8_0"), PROMPT)) == (0, 0)
@@ -107,16 +132,25 @@ def test_a_lora_its_scale_and_its_content_each_miss(site, start, start_bare, lor
     assert reuse(check(start("--lora", lora), start_bare("--lora", lora), PROMPT)) == (0, 0)
 
 
-def test_a_lora_for_one_request_neither_takes_nor_leaves_state(start, start_bare, lora):
-    proxy, bare = start("--lora", lora), start_bare("--lora", lora)
-    usual = store(proxy, PROMPT)
-    longer, own = PROMPT + tokens(1, 50), [{"id": 0, "scale": 0.1}]
-    reply = store(proxy, longer, lora=own)
-    assert "X-Statecache-Bypass" in reply.headers
-    assert distance(reply, complete(start_bare("--lora", lora), longer, lora=own)) < TOLERANCE
-    assert distance(usual, complete(start_bare("--lora", lora), PROMPT, lora=own)) > TOLERANCE
-    assert check(start("--lora", lora), bare, longer).restored == 200
-    assert reuse(check(proxy, bare, longer)) == (249, 249)
+@pytest.mark.parametrize("flags", [(), DAEMON_ALONE], ids=["usual", "daemon alone"])
+def test_a_lora_for_one_request_has_state_of_its_own(site, start, start_bare, lora, flags):
+    def assert_right_with(server, scale):
+        fields = {} if scale is None else {"lora": [{"id": 0, "scale": scale}]}
+        reply = store(server, PROMPT, **fields)
+        assert_right(reply, bare, PROMPT, **fields)
+        return reply
+
+    proxy, bare = start("--lora", lora, *flags), start_bare("--lora", lora)
+    replies = [assert_right_with(proxy, scale) for scale in (None, 0.1, 0, 0.1, 1.0, 0, None)]
+    assert [reply.cache_n for reply in replies] == [0, 0, 0, 199, 199, 199, 199]
+    assert distance(replies[0], replies[1]) > TOLERANCE
+    assert reuse(assert_right_with(start("--lora", lora), 0.1)) == (199, 199)
+
+
+def test_a_lora_that_only_requests_use_counts_by_its_content(site, start, lora):
+    other = models.write_lora(site.directory / "other.gguf", seed=1)
+    proxies = (start("--lora-scaled", f"{path}:0") for path in (lora, other, lora))
+    assert [store(proxy, PROMPT, lora=[{"id": 0, "scale": 1}]).restored for proxy in proxies] == [0, 0, 199]
 
 
 def test_a_scale_that_is_changed_while_serving_never_mixes_state(start, start_bare, lora):
@@ -138,16 +172,25 @@ def test_salts_are_apart_in_the_slot_too(start):
     proxy = start()
     for salt in ({"cache_salt": "a"}, {"cache_salt": "b"}, {}):
         assert reuse(store(proxy, PROMPT, **salt)) == (0, 0)
-    assert reuse(store(proxy, PROMPT, cache_salt="a")) == (199, 199)
+    assert store(proxy, PROMPT, cache_salt="a").cache_n == 199
+    assert reuse(store(start(), PROMPT, cache_salt="a")) == (199, 199)
 
 
-@pytest.mark.parametrize("first", [{}, {"id_slot": 0}], ids=["cached", "bypassed"])
-def test_a_bypassed_request_reuses_no_salted_state(start, first):
+@pytest.mark.parametrize(
+    "fields",
+    [{"id_slot": 0}, {"n": 2}, {"prompt": [PROMPT, tokens(1)]}, {"prompt": {"prompt_string": text(0)}}],
+    ids=["id_slot", "n", "prompts", "object"],
+)
+def test_a_request_that_picks_slots_reuses_no_other_salts_state(start, fields):
+    def reused(**salt):
+        replies = proxy.ok("/completion", request(PROMPT) | fields | salt).json
+        return max(reply["timings"]["cache_n"] for reply in (replies if isinstance(replies, list) else [replies]))
+
     proxy = start()
-    assert complete(proxy, PROMPT, id_slot=0).cache_n == 0
-    assert complete(proxy, PROMPT, id_slot=0).cache_n == 199
-    assert store(proxy, PROMPT, cache_salt="a", **first).cache_n == 0
-    assert complete(proxy, PROMPT, id_slot=0).cache_n == 0
+    for prompt in (PROMPT, text(0)):
+        complete(proxy, prompt, cache_salt="a")
+    assert [reused(), reused(cache_salt="b"), reused(cache_salt="c")] == [0, 0, 0]
+    assert complete(proxy, PROMPT, cache_salt="d").cache_n == 0
 
 
 def test_salts_are_apart_on_a_replica_that_runs_uncached(join, start_bare):
@@ -182,13 +225,12 @@ def test_salts_are_apart_on_an_upstream_with_a_ram_cache(join, start_upstream, s
     assert reused_by_message(proxy, text(0)) == 0
     for salt in ({"cache_salt": "a"}, {"cache_salt": "b"}, {}):
         reply = complete(proxy, PROMPT, **salt)
-        assert family != "dense" or reply.cache_n == 0  # others count the proxy's own prefill
+        assert reply.cache_n == 0
         proxy.ok("/v1/chat/completions", message(text(1), **salt))
         for seed in (2, 3):  # these move the slots' prompts to the RAM cache
             complete(proxy, tokens(seed), cache_prompt=False)
-        reply = proxy.call("/v1/messages", message(text(1), cache_salt="c"))
-        assert reply.status == 501, reply.json
-        assert "--cache-ram 0" in reply.json["error"]["message"]
+        assert reused_by_message(proxy, text(1), cache_salt="c") == 0
+    assert not can_save or "start it with --cache-ram 0" in proxy.log
 
 
 @pytest.mark.parametrize("family", ["dense", "hybrid"])

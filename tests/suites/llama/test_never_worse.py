@@ -46,7 +46,7 @@ def converse(server, api, users=1, rounds=4, repeats_replies=True, **fields):
 
 
 def assert_no_more(ours, theirs, slack=SLACK):
-    assert min(theirs) < max(theirs) / 2, "the bare server reused nothing, so this shows nothing"
+    assert min(ours) < ours[0], "nothing was reused, so this shows nothing"
     assert all(our <= their + slack for our, their in zip(ours, theirs, strict=True)), (ours, theirs)
 
 

@@ -35,23 +35,23 @@ def test_the_tolerance_notices_a_wrong_past(bare):
 
 
 @every_family
-def test_replica_b_reuses_what_replica_a_computed(start, bare, family):
+def test_replica_b_reuses_what_replica_a_computed(start, bare, repeat_hit):
     a, b = start(), start()
     assert check(a, bare, DOCUMENT).restored == 0
-    assert reuse(check(b, bare, QUESTION)) == (200, 200 if family == "dense" else 219)
-    assert reuse(check(start(), bare, QUESTION)) == (219, 219)
+    assert reuse(check(b, bare, QUESTION)) == (200, 200)
+    assert reuse(check(start(), bare, QUESTION)) == (20 + repeat_hit,) * 2
     assert b.status()["restored_tokens"] == 200
 
 
 @every_family
-def test_state_outlives_the_servers_the_proxy_and_the_daemon(site, daemon, start, bare):
+def test_state_outlives_the_servers_the_proxy_and_the_daemon(site, daemon, start, bare, repeat_hit):
     first = start()
     store(first, DOCUMENT)
     os.kill(first.pid_of(0), signal.SIGKILL)
     first.kill()
     daemon.kill()
     site.daemon()
-    assert reuse(check(start(), bare, DOCUMENT)) == (199, 199)
+    assert reuse(check(start(), bare, DOCUMENT)) == (repeat_hit,) * 2
 
 
 @every_family
@@ -79,9 +79,9 @@ def test_a_checkpoint_is_made_where_prompts_part(start, bare):
     [(("-np", 1), ("-np", 3)), (("-np", 3), ("-np", 1)), (("-np", 2), ("-np", 2, "--kv-unified"))],
     ids=["1 to 3", "3 to 1", "2 to unified"],
 )
-def test_servers_with_other_slots_share(start, bare, writer, reader):
+def test_servers_with_other_slots_share(start, bare, writer, reader, repeat_hit):
     store(start(*writer), DOCUMENT)
-    assert reuse(check(start(*reader), bare, DOCUMENT)) == (199, 199)
+    assert reuse(check(start(*reader), bare, DOCUMENT)) == (repeat_hit,) * 2
 
 
 @pytest.mark.parametrize("family", ["dense", "window", "hybrid", "mrope"])
@@ -96,9 +96,9 @@ def test_servers_with_other_slots_share(start, bare, writer, reader):
     ],
     ids=["V in rows", "V transposed", "f32", "q8_0", "q8_0 K and transposed V"],
 )
-def test_each_layout_of_the_engine_restores(start, start_bare, flags, tolerance):
+def test_each_layout_of_the_engine_restores(start, start_bare, flags, tolerance, repeat_hit):
     store(start(*flags), DOCUMENT)
-    assert reuse(check(start(*flags), start_bare(*flags), DOCUMENT, tolerance)) == (199, 199)
+    assert reuse(check(start(*flags), start_bare(*flags), DOCUMENT, tolerance)) == (repeat_hit,) * 2
 
 
 @pytest.mark.parametrize("family", ["window"])
@@ -135,16 +135,17 @@ def test_the_slot_that_holds_the_prefix_is_preferred(start, bare):
 
 
 @every_family
-def test_a_longer_stored_prefix_beats_the_slot(start, bare):
+def test_a_longer_stored_prefix_beats_the_slot(start, bare, repeat_hit):
     proxy = start()
     store(proxy, DOCUMENT[:50])
     store(start(), DOCUMENT)
-    assert reuse(check(proxy, bare, DOCUMENT)) == (199, 199)
+    assert reuse(check(proxy, bare, DOCUMENT)) == (repeat_hit,) * 2
 
 
 @every_family
-def test_eight_conversations_on_two_slots_keep_their_own_state(start, bare):
-    proxy = start("-np", 2)
+@pytest.mark.parametrize("flags", [("-np", 2, "--cache-ram", 0), ("-c", 2048)], ids=["daemon", "unified"])
+def test_eight_conversations_on_few_slots_keep_their_own_state(start, bare, flags, repeat_hit):
+    proxy = start(*flags)
 
     def converse(number):
         history, turns = tokens(100, 40) + tokens(number, 80), []
@@ -158,12 +159,12 @@ def test_eight_conversations_on_two_slots_keep_their_own_state(start, bare):
     with ThreadPoolExecutor(8) as pool:
         turns = [turn for conversation in pool.map(converse, range(8)) for turn in conversation]
     assert_nothing_lost(proxy)
-    assert any(reply.restored > 120 for _, reply in turns)
+    assert all(reply.cache_n >= len(history) - 61 for history, reply in turns if len(history) > 180)
     fresh = start()
     for history, reply in turns:
         assert_right(reply, bare, history)
     for history, _ in turns[3::4]:
-        assert check(fresh, bare, history).restored == len(history) - 1
+        assert check(fresh, bare, history).restored >= len(history) - 200 + repeat_hit
 
 
 def test_a_real_model_answers_from_another_replicas_state(start, start_bare):

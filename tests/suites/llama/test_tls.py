@@ -1,7 +1,7 @@
 """The proxy reaches its daemon over TLS, with a token."""
 
 import pytest
-from support import reuse, store, tokens
+from support import complete, reuse, store, tokens
 
 
 @pytest.fixture
@@ -38,11 +38,11 @@ def test_state_travels_over_tls(start, identity, token):
 
 def test_a_refusal_is_a_miss_that_names_its_cause(start, identity):
     proxy = start(own=("--tls-ca", identity[1]))
-    assert reuse(store(proxy, tokens(0))) == (0, 0)
+    assert reuse(complete(proxy, tokens(0))) == (0, 0)
     proxy.until_logged("a client certificate is required")
 
 
 def test_a_missing_token_is_one_too(start, identity):
     proxy = start(own=("--tls-ca", identity[1], *identity))
-    assert reuse(store(proxy, tokens(0))) == (0, 0)
+    assert reuse(complete(proxy, tokens(0))) == (0, 0)
     proxy.until_logged("token is missing")

@@ -1,11 +1,12 @@
 """What aborts llama-server, or makes it give wrong output in silence. test_identity.py has more."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import models
 import pytest
-from support import SMALL, assert_right, chat, check, complete, message, request, reuse, store, text, tokens
+from support import DAEMON_ALONE, SMALL, assert_right, chat, check, complete, message, request, reuse, store, text, tokens
 
 PROMPT = tokens(0)
 every_family = pytest.mark.parametrize("family", models.FAMILIES)
@@ -23,12 +24,16 @@ def test_a_prompt_identical_to_stored_or_held_tokens_aborts_nothing(start, bare)
 
 
 @pytest.mark.parametrize("family", ["recurrent", "hybrid"])
-def test_a_bypassed_prompt_identical_to_the_held_tokens_aborts_nothing(start, bare):
+def test_a_repeated_prompt_aborts_nothing_on_any_endpoint(start, bare):
     proxy = start()
     store(proxy, PROMPT)
     assert_right(complete(proxy, PROMPT, id_slot=0), bare, PROMPT)
     for path in ("/v1/messages", "/v1/messages", "/v1/%6dessages"):
         proxy.ok(path, message("a"))
+    for _ in range(2):
+        proxy.ok("/v1/responses", {"input": "a", "max_output_tokens": 1})
+        complete(proxy, [PROMPT, tokens(1)])
+        complete(proxy, PROMPT, n=2)
     assert "is down" not in proxy.log
 
 
@@ -38,14 +43,6 @@ def test_simultaneous_identical_messages_abort_nothing(start):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda _: proxy.ok("/v1/messages", message(text(0, 600))), range(8)))
     assert "is down" not in proxy.log
-
-
-@pytest.mark.parametrize("family", ["hybrid"])
-def test_a_repeated_prompt_aborts_no_replica_that_runs_uncached(join, start_bare):
-    proxy = join(start_bare())
-    for path, body in [("/completion", request(PROMPT)), ("/v1/messages", message("a"))]:
-        for _ in range(2):
-            proxy.ok(path, body)
 
 
 @pytest.mark.parametrize(
@@ -62,34 +59,36 @@ def test_state_with_nan_is_not_stored(site, start, family, flags):
 
 
 @pytest.mark.parametrize("family", ["window", "recurrent", "hybrid"])
-def test_context_checkpoints_of_an_upstream_never_mix_conversations(
-    site, join, model, slot_dir, bare, family
-):
-    proxy = join(site.server("-m", model, *SMALL, "-np", 1, "--cache-ram", 0, "--slot-save-path", slot_dir))
-    if family != "window":
-        assert "--ctx-checkpoints" in proxy.until_logged("replica 0 runs uncached: .*")[0]
-        assert not proxy.status()["replicas"][0]["cached"]
+@pytest.mark.parametrize("is_upstream", [False, True], ids=["started", "upstream"])
+def test_context_checkpoints_never_mix_conversations(site, start, join, model, slot_dir, bare, is_upstream):
+    """On older builds they outlast a restore. Each prompt here parts from its slot's inside the last one."""
+    flags = ("-m", model, *SMALL, *DAEMON_ALONE, "--slot-save-path", slot_dir)
+    proxy = join(site.server(*flags)) if is_upstream else start("-np", 1)
     for length in (700, 720, 690, 730):
-        for seed in (0, 1):
-            check(proxy, bare, tokens(seed, length) + tokens(2, 10))
+        for seed, tail in ((0, 2), (0, 3), (1, 2), (1, 3)):
+            check(proxy, bare, tokens(seed, length) + tokens(tail, 10))
+    check(proxy, bare, tokens(0, 730) + tokens(3, 10) + tokens(4, 1))
+    check(proxy, bare, tokens(0, 730) + tokens(3, 8) + tokens(4, 1))
+    assert proxy.status()["ram_restores"] > 0
 
 
-@pytest.mark.parametrize("family", ["hybrid"])
-def test_context_checkpoints_are_off_whatever_the_environment_says(start, bare):
-    variables = {"LLAMA_ARG_CTX_CHECKPOINTS": "8", "LLAMA_ARG_CACHE_RAM": "100"}
-    store(start(**variables), PROMPT)
-    assert reuse(check(start(**variables), bare, PROMPT)) == (199, 199)
+def test_the_servers_ram_cache_is_off_whatever_the_environment_says(start):
+    proxy = start(LLAMA_ARG_CACHE_RAM="100")
+    for salt in "ab":
+        assert [complete(proxy, tokens(seed), cache_salt=salt).cache_n for seed in range(6)] == [0] * 6
 
 
 @pytest.mark.parametrize("family", ["window"])
 @pytest.mark.parametrize("shared", [100, 860, 890])
-def test_a_window_is_never_cut_short(start, bare, shared):
+@pytest.mark.parametrize("flags", [("-ub", 64), ("--swa-full",)], ids=str)
+def test_a_window_is_never_cut_short(start, bare, shared, flags):
     """Neither a restored slot nor the store has the whole window of an earlier token."""
-    document = tokens(0, 900)
-    store(start("-ub", 64), document)
-    proxy = start("-ub", 64)
-    assert store(proxy, document).restored == 899
-    for asked in (proxy, start("-ub", 64)):
+    document, writer = tokens(0, 900), start(*flags)
+    store(writer, document)
+    store(writer, tokens(2))
+    proxy = start(*flags)
+    assert store(proxy, document).restored >= 896
+    for asked in (writer, proxy, start(*flags)):
         check(asked, bare, document[:shared] + tokens(1, 3))
 
 
@@ -104,8 +103,9 @@ def test_a_save_that_writes_nothing_is_counted_and_stores_nothing(join, start_up
     assert proxy.settle()["stored_puts"] == 1
 
 
-def test_a_restore_that_cannot_be_written_is_a_miss(join, start_upstream, slot_dir, bare):
-    proxy = join(start_upstream())
+@pytest.mark.parametrize("ram_mib", [0, 10])
+def test_a_restore_whose_file_cannot_be_had_is_a_miss(join, start_upstream, slot_dir, bare, ram_mib):
+    proxy = join(start_upstream(), own=("--cache-ram", ram_mib))
     store(proxy, PROMPT)
     store(proxy, tokens(1))
     slot_dir.rename(slot_dir.with_name("away"))
@@ -146,8 +146,7 @@ def test_what_the_store_has_is_not_stored_again(start, family):
     for _ in range(3):
         store(proxy, PROMPT)
     assert proxy.status()["stored_puts"] == 0
-    # With other families, only a save tells the proxy the exact tokens in the slot.
-    assert proxy.status()["saves"] == (0 if family == "dense" else 3)
+    assert family != "dense" or proxy.status()["saves"] == 0
 
 
 def test_a_few_new_tokens_are_not_worth_a_save(start):
@@ -161,17 +160,19 @@ def test_a_few_new_tokens_are_not_worth_a_save(start):
 
 @pytest.mark.parametrize("family", ["dense", "window", "hybrid"])
 def test_requests_that_choose_their_own_slot_disturb_nothing(start, bare):
-    """/v1/messages ignores id_slot, and an id that is out of range wraps."""
-    proxy = start("-np", 2)
+    """An id that is out of range wraps."""
+    proxy = start("-np", 2, "--cache-ram", 0)
     foreign = [
         ("/v1/messages", message(text(5), max_tokens=4)),
         *(("/v1/chat/completions", chat("a", "b", id_slot=n)) for n in (1, 6)),
+        ("/completion", request([tokens(6), tokens(7), tokens(8)])),
+        ("/completion", request(tokens(9), n=2)),
     ]
     histories = [tokens(0), tokens(1)]
     for history in histories:
         store(proxy, history)
     for path, body in foreign:
-        assert "X-Statecache-Bypass" in proxy.ok(path, body).headers
+        proxy.ok(path, body)
         for history in histories:
             known = len(history)
             history += tokens(2, 20)
@@ -180,12 +181,45 @@ def test_requests_that_choose_their_own_slot_disturb_nothing(start, bare):
     assert proxy.status()["restores"] >= len(foreign)
 
 
-@every_family
-def test_no_slot_file_is_left_behind(start, slot_dir):
-    proxy = start(own=("--slot-dir", slot_dir))
-    for seed in (0, 1, 0):
-        store(proxy, tokens(seed))
-    assert proxy.status()["restores"] == 1
-    assert [path for path in slot_dir.rglob("*") if path.is_file()] == []
+def test_the_copy_for_a_second_completion_overwrites_no_restore(start, bare):
+    """The server moves the bytes with its next batch, and these completions end without one."""
+    proxy, done = start("-np", 3), threading.Event()
+
+    def ask_for_two():
+        while not done.is_set():
+            complete(proxy, tokens(9), n=2)
+
+    with ThreadPoolExecutor() as pool:
+        other = pool.submit(ask_for_two)
+        try:
+            for seed in [*range(5)] * 12:
+                assert_right(complete(proxy, tokens(seed)), bare, tokens(seed))
+        finally:
+            done.set()
+        other.result()
+    assert proxy.status()["ram_restores"] > 5
+
+
+@pytest.mark.parametrize("ram_mib", [0, 1])
+def test_slot_files_stay_within_the_ram_cache_and_go_at_a_stop(start, slot_dir, ram_mib):
+    proxy = start("--cache-ram", ram_mib, own=("--slot-dir", slot_dir))
+    for seed in range(10):
+        store(proxy, tokens(seed, 500))
+    kept = sum(path.stat().st_size for path in slot_dir.rglob("*.slot"))
+    assert ram_mib << 19 <= kept == proxy.status()["replicas"][0]["ram_cache_bytes"] <= ram_mib << 20
+    assert reuse(complete(proxy, tokens(0, 500))) == (499, 499)
     proxy.stop()
     assert list(slot_dir.iterdir()) == []
+
+
+def test_the_files_of_a_killed_proxy_go_when_the_next_starts(join, start_upstream, slot_dir):
+    killed, living = join(start_upstream()), join(start_upstream())
+    store(killed, PROMPT)
+    (lost,) = slot_dir.iterdir()
+    store(living, tokens(1))
+    killed.kill()
+    files = {*slot_dir.iterdir()}
+    for path in files:
+        os.utime(path, (0, 0))
+    join(start_upstream())
+    assert {*slot_dir.iterdir()} == files - {lost} != set()

@@ -5,10 +5,12 @@ import os
 import random
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import llama_gguf
+import llama_workloads
 import misses_and_hits
-from llama_programs import Proxy, Server, Site
+from llama_programs import Server, Site
 
 CHATS = 20
 SYSTEM_SENTENCES = 100
@@ -42,10 +44,7 @@ class Engine:
         return events[0][0] - started, reused
 
     def settle(self) -> None:
-        if isinstance(self._server, Proxy):
-            status = self._server.settle()
-            if status["failed_saves"] or status["dropped_puts"] or status["failed_puts"]:
-                raise RuntimeError(f"a put was lost: {status}")
+        llama_workloads.settle(self._server)
 
 
 def _chats() -> list[dict[str, object]]:
@@ -79,6 +78,33 @@ def disk(command: Sequence[object]) -> None:
     print(f"  {stored / 1e6:.1f} MB in the store, {slot_bytes / 1e6:.1f} MB as slot files", flush=True)
 
 
+def beside_bare(dense: Path, threads: int, only: str | None) -> dict[str, float]:
+    usual, crowded = [], []
+    print(f"{'llama.cpp with its own caches on':<46}{'bare, s':>8}{'proxy':>8}{'ratio':>8}")
+    for title, model in (("dense", dense), ("hybrid", llama_gguf.random_hybrid())):
+        with Site() as site:
+            site.daemon()
+            template = site.directory / "template.jinja"
+            template.write_text(llama_gguf.TOOLS_TEMPLATE)
+            flags = ("-m", model, "-t", threads, "--temp", 0, "--ignore-eos", "--chat-template-file", template)
+            comparison = llama_workloads.Comparison(site, title, flags)
+            if only != "users_bare":
+                usual += comparison.with_usual_caches()
+            if only != "worst_bare":
+                crowded.append(comparison.with_small_caches())
+    ratios = {"worst_bare": usual and usual + crowded, "users_bare": crowded}
+    return {name: min(each) for name, each in ratios.items() if each}
+
+
+def first_tokens(command: Sequence[object]) -> dict[str, float]:
+    with Site() as site:
+        site.daemon()
+        bare = Engine(site.server(*command))
+        # With these flags a hit can come only from the daemon.
+        cached = Engine(site.proxy("--", "llama-server", *command, "-np", 1, "--cache-ram", 0))
+        return misses_and_hits.compare("llama.cpp", bare, cached, "ttft_hit", misses_and_hits.PREFIX_TOKENS)
+
+
 def measure(only: str | None) -> dict[str, float]:
     try:
         model = llama_gguf.smollm2()
@@ -86,17 +112,17 @@ def measure(only: str | None) -> dict[str, float]:
         print(f"{llama_gguf.SMOLLM2} can't be had: {error}\nThe llama.cpp ratios are left out.")
         return {}
     # llama.cpp counts the machine's cores, even those that this process may not use.
-    command = ["-m", model, "-t", len(os.sched_getaffinity(0))]
+    threads = len(os.sched_getaffinity(0))
+    command = ["-m", model, "-t", threads]
     print(f"llama.cpp with {llama_gguf.SMOLLM2} in f16", flush=True)
+    ratios: dict[str, float] = {}
     if only in (None, "disk"):
         disk(command)
-    if only == "disk":
-        return {}
-    with Site() as site:
-        site.daemon()
-        bare = Engine(site.server(*command))
-        cached = Engine(site.proxy("--replicas", 1, "--", "llama-server", *command))
-        return misses_and_hits.compare("llama.cpp", bare, cached, only, misses_and_hits.PREFIX_TOKENS)
+    if only in (None, "ttft_hit"):
+        ratios |= first_tokens(command)
+    if only in (None, "worst_bare", "users_bare"):
+        ratios |= beside_bare(model, threads, only)
+    return ratios
 
 
 if __name__ == "__main__":

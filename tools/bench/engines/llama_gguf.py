@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,18 @@ import safetensors
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+TOOLS_TEMPLATE = """
+{%- if tools %}{{ '<|im_start|>system\\nTools: ' + tools | tojson + '<|im_end|>\\n' }}{% endif %}
+{%- for message in messages %}
+  {{- '<|im_start|>' + message.role + '\\n' + (message.content or '') }}
+  {%- for call in message.tool_calls or [] %}
+    {{- '<tool_call>{"name": "' + call.function.name + '", "arguments": ' }}
+    {{- call.function.arguments | tojson + '}</tool_call>' }}
+  {%- endfor %}
+  {{- '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
+
 _LAYER_TENSORS = {
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",
@@ -91,20 +104,21 @@ def _smollm2_tensors(layers: int, head_size: int) -> dict[str, Any]:
     return tensors
 
 
+def _smollm2_tokenizer() -> dict[str, Any]:
+    bpe, chat = (json.loads(_download(f"{name}.json").read_bytes()) for name in ("tokenizer", "tokenizer_config"))
+    vocabulary = bpe["model"]["vocab"]
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in bpe["model"]["merges"]]
+    controls = range(len(bpe["added_tokens"]))
+    return tokenizer_fields(sorted(vocabulary, key=vocabulary.get), merges, controls, chat["chat_template"])
+
+
 def smollm2() -> Path:
     """The real model in f16. It is converted once."""
     path = Path(os.environ["LLAMA_SUITE_MODELS"], f"smollm2-135m-{_REVISION[:8]}-f16.gguf")
     if path.exists():
         return path
-    config, bpe, chat = (
-        json.loads(_download(f"{name}.json").read_bytes())
-        for name in ("config", "tokenizer", "tokenizer_config")
-    )
-    vocabulary = bpe["model"]["vocab"]
-    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in bpe["model"]["merges"]]
-    controls = range(len(bpe["added_tokens"]))
-    fields = tokenizer_fields(sorted(vocabulary, key=vocabulary.get), merges, controls, chat["chat_template"])
-    fields |= {
+    config = json.loads(_download("config.json").read_bytes())
+    fields = _smollm2_tokenizer() | {
         ".context_length": config["max_position_embeddings"],
         ".embedding_length": config["hidden_size"],
         ".block_count": config["num_hidden_layers"],
@@ -117,3 +131,50 @@ def smollm2() -> Path:
     head_size = config["hidden_size"] // config["num_attention_heads"]
     path.parent.mkdir(parents=True, exist_ok=True)
     return write(path, "llama", fields, _smollm2_tensors(config["num_hidden_layers"], head_size))
+
+
+def random_hybrid() -> Path:
+    """Eight of Qwen3.5-0.8B's 24 layers, with random weights and SmolLM2's tokenizer. It says whole words."""
+    path = Path(os.environ["LLAMA_SUITE_MODELS"], "random-hybrid-1-f16.gguf")
+    if path.exists():
+        return path
+    width, hidden, layers, inner, state, groups, heads, kv_heads, head = 1024, 3584, 8, 2048, 128, 16, 8, 2, 256
+    draw = np.random.default_rng(0)
+
+    def matrix(rows: int, columns: int = width) -> Any:
+        return (draw.standard_normal((rows, columns), np.float32) / columns**0.5).astype(np.float16)
+
+    def filled(size: int, value: float = 1) -> Any:
+        return np.full(size, value, np.float32)
+
+    def mixer(layer: int) -> dict[str, Any]:
+        if layer % 4 == 3:
+            sizes = {"attn_q": 2 * heads * head, "attn_k": kv_heads * head, "attn_v": kv_heads * head}
+            norms = {"attn_q_norm": filled(head), "attn_k_norm": filled(head)}
+            return {name: matrix(rows) for name, rows in sizes.items()} | norms | {"attn_output": matrix(width, heads * head)}
+        sizes = {"attn_qkv": 3 * inner, "attn_gate": inner, "ssm_beta": groups, "ssm_alpha": groups}
+        convolution = matrix(3 * inner, 4).astype(np.float32)
+        own = {"ssm_conv1d": convolution, "ssm_norm": filled(state), "ssm_out": matrix(width, inner)}
+        return {name: matrix(rows) for name, rows in sizes.items()} | own
+
+    fields = _smollm2_tokenizer()
+    embeddings = matrix(len(fields["tokenizer.ggml.tokens"]))
+    is_word = [re.fullmatch("Ġ[a-z]{3,}", token) is not None for token in fields["tokenizer.ggml.tokens"]]
+    tensors = {"token_embd.weight": embeddings, "output_norm.weight": filled(width)}
+    tensors["output.weight"] = matrix(len(embeddings)) * np.array(is_word)[:, None]
+    for layer in range(layers):
+        weights = mixer(layer) | {"ffn_gate": matrix(hidden), "ffn_up": matrix(hidden), "ffn_down": matrix(width, hidden)}
+        weights |= {"attn_norm": filled(width), "post_attention_norm": filled(width)}
+        tensors |= {f"blk.{layer}.{name}.weight": value for name, value in weights.items()}
+        if "ssm_out" in weights:
+            tensors |= {f"blk.{layer}.ssm_dt.bias": filled(groups, 0), f"blk.{layer}.ssm_a": filled(groups, -0.01)}
+    fields |= {".context_length": 8192, ".embedding_length": width, ".block_count": layers}
+    fields |= {".feed_forward_length": hidden, ".full_attention_interval": 4}
+    fields |= {".attention.head_count": heads, ".attention.head_count_kv": kv_heads}
+    fields |= {".attention.key_length": head, ".attention.value_length": head}
+    fields |= {".attention.layer_norm_rms_epsilon": 1e-6}
+    fields |= {".rope.dimension_count": 64, ".rope.dimension_sections": [11, 11, 10, 0]}
+    fields |= {".ssm.conv_kernel": 4, ".ssm.inner_size": inner, ".ssm.state_size": state}
+    fields |= {".ssm.group_count": groups, ".ssm.time_step_rank": groups}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return write(path, "qwen35", fields, tensors)
