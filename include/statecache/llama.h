@@ -72,7 +72,8 @@ class Translator {
   // have been lossy, so that nothing is quantized twice. A state with NaN or infinity is refused.
   Result<Sequence> split(std::span<const std::byte> state, uint64_t stored_tokens = 0) const;
   // The same for the state's first `length` tokens.
-  Result<Sequence> split_at(std::span<const std::byte> state, uint64_t length, uint64_t stored_tokens = 0) const;
+  Result<Sequence> split_at(std::span<const std::byte> state, uint64_t length,
+                            uint64_t stored_tokens = 0) const;
   // Reads no rows.
   Result<Outline> outline(std::span<const std::byte> state) const;
 

@@ -47,7 +47,9 @@ class Cursor {
     return expect(bytes_each == 0 || count <= left() / bytes_each, "it ends early");
   }
 
-  void skip(uint64_t count, uint64_t bytes_each) { offset_ += has(count, bytes_each) ? count * bytes_each : 0; }
+  void skip(uint64_t count, uint64_t bytes_each) {
+    offset_ += has(count, bytes_each) ? count * bytes_each : 0;
+  }
 
   template <class Number = uint32_t>
   Number read() {
@@ -179,7 +181,8 @@ class ContextParser {
       run.row_bytes = in_.read<uint64_t>();
     }
     map_.parts.back().offsets.push_back(in_.offset());
-    in_.expect(run.type >= 0 && run.type < 256 && run.row_bytes < kMaxRowBytes, "a row's size is out of range");
+    in_.expect(run.type >= 0 && run.type < 256 && run.row_bytes < kMaxRowBytes,
+               "a row's size is out of range");
     in_.skip(cells, run.row_bytes);
     return run;
   }
@@ -197,7 +200,8 @@ class ContextParser {
            format_.recurrent.size() < 2 * size_t{format_.model_layers}) {
       format_.recurrent.push_back(read_run(1, false));
     }
-    in_.expect(!format_.recurrent.empty() && format_.recurrent.size() % 2 == 0, "a recurrent tensor is missing");
+    in_.expect(!format_.recurrent.empty() && format_.recurrent.size() % 2 == 0,
+               "a recurrent tensor is missing");
   }
 
   Cursor& in_;
@@ -311,7 +315,8 @@ class StateParser {
       map_.tokens.resize(count);
       std::ranges::generate(map_.tokens, [&] { return in_.read(); });
     }
-    in_.expect(!format_.packs_tokens || (in_.read() == 0 && words - kPackedTokensWords == count), "it has media");
+    in_.expect(!format_.packs_tokens || (in_.read() == 0 && words - kPackedTokensWords == count),
+               "it has media");
   }
 
   void read_section_header() {
@@ -324,9 +329,9 @@ class StateParser {
     if (expected_ != nullptr && number >= expected_->contexts.size()) {
       return unlike_the_sample();
     }
-    SC_ASSIGN(ParsedContext parsed, expected_ == nullptr
-                                        ? discover_context(in)
-                                        : ContextParser(in, arrangement_of(expected_->contexts[number])).parse());
+    SC_ASSIGN(ParsedContext parsed,
+              expected_ == nullptr ? discover_context(in)
+                                   : ContextParser(in, arrangement_of(expected_->contexts[number])).parse());
     format_.contexts.push_back(std::move(parsed.format));
     map_.contexts.push_back(std::move(parsed.map));
     return {};
@@ -382,7 +387,8 @@ class StateParser {
 
 class Writer {
  public:
-  Writer(std::byte* out, const uint32_t* tokens, uint32_t length) : out_(out), tokens_(tokens), length_(length) {}
+  Writer(std::byte* out, const uint32_t* tokens, uint32_t length)
+      : out_(out), tokens_(tokens), length_(length) {}
 
   uint64_t bytes() const { return bytes_; }
 
@@ -419,7 +425,8 @@ class Writer {
   ContextMap write_context(const ContextFormat& format, uint64_t window_cells) {
     ContextMap map{length_};
     for (const AttentionPart& part : format.attention) {
-      const auto cells = static_cast<uint32_t>(std::min<uint64_t>(length_, map.parts.empty() ? length_ : window_cells));
+      const auto cells =
+          static_cast<uint32_t>(std::min<uint64_t>(length_, map.parts.empty() ? length_ : window_cells));
       map.parts.push_back(write_attention(format, part, cells));
     }
     if (format.model_layers > 0) {

@@ -117,7 +117,8 @@ Status map_runs(const ContextFormat& format, size_t context, std::vector<Mapped>
     const auto& [streams, is_transposed, layers, rotations, runs] = format.attention[part];
     for (size_t run = 0; run < runs.size(); ++run) {
       const Role role = run < layers ? Role::Key : Role::Value;
-      std::string name = fmt::format("{}.{}.{}", part == 0 ? "full" : "window", run % layers, to_string(role));
+      std::string name =
+          fmt::format("{}.{}.{}", part == 0 ? "full" : "window", run % layers, to_string(role));
       if (const uint32_t rotation = rotations[run / layers]; rotation != 0) {
         name += fmt::format(".rotated{}", rotation);
       }
@@ -132,9 +133,13 @@ Status map_runs(const ContextFormat& format, size_t context, std::vector<Mapped>
   return {};
 }
 
-// Builds that write version 2 resume only with one cell more than the window. Later ones save no more.
-bool needs_spare_cell(const StateFormat& format, const ContextFormat& context) {
-  return format.file_version <= 2 && !context.states_rotations && context.extra_cell_fields != 3;
+// The cells that a build needs to resume with that window. Attention sees one less than the window, and the
+// builds of version 4 keep no more for sure. Those of version 3 save no more than the window.
+uint64_t cells_for(uint64_t window, const StateFormat& format, const ContextFormat& context) {
+  if (context.states_rotations) {
+    return std::max<uint64_t>(window, 2) - 1;
+  }
+  return format.file_version == 3 || context.extra_cell_fields == 3 ? window : window + 1;
 }
 
 bool can_be_cut(const ContextFormat& format) {
@@ -180,7 +185,8 @@ Result<std::vector<uint32_t>> latest_cells(const std::vector<uint32_t>& position
   const uint64_t first = length - std::min<uint64_t>(length, positions.size());
   std::vector<uint32_t> cells(length - first, kNoCell);
   for (uint32_t cell = 0; cell < positions.size(); ++cell) {
-    if (positions[cell] >= first && positions[cell] < length && std::exchange(cells[positions[cell] - first], cell) != kNoCell) {
+    if (positions[cell] >= first && positions[cell] < length &&
+        std::exchange(cells[positions[cell] - first], cell) != kNoCell) {
       return util::invalid("llama.cpp's state has position {} twice", positions[cell]);
     }
   }
@@ -238,20 +244,9 @@ struct Translator::Data {
     return part == 0 ? length : std::min(length, window_cells[context]);
   }
 
-  // The server can resume with one cell less than it saves, and a checkpoint that it makes there has no more.
-  bool has_whole_windows(const CheckpointMap& checkpoint) const {
-    for (size_t context = 0; context < format.contexts.size(); ++context) {
-      if (format.contexts[context].attention.size() > 1 &&
-          checkpoint.contexts[context].parts[1].positions.size() < cells_needed(context, 1, checkpoint.length)) {
-        return false;
-      }
-    }
-    return true;
-  }
-
   // The cells of an attention part that a put at that length sends.
-  Result<std::vector<uint32_t>> cells_to_put(const StateMap& map, size_t context, size_t part, uint64_t length,
-                                             uint64_t stored_tokens) const {
+  Result<std::vector<uint32_t>> cells_to_put(const StateMap& map, size_t context, size_t part,
+                                             uint64_t length, uint64_t stored_tokens) const {
     SC_ASSIGN(std::vector<uint32_t> cells, latest_cells(map.contexts[context].parts[part].positions, length));
     if (const uint64_t needed = cells_needed(context, part, length); cells.size() < needed) {
       return util::invalid("llama.cpp's state has the last {} of {} positions in its {} layers, expected {}",
@@ -265,7 +260,8 @@ struct Translator::Data {
   Result<Sequence> split(std::span<const std::byte> state, StateMap map, uint64_t length,
                          uint64_t stored_tokens) const {
     if (length == 0 || length > shortest_context(map)) {
-      return util::invalid("llama.cpp's state has {} tokens, and {} are asked for", shortest_context(map), length);
+      return util::invalid("llama.cpp's state has {} tokens, and {} are asked for", shortest_context(map),
+                           length);
     }
     go_back(map, length);
     auto tables = std::make_shared<std::map<std::pair<size_t, size_t>, std::vector<uint32_t>>>();
@@ -312,7 +308,7 @@ Result<Translator> Translator::learn(std::span<const std::byte> sample, const Tr
                            is_draft ? " in its draft model" : "");
     }
     SC_TRY(map_runs(context, window_cells.size(), tensors));
-    window_cells.push_back(uint64_t{window} + (needs_spare_cell(parsed.format, context) ? 1 : 0));
+    window_cells.push_back(cells_for(window, parsed.format, context));
   }
   SC_ASSIGN(const Manifest manifest, describe(tensors, window_cells, options));
   return Translator(std::make_shared<const Data>(
@@ -349,7 +345,7 @@ Result<Outline> Translator::outline(std::span<const std::byte> state) const {
   std::ranges::sort(map.checkpoints, {}, &CheckpointMap::length);
   for (const CheckpointMap& checkpoint : map.checkpoints) {
     outline.checkpoints.push_back(checkpoint.length);
-    if (needs_checkpoints() && checkpoint.length > 0 && checkpoint.length < end && data_->has_whole_windows(checkpoint)) {
+    if (needs_checkpoints() && checkpoint.length > 0 && checkpoint.length < end) {
       outline.lengths.push_back(checkpoint.length);
     }
   }

@@ -126,7 +126,7 @@ struct Engine {
   }
   State save(uint32_t length) const { return save(length, window_at(length)); }
 
-  std::vector<uint32_t> window_at(uint32_t length) const { return last(length, window + (version == 2 ? 1 : 0)); }
+  std::vector<uint32_t> window_at(uint32_t length) const { return last(length, window + 3 - version); }
 
   static std::vector<uint32_t> last(uint32_t length, uint32_t count) {
     std::vector<uint32_t> positions(std::min(length, count));
@@ -135,7 +135,10 @@ struct Engine {
   }
 
   llama::TranslatorOptions options() const {
-    return {.weights = "w", .build = "b", .sliding_window = window, .draft_sliding_window = draft == nullptr ? 0 : draft->window};
+    return {.weights = "w",
+            .build = "b",
+            .sliding_window = window,
+            .draft_sliding_window = draft == nullptr ? 0 : draft->window};
   }
   Translator translator() const { return must(Translator::learn(save(5), options())); }
 };
@@ -161,16 +164,15 @@ class Llama : public ::testing::Test {
 };
 
 TEST_F(Llama, EveryArrangementComesBackByteForByte) {
-  for (Engine engine :
-       std::vector<Engine>{{},
-                           {.is_slot_file = false},
-                           {.is_transposed = true, .streams = 3},
-                           {.has_values = false},
-                           {.type = 8},
-                           {.window = 8},
-                           {.has_full = false, .has_recurrent = true},
-                           {.has_recurrent = true, .has_mrope = true},
-                           {.window = 8, .has_recurrent = true, .is_transposed = true}}) {
+  for (Engine engine : std::vector<Engine>{{},
+                                           {.is_slot_file = false},
+                                           {.is_transposed = true, .streams = 3},
+                                           {.has_values = false},
+                                           {.type = 8},
+                                           {.window = 8},
+                                           {.has_full = false, .has_recurrent = true},
+                                           {.has_recurrent = true, .has_mrope = true},
+                                           {.window = 8, .has_recurrent = true, .is_transposed = true}}) {
     for (engine.version = 2; engine.version <= 4; ++engine.version) {
       daemon_.admin("clear --all");
       const Translator translator = engine.translator();
@@ -199,7 +201,8 @@ TEST_F(Llama, TheServersCheckpointsAreStoredToo) {
     EXPECT_EQ(outline.lengths, (std::vector<uint64_t>{40, 96, 120}));
     uint64_t stored = 0;
     for (const uint64_t length : outline.lengths) {
-      const llama::Sequence sequence = must(translator.split_at(state, length, std::exchange(stored, length)));
+      const llama::Sequence sequence =
+          must(translator.split_at(state, length, std::exchange(stored, length)));
       must(client_.put(translator.manifest(), Prompt(sequence.tokens), sequence.sources));
       EXPECT_TRUE(get(translator, length + 5) == plain.save(length)) << length;
     }
@@ -213,7 +216,8 @@ TEST_F(Llama, ADraftModelThatLagsShortensThePut) {
   const Engine engine{.version = 4, .draft = &draft};
   put(engine.translator(), Engine{.version = 4, .draft = &draft, .draft_lag = 2}.save(50));
   EXPECT_TRUE(get(engine.translator(), 50) == engine.save(48));
-  const Engine hybrid{.has_recurrent = true, .version = 4, .checkpoints = {2}, .draft = &draft, .draft_lag = 2};
+  const Engine hybrid{
+      .has_recurrent = true, .version = 4, .checkpoints = {2}, .draft = &draft, .draft_lag = 2};
   EXPECT_EQ(must(hybrid.translator().outline(hybrid.save(50))).lengths, std::vector<uint64_t>{2});
 }
 
@@ -323,7 +327,12 @@ TEST(LlamaState, WhatCannotBeAccountedForIsRefused) {
 
 TEST(LlamaState, ViewsOfADamagedStateStayWithinIt) {
   const Engine draft{.version = 4};
-  const Engine engine{.window = 8, .has_recurrent = true, .is_transposed = true, .version = 4, .checkpoints = {1}, .draft = &draft};
+  const Engine engine{.window = 8,
+                      .has_recurrent = true,
+                      .is_transposed = true,
+                      .version = 4,
+                      .checkpoints = {1},
+                      .draft = &draft};
   const Translator translator = engine.translator();
   std::mt19937 random(2);
   int refusals = 0;

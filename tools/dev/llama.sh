@@ -12,6 +12,7 @@ build_llama_server() {
     -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF \
     -DGGML_CCACHE=OFF -DCMAKE_BUILD_WITH_INSTALL_RPATH=ON "-DCMAKE_INSTALL_RPATH=\$ORIGIN" >/dev/null || return
   ninja -C "$work/build" -j "$jobs" --quiet llama-server || return
+  cp "$work"/llama.cpp/{,ggml/}include/*.h "$work/build/bin" || return # for programs that embed it
   mv -T "$work/build/bin" "$programs"
 }
 

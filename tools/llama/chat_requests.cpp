@@ -21,7 +21,9 @@ Json image_part(const std::string& url) {
 }
 
 Json tool_call(const Json& id, const Json& name, const std::string& arguments) {
-  return {{"id", text_of(id)}, {"type", "function"}, {"function", {{"name", text_of(name)}, {"arguments", arguments}}}};
+  return {{"id", text_of(id)},
+          {"type", "function"},
+          {"function", {{"name", text_of(name)}, {"arguments", arguments}}}};
 }
 
 Json tool_result(const Json& call_id, Json content) {
@@ -38,11 +40,13 @@ void copy_if_given(const Json& value, Json& chat, const char* name) {
   }
 }
 
-// Claude Code starts its system prompt with a checksum of the request. The server masks it, to keep the prefix.
+// Claude Code starts its system prompt with a checksum of the request. The server masks it, to keep the
+// prefix.
 std::string without_checksum(std::string text) {
   constexpr std::string_view kField = "cch=";
   constexpr size_t kDigits = 5;
-  const size_t field = text.starts_with("x-anthropic-billing-header:") ? text.find(kField) : std::string::npos;
+  const size_t field =
+      text.starts_with("x-anthropic-billing-header:") ? text.find(kField) : std::string::npos;
   if (const size_t digits = field + kField.size();
       field != std::string::npos && text.find(';', digits) == digits + kDigits) {
     text.replace(digits, kDigits, kDigits, 'f');
@@ -79,7 +83,8 @@ Json content_of_result(const Json& content, bool keeps_only_text) {
       parts.push_back({{"type", type}, {"name", text_of(member(block, "tool_name"))}});
     }
   }
-  const bool is_text = std::ranges::all_of(items_of(parts), [](const Json& part) { return type_of(part) == "text"; });
+  const bool is_text =
+      std::ranges::all_of(items_of(parts), [](const Json& part) { return type_of(part) == "text"; });
   return keeps_only_text || is_text ? Json(text) : parts;
 }
 
@@ -98,10 +103,11 @@ void add_blocks(const Json& message, bool is_for_older_server, Json& messages) {
     } else if (type == "thinking") {
       reasoning += text_of(member(block, "thinking"));
     } else if (type == "tool_use") {
-      calls.push_back(
-          tool_call(member(block, "id"), member(block, "name"), to_text(object_or_empty(member(block, "input")))));
+      calls.push_back(tool_call(member(block, "id"), member(block, "name"),
+                                to_text(object_or_empty(member(block, "input")))));
     } else if (type == "tool_result") {
-      results.push_back(tool_result(member(block, "tool_use_id"), content_of_result(member(block, "content"), is_for_older_server)));
+      results.push_back(tool_result(member(block, "tool_use_id"),
+                                    content_of_result(member(block, "content"), is_for_older_server)));
     }
   }
   copy_if_given(parts, made, "content");
@@ -143,7 +149,8 @@ void add_item(const Json& item, Json& messages) {
         tool_call(member(item, "call_id"), member(item, "name"), text_of(member(item, "arguments"))));
   } else if (type == "function_call_output") {
     const Json& output = member(item, "output");
-    messages.push_back(tool_result(member(item, "call_id"), output.is_string() ? output : parts_of_item(output)));
+    messages.push_back(
+        tool_result(member(item, "call_id"), output.is_string() ? output : parts_of_item(output)));
   } else if (type == "reasoning") {
     Json& message = assistant_message(messages);
     message.emplace("content", Json::array());
@@ -180,8 +187,8 @@ Json chat_of_messages(const Json& body, bool is_for_older_server) {
     }
   }
   Json chat = {{"max_tokens", kDefaultMaxTokens}};
-  for (const char* name :
-       {"max_tokens", "temperature", "top_p", "top_k", "stream", "chat_template_kwargs", "id_slot", "cache_salt"}) {
+  for (const char* name : {"max_tokens", "temperature", "top_p", "top_k", "stream", "chat_template_kwargs",
+                           "id_slot", "cache_salt"}) {
     copy_if_given(member(body, name), chat, name);
   }
   copy_if_given(member(body, "stop_sequences"), chat, "stop");
@@ -211,7 +218,8 @@ Json chat_of_messages(const Json& body, bool is_for_older_server) {
 Json chat_of_responses(const Json& body) {
   Json chat = Json::object();
   for (const auto& [name, value] : body.items()) {
-    if (name != "input" && name != "instructions" && name != "tools" && name != "reasoning" && name != "text") {
+    if (name != "input" && name != "instructions" && name != "tools" && name != "reasoning" &&
+        name != "text") {
       chat[name] = value;
     }
   }

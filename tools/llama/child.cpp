@@ -23,7 +23,9 @@ constexpr int kPollMs = 100;
 // Until the output ends, or has gone quiet after a stop: the child's own children may keep it open.
 void copy_lines(const std::stop_token& stop, const util::UniqueFd& output, const std::string& prefix) {
   std::string line;
-  const auto flush = [&] { std::fputs((prefix + util::printable(std::exchange(line, "")) + "\n").c_str(), stderr); };
+  const auto flush = [&] {
+    std::fputs((prefix + util::printable(std::exchange(line, "")) + "\n").c_str(), stderr);
+  };
   while (true) {
     char piece[4096];
     pollfd watched{output.get(), POLLIN, 0};
@@ -49,7 +51,8 @@ void copy_lines(const std::stop_token& stop, const util::UniqueFd& output, const
 Child::Child(pid_t pid, util::UniqueFd output, const std::string& line_prefix)
     : pid_(pid), copier_(copy_lines, std::move(output), line_prefix) {}
 
-Result<std::unique_ptr<Child>> Child::start(const std::vector<std::string>& line, const std::string& line_prefix) {
+Result<std::unique_ptr<Child>> Child::start(const std::vector<std::string>& line,
+                                            const std::string& line_prefix) {
   std::vector<char*> arguments(line.size() + 1);
   for (size_t index = 0; index < line.size(); ++index) {
     arguments[index] = const_cast<char*>(line[index].c_str());

@@ -18,7 +18,8 @@ namespace statecache::proxy {
 class Child {
  public:
   // Its output goes to our standard error, with `line_prefix` before each line.
-  static Result<std::unique_ptr<Child>> start(const std::vector<std::string>& line, const std::string& line_prefix);
+  static Result<std::unique_ptr<Child>> start(const std::vector<std::string>& line,
+                                              const std::string& line_prefix);
   Child(pid_t pid, util::UniqueFd output, const std::string& line_prefix);
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;

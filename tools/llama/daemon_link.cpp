@@ -18,11 +18,12 @@ constexpr uint32_t kReadThreads = 2;
 constexpr size_t kMaxUploads = 256;
 constexpr uint64_t kMaxQueuedBytes = uint64_t{4} << 30;  // or one file of any size
 
-// A request's own LoRA scales go into the salt, because the daemon keeps only so many manifests. No client can
-// give such a salt, since it isn't UTF-8.
+// A request's own LoRA scales go into the salt, because the daemon keeps only so many manifests. No client
+// can give such a salt, since it isn't UTF-8.
 std::string stored_salt(const Examined& cache, const std::string& salt, const std::string& scales) {
-  return scales.empty() ? salt
-                        : "\xff" + to_hex(util::Sha256().field(cache.loras_digest).field(scales).field(salt).finish());
+  return scales.empty()
+             ? salt
+             : "\xff" + to_hex(util::Sha256().field(cache.loras_digest).field(scales).field(salt).finish());
 }
 
 }  // namespace
@@ -64,7 +65,8 @@ std::optional<Hit> DaemonLink::look_up(size_t replica, const Examined& cache, co
   }
   Prompt prompt = query.prompt;
   prompt.salt = stored_salt(cache, prompt.salt, cache.scales_of(query.lora));
-  Result<Hit> hit = clients_[replica].lookup(cache.translator.manifest(), prompt, {.max_tokens = prompt.length() - 1});
+  Result<Hit> hit =
+      clients_[replica].lookup(cache.translator.manifest(), prompt, {.max_tokens = prompt.length() - 1});
   if (!hit) {
     note_fault(hit.error());
     report("a lookup", hit.error());
@@ -116,7 +118,8 @@ Status DaemonLink::upload(const Upload& upload) {
       continue;
     }
     SC_ASSIGN(const llama::Sequence sequence,
-              translator.split_at(upload.saved.file->content(), length, std::max(match.tokens, content.lossy_tokens)));
+              translator.split_at(upload.saved.file->content(), length,
+                                  std::max(match.tokens, content.lossy_tokens)));
     SC_TRY(client.put(translator.manifest(), prompt, sequence.sources));
     ++counters_.stored_puts;
   }
@@ -144,7 +147,8 @@ void DaemonLink::run(const std::stop_token& stop) {
         ++counters_.saves;
       } else {
         const ErrorCode code = uploaded.error().code;
-        ++(code == ErrorCode::Refused || code == ErrorCode::NoSpace ? counters_.refused_puts : counters_.failed_puts);
+        ++(code == ErrorCode::Refused || code == ErrorCode::NoSpace ? counters_.refused_puts
+                                                                    : counters_.failed_puts);
         ++counters_.failed_saves;
         note_fault(uploaded.error());
         report("a save", uploaded.error());

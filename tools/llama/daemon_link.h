@@ -25,7 +25,8 @@ class DaemonLink {
   Status read(const Hit& hit, const Examined& cache, const Query& query, SlotFile& file) const;
 
   // Queues a put at each of those lengths. The file's tokens must be the content's.
-  void put(size_t replica, std::shared_ptr<const Examined> cache, SavedSlot saved, std::vector<uint64_t> lengths);
+  void put(size_t replica, std::shared_ptr<const Examined> cache, SavedSlot saved,
+           std::vector<uint64_t> lengths);
   uint64_t queued_puts();
   void drain(Clock::time_point deadline);
 

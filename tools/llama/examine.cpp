@@ -56,8 +56,8 @@ std::optional<std::string> draft_model_of(const ServerCommand& command) {
   return command.text({"md", "model-draft", "spec-draft-model"});
 }
 
-Status add_command(const ServerCommand& command, const CacheSettings& settings, llama::TranslatorOptions& options,
-                   std::vector<FileDigest>& files) {
+Status add_command(const ServerCommand& command, const CacheSettings& settings,
+                   llama::TranslatorOptions& options, std::vector<FileDigest>& files) {
   options.extra.insert(command.settings().begin(), command.settings().end());
   if (const auto& vectors = command.control_vector_files(); !vectors.empty()) {
     SC_ASSIGN(options.extra["--control-vector"], digest_files(vectors, files));
@@ -67,7 +67,9 @@ Status add_command(const ServerCommand& command, const CacheSettings& settings, 
     SC_ASSIGN(options.extra["draft"], digest_files(draft.files, files));
     options.draft_sliding_window = draft.sliding_window;
   }
-  const auto sets_window = [](const auto& setting) { return setting.second.find("sliding_window") != std::string::npos; };
+  const auto sets_window = [](const auto& setting) {
+    return setting.second.find("sliding_window") != std::string::npos;
+  };
   if (settings.sliding_window == 0 && std::ranges::any_of(command.settings(), sets_window)) {
     return util::invalid("--override-kv changes the sliding window; give the proxy --sliding-window too");
   }
@@ -131,7 +133,8 @@ bool has_draft_model(const Server& server, const Launch* launch) {
     return is_named;
   }
   const std::string types = text_of(member(member(slots->front(), "params"), "speculative.types"));
-  const bool is_ngram_alone = types.find("ngram") != std::string::npos && types.find("draft") == std::string::npos;
+  const bool is_ngram_alone =
+      types.find("ngram") != std::string::npos && types.find("draft") == std::string::npos;
   return member(slots->front(), "speculative") == true && (is_named || !is_ngram_alone);
 }
 
@@ -162,8 +165,9 @@ Result<std::shared_ptr<const SlotFile>> save_first_slot(const Server& server) {
 }
 
 // Call it while the first slot holds the probe.
-Result<Behaviour> behaviour_of(const Server& server, const ServerFacts& facts, const llama::Translator& translator,
-                               const llama::Outline& probe, const CacheSettings& settings, const Launch* launch) {
+Result<Behaviour> behaviour_of(const Server& server, const ServerFacts& facts,
+                               const llama::Translator& translator, const llama::Outline& probe,
+                               const CacheSettings& settings, const Launch* launch) {
   const auto& tensors = translator.manifest().tensors();
   const bool has_fixed_state = std::ranges::count(tensors, Role::State, &TensorSpec::role) > 0;
   Behaviour behaviour{.cache_ram_bytes = settings.upstream_cache_ram_bytes,
@@ -212,7 +216,8 @@ Result<InfillTemplate> learn_infill(const Server& server, const Examined& examin
 Status Examined::check_unchanged(const Server& server) const {
   SC_ASSIGN(const ServerFacts now, server.facts());
   // Asking for the scales waits for a batch, and only an upstream's can change without the proxy.
-  SC_ASSIGN(const std::vector<Lora> loras_now, server.is_upstream() && !loras.empty() ? server.loras() : loras);
+  SC_ASSIGN(const std::vector<Lora> loras_now,
+            server.is_upstream() && !loras.empty() ? server.loras() : loras);
   if (now != facts || loras_now != loras || std::ranges::any_of(files, &FileDigest::may_have_been_written)) {
     return util::fail(ErrorCode::Busy, "the server or its files have changed");
   }
@@ -239,7 +244,9 @@ std::string Examined::scales_of(const Json& lora) const {
 }
 
 bool takes_message_fields(const Server& server) {
-  const auto said = [](const char* text) { return Json{{"messages", {{{"role", "user"}, {"content", text}}}}}; };
+  const auto said = [](const char* text) {
+    return Json{{"messages", {{{"role", "user"}, {"content", text}}}}};
+  };
   Json overridden = said("a");
   overridden["extra_params"] = said("a b c d");
   const Result<Json> plain_count = server.post("/v1/messages/count_tokens", said("a"));

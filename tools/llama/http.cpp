@@ -174,7 +174,8 @@ Status send(Stream& stream, const Address& server, const Request& request, Clock
 }  // namespace
 
 std::string path_of(const Request& request) {
-  const std::string_view target = std::string_view(request.target).substr(0, request.target.find_first_of("?#"));
+  const std::string_view target =
+      std::string_view(request.target).substr(0, request.target.find_first_of("?#"));
   std::string path;
   for (size_t at = 0; at < target.size(); ++at) {
     const char* digits = target.data() + at + 1;
@@ -252,8 +253,8 @@ void Caller::reply(const Response& response, std::string_view content_type) {
 
 void Caller::reply_error(unsigned status, std::string_view message) {
   const Json error = {{"code", status},
-                                {"message", "statecache-llama: " + util::printable(message)},
-                                {"type", status >= 500 ? "unavailable_error" : "invalid_request_error"}};
+                      {"message", "statecache-llama: " + util::printable(message)},
+                      {"type", status >= 500 ? "unavailable_error" : "invalid_request_error"}};
   reply({status, to_text({{"error", error}})});
 }
 

@@ -56,7 +56,8 @@ class Caller {
   void reply(const Response& response, std::string_view content_type = "application/json; charset=utf-8");
   void reply_error(unsigned status, std::string_view message);
 
-  // Passes the server's response on as it arrives, with further headers. If the client leaves, the server's connection is closed, which cancels its work.
+  // Passes the server's response on as it arrives, with further headers. If the client leaves, the server's
+  // connection is closed, which cancels its work.
   Relayed relay(const Address& server, const Request& request, const Headers& added,
                 const BodyFilter& filter);
 

@@ -9,12 +9,14 @@ namespace statecache::proxy {
 namespace {
 
 constexpr const char* kSamplePrefix = "a";
-// What the server calls the file that is being edited, and what it puts between files without a mark for them.
+// What the server calls the file that is being edited, and what it puts between files without a mark for
+// them.
 constexpr const char* kEditedFile = "filename\n";
 constexpr const char* kSnippetHeader = "\n\n--- snippet ---\n\n";
 
 bool remove_ending(Tokens& tokens, const Tokens& ending) {
-  const bool has_it = tokens.size() >= ending.size() && std::equal(ending.rbegin(), ending.rend(), tokens.rbegin());
+  const bool has_it =
+      tokens.size() >= ending.size() && std::equal(ending.rbegin(), ending.rend(), tokens.rbegin());
   tokens.resize(tokens.size() - (has_it ? ending.size() : 0));
   return has_it;
 }

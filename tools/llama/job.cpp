@@ -64,7 +64,9 @@ Job::Job(Api api, const Request& request, bool takes_message_fields)
   query_.prompt.salt = salt_of(member(fields(), "cache_salt"));
   query_.lora = member(fields(), "lora");
   query_.is_guess = api_ != Api::Completion && api_ != Api::Chat;
-  bypass_ = api_ == Api::Unknown ? Bypass::Endpoint : prompts() > 1 ? Bypass::SeveralPrompts : Bypass::UnknownPrompt;
+  bypass_ = api_ == Api::Unknown ? Bypass::Endpoint
+            : prompts() > 1      ? Bypass::SeveralPrompts
+                                 : Bypass::UnknownPrompt;
 }
 
 Result<Tokens> Job::tokenize(const Server& server, const Examined& cache) {
@@ -83,7 +85,8 @@ Result<Tokens> Job::tokenize(const Server& server, const Examined& cache) {
   if (prompt.contains("multimodal_data")) {
     bypass_ = Bypass::Media;
   }
-  return server.tokenize(prompt.is_object() ? member(prompt, "prompt_string") : prompt, Special::ParsedAndAdded);
+  return server.tokenize(prompt.is_object() ? member(prompt, "prompt_string") : prompt,
+                         Special::ParsedAndAdded);
 }
 
 Status Job::find_prompt(const Server& server, const Examined& cache) {
@@ -132,7 +135,8 @@ uint32_t Job::completions() const {
 Job::Outgoing Job::with(const Json& options, bool takes_message_fields) {
   Outgoing outgoing{{request_.method, request_.target, request_.headers}};
   // The proxy reads the reply.
-  std::erase_if(outgoing.request.headers, [](const auto& header) { return util::to_lower(header.first) == "accept-encoding"; });
+  std::erase_if(outgoing.request.headers,
+                [](const auto& header) { return util::to_lower(header.first) == "accept-encoding"; });
   if (!body_.is_object() || options.empty()) {
     outgoing.request.body = request_.body;
     return outgoing;

@@ -76,7 +76,8 @@ void describe(CLI::App& app, Arguments& arguments) {
                  "The upstreams' GGUF, if their own path doesn't lead to it")
       ->type_name("FILE")
       ->needs(upstream);
-  app.add_option("--cache-ram", arguments.cache_ram_mib, "Slot files to keep for each upstream; 8192 by default")
+  app.add_option("--cache-ram", arguments.cache_ram_mib,
+                 "Slot files to keep for each upstream; 8192 by default")
       ->type_name("MIB")
       ->needs(upstream);
   app.add_option("--cache-type-k", arguments.cache_type_k, "What keys are stored as; exact by default")

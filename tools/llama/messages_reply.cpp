@@ -11,14 +11,19 @@ const Json& first_choice(const Json& reply) {
   return choices.empty() ? none : choices.front();
 }
 
-Json message_of(const Json& reply, uint64_t prompt_tokens, uint64_t reused_tokens, uint64_t generated_tokens) {
+Json message_of(const Json& reply, uint64_t prompt_tokens, uint64_t reused_tokens,
+                uint64_t generated_tokens) {
   const Json usage = {{"cache_read_input_tokens", reused_tokens},
                       {"input_tokens", prompt_tokens - reused_tokens},
                       {"output_tokens", generated_tokens}};
-  return {{"id", member(reply, "id")}, {"type", "message"},
-          {"role", "assistant"},       {"content", Json::array()},
-          {"model", member(reply, "model")}, {"stop_reason", nullptr},
-          {"stop_sequence", nullptr},  {"usage", usage}};
+  return {{"id", member(reply, "id")},
+          {"type", "message"},
+          {"role", "assistant"},
+          {"content", Json::array()},
+          {"model", member(reply, "model")},
+          {"stop_reason", nullptr},
+          {"stop_sequence", nullptr},
+          {"usage", usage}};
 }
 
 Json thinking_block(const std::string& text) {
@@ -49,7 +54,9 @@ void MessagesReply::ask_for_details(Json& chat_request) {
 
 void MessagesReply::note_ending(const Json& reply) {
   if (const std::string reason = text_of(member(first_choice(reply), "finish_reason")); !reason.empty()) {
-    ending_["stop_reason"] = reason == "length" ? "max_tokens" : reason == "tool_calls" ? "tool_use" : "end_turn";
+    ending_["stop_reason"] = reason == "length"       ? "max_tokens"
+                             : reason == "tool_calls" ? "tool_use"
+                                                      : "end_turn";
   }
 }
 
@@ -83,14 +90,15 @@ std::string MessagesReply::of_chunk(const Json& chunk) {
   // The chunk that names the role comes before the first one with figures.
   if (!has_started_ && (progress.is_object() || !delta.contains("role"))) {
     has_started_ = true;
-    emit("message_start",
-         {{"message", message_of(chunk, count_of(member(progress, "total")), count_of(member(progress, "cache")), 0)}});
+    emit("message_start", {{"message", message_of(chunk, count_of(member(progress, "total")),
+                                                  count_of(member(progress, "cache")), 0)}});
   }
   add_delta(delta);
   note_ending(chunk);
   if (usage.is_object()) {
     end_block();
-    emit("message_delta", {{"delta", ending_}, {"usage", {{"output_tokens", member(usage, "completion_tokens")}}}});
+    emit("message_delta",
+         {{"delta", ending_}, {"usage", {{"output_tokens", member(usage, "completion_tokens")}}}});
     emit("message_stop", Json::object());
   }
   return std::exchange(events_, "");
@@ -120,7 +128,8 @@ void MessagesReply::continue_block(const std::string& name, Json block, Json del
 
 void MessagesReply::end_block() {
   if (open_block_ == "thinking") {
-    emit("content_block_delta", {{"index", blocks_}, {"delta", {{"type", "signature_delta"}, {"signature", ""}}}});
+    emit("content_block_delta",
+         {{"index", blocks_}, {"delta", {{"type", "signature_delta"}, {"signature", ""}}}});
   }
   if (!std::exchange(open_block_, "").empty()) {
     emit("content_block_stop", {{"index", blocks_++}});

@@ -34,7 +34,8 @@ constexpr Described kCounters[] = {
 // Prometheus's text format wants each family's lines together.
 class Families {
  public:
-  void add(const std::string& name, std::string_view type, std::string_view help, std::string_view labels, uint64_t value) {
+  void add(const std::string& name, std::string_view type, std::string_view help, std::string_view labels,
+           uint64_t value) {
     const std::string full = "statecache_llama_" + name;
     families_[full].header = fmt::format("# HELP {0} {1}\n# TYPE {0} {2}\n", full, help, type);
     families_[full].samples += fmt::format("{}{} {}\n", full, labels, value);
@@ -50,8 +51,8 @@ class Families {
         Family& family = families_[line.substr(0, end)];
         family.header = header.empty() ? family.header : std::exchange(header, "");
         const bool has_labels = line[end] == '{';
-        family.samples += fmt::format("{}{{replica=\"{}\"{}{}\n", line.substr(0, end), replica, has_labels ? "," : "} ",
-                                      line.substr(end + 1));
+        family.samples += fmt::format("{}{{replica=\"{}\"{}{}\n", line.substr(0, end), replica,
+                                      has_labels ? "," : "} ", line.substr(end + 1));
       }
     }
   }
@@ -86,11 +87,12 @@ std::string status_page(Pool& pool, DaemonLink& daemon, const Counters& counters
   for (size_t number = 0; number < pool.size(); ++number) {
     const ReplicaStatus replica = pool.status(number);
     const auto& cache = replica.admission.cache;
-    page["replicas"].push_back({{"ready", replica.is_ready},
-                                {"cached", cache != nullptr},
-                                {"manifest", cache ? Json(to_hex(cache->translator.manifest().id())) : Json()},
-                                {"busy_slots", replica.busy_slots},
-                                {"ram_cache_bytes", ram_bytes_of(replica)}});
+    page["replicas"].push_back(
+        {{"ready", replica.is_ready},
+         {"cached", cache != nullptr},
+         {"manifest", cache ? Json(to_hex(cache->translator.manifest().id())) : Json()},
+         {"busy_slots", replica.busy_slots},
+         {"ram_cache_bytes", ram_bytes_of(replica)}});
   }
   return to_text(page);
 }
@@ -102,11 +104,15 @@ Response metrics_page(const Request& request, Pool& pool, DaemonLink& daemon, co
   for (size_t number = 0; number < pool.size(); ++number) {
     const ReplicaStatus replica = pool.status(number);
     const std::string label = fmt::format("{{replica=\"{}\"}}", number);
-    families.add("replica_ready", "gauge", "Whether the replica takes requests.", label, replica.is_ready ? 1 : 0);
-    families.add("replica_cached", "gauge", "Whether the replica uses the daemon.", label, replica.admission.cache ? 1 : 0);
-    families.add("ram_cache_bytes", "gauge", "Slot files in the replica's RAM cache.", label, ram_bytes_of(replica));
+    families.add("replica_ready", "gauge", "Whether the replica takes requests.", label,
+                 replica.is_ready ? 1 : 0);
+    families.add("replica_cached", "gauge", "Whether the replica uses the daemon.", label,
+                 replica.admission.cache ? 1 : 0);
+    families.add("ram_cache_bytes", "gauge", "Slot files in the replica's RAM cache.", label,
+                 ram_bytes_of(replica));
     if (replica.is_ready) {
-      pages[number] = std::async(std::launch::async, fetch, pool.server(number).address(), scrape, kScrapeTime, -1);
+      pages[number] =
+          std::async(std::launch::async, fetch, pool.server(number).address(), scrape, kScrapeTime, -1);
     }
   }
   for (auto& [number, coming] : pages) {

@@ -93,7 +93,8 @@ std::optional<ReplicaStatus> Pool::any_replica() {
   const auto best = std::ranges::min_element(replicas_, {}, [](const Replica& replica) {
     return std::tuple(!replica.is_ready, !replica.is_coming_back, !replica.admission.cache, replica.claims);
   });
-  return best->is_ready || best->is_coming_back ? std::optional(status_of(best - replicas_.begin())) : std::nullopt;
+  return best->is_ready || best->is_coming_back ? std::optional(status_of(best - replicas_.begin()))
+                                                : std::nullopt;
 }
 
 std::optional<Pool::Offer> Pool::offer_of(size_t number, const Need& need) const {
@@ -112,9 +113,11 @@ std::optional<Pool::Offer> Pool::offer_of(size_t number, const Need& need) const
   const auto rank = [&](const Slot& slot) {
     const uint64_t shared = slot.is_busy ? 0 : slot.content.shared_with(query, cache);
     const bool is_match = is_significant(shared, query) && shared >= saved.usable_tokens;
-    return std::tuple(slot.is_busy, is_match ? -static_cast<int64_t>(shared) : 0, slot.content.length > 0, slot.released);
+    return std::tuple(slot.is_busy, is_match ? -static_cast<int64_t>(shared) : 0, slot.content.length > 0,
+                      slot.released);
   };
-  const auto index = need.slot ? *need.slot % slots : std::ranges::min_element(replica.slots, {}, rank) - replica.slots.begin();
+  const auto index = need.slot ? *need.slot % slots
+                               : std::ranges::min_element(replica.slots, {}, rank) - replica.slots.begin();
   const SlotContent& held = replica.slots[index].content;
   const uint64_t in_slot = held.usable_for(query, cache);
   const SlotContent& source = in_slot >= saved.usable_tokens ? held : saved.saved->content;
@@ -127,10 +130,12 @@ bool Pool::is_better_coming(const Query& query, uint64_t usable_tokens) const {
   const Clock::time_point now = Clock::now();
   return std::ranges::any_of(replicas_, [&](const Replica& replica) {
     return replica.is_ready && std::ranges::any_of(replica.slots, [&](const Slot& slot) {
-      const uint64_t coming =
-          slot.is_busy && now < slot.expected_back ? slot.content.usable_for(query, *replica.admission.cache) : 0;
-      return coming > usable_tokens && (is_significant(coming - usable_tokens, query) || slot.content.is_continued_by(coming));
-    });
+             const uint64_t coming = slot.is_busy && now < slot.expected_back
+                                         ? slot.content.usable_for(query, *replica.admission.cache)
+                                         : 0;
+             return coming > usable_tokens &&
+                    (is_significant(coming - usable_tokens, query) || slot.content.is_continued_by(coming));
+           });
   });
 }
 
@@ -141,11 +146,13 @@ Pool::Claims Pool::try_claim(const Need& need) {
     const uint64_t usable = is_significant(offer.usable_tokens, *need.query) ? offer.usable_tokens : 0;
     // Without a cache, the replica that was used last is the likeliest to have the prefix.
     const auto age = replica.last_request.time_since_epoch() * (replica.admission.cache ? 1 : -1);
-    return std::tuple(-static_cast<int64_t>(offer.continued_tokens), replica.claims, -static_cast<int64_t>(usable), age);
+    return std::tuple(-static_cast<int64_t>(offer.continued_tokens), replica.claims,
+                      -static_cast<int64_t>(usable), age);
   };
   std::optional<Offer> best;
   for (size_t number = 0; number < replicas_.size(); ++number) {
-    if (const std::optional<Offer> offer = offer_of(number, need); offer && (!best || rank(*offer) < rank(*best))) {
+    if (const std::optional<Offer> offer = offer_of(number, need);
+        offer && (!best || rank(*offer) < rank(*best))) {
       best = offer;
     }
   }
@@ -198,11 +205,13 @@ Pool::Claims Pool::claim_idle(size_t number, const IdleFilter& is_wanted) {
   const std::lock_guard lock(mutex_);
   const Replica& replica = replicas_[number];
   const Clock::time_point now = Clock::now();
-  const Clock::duration replica_idle_time = replica.claims == 0 ? now - replica.last_release : Clock::duration();
+  const Clock::duration replica_idle_time =
+      replica.claims == 0 ? now - replica.last_release : Clock::duration();
   for (uint32_t index = 0; replica.is_ready && index < replica.slots.size(); ++index) {
     const Slot& slot = replica.slots[index];
     if (!slot.is_busy && slot.content.length > 0 &&
-        is_wanted({slot.content, now - slot.released, replica_idle_time, replica.last_request > slot.released})) {
+        is_wanted(
+            {slot.content, now - slot.released, replica_idle_time, replica.last_request > slot.released})) {
       claims.push_back(std::make_unique<Claim>(*this, number, index));
     }
   }

@@ -8,8 +8,8 @@
 
 namespace statecache::proxy {
 
-// For several completions the server copies a slot to others that it picks, and it moves the bytes only with its
-// next batch. They would overwrite a restore that came between. Thread-safe.
+// For several completions the server copies a slot to others that it picks, and it moves the bytes only with
+// its next batch. They would overwrite a restore that came between. Thread-safe.
 struct SlotCopies {
   std::atomic<uint64_t> begun = 0;
   std::atomic<uint64_t> placed = 0;  // known to be done, or to go only to slots that their request holds
@@ -85,7 +85,8 @@ class Pool {
   std::optional<ReplicaStatus> any_replica();
 
   // The first claim is the slot that suits the query best. Earlier requests come first, but one that can't be
-  // served yet holds up no other, unless it needs all slots. Empty if no replica is ready, or patience ran out.
+  // served yet holds up no other, unless it needs all slots. Empty if no replica is ready, or patience ran
+  // out.
   Claims claim(const Need& need, const Patience& is_patient);
   // The free slots that hold something and are wanted, without waiting.
   Claims claim_idle(size_t replica, const IdleFilter& is_wanted);

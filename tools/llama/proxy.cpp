@@ -19,13 +19,15 @@ bool is_one_of(std::string_view path, std::initializer_list<std::string_view> pa
   return std::ranges::count(paths, path) > 0;
 }
 
-// Nothing for a request that takes no slot. A server that serves embeddings isn't cached, so those are among them.
+// Nothing for a request that takes no slot. A server that serves embeddings isn't cached, so those are among
+// them.
 std::optional<Api> api_of(const Request& request) {
   const std::string whole_path = path_of(request);
   const std::string_view path = std::string_view(whole_path).substr(whole_path.starts_with("/v1/") ? 3 : 0);
   if (request.method != "POST" || path.ends_with("/input_tokens") ||
-      is_one_of(path, {"/tokenize", "/detokenize", "/apply-template", "/messages/count_tokens", "/props", "/tools",
-                       "/cors-proxy", "/streams/lookup", "/embedding", "/embeddings", "/rerank", "/reranking"})) {
+      is_one_of(path,
+                {"/tokenize", "/detokenize", "/apply-template", "/messages/count_tokens", "/props", "/tools",
+                 "/cors-proxy", "/streams/lookup", "/embedding", "/embeddings", "/rerank", "/reranking"})) {
     return std::nullopt;
   }
   constexpr std::pair<std::string_view, Api> kApis[] = {
@@ -90,7 +92,8 @@ bool Proxy::answer_itself(Caller& caller, const Request& request) {
   } else if (page == "/metrics") {
     const Response metrics = metrics_page(request, pool_, daemon_, counters_);
     caller.reply(metrics, metrics.status == 200 ? "text/plain; version=0.0.4" : "application/json");
-  } else if (is_one_of(page, {"/health", "/v1/health"}) && !pool_.any_replica().value_or(ReplicaStatus()).is_ready) {
+  } else if (is_one_of(page, {"/health", "/v1/health"}) &&
+             !pool_.any_replica().value_or(ReplicaStatus()).is_ready) {
     caller.reply_error(503, "no replica is ready");
   } else if (is_too_deep_json(request.body)) {
     caller.reply_error(400, fmt::format("the body nests deeper than {} levels", kMaxJsonDepth));
@@ -110,7 +113,8 @@ bool Proxy::attempt(Caller& caller, const Request& request, const ReplicaStatus&
     return control(caller, request);
   }
   // A client without a key gets no slot emptied, and is refused in the server's own words.
-  const Result<bool> is_allowed = pool_.server(replica.number).with_credentials_of(request).accepts_credentials();
+  const Result<bool> is_allowed =
+      pool_.server(replica.number).with_credentials_of(request).accepts_credentials();
   if (!is_allowed) {
     note_fault(replica.number, is_allowed.error());
     return false;
@@ -181,7 +185,8 @@ bool Proxy::act_on_slot(Caller& caller, const Request& request, const ReplicaSta
     return true;
   }
   const Query none;
-  const Pool::Claims claims = pool_.claim({.query = &none, .free_slots = Need::kAllSlots}, while_waiting(caller));
+  const Pool::Claims claims =
+      pool_.claim({.query = &none, .free_slots = Need::kAllSlots}, while_waiting(caller));
   if (claims.empty()) {
     return false;
   }
@@ -195,8 +200,8 @@ bool Proxy::act_on_slot(Caller& caller, const Request& request, const ReplicaSta
   return status != 0;
 }
 
-// The server knows nothing of salts, and may pick a slot that another request has just left. So once there are
-// salts, a request whose slots can't be named waits for all of them.
+// The server knows nothing of salts, and may pick a slot that another request has just left. So once there
+// are salts, a request whose slots can't be named waits for all of them.
 Need Proxy::need_of(const Job& job) const {
   Need need{.query = &job.query(), .slot = job.named_slot()};
   if (job.api() == Api::Unknown) {
@@ -257,7 +262,8 @@ bool Proxy::run_in_any_slots(Caller& caller, Job& job, Pool::Claims claims) {
     note_fault(replica, offered.error());
     return false;
   }
-  const Json options = has_seen_salt_ && job.api() == Api::Unknown ? Json{{"cache_prompt", false}} : Json::object();
+  const Json options =
+      has_seen_salt_ && job.api() == Api::Unknown ? Json{{"cache_prompt", false}} : Json::object();
   return send(caller, job, replica, options, note_outcome(job.bypass(), 0)).status != 0;
 }
 
@@ -288,8 +294,9 @@ bool Proxy::run_in_slot(Caller& caller, Job& job, Pool::Claims claims) {
   }
   Usage usage;
   run.start();
-  const Relayed relayed = send(caller, job, claim->replica, options, note_outcome(job.bypass(), run.restored_tokens()),
-                               run.own_prefill(), [&](const Usage& so_far) { run.note_reply_ends(usage = so_far); });
+  const Relayed relayed =
+      send(caller, job, claim->replica, options, note_outcome(job.bypass(), run.restored_tokens()),
+           run.own_prefill(), [&](const Usage& so_far) { run.note_reply_ends(usage = so_far); });
   if (relayed.server_fault) {
     claim->set_content(SlotContent::unusable(cache));
     return relayed.status != 0;
@@ -311,7 +318,8 @@ Headers Proxy::note_outcome(std::optional<Bypass> bypass, uint64_t restored_toke
 }
 
 Relayed Proxy::send(Caller& caller, Job& job, size_t replica, const Json& options, const Headers& added,
-                    const std::optional<OwnPrefill>& own_prefill, const std::function<void(const Usage&)>& on_usage) {
+                    const std::optional<OwnPrefill>& own_prefill,
+                    const std::function<void(const Usage&)>& on_usage) {
   const Job::Outgoing outgoing = job.with(options, pool_.status(replica).admission.takes_message_fields);
   if (job.api() == Api::Unknown) {
     return relay(caller, outgoing.request, replica, added);
@@ -331,7 +339,8 @@ Relayed Proxy::send(Caller& caller, Job& job, size_t replica, const Json& option
   return relay(caller, outgoing.request, replica, added, {pass, reader.changes_body()});
 }
 
-Relayed Proxy::relay(Caller& caller, const Request& request, size_t replica, Headers added, const BodyFilter& filter) {
+Relayed Proxy::relay(Caller& caller, const Request& request, size_t replica, Headers added,
+                     const BodyFilter& filter) {
   added.emplace_back("X-Statecache-Replica", std::to_string(replica));
   Relayed relayed = caller.relay(pool_.server(replica).address(), request, added, filter);
   if (relayed.server_fault) {

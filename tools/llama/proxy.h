@@ -34,8 +34,10 @@ class Proxy {
   Headers note_outcome(std::optional<Bypass> bypass, uint64_t restored_tokens);
   // Sends the job with those options. `on_usage` gets the reply's figures before the client does.
   Relayed send(Caller& caller, Job& job, size_t replica, const Json& options, const Headers& added,
-               const std::optional<OwnPrefill>& own_prefill = {}, const std::function<void(const Usage&)>& on_usage = {});
-  Relayed relay(Caller& caller, const Request& request, size_t replica, Headers added = {}, const BodyFilter& filter = {});
+               const std::optional<OwnPrefill>& own_prefill = {},
+               const std::function<void(const Usage&)>& on_usage = {});
+  Relayed relay(Caller& caller, const Request& request, size_t replica, Headers added = {},
+                const BodyFilter& filter = {});
   void note_fault(size_t replica, const Error& error);
 
   Pool& pool_;

@@ -13,13 +13,15 @@ Json* object_at(Json& parent, const char* name) {
 
 // Spares the parser most of a stream's chunks.
 bool may_have_figures(std::string_view line) {
-  return std::ranges::any_of(std::initializer_list<std::string_view>{R"("usage")", R"("timings")", R"("prompt_progress")"},
-                             [&](std::string_view key) { return line.find(key) != std::string_view::npos; });
+  return std::ranges::any_of(
+      std::initializer_list<std::string_view>{R"("usage")", R"("timings")", R"("prompt_progress")"},
+      [&](std::string_view key) { return line.find(key) != std::string_view::npos; });
 }
 
 }  // namespace
 
-ReplyReader::ReplyReader(std::optional<OwnPrefill> own_prefill, bool answers_messages) : own_prefill_(own_prefill) {
+ReplyReader::ReplyReader(std::optional<OwnPrefill> own_prefill, bool answers_messages)
+    : own_prefill_(own_prefill) {
   if (answers_messages) {
     messages_.emplace();
   }
@@ -56,7 +58,9 @@ std::string ReplyReader::pass_line(std::string_view line) {
     return messages_ ? "" : std::string(line);
   }
   read_figures(chunk);
-  return messages_ ? messages_->of_chunk(chunk) : own_prefill_ ? std::string(kData) + to_text(chunk) + "\n" : "";
+  return messages_      ? messages_->of_chunk(chunk)
+         : own_prefill_ ? std::string(kData) + to_text(chunk) + "\n"
+                        : "";
 }
 
 void ReplyReader::read_figures(Json& reply) {
@@ -83,7 +87,8 @@ uint64_t ReplyReader::correct(Json& reused) const {
 void ReplyReader::read_timings(Json& timings) {
   const uint64_t moved = correct(timings["cache_n"]);
   const uint64_t computed = count_of(timings["prompt_n"]) + moved;
-  usage_ = {count_of(timings["cache_n"]) + computed, count_of(timings["cache_n"]), count_of(timings["predicted_n"])};
+  usage_ = {count_of(timings["cache_n"]) + computed, count_of(timings["cache_n"]),
+            count_of(timings["predicted_n"])};
   if (moved > 0 && timings["prompt_ms"].is_number()) {
     const double ms = timings["prompt_ms"].get<double>() + own_prefill_->time.count();
     const auto tokens = static_cast<double>(computed);

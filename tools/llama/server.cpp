@@ -146,7 +146,8 @@ Result<bool> Server::has_ram_cache() const {
   SC_ASSIGN(const ServerFacts told, facts());
   Tokens probe;
   // Without checkpoints, a server may reuse nothing of a prompt that is shorter than its window.
-  for (uint64_t length = kRamProbeTokens, reused = 0; reused == 0 && length + 2 < told.slot_tokens; length *= 2) {
+  for (uint64_t length = kRamProbeTokens, reused = 0; reused == 0 && length + 2 < told.slot_tokens;
+       length *= 2) {
     // New each time, since fixed state can't be reused from an earlier probe's longer prompt.
     probe.resize(length + 1);
     std::random_device random;

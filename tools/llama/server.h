@@ -57,8 +57,8 @@ class Server {
   Result<Tokens> tokenize_chat(const Json& chat_request) const;
 
   // Brings a slot to exactly those tokens, and gives the number that it reused. `fields` go into the request.
-  Result<uint64_t> prefill(uint32_t slot, std::span<const uint32_t> tokens, const Json& fields = Json::object(),
-                           int watched_fd = -1) const;
+  Result<uint64_t> prefill(uint32_t slot, std::span<const uint32_t> tokens,
+                           const Json& fields = Json::object(), int watched_fd = -1) const;
   // Leaves no prompt's state in any slot, also on a server that has no slot directory and so can't erase.
   Status overwrite_slots() const;
   // Whether it keeps prompts outside its slots (--cache-ram). Changes every slot.

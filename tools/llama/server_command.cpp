@@ -50,7 +50,8 @@ std::vector<std::pair<std::string, std::string>> options_in(const std::vector<st
       section = section.empty() ? "default" : section;
       sections[section].clear();
     } else if (const size_t equals = line.find('='); equals != std::string_view::npos) {
-      sections[section][std::string(util::trim(line.substr(0, equals)))] = util::trim(line.substr(equals + 1));
+      sections[section][std::string(util::trim(line.substr(0, equals)))] =
+          util::trim(line.substr(equals + 1));
     }
   }
   std::vector<std::pair<std::string, std::string>> options(sections["*"].begin(), sections["*"].end());

@@ -18,7 +18,8 @@ Status SharedSlots::offer(SlotSaver& saver) {
   const Query unknown_prompt{.prompt = Prompt(Tokens()), .is_guess = true};
   for (const auto& claim : claims_) {
     saver.save_before_loss(*claim);
-    if (!job_.query().prompt.salt.empty() || !claim->content().is_safe_for(unknown_prompt, *claim->admission.cache)) {
+    if (!job_.query().prompt.salt.empty() ||
+        !claim->content().is_safe_for(unknown_prompt, *claim->admission.cache)) {
       SC_TRY(saver.erase(*claim));
     }
     claim->expect_back_within({});
@@ -27,7 +28,8 @@ Status SharedSlots::offer(SlotSaver& saver) {
     earlier_tasks_ = *std::move(tasks);
   }
   const Admission& admission = claims_.front()->admission;
-  makes_copies_ = !admission.cache->behaviour.shares_cells && (job_.completions() > 1 || job_.api() == Api::Unknown);
+  makes_copies_ =
+      !admission.cache->behaviour.shares_cells && (job_.completions() > 1 || job_.api() == Api::Unknown);
   if (makes_copies_) {
     unplaced_copies_ = admission.copies;
     ++unplaced_copies_->begun;

@@ -12,7 +12,8 @@ namespace statecache::proxy {
 class SharedSlots {
  public:
   // `wanted` is the number of them that the server will take.
-  SharedSlots(Pool::Claims claims, const Job& job, size_t wanted) : claims_(std::move(claims)), job_(job), wanted_(wanted) {}
+  SharedSlots(Pool::Claims claims, const Job& job, size_t wanted)
+      : claims_(std::move(claims)), job_(job), wanted_(wanted) {}
   SharedSlots(const SharedSlots&) = delete;
   SharedSlots& operator=(const SharedSlots&) = delete;
   // Releases the rest, so the request must have ended.

@@ -28,7 +28,8 @@ bool is_worth_moving(uint64_t gained_tokens, uint64_t moved_tokens) {
 }
 
 SlotContent SlotContent::unknown(const Examined& cache, std::string salt) {
-  return {.length = cache.facts.slot_tokens, .salt = std::move(salt), .is_literal = false, .storable_tokens = 0};
+  return {
+      .length = cache.facts.slot_tokens, .salt = std::move(salt), .is_literal = false, .storable_tokens = 0};
 }
 
 uint64_t SlotContent::shared_with(const Query& query, const Examined& cache) const {
@@ -47,9 +48,11 @@ bool SlotContent::is_safe_for(const Query& query, const Examined& cache) const {
     return false;
   }
   const uint64_t shared = shared_with(query, cache);
-  const bool may_repeat = query.tokens().empty() || tokens.empty() || (shared == length && shared == query.prompt.length());
+  const bool may_repeat =
+      query.tokens().empty() || tokens.empty() || (shared == length && shared == query.prompt.length());
   const bool may_cut_window = restored_tokens > 0 && (query.is_guess || shared < restored_tokens);
-  return !(cache.behaviour.aborts_on_repeat && may_repeat) && !(cache.behaviour.may_cut_windows && may_cut_window);
+  return !(cache.behaviour.aborts_on_repeat && may_repeat) &&
+         !(cache.behaviour.may_cut_windows && may_cut_window);
 }
 
 uint64_t SlotContent::usable_for(const Query& query, const Examined& cache) const {
@@ -58,12 +61,14 @@ uint64_t SlotContent::usable_for(const Query& query, const Examined& cache) cons
   }
   // The last token is always computed.
   const uint64_t shared = std::min(shared_with(query, cache), query.prompt.length() - 1);
-  const bool can_be_cut = !cache.translator.needs_checkpoints() || cache.behaviour.cuts_windows || !is_literal;
+  const bool can_be_cut =
+      !cache.translator.needs_checkpoints() || cache.behaviour.cuts_windows || !is_literal;
   return can_be_cut || shared == length ? shared : latest_checkpoint(*this, shared);
 }
 
 bool SlotContent::is_continued_by(uint64_t shared_tokens) const {
-  return shared_tokens > 0 && shared_tokens + kMaxDroppedTokens >= prompt_tokens && 2 * shared_tokens >= length;
+  return shared_tokens > 0 && shared_tokens + kMaxDroppedTokens >= prompt_tokens &&
+         2 * shared_tokens >= length;
 }
 
 }  // namespace statecache::proxy

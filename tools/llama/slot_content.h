@@ -32,7 +32,8 @@ struct SlotContent {
   std::string salt;
   std::optional<std::string> scales;  // as Examined::scales_of; a slot keeps them when it is erased
   std::vector<uint64_t> checkpoints;
-  bool is_literal = true;  // else `tokens` only stand for what it holds, which has media or differs from a guess
+  bool is_literal =
+      true;  // else `tokens` only stand for what it holds, which has media or differs from a guess
 
   bool is_withheld = false;               // from the daemon, at the request's wish
   uint64_t storable_tokens = UINT64_MAX;  // later rows may have been shifted
@@ -46,7 +47,9 @@ struct SlotContent {
   uint64_t file_bytes = 0;         // an estimate until it is saved
 
   // At about 1 GB/s, and a round trip.
-  Clock::duration save_time() const { return std::chrono::nanoseconds(file_bytes) + std::chrono::milliseconds(1); }
+  Clock::duration save_time() const {
+    return std::chrono::nanoseconds(file_bytes) + std::chrono::milliseconds(1);
+  }
 
   // Takes the unknown reply for the one that the query repeats.
   uint64_t shared_with(const Query& query, const Examined& cache) const;
@@ -54,7 +57,8 @@ struct SlotContent {
   bool is_safe_for(const Query& query, const Examined& cache) const;
   // How many tokens the server would skip.
   uint64_t usable_for(const Query& query, const Examined& cache) const;
-  // Whether a prompt that shares so many tokens is this conversation's next turn, so that nobody wants the rest.
+  // Whether a prompt that shares so many tokens is this conversation's next turn, so that nobody wants the
+  // rest.
   bool is_continued_by(uint64_t shared_tokens) const;
 };
 

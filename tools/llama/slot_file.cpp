@@ -85,7 +85,8 @@ Result<std::span<std::byte>> SlotFile::create(uint64_t bytes) {
     fd_ = util::UniqueFd(::open(path_.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0640));
   }
   // Without the space in hand, a full directory would be a SIGBUS.
-  if (const int number = fd_ ? ::posix_fallocate(fd_.get(), 0, static_cast<off_t>(bytes)) : errno; number != 0) {
+  if (const int number = fd_ ? ::posix_fallocate(fd_.get(), 0, static_cast<off_t>(bytes)) : errno;
+      number != 0) {
     return file_error("write", path_, number);
   }
   SC_TRY(map(bytes, PROT_READ | PROT_WRITE, MAP_POPULATE));

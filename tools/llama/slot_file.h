@@ -20,7 +20,8 @@ struct SlotDirectory {
   void sweep() const;
 };
 
-// A name of our own in the slot directory. The file goes when this does. Once it is filled, threads may share it.
+// A name of our own in the slot directory. The file goes when this does. Once it is filled, threads may share
+// it.
 class SlotFile {
  public:
   static Result<std::shared_ptr<SlotFile>> reserve(const SlotDirectory& directory);

@@ -24,7 +24,8 @@ Tokens start_of(const Tokens& tokens, uint64_t count) {
 
 }  // namespace
 
-SlotRun::SlotRun(Pool::Claim& claim, const Job& job, Pool& pool, SlotSaver& saver, DaemonLink& daemon, Counters& counters)
+SlotRun::SlotRun(Pool::Claim& claim, const Job& job, Pool& pool, SlotSaver& saver, DaemonLink& daemon,
+                 Counters& counters)
     : claim_(claim),
       job_(job),
       query_(job.query()),
@@ -45,7 +46,8 @@ Json SlotRun::lora_field() const {
 void SlotRun::make_room() {
   const ReplicaStatus replica = pool_.status(claim_.replica);
   const uint64_t others = replica.held_tokens - claim_.content().length;
-  const bool lacks_room = cache_.behaviour.shares_cells && others + query_.prompt.length() >= cache_.facts.slot_tokens;
+  const bool lacks_room =
+      cache_.behaviour.shares_cells && others + query_.prompt.length() >= cache_.facts.slot_tokens;
   // Beside other requests, each call would wait for a batch. The saver gets to those slots later.
   if (lacks_room || (cache_.behaviour.clears_idle_slots && replica.busy_slots == 1)) {
     saver_.clear_idle_slots(claim_.replica, [](const Pool::IdleSlot&) { return true; });
@@ -66,8 +68,9 @@ Status SlotRun::fill() {
     }
   }
   // A few shared tokens aren't worth having rows that can't be stored.
-  const bool would_spoil = held.storable_tokens < held.length && !job_.named_slot() && !query_.tokens().empty() &&
-                           !job_.shifts_chunks(cache_) && !is_worth_moving(usable_in_slot(), query_.prompt.length());
+  const bool would_spoil = held.storable_tokens < held.length && !job_.named_slot() &&
+                           !query_.tokens().empty() && !job_.shifts_chunks(cache_) &&
+                           !is_worth_moving(usable_in_slot(), query_.prompt.length());
   if (!held.is_safe_for(query_, cache_) || would_spoil) {
     SC_TRY(saver_.erase(claim_));
   }
@@ -75,7 +78,9 @@ Status SlotRun::fill() {
 }
 
 Status SlotRun::restore_best() {
-  std::optional<Hit> hit = job_.bypass() && job_.bypass() != Bypass::Media ? std::nullopt : daemon_.look_up(claim_.replica, cache_, query_);
+  std::optional<Hit> hit = job_.bypass() && job_.bypass() != Bypass::Media
+                               ? std::nullopt
+                               : daemon_.look_up(claim_.replica, cache_, query_);
   match_ = hit ? hit->match() : Match{};
   const uint64_t in_daemon = cache_.behaviour.may_cut_windows && query_.is_guess ? 0 : match_.tokens;
   const RamCache::Found found = claim_.admission.ram_cache->find(query_, cache_);
@@ -84,7 +89,8 @@ Status SlotRun::restore_best() {
   const bool is_from_daemon = is_worth_moving(gain(in_daemon, found.usable_tokens), in_daemon);
   const auto beats_slot = [&] {
     return is_from_daemon ? is_worth_moving(gain(in_daemon, usable_in_slot()), in_daemon)
-                          : found.saved && is_worth_moving(gain(found.usable_tokens, usable_in_slot()), found.saved->content.length);
+                          : found.saved && is_worth_moving(gain(found.usable_tokens, usable_in_slot()),
+                                                           found.saved->content.length);
   };
   if (!beats_slot()) {
     return {};
@@ -152,7 +158,9 @@ Status SlotRun::prefill(uint64_t tokens, int caller_fd) {
   claim_.set_content(SlotContent::unusable(cache_));
   claim_.expect_back_within(0s);
   const Clock::time_point started = Clock::now();
-  SC_ASSIGN(const uint64_t reused, claim_.server.prefill(claim_.slot, std::span(query_.tokens()).first(tokens), lora_field(), caller_fd));
+  SC_ASSIGN(
+      const uint64_t reused,
+      claim_.server.prefill(claim_.slot, std::span(query_.tokens()).first(tokens), lora_field(), caller_fd));
   own_prefill_ = own_prefill_.value_or(OwnPrefill{reused});
   own_prefill_->time += Clock::now() - started;
   SlotContent content = after(before, tokens, reused);
@@ -187,9 +195,10 @@ Status SlotRun::make_checkpoints(uint64_t dropped_tokens, int caller_fd) {
 // What the slot holds once the server has brought it to the prompt's first tokens.
 SlotContent SlotRun::after(const SlotContent& before, uint64_t tokens, std::optional<uint64_t> reused) const {
   const uint64_t kept = std::min(reused.value_or(UINT64_MAX), before.length);
-  const uint64_t trusted = job_.shifts_chunks(cache_)
-                               ? std::min(before.storable_tokens, common_prefix(before.tokens, query_.tokens()))
-                               : before.storable_tokens;
+  const uint64_t trusted =
+      job_.shifts_chunks(cache_)
+          ? std::min(before.storable_tokens, common_prefix(before.tokens, query_.tokens()))
+          : before.storable_tokens;
   // A dense model's lookup stops one token short of what the daemon may have.
   const bool is_all_stored = match_.reason == StopReason::Complete && !cache_.translator.needs_checkpoints();
   SlotContent content{.tokens = start_of(query_.tokens(), tokens),
@@ -225,7 +234,8 @@ SlotContent SlotRun::after_reply(const Usage& usage) const {
   // The last token that was generated was never fed. With several completions, the count is of them all.
   const uint64_t generated = job_.completions() > 1 ? 1 : std::max<uint64_t>(usage.generated.value_or(1), 1);
   content.length = prompt_tokens + generated - 1;
-  if (cache_.behaviour.may_shift_context && (!usage.generated || content.length + 2 >= cache_.facts.slot_tokens)) {
+  if (cache_.behaviour.may_shift_context &&
+      (!usage.generated || content.length + 2 >= cache_.facts.slot_tokens)) {
     content.storable_tokens = 0;
   }
   content.length = std::min(content.length, cache_.facts.slot_tokens);
@@ -262,7 +272,8 @@ void SlotRun::finish(const Usage& usage, bool was_refused) {
   claim_.set_content(after_reply(usage));
   const Behaviour& behaviour = cache_.behaviour;
   // There the next request fares badly unless the proxy knows the slot's exact tokens.
-  const bool needs_tokens = behaviour.aborts_on_repeat && (!behaviour.keeps_checkpoints || !usage.generated || job_.completions() > 1);
+  const bool needs_tokens = behaviour.aborts_on_repeat &&
+                            (!behaviour.keeps_checkpoints || !usage.generated || job_.completions() > 1);
   if (needs_tokens) {
     saver_.save(claim_);
   } else if (SlotSaver::is_cheap(claim_.content())) {

@@ -11,7 +11,8 @@ namespace statecache::proxy {
 class SlotRun {
  public:
   // Borrows them all.
-  SlotRun(Pool::Claim& claim, const Job& job, Pool& pool, SlotSaver& saver, DaemonLink& daemon, Counters& counters);
+  SlotRun(Pool::Claim& claim, const Job& job, Pool& pool, SlotSaver& saver, DaemonLink& daemon,
+          Counters& counters);
 
   // Leaves the slot fit for the request. It fails only if the server does.
   Status fill();

@@ -17,7 +17,8 @@ constexpr auto kPassedOverTime = 1s;
 constexpr auto kLongestAwaitedSave = 30s;
 
 // The lengths at which the daemon may have the file's state.
-std::vector<uint64_t> storable_lengths(const SlotContent& content, const Examined& cache, std::vector<uint64_t> lengths) {
+std::vector<uint64_t> storable_lengths(const SlotContent& content, const Examined& cache,
+                                       std::vector<uint64_t> lengths) {
   if (!cache.translator.needs_checkpoints()) {
     lengths.back() = std::min(lengths.back(), content.storable_tokens);
   }
@@ -36,7 +37,9 @@ bool SlotSaver::is_of_use_to_daemon(const Pool::Claim& claim) const {
   const uint64_t storable = std::min(content.length, content.storable_tokens);
   const uint64_t gain = storable - std::min(storable, content.stored_tokens);
   // Without a checkpoint here, the next turn would start from an earlier turn's.
-  const bool is_worth_it = claim.admission.cache->translator.needs_checkpoints() ? gain > 0 : is_worth_moving(gain, content.length);
+  const bool is_worth_it = claim.admission.cache->translator.needs_checkpoints()
+                               ? gain > 0
+                               : is_worth_moving(gain, content.length);
   return content.is_literal && !content.is_withheld && is_worth_it;
 }
 
@@ -84,10 +87,13 @@ Status SlotSaver::try_save(Pool::Claim& claim) {
   }
   SC_TRY(cache.check_unchanged(claim.server));
 
-  Result<llama::Outline> outline = content.is_literal ? cache.translator.outline(file->content()) : llama::Outline();
-  // The file's own tokens are the key. They must be the ones that the proxy expects, or it can't vouch for them.
+  Result<llama::Outline> outline =
+      content.is_literal ? cache.translator.outline(file->content()) : llama::Outline();
+  // The file's own tokens are the key. They must be the ones that the proxy expects, or it can't vouch for
+  // them.
   content.is_literal = outline && !outline->tokens.empty() &&
-                       common_prefix(outline->tokens, content.tokens) == std::min(outline->tokens.size(), content.tokens.size());
+                       common_prefix(outline->tokens, content.tokens) ==
+                           std::min(outline->tokens.size(), content.tokens.size());
   if (content.is_literal) {
     content.tokens = std::move(outline->tokens);
     content.length = content.tokens.size();
@@ -102,7 +108,8 @@ Status SlotSaver::try_save(Pool::Claim& claim) {
   if (!content.is_literal || content.is_withheld) {
     ++counters_.saves;
   } else if (daemon_.is_up()) {
-    daemon_.put(claim.replica, claim.admission.cache, {content, file}, storable_lengths(content, cache, outline->lengths));
+    daemon_.put(claim.replica, claim.admission.cache, {content, file},
+                storable_lengths(content, cache, outline->lengths));
   } else {
     ++counters_.failed_saves;
   }
@@ -144,7 +151,8 @@ void SlotSaver::tend(size_t replica) {
 }
 
 void SlotSaver::save_all(size_t replica) {
-  for (auto& claim : pool_.claim_idle(replica, [](const Pool::IdleSlot& slot) { return !slot.content.is_saved; })) {
+  for (auto& claim :
+       pool_.claim_idle(replica, [](const Pool::IdleSlot& slot) { return !slot.content.is_saved; })) {
     save_for_daemon(*claim);
     claim.reset();
   }

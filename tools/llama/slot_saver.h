@@ -11,7 +11,8 @@ namespace statecache::proxy {
 
 class SlotSaver {
  public:
-  SlotSaver(Pool& pool, DaemonLink& daemon, Counters& counters) : pool_(pool), daemon_(daemon), counters_(counters) {}
+  SlotSaver(Pool& pool, DaemonLink& daemon, Counters& counters)
+      : pool_(pool), daemon_(daemon), counters_(counters) {}
 
   static bool is_cheap(const SlotContent& content);
 

@@ -23,7 +23,9 @@ constexpr auto kHealthTime = 10s;
 // A slot directory that fills up fails every save.
 uint64_t ram_cache_bytes(const Examined& examined, const SlotDirectory& directory, size_t replicas) {
   std::error_code ignored;
-  const uint64_t room = directory.links_to_memory ? UINT64_MAX : std::filesystem::space(directory.path, ignored).available / 2 / replicas;
+  const uint64_t room = directory.links_to_memory
+                            ? UINT64_MAX
+                            : std::filesystem::space(directory.path, ignored).available / 2 / replicas;
   return std::min(examined.behaviour.cache_ram_bytes, room);
 }
 
@@ -76,8 +78,9 @@ Status Supervisor::start() {
   SC_ASSIGN(launch_.command, ServerCommand::parse(settings_.command));
   const ServerCommand& command = launch_.command;
   provenance_.note_start(command.possible_paths());
-  const std::vector<std::string> line = obstacle_ ? command.plain_line(server_.address())
-                                                  : command.cached_line(server_.address(), server_.slot_directory().path);
+  const std::vector<std::string> line =
+      obstacle_ ? command.plain_line(server_.address())
+                : command.cached_line(server_.address(), server_.slot_directory().path);
   SC_ASSIGN(child_, Child::start(line, fmt::format("replica {}: ", replica_)));
   launch_.pid = child_->pid();
   has_checked_options_ = false;
@@ -106,7 +109,8 @@ void Supervisor::watch() {
   }
   was_ever_up_ = is_up_ = true;
   const ReplicaStatus status = pool_.status(replica_);
-  const bool is_settled = status.admission.cache || child_ || status.busy_slots > 0 || Clock::now() < next_examination_;
+  const bool is_settled =
+      status.admission.cache || child_ || status.busy_slots > 0 || Clock::now() < next_examination_;
   if (status.is_ready && is_settled) {
     if (Clock::now() > next_start_ + 2 * kLongestRestartDelay) {
       restart_delay_ = 0s;
@@ -165,10 +169,11 @@ void Supervisor::admit() {
     report(fmt::format("replica {} runs uncached{}: {}", replica_, child_ ? ", with your flags alone" : "",
                        examined.error().message));
   } else {
-    last_report_ = fmt::format("replica {} is ready, with {} slots and manifest {}", replica_, examined->facts.slots,
-                               to_hex(examined->translator.manifest().id()));
+    last_report_ = fmt::format("replica {} is ready, with {} slots and manifest {}", replica_,
+                               examined->facts.slots, to_hex(examined->translator.manifest().id()));
     log::info("{}", last_report_);
-    admission.ram_cache = std::make_shared<RamCache>(ram_cache_bytes(*examined, server_.slot_directory(), pool_.size()));
+    admission.ram_cache =
+        std::make_shared<RamCache>(ram_cache_bytes(*examined, server_.slot_directory(), pool_.size()));
     admission.copies = std::make_shared<SlotCopies>();
     admission.cache = std::make_shared<const Examined>(*std::move(examined));
   }

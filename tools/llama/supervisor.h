@@ -41,7 +41,7 @@ class Supervisor {
   Clock::time_point next_start_;
   std::chrono::seconds restart_delay_{0};
   Provenance provenance_;
-  std::optional<std::string> instance_;   // as in ServerFacts; nothing while the server is down
+  std::optional<std::string> instance_;  // as in ServerFacts; nothing while the server is down
 
   bool was_ever_up_ = false;
   bool is_up_ = false;

@@ -21,7 +21,9 @@ uint64_t TurnEndings::dropped_tokens(const Server& server, const Json& chat_requ
   if (const std::lock_guard lock(mutex_); known_.contains(options)) {
     return known_[options];
   }
-  const auto add_turn = [&](const char* role) { sample["messages"].push_back({{"role", role}, {"content", "a"}}); };
+  const auto add_turn = [&](const char* role) {
+    sample["messages"].push_back({{"role", role}, {"content", "a"}});
+  };
   add_turn("user");
   const Result<Tokens> first = server.tokenize_chat(sample);
   add_turn("assistant");

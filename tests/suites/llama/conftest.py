@@ -23,13 +23,18 @@ def model(gguf_files, family):
     return gguf_files[family]
 
 
+def ending_of(log):
+    """With all of the proxy's warnings, which the servers' lines would bury."""
+    return "\n".join([*(line for line in log[:-2500].splitlines() if "llama warning" in line), log[-2500:]])
+
+
 @pytest.fixture
 def site():
     with Site() as started:
         yield started
         # pytest shows these when a test fails.
         for process in started.processes:
-            print(f"--- {' '.join(process.child.args)}\n{process.log[-2500:]}")
+            print(f"--- {' '.join(process.child.args)}\n{ending_of(process.log)}")
 
 
 @pytest.fixture

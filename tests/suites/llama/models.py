@@ -15,7 +15,9 @@ TOKENS += ["<|im_start|>", "<|im_end|>", "~~", "<tool_call>"]
 END_OF_TURN = TOKENS.index("<|im_end|>")
 TOOL_CALL = TOKENS.index("<tool_call>")
 # Opens a reply as reasoning models' templates do, with text that finished turns lack.
-THINKING_TEMPLATE = llama_gguf.TOOLS_TEMPLATE.replace("assistant\\n' }}{% endif", "assistant\\n<think>\\n' }}{% endif")
+THINKING_TEMPLATE = llama_gguf.TOOLS_TEMPLATE.replace(
+    "assistant\\n' }}{% endif", "assistant\\n<think>\\n' }}{% endif"
+)
 INFILL_MARKS = ("pre", "suf", "mid", "rep", "sep")
 
 
@@ -162,10 +164,18 @@ def write_projector(path):
     """Turns an image into four embeddings, as Gemma 3's does into more."""
     weights, patch, side = _Weights(0), 4, 32
     fields = {"clip.projector_type": "gemma3", "clip.has_vision_encoder": True, "clip.use_gelu": True}
-    sizes = {"embedding_length": WIDTH, "feed_forward_length": WIDTH, "projection_dim": WIDTH, "block_count": 1}
+    sizes = {
+        "embedding_length": WIDTH,
+        "feed_forward_length": WIDTH,
+        "projection_dim": WIDTH,
+        "block_count": 1,
+    }
     sizes |= {"attention.head_count": 2, "attention.layer_norm_epsilon": 1e-6, "image_size": side}
     sizes |= {"patch_size": patch, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-    layer = {name: weights.matrix(WIDTH) for name in ("attn_q", "attn_k", "attn_v", "attn_out", "ffn_up", "ffn_down")}
+    layer = {
+        name: weights.matrix(WIDTH)
+        for name in ("attn_q", "attn_k", "attn_v", "attn_out", "ffn_up", "ffn_down")
+    }
     tensors = {f"v.blk.0.{name}": value for name, value in (layer | _norms("ln1", "ln2")).items()}
     tensors |= _norms("v.post_ln", "mm.soft_emb_norm") | {
         "v.patch_embd": weights.matrix(WIDTH, 3 * patch**2).reshape(WIDTH, 3, patch, patch),

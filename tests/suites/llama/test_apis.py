@@ -18,7 +18,6 @@ CITY = {"type": "object", "properties": {"city": {"type": "string", "enum": ["Os
 BIAS = {str(models.END_OF_TURN): 100, str(models.TOOL_CALL): 50, "9": -50, "10": -50, "32": -50}
 
 
-
 def connected(library, kind, url):
     transport = library.DefaultHttpxClient(trust_env=False)
     return kind(base_url=url, api_key="none", max_retries=0, timeout=WAIT_SECONDS, http_client=transport)
@@ -56,7 +55,11 @@ def ask_anthropic(server, stream, checksum="0a1b2", extra=None, **fields):
 
 
 def ask_responses(server, stream, extra=None):
-    said = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "I'll look."}]}
+    said = {
+        "type": "message",
+        "role": "assistant",
+        "content": [{"type": "output_text", "text": "I'll look."}],
+    }
     body = {
         "model": "tiny",
         "max_output_tokens": 8,
@@ -66,7 +69,12 @@ def ask_responses(server, stream, extra=None):
         "input": [
             {"role": "user", "content": "Hello"},
             said,
-            {"type": "function_call", "call_id": "call_1", "name": "weather", "arguments": '{"city": "Oslo"}'},
+            {
+                "type": "function_call",
+                "call_id": "call_1",
+                "name": "weather",
+                "arguments": '{"city": "Oslo"}',
+            },
             {"type": "function_call_output", "call_id": "call_1", "output": "rain"},
             {"role": "user", "content": [{"type": "input_text", "text": "And now?"}]},
         ],
@@ -168,7 +176,11 @@ def figures_in(value):
         return [figure for each in value for figure in figures_in(each)]
     if not isinstance(value, dict):
         return []
-    own = [("reused", value[key]) for key in ("cache_n", "cached_tokens", "cache_read_input_tokens", "cache") if key in value]
+    own = [
+        ("reused", value[key])
+        for key in ("cache_n", "cached_tokens", "cache_read_input_tokens", "cache")
+        if key in value
+    ]
     own += [("all", value[key]) for key in ("prompt_n", "prompt_tokens", "input_tokens") if key in value]
     return own + figures_in(list(value.values()))
 

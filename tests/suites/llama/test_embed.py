@@ -10,13 +10,22 @@ from llama_programs import program
 from support import complete, text
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "llama-embed"
+PACKAGE = """
+add_library(llama INTERFACE IMPORTED)
+target_include_directories(llama INTERFACE "{0}")
+target_link_libraries(llama INTERFACE "{0}/libllama.so" "{0}/libggml.so" "{0}/libggml-base.so")
+"""
 
 
 @pytest.fixture(scope="module")
 def embed(tmp_path_factory):
     work = tmp_path_factory.mktemp("embed")
-    llama = Path(shutil.which("llama-server")).resolve().parents[1]
-    if not any(llama.glob("lib*/cmake/llama")):
+    programs = Path(shutil.which("llama-server")).resolve().parent
+    llama = programs.parent
+    if (programs / "llama.h").exists():  # as ./dev builds it
+        llama = work
+        (work / "llama-config.cmake").write_text(PACKAGE.format(programs))
+    elif not any(llama.glob("lib*/cmake/llama")):
         pytest.skip(f"the llama-server on PATH has no CMake package under {llama}")
     for arguments in (
         ["--install", program("statecached").parents[1], "--prefix", work / "prefix"],

@@ -22,7 +22,9 @@ def has_ended(pid):
 
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
 @pytest.mark.parametrize("when", ["before the proxy starts", "later"])
-def test_requests_pass_while_the_daemon_is_down_and_hit_when_it_is_back(site, daemon, start, bare, when, repeat_hit):
+def test_requests_pass_while_the_daemon_is_down_and_hit_when_it_is_back(
+    site, daemon, start, bare, when, repeat_hit
+):
     proxy = start(*DAEMON_ALONE)
     store(proxy, PROMPT)
     daemon.kill()

@@ -92,7 +92,10 @@ def test_a_rope_setting_in_the_environment_misses(start, start_bare):
 )
 def test_a_rope_setting_in_config_ini_misses(site, start, start_bare, content, is_current):
     """Older builds don't read the file."""
-    bare, config = start_bare(*(("--rope-freq-base", 500) if is_current else ())), site.directory / "llama.cpp" / "config.ini"
+    bare, config = (
+        start_bare(*(("--rope-freq-base", 500) if is_current else ())),
+        site.directory / "llama.cpp" / "config.ini",
+    )
     proxy = start()
     store(proxy, PROMPT)
     config.parent.mkdir()
@@ -184,7 +187,9 @@ def test_salts_are_apart_in_the_slot_too(start):
 def test_a_request_that_picks_slots_reuses_no_other_salts_state(start, fields):
     def reused(**salt):
         replies = proxy.ok("/completion", request(PROMPT) | fields | salt).json
-        return max(reply["timings"]["cache_n"] for reply in (replies if isinstance(replies, list) else [replies]))
+        return max(
+            reply["timings"]["cache_n"] for reply in (replies if isinstance(replies, list) else [replies])
+        )
 
     proxy = start()
     for prompt in (PROMPT, text(0)):

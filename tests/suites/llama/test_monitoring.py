@@ -51,7 +51,9 @@ def test_each_replica_has_its_number_in_the_log_and_a_client_name(site, start):
     for seed in (0, 1):
         store(proxy, tokens(seed))
     assert set(re.findall(r"^replica (\d): .*model loaded", proxy.log, re.MULTILINE)) == {"0", "1"}
-    assert all(re.match(r"replica \d: |\S+ statecache-llama |listening", line) for line in proxy.log.splitlines())
+    assert all(
+        re.match(r"replica \d: |\S+ statecache-llama |listening", line) for line in proxy.log.splitlines()
+    )
     clients = json.dumps(json.loads(site.run(program("statecache"), "clients", "--json").stdout))
     assert set(re.findall(r'"chat[^"]*"', clients)) == {'"chat-0"', '"chat-1"'}
 

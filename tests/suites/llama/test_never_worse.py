@@ -27,7 +27,9 @@ def ask(server, api, turns, **fields):
         items = [each | {"type": "message"} for each in messages]
         reply = server.ok("/v1/responses", body | {"instructions": system["content"], "input": items}).json
         usage = reply["usage"]
-        return reply["output"][0]["content"][0]["text"], usage["input_tokens"] - usage["input_tokens_details"]["cached_tokens"]
+        return reply["output"][0]["content"][0]["text"], usage["input_tokens"] - usage[
+            "input_tokens_details"
+        ]["cached_tokens"]
     reply = server.ok("/v1/chat/completions", body | {"messages": [system, *messages]}).json
     said = reply["choices"][0]["message"]
     return said["content"] or said["reasoning_content"], reply["timings"]["prompt_n"]
@@ -55,7 +57,10 @@ def assert_no_more(ours, theirs, slack=SLACK):
 def test_chats(start, start_usual, api):
     proxy = start()
     for case in ({}, {"users": 3}, {"users": 2, "repeats_replies": False}):
-        ours, theirs = converse(proxy, api, cache_salt=str(case), **case), converse(start_usual(), api, **case)
+        ours, theirs = (
+            converse(proxy, api, cache_salt=str(case), **case),
+            converse(start_usual(), api, **case),
+        )
         assert_no_more(ours, theirs)
 
 
@@ -72,7 +77,9 @@ def test_more_users_than_slots_while_the_daemon_is_dead(daemon, start, start_usu
 def test_a_template_that_drops_its_opening_from_finished_turns(site, start, start_usual, users):
     path = models.write(site.directory / "thinking.gguf", "hybrid", template=models.THINKING_TEMPLATE)
     proxy = start(model=path)
-    ours, theirs = (converse(server, "chat", users, repeats_replies=False) for server in (proxy, start_usual(model=path)))
+    ours, theirs = (
+        converse(server, "chat", users, repeats_replies=False) for server in (proxy, start_usual(model=path))
+    )
     assert_no_more(ours, theirs)
     assert max(ours[users:]) < 140  # the question, the reply before it and their marks
 
@@ -91,7 +98,9 @@ def test_requests_that_pick_slots(start, start_usual, fields):
 def test_several_prompts_in_a_request(start, start_usual):
     def computed(server):
         batches = ([tokens(0, 500) + tokens(seed + turn, 20) for seed in (10, 20)] for turn in range(3))
-        return [sum(each["timings"]["prompt_n"] for each in complete(server, batch).json) for batch in batches]
+        return [
+            sum(each["timings"]["prompt_n"] for each in complete(server, batch).json) for batch in batches
+        ]
 
     assert_no_more(computed(start()), computed(start_usual()))
 
@@ -172,7 +181,9 @@ def test_calls_that_take_no_slot_pass_while_all_are_busy(start, needs_current):
     with proxy.send("/completion", ENDLESS | {"prompt": tokens(4)}):
         eventually(lambda: working_slots(proxy) == 1, "the reply")
         assert proxy.ok("/v1/chat/completions/input_tokens", chat("a", "b")).json["input_tokens"] > 2
-        assert not proxy.ok("/v1/chat/completions/control", {"id": "none", "action": "reasoning_end"}).json["success"]
+        assert not proxy.ok("/v1/chat/completions/control", {"id": "none", "action": "reasoning_end"}).json[
+            "success"
+        ]
 
 
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
@@ -188,13 +199,20 @@ def test_a_draft_model_is_as_good_after_a_restore(start, start_usual, model, is_
     assert_nothing_lost(first)
     accepted, reply = drafts(start(*flags))
     assert accepted >= expected > 0.9
-    assert reply.restored >= 596 if is_current else "with your flags alone: this build leaves the draft" in first.log
+    assert (
+        reply.restored >= 596
+        if is_current
+        else "with your flags alone: this build leaves the draft" in first.log
+    )
 
 
 def picture(shade):
     pixels = bytes([shade, 255 - shade, 0, 0])
     header = struct.pack("<2sI4xIIiiHH24x", b"BM", 58, 54, 40, 1, 1, 1, 24)
-    return {"type": "image_url", "image_url": {"url": f"data:image/bmp;base64,{base64.b64encode(header + pixels).decode()}"}}
+    return {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/bmp;base64,{base64.b64encode(header + pixels).decode()}"},
+    }
 
 
 def test_a_server_with_a_projector(site, start, start_usual, bare, is_current):
@@ -217,14 +235,18 @@ def test_a_server_with_a_projector(site, start, start_usual, bare, is_current):
     assert check(start(*flags), bare, tokens(0)).restored == (199 if is_current else 0)
 
 
-@pytest.mark.parametrize("flags", [("--embeddings", "--pooling", "mean"), ("--sleep-idle-seconds", 600)], ids=str)
+@pytest.mark.parametrize(
+    "flags", [("--embeddings", "--pooling", "mean"), ("--sleep-idle-seconds", 600)], ids=str
+)
 def test_a_server_that_cannot_be_cached_has_the_users_flags_alone(start, start_usual, flags):
     proxy = start(*flags)
     assert proxy.log.count("replica 0 runs uncached, with your flags alone: ") == 1
     with open(f"/proc/{proxy.pid_of(0)}/cmdline") as file:
         words = file.read().split("\0")[:-1]
     assert words[:-2] == proxy.child.args[proxy.child.args.index("--") + 1 :]
-    assert_no_more(converse(proxy, "messages", users=2), converse(start_usual(*flags), "messages", users=2), 0)
+    assert_no_more(
+        converse(proxy, "messages", users=2), converse(start_usual(*flags), "messages", users=2), 0
+    )
 
 
 def test_a_build_that_refuses_the_proxys_flags_runs_without_them(site, daemon, model):

@@ -144,7 +144,9 @@ def test_a_longer_stored_prefix_beats_the_slot(start, bare, repeat_hit):
 
 @every_family
 @pytest.mark.parametrize("flags", [("-np", 2, "--cache-ram", 0), ("-c", 2048)], ids=["daemon", "unified"])
-def test_eight_conversations_on_few_slots_keep_their_own_state(start, bare, flags, repeat_hit):
+def test_eight_conversations_on_few_slots_keep_their_own_state(
+    start, bare, flags, repeat_hit, family, is_current
+):
     proxy = start(*flags)
 
     def converse(number):
@@ -158,11 +160,13 @@ def test_eight_conversations_on_few_slots_keep_their_own_state(start, bare, flag
 
     with ThreadPoolExecutor(8) as pool:
         turns = [turn for conversation in pool.map(converse, range(8)) for turn in conversation]
+    for history, reply in turns:
+        assert_right(reply, bare, history)
+    if family == "window" and "-c" in flags and not is_current:
+        return  # there, other slots take cells of a window that the server needs to resume
     assert_nothing_lost(proxy)
     assert all(reply.cache_n >= len(history) - 61 for history, reply in turns if len(history) > 180)
     fresh = start()
-    for history, reply in turns:
-        assert_right(reply, bare, history)
     for history, _ in turns[3::4]:
         assert check(fresh, bare, history).restored >= len(history) - 200 + repeat_hit
 

@@ -6,7 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import models
 import pytest
-from support import DAEMON_ALONE, SMALL, assert_right, chat, check, complete, message, request, reuse, store, text, tokens
+from support import (
+    DAEMON_ALONE,
+    SMALL,
+    assert_right,
+    chat,
+    check,
+    complete,
+    message,
+    request,
+    reuse,
+    store,
+    text,
+    tokens,
+)
 
 PROMPT = tokens(0)
 every_family = pytest.mark.parametrize("family", models.FAMILIES)

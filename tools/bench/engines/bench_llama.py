@@ -86,7 +86,17 @@ def beside_bare(dense: Path, threads: int, only: str | None) -> dict[str, float]
             site.daemon()
             template = site.directory / "template.jinja"
             template.write_text(llama_gguf.TOOLS_TEMPLATE)
-            flags = ("-m", model, "-t", threads, "--temp", 0, "--ignore-eos", "--chat-template-file", template)
+            flags = (
+                "-m",
+                model,
+                "-t",
+                threads,
+                "--temp",
+                0,
+                "--ignore-eos",
+                "--chat-template-file",
+                template,
+            )
             comparison = llama_workloads.Comparison(site, title, flags)
             if only != "users_bare":
                 usual += comparison.with_usual_caches()

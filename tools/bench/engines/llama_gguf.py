@@ -105,7 +105,9 @@ def _smollm2_tensors(layers: int, head_size: int) -> dict[str, Any]:
 
 
 def _smollm2_tokenizer() -> dict[str, Any]:
-    bpe, chat = (json.loads(_download(f"{name}.json").read_bytes()) for name in ("tokenizer", "tokenizer_config"))
+    bpe, chat = (
+        json.loads(_download(f"{name}.json").read_bytes()) for name in ("tokenizer", "tokenizer_config")
+    )
     vocabulary = bpe["model"]["vocab"]
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in bpe["model"]["merges"]]
     controls = range(len(bpe["added_tokens"]))
@@ -138,7 +140,17 @@ def random_hybrid() -> Path:
     path = Path(os.environ["LLAMA_SUITE_MODELS"], "random-hybrid-1-f16.gguf")
     if path.exists():
         return path
-    width, hidden, layers, inner, state, groups, heads, kv_heads, head = 1024, 3584, 8, 2048, 128, 16, 8, 2, 256
+    width, hidden, layers, inner, state, groups, heads, kv_heads, head = (
+        1024,
+        3584,
+        8,
+        2048,
+        128,
+        16,
+        8,
+        2,
+        256,
+    )
     draw = np.random.default_rng(0)
 
     def matrix(rows: int, columns: int = width) -> Any:
@@ -151,7 +163,11 @@ def random_hybrid() -> Path:
         if layer % 4 == 3:
             sizes = {"attn_q": 2 * heads * head, "attn_k": kv_heads * head, "attn_v": kv_heads * head}
             norms = {"attn_q_norm": filled(head), "attn_k_norm": filled(head)}
-            return {name: matrix(rows) for name, rows in sizes.items()} | norms | {"attn_output": matrix(width, heads * head)}
+            return (
+                {name: matrix(rows) for name, rows in sizes.items()}
+                | norms
+                | {"attn_output": matrix(width, heads * head)}
+            )
         sizes = {"attn_qkv": 3 * inner, "attn_gate": inner, "ssm_beta": groups, "ssm_alpha": groups}
         convolution = matrix(3 * inner, 4).astype(np.float32)
         own = {"ssm_conv1d": convolution, "ssm_norm": filled(state), "ssm_out": matrix(width, inner)}
@@ -163,11 +179,18 @@ def random_hybrid() -> Path:
     tensors = {"token_embd.weight": embeddings, "output_norm.weight": filled(width)}
     tensors["output.weight"] = matrix(len(embeddings)) * np.array(is_word)[:, None]
     for layer in range(layers):
-        weights = mixer(layer) | {"ffn_gate": matrix(hidden), "ffn_up": matrix(hidden), "ffn_down": matrix(width, hidden)}
+        weights = mixer(layer) | {
+            "ffn_gate": matrix(hidden),
+            "ffn_up": matrix(hidden),
+            "ffn_down": matrix(width, hidden),
+        }
         weights |= {"attn_norm": filled(width), "post_attention_norm": filled(width)}
         tensors |= {f"blk.{layer}.{name}.weight": value for name, value in weights.items()}
         if "ssm_out" in weights:
-            tensors |= {f"blk.{layer}.ssm_dt.bias": filled(groups, 0), f"blk.{layer}.ssm_a": filled(groups, -0.01)}
+            tensors |= {
+                f"blk.{layer}.ssm_dt.bias": filled(groups, 0),
+                f"blk.{layer}.ssm_a": filled(groups, -0.01),
+            }
     fields |= {".context_length": 8192, ".embedding_length": width, ".block_count": layers}
     fields |= {".feed_forward_length": hidden, ".full_attention_interval": 4}
     fields |= {".attention.head_count": heads, ".attention.head_count_kv": kv_heads}

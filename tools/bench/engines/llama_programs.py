@@ -159,7 +159,9 @@ class Site:
         # No default and no variable may lead to someone's real daemon, or change a server's settings.
         foreign = ("STATECACHE_", "LLAMA_", "NOTIFY_SOCKET")
         self.environment = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
-        self.environment |= dict.fromkeys(("XDG_RUNTIME_DIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"), str(self.directory))
+        self.environment |= dict.fromkeys(
+            ("XDG_RUNTIME_DIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"), str(self.directory)
+        )
         self.environment["STATECACHE_ADDRESS"] = str(self.address)
         self.environment["STATECACHE_ADMIN_SOCKET"] = str(self.directory / "admin.sock")
 

@@ -14,7 +14,7 @@ REPLY_TOKENS = 24
 QUESTION_WORDS = 48
 SMALL_CACHE_RAM_MIB = 128
 # Each is one token.
-_WORDS = "time year people way day man thing woman life child world school state family student group".split()
+_WORDS = ["time", "year", "people", "way", "day", "man", "thing", "woman", "life", "child", "world", "school", "state", "family", "student", "group"]
 _TOOL = {
     "name": "read",
     "description": "Reads a file",
@@ -107,7 +107,9 @@ class Comparison:
         return [self._site.server(*flags), self._site.proxy("--", "llama-server", *flags)]
 
     def _report(self, name: str, bare_s: float, ours_s: float) -> float:
-        print(f"  {f'{self._title}, {name}':<44}{bare_s:>8.2f}{ours_s:>8.2f}{bare_s / ours_s:>8.2f}", flush=True)
+        print(
+            f"  {f'{self._title}, {name}':<44}{bare_s:>8.2f}{ours_s:>8.2f}{bare_s / ours_s:>8.2f}", flush=True
+        )
         return bare_s / ours_s
 
     def _time(self, name: str, servers: Sequence[Server], workload: Workload, rounds: int) -> float:
