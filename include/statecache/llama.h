@@ -41,8 +41,10 @@ struct Outline {
   std::vector<uint32_t> tokens;       // a slot file has them; else empty
   std::vector<uint64_t> checkpoints;  // the lengths of the server's context checkpoints in a slot file
   std::vector<uint64_t> lengths;      // those that split_at() takes, ascending; a dense model's longest alone
+  uint32_t file_version = 0;          // 0 unless it is a slot file
   bool has_draft = false;
-  bool has_one_stream = false;  // so that the context's sequences share its cells
+  bool has_one_stream = false;         // so that the context's sequences share its cells
+  bool has_transposed_values = false;  // as without flash attention
 };
 
 // One sequence's state as tensors, for Client::put or Capture::step.

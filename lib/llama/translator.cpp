@@ -339,8 +339,10 @@ Result<Outline> Translator::outline(std::span<const std::byte> state) const {
   SC_ASSIGN(StateMap map, parse_state(state, data_->format));
   const std::vector<AttentionPart>& attention = data_->format.contexts.front().attention;
   Outline outline{.tokens = std::move(map.tokens),
+                  .file_version = data_->format.file_version,
                   .has_draft = map.has_draft_section,
-                  .has_one_stream = !attention.empty() && attention.front().streams == 1};
+                  .has_one_stream = !attention.empty() && attention.front().streams == 1,
+                  .has_transposed_values = !attention.empty() && attention.front().is_transposed};
   const uint64_t end = shortest_context(map);
   std::ranges::sort(map.checkpoints, {}, &CheckpointMap::length);
   for (const CheckpointMap& checkpoint : map.checkpoints) {

@@ -58,7 +58,7 @@ bench_s3() {
   python "$root/tools/bench/engines/bench_s3.py" "$@"
 }
 
-parts=(store s3 transformers llama)
+parts=(store s3 transformers)
 only=()
 json=false
 while [[ $# -gt 0 ]]; do
@@ -82,7 +82,7 @@ while [[ $# -gt 0 ]]; do
       echo "./dev bench also takes --only store for all of those, and:"
       echo "    s3: s3_read, s3_fetch, s3_local, s3_local_search, s3_local_lookup"
       echo "    transformers: ttft_hit, ttft_short_hit, ttft_miss, miss_throughput"
-      echo "    llama: llama_worst_bare, llama_users_bare, llama_ttft_hit, llama_disk"
+      echo "    llama, which runs only on request: llama_worst_bare, llama_users_bare, llama_ttft_hit, llama_disk"
       echo "    vllm, which runs only on request: vllm_ttft_hit, vllm_ttft_short_hit, vllm_ttft_miss"
       echo "./dev bench --quality measures what each cache type does to two models' predictions."
       exit

@@ -121,8 +121,8 @@ std::string digest_tensors(const llama::Sequence& sequence) {
 // Whether a slot that holds the probe can take its last token back.
 Result<bool> can_go_back(const Server& server, Tokens probe) {
   ++probe.back();
-  SC_ASSIGN(const uint64_t reused, server.prefill(0, probe));
-  return reused > 0;
+  SC_ASSIGN(const Prefilled prefilled, server.prefill(0, probe));
+  return prefilled.reused_tokens > 0;
 }
 
 // Ask after a request in the first slot.
@@ -172,6 +172,7 @@ Result<Behaviour> behaviour_of(const Server& server, const ServerFacts& facts,
   const bool has_fixed_state = std::ranges::count(tensors, Role::State, &TensorSpec::role) > 0;
   Behaviour behaviour{.cache_ram_bytes = settings.upstream_cache_ram_bytes,
                       .shares_cells = probe.has_one_stream && facts.slots > 1,
+                      .attends_to_idle_cells = probe.file_version < 4 || probe.has_transposed_values,
                       .keeps_checkpoints = translator.needs_checkpoints(),
                       .saves_checkpoints = !probe.checkpoints.empty()};
   if (has_fixed_state && !behaviour.saves_checkpoints) {
@@ -190,7 +191,10 @@ Result<Behaviour> behaviour_of(const Server& server, const ServerFacts& facts,
   behaviour.cache_ram_bytes = mib < 0 ? UINT64_MAX : static_cast<uint64_t>(mib) << 20;
   behaviour.reuses_by_default = command.is_on("cache-prompt", true);
   behaviour.clears_idle_slots = behaviour.shares_cells && mib != 0 && command.is_on("cache-idle-slots", true);
-  behaviour.cuts_windows = behaviour.may_cut_windows = has_window_alone && command.is_on("swa-full", false);
+  behaviour.cuts_windows = has_window_alone && command.is_on("swa-full", false);
+  // A config.ini turns it on whatever value it gives.
+  behaviour.may_cut_windows = behaviour.cuts_windows || (has_window_alone && command.text({"swa-full"}));
+  behaviour.hides_slots = !command.is_on("slots", command.is_on("endpoint-slots", true));
   behaviour.may_shift_context = command.is_on("context-shift", false);
   behaviour.shifts_chunks = command.number({"cache-reuse"}, 0) > 0;
   return behaviour;
@@ -231,7 +235,8 @@ std::string Examined::scales_of(const Json& lora) const {
   std::vector<Lora> asked = loras;
   std::ranges::for_each(asked, [](Lora& each) { each.scale = 0; });
   for (const Json& entry : lora) {
-    if (!member(entry, "id").is_number_unsigned() || !member(entry, "scale").is_number()) {
+    if (!member(entry, "id").is_number_unsigned() || count_of(entry["id"]) > INT32_MAX ||
+        !member(entry, "scale").is_number()) {
       return to_text(lora);  // whatever the server makes of it
     }
     if (const uint64_t id = count_of(entry["id"]); id < asked.size()) {
@@ -284,7 +289,8 @@ Result<Examined> examine(const Server& server, const ServerFacts& facts, const C
   std::vector<std::string> lora_paths;
   std::ranges::transform(loras, std::back_inserter(lora_paths), &Lora::path);
   SC_ASSIGN(std::string loras_digest, digest_files(lora_paths, files));
-  SC_ASSIGN(const Behaviour behaviour, behaviour_of(server, facts, translator, outline, settings, launch));
+  SC_ASSIGN(Behaviour behaviour, behaviour_of(server, facts, translator, outline, settings, launch));
+  behaviour.clears_idle_slots &= !behaviour.may_cut_windows;  // since not every request can get them back
   Examined examined{facts, loras, std::move(loras_digest), translator, std::move(files), behaviour};
   if (Result<InfillTemplate> infill = learn_infill(server, examined, launch)) {
     examined.infill = *std::move(infill);

@@ -31,8 +31,10 @@ struct Launch {
 struct Behaviour {
   uint64_t cache_ram_bytes = 0;  // what the user allows for prompts outside the slots
   bool reuses_by_default = true;
+  bool hides_slots = false;   // from clients: the proxy needs /slots itself
   bool shares_cells = false;  // its slots have one unified cache
   bool clears_idle_slots = false;
+  bool attends_to_idle_cells = false;  // so that they slow every request; current flash attention skips them
 
   bool keeps_checkpoints = false;
   bool saves_checkpoints = false;  // in slot files; otherwise they also outlast a restore

@@ -54,7 +54,11 @@ bool is_list_of_prompts(const Json& prompt) {
 
 Job::Job(Api api, const Request& request, bool takes_message_fields)
     : api_(api), request_(request), body_(parse_json(request.body)) {
-  if (!body_.is_object()) {
+  if (api_ != Api::Unknown && !body_.is_object()) {
+    const auto is_encoding = [](const auto& header) {
+      return util::to_lower(header.first) == "content-encoding";
+    };
+    is_malformed_ = std::ranges::none_of(request.headers, is_encoding);
     api_ = Api::Unknown;
   } else if (api_ == Api::Messages) {
     converted_ = chat_of_messages(body_, !takes_message_fields);
@@ -63,7 +67,8 @@ Job::Job(Api api, const Request& request, bool takes_message_fields)
   }
   query_.prompt.salt = salt_of(member(fields(), "cache_salt"));
   query_.lora = member(fields(), "lora");
-  query_.is_guess = api_ != Api::Completion && api_ != Api::Chat;
+  query_.is_guess =
+      api_ == Api::Messages ? takes_message_fields : api_ != Api::Completion && api_ != Api::Chat;
   bypass_ = api_ == Api::Unknown ? Bypass::Endpoint
             : prompts() > 1      ? Bypass::SeveralPrompts
                                  : Bypass::UnknownPrompt;
@@ -105,6 +110,11 @@ Status Job::find_prompt(const Server& server, const Examined& cache) {
     bypass_ = reuses(cache) ? std::nullopt : std::optional(Bypass::CachePrompt);
   }
   return {};
+}
+
+bool Job::opens_reply() const {
+  const Json::array_t& messages = items_of(member(fields(), "messages"));
+  return is_chat() && !messages.empty() && text_of(member(messages.back(), "role")) != "assistant";
 }
 
 bool Job::reuses(const Examined& cache) const {

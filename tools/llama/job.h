@@ -23,7 +23,9 @@ class Job {
   const Json& fields() const { return converted_.is_null() ? body_ : converted_; }
   std::optional<Bypass> bypass() const { return bypass_; }
 
+  bool is_malformed() const { return is_malformed_; }  // so the server will refuse it
   bool is_chat() const { return api_ == Api::Chat || api_ == Api::Messages || api_ == Api::Responses; }
+  bool opens_reply() const;  // rather than going on with one that the client has begun
   bool reuses(const Examined& cache) const;
   bool shifts_chunks(const Examined& cache) const;
   std::optional<uint32_t> named_slot() const;
@@ -42,6 +44,7 @@ class Job {
 
   Api api_;
   const Request& request_;
+  bool is_malformed_ = false;
   Json body_;
   Json converted_;
   Query query_;

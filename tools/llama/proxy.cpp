@@ -105,21 +105,29 @@ bool Proxy::answer_itself(Caller& caller, const Request& request) {
 
 bool Proxy::attempt(Caller& caller, const Request& request, const ReplicaStatus& replica) {
   const std::optional<Api> api = api_of(request);
+  const std::string path = path_of(request);
+  if (const auto& cache = replica.admission.cache;
+      path == "/slots" && cache && cache->behaviour.hides_slots) {
+    caller.reply_error(501, "the server was started with --no-slots");
+    return true;
+  }
   if (!api) {
     return relay(caller, request, replica.number).status != 0;
   }
-  const std::string path = path_of(request);
   if (path == "/v1/chat/completions/control") {
     return control(caller, request);
   }
-  // A client without a key gets no slot emptied, and is refused in the server's own words.
-  const Result<bool> is_allowed =
-      pool_.server(replica.number).with_credentials_of(request).accepts_credentials();
-  if (!is_allowed) {
-    note_fault(replica.number, is_allowed.error());
+  // A client without a key, or with a wrong path, gets no slot emptied, and is refused in the server's own
+  // words.
+  const bool is_strange = api == Api::Unknown && path != "/lora-adapters" && !path.starts_with(kSlotsPath);
+  const Request empty{"POST", is_strange ? request.target : "/tokenize", credentials_of(request),
+                      is_strange ? "{" : "{}"};
+  const Result<Response> trial = fetch(pool_.server(replica.number).address(), empty, kCallTime);
+  if (!trial) {
+    note_fault(replica.number, trial.error());
     return false;
   }
-  if (!*is_allowed) {
+  if (trial->status == 401 || trial->status == 404) {
     return relay(caller, request, replica.number).status != 0;
   }
   if (path == "/lora-adapters") {
@@ -129,7 +137,8 @@ bool Proxy::attempt(Caller& caller, const Request& request, const ReplicaStatus&
     return act_on_slot(caller, request, replica);
   }
   Job job(*api, request, replica.admission.takes_message_fields);
-  return generate(caller, job, replica);
+  return job.is_malformed() ? relay(caller, request, replica.number).status != 0
+                            : generate(caller, job, replica);
 }
 
 // One replica judges the request, and the supervisors pass it on to all.
@@ -193,8 +202,8 @@ bool Proxy::act_on_slot(Caller& caller, const Request& request, const ReplicaSta
   const unsigned status = relay(caller, request, claims.front()->replica).status;
   for (const auto& claim : claims) {
     // A client's file may hold salted state too.
-    if (const auto& cache = claim->admission.cache; cache && !request.target.ends_with("?action=save")) {
-      claim->set_content(has_seen_salt_ ? SlotContent::unusable(*cache) : SlotContent::unknown(*cache, ""));
+    if (claim->admission.cache && !request.target.ends_with("?action=save")) {
+      claim->set_content(has_seen_salt_ ? SlotContent::unusable() : SlotContent::unknown(""));
     }
   }
   return status != 0;
@@ -234,14 +243,18 @@ bool Proxy::generate(Caller& caller, Job& job, const ReplicaStatus& tokenizer) {
   if (!first.admission.cache) {
     return run_uncached(caller, job, first);
   }
-  if (!first.admission.cache->check_unchanged(first.server)) {
+  const Examined& cache = *first.admission.cache;
+  if (!cache.check_unchanged(first.server)) {
     pool_.withdraw(first.replica, true);
     return false;
   }
   // Prompts that find no free slot would later take those of other requests, unseen.
-  const bool has_slots_for_all = claims.size() >= std::min(job.prompts(), first.admission.cache->facts.slots);
+  const bool has_slots_for_all = claims.size() >= std::min(job.prompts(), cache.facts.slots);
+  // To the server, a slot that another request is filling or saving is free too.
+  const bool may_meet_unsafe_slot =
+      claims.size() < cache.facts.slots && (!cache.loras.empty() || cache.behaviour.may_cut_windows);
   const bool can_spread = job.prompts() > 1 && job.completions() == 1 && !need.slot && has_slots_for_all &&
-                          !has_seen_salt_ && job.query().lora.empty();
+                          !has_seen_salt_ && job.query().lora.empty() && !may_meet_unsafe_slot;
   if (job.api() == Api::Unknown || can_spread) {
     return run_in_any_slots(caller, job, std::move(claims));
   }
@@ -275,7 +288,8 @@ bool Proxy::run_in_slot(Caller& caller, Job& job, Pool::Claims claims) {
   SlotRun run(*claim, job, pool_, saver_, daemon_, counters_);
   Status prepared = run.fill();
   if (prepared && claims.empty() && cache.translator.needs_checkpoints()) {
-    const uint64_t dropped = job.is_chat() ? turn_endings_.dropped_tokens(claim->server, job.fields()) : 0;
+    const uint64_t dropped =
+        job.opens_reply() ? turn_endings_.dropped_tokens(claim->server, job.fields()) : 0;
     prepared = run.make_checkpoints(dropped, caller.fd());
   }
   // This also waits for a prefill whose client has left. The server refuses a bad prompt in its own words.
@@ -292,17 +306,21 @@ bool Proxy::run_in_slot(Caller& caller, Job& job, Pool::Claims claims) {
   if (claim->server.is_upstream() && !job.shifts_chunks(cache)) {
     options["n_cache_reuse"] = 0;  // its --cache-reuse can't be seen
   }
+  if (job.prompts() > 1 && cache.behaviour.aborts_on_repeat) {
+    options["cache_prompt"] = false;  // two of them may be equal
+  }
   Usage usage;
   run.start();
   const Relayed relayed =
       send(caller, job, claim->replica, options, note_outcome(job.bypass(), run.restored_tokens()),
            run.own_prefill(), [&](const Usage& so_far) { run.note_reply_ends(usage = so_far); });
   if (relayed.server_fault) {
-    claim->set_content(SlotContent::unusable(cache));
+    claim->set_content(SlotContent::unusable());
     return relayed.status != 0;
   }
   if (!relayed.is_whole) {
-    usage.generated.reset();
+    usage = {.reused = usage.reused};
+    run.wait_for_server();
   }
   run.finish(usage, relayed.status / 100 == 4);
   return relayed.status != 0;

@@ -87,8 +87,10 @@ uint64_t ReplyReader::correct(Json& reused) const {
 void ReplyReader::read_timings(Json& timings) {
   const uint64_t moved = correct(timings["cache_n"]);
   const uint64_t computed = count_of(timings["prompt_n"]) + moved;
-  usage_ = {count_of(timings["cache_n"]) + computed, count_of(timings["cache_n"]),
-            count_of(timings["predicted_n"])};
+  usage_ = {count_of(timings["cache_n"]) + computed, count_of(timings["cache_n"])};
+  if (const uint64_t generated = count_of(timings["predicted_n"]); generated > 0) {
+    usage_.generated = generated;
+  }
   if (moved > 0 && timings["prompt_ms"].is_number()) {
     const double ms = timings["prompt_ms"].get<double>() + own_prefill_->time.count();
     const auto tokens = static_cast<double>(computed);

@@ -92,11 +92,6 @@ Result<std::vector<Lora>> Server::loras() const {
   return loras;
 }
 
-Result<bool> Server::accepts_credentials() const {
-  SC_ASSIGN(const Response response, fetch(address_, {"POST", "/tokenize", headers_, "{}"}, kCallTime));
-  return response.status != 401;
-}
-
 Result<Tokens> Server::tokenize(const Json& content, Special special) const {
   SC_ASSIGN(const Json answer, post("/tokenize", {{"content", content},
                                                   {"add_special", special == Special::ParsedAndAdded},
@@ -113,8 +108,8 @@ Result<Tokens> Server::tokenize_chat(const Json& chat_request) const {
   return tokenize(member(answer, "prompt"), Special::ParsedAndAdded);
 }
 
-Result<uint64_t> Server::prefill(uint32_t slot, std::span<const uint32_t> tokens, const Json& fields,
-                                 int watched_fd) const {
+Result<Prefilled> Server::prefill(uint32_t slot, std::span<const uint32_t> tokens, const Json& fields,
+                                  int watched_fd) const {
   Json body = {{"id_slot", slot},
                {"n_predict", 0},
                {"cache_prompt", true},
@@ -123,7 +118,23 @@ Result<uint64_t> Server::prefill(uint32_t slot, std::span<const uint32_t> tokens
   body.update(fields);
   body["prompt"] = Tokens(tokens.begin(), tokens.end());
   SC_ASSIGN(const Json answer, post("/completion", body, watched_fd));
-  return reused_by(answer);
+  return Prefilled{tokens.size(), reused_by(answer)};
+}
+
+Result<Prefilled> Server::prefill_chat(uint32_t slot, Json chat_request, int watched_fd) const {
+  chat_request.update({{"id_slot", slot},
+                       {"add_generation_prompt", false},
+                       {"n_predict", 0},
+                       {"stream", false},
+                       {"cache_prompt", true},
+                       {"n_cache_reuse", 0}});
+  SC_ASSIGN(const Json answer, post("/v1/chat/completions", chat_request, watched_fd));
+  return Prefilled{count_of(member(member(answer, "usage"), "prompt_tokens")), reused_by(answer)};
+}
+
+bool Server::is_working(uint32_t slot) const {
+  const Result<Json> slots = get("/slots");
+  return slots && slot < items_of(*slots).size() && member((*slots)[slot], "is_processing") == true;
 }
 
 Status Server::fill_slots(const Tokens& prompt) const {
@@ -153,7 +164,8 @@ Result<bool> Server::has_ram_cache() const {
     std::random_device random;
     std::ranges::generate(probe, [&] { return std::uniform_int_distribution<uint32_t>(2, 127)(random); });
     SC_TRY(prefill(0, std::span(probe).first(length)));
-    SC_ASSIGN(reused, prefill(0, probe));
+    SC_ASSIGN(const Prefilled longer, prefill(0, probe));
+    reused = longer.reused_tokens;
   }
   SC_TRY(fill_slots(probe));
   SC_TRY(ask({1}, false));

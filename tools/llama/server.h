@@ -31,6 +31,11 @@ struct ServerFacts {
   bool operator==(const ServerFacts&) const = default;
 };
 
+struct Prefilled {
+  uint64_t tokens = 0;
+  uint64_t reused_tokens = 0;
+};
+
 // What tokenizing does about special tokens.
 enum class Special : uint8_t { None, Parsed, ParsedAndAdded };
 
@@ -52,19 +57,23 @@ class Server {
 
   Result<ServerFacts> facts() const;
   Result<std::vector<Lora>> loras() const;
-  Result<bool> accepts_credentials() const;
   Result<Tokens> tokenize(const Json& content, Special special) const;
   Result<Tokens> tokenize_chat(const Json& chat_request) const;
 
-  // Brings a slot to exactly those tokens, and gives the number that it reused. `fields` go into the request.
-  Result<uint64_t> prefill(uint32_t slot, std::span<const uint32_t> tokens,
-                           const Json& fields = Json::object(), int watched_fd = -1) const;
+  // Brings a slot to exactly those tokens. `fields` go into the request.
+  Result<Prefilled> prefill(uint32_t slot, std::span<const uint32_t> tokens,
+                            const Json& fields = Json::object(), int watched_fd = -1) const;
+  // Brings a slot to the end of a chat request's messages, with the checkpoints that the server makes for
+  // them.
+  Result<Prefilled> prefill_chat(uint32_t slot, Json chat_request, int watched_fd) const;
   // Leaves no prompt's state in any slot, also on a server that has no slot directory and so can't erase.
   Status overwrite_slots() const;
   // Whether it keeps prompts outside its slots (--cache-ram). Changes every slot.
   Result<bool> has_ram_cache() const;
   // For each slot, the id of its latest request, or null.
   Result<Json::array_t> latest_tasks() const;
+  // False too if the server doesn't tell.
+  bool is_working(uint32_t slot) const;
 
   // These wait for a slot that is still working.
   Status erase(uint32_t slot) const;

@@ -184,7 +184,7 @@ std::vector<std::string> ServerCommand::plain_line(const std::string& socket) co
 std::vector<std::string> ServerCommand::cached_line(const std::string& socket,
                                                     const std::string& slot_directory) const {
   std::vector<std::string> line = plain_line(socket);
-  line.insert(line.end(), {"--slot-save-path", slot_directory + "/", "--cache-ram", "0"});
+  line.insert(line.end(), {"--slot-save-path", slot_directory + "/", "--slots", "--cache-ram", "0"});
   return line;
 }
 

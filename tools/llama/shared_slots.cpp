@@ -27,6 +27,7 @@ Status SharedSlots::offer(SlotSaver& saver) {
   if (Result<Json::array_t> tasks = claims_.front()->server.latest_tasks()) {
     earlier_tasks_ = *std::move(tasks);
   }
+  was_offered_ = true;
   const Admission& admission = claims_.front()->admission;
   makes_copies_ =
       !admission.cache->behaviour.shares_cells && (job_.completions() > 1 || job_.api() == Api::Unknown);
@@ -70,6 +71,9 @@ bool SharedSlots::release_unused(size_t least_used) {
 }
 
 SharedSlots::~SharedSlots() {
+  if (!was_offered_) {
+    return;
+  }
   watcher_ = {};
   if (makes_copies_) {
     // Any batch makes the server move the bytes.
@@ -77,11 +81,9 @@ SharedSlots::~SharedSlots() {
     (void)claim.server.prefill(claim.slot, Tokens{0}, {{"cache_prompt", false}});
     note_copies_placed();
   }
-  if (!claims_.empty()) {
-    release_unused(0);
-  }
+  release_unused(0);
   for (const auto& claim : claims_) {
-    claim->set_content(SlotContent::unknown(*claim->admission.cache, job_.query().prompt.salt));
+    claim->set_content(SlotContent::unknown(job_.query().prompt.salt));
   }
 }
 

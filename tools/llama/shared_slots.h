@@ -32,6 +32,7 @@ class SharedSlots {
   const Job& job_;
   size_t wanted_;
   Json::array_t earlier_tasks_;  // empty if the server doesn't tell
+  bool was_offered_ = false;
   bool makes_copies_ = false;
   std::shared_ptr<SlotCopies> unplaced_copies_;
   std::jthread watcher_;

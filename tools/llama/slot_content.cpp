@@ -27,9 +27,8 @@ bool is_worth_moving(uint64_t gained_tokens, uint64_t moved_tokens) {
   return gained_tokens > 0 && gained_tokens * kTokensMovedPerTokenComputed >= moved_tokens;
 }
 
-SlotContent SlotContent::unknown(const Examined& cache, std::string salt) {
-  return {
-      .length = cache.facts.slot_tokens, .salt = std::move(salt), .is_literal = false, .storable_tokens = 0};
+SlotContent SlotContent::unknown(std::string salt) {
+  return {.length = 1, .salt = std::move(salt), .is_literal = false, .storable_tokens = 0};
 }
 
 uint64_t SlotContent::shared_with(const Query& query, const Examined& cache) const {
@@ -50,7 +49,9 @@ bool SlotContent::is_safe_for(const Query& query, const Examined& cache) const {
   const uint64_t shared = shared_with(query, cache);
   const bool may_repeat =
       query.tokens().empty() || tokens.empty() || (shared == length && shared == query.prompt.length());
-  const bool may_cut_window = restored_tokens > 0 && (query.is_guess || shared < restored_tokens);
+  const bool may_cut_window =
+      restored_tokens > 0 &&
+      (query.is_guess || std::min(shared + 1, query.prompt.length()) <= restored_tokens);
   return !(cache.behaviour.aborts_on_repeat && may_repeat) &&
          !(cache.behaviour.may_cut_windows && may_cut_window);
 }

@@ -18,13 +18,13 @@ struct Query {
   const Tokens& tokens() const { return prompt.tokens.front(); }
 };
 
-// Being wrong about its tokens only costs time, since the server compares them itself. The rest must never
-// promise too much.
+// The server compares a slot's tokens with a prompt itself, and trusts all else. So this may count on more
+// than the slot holds, but must never hide a salt, scales or rows that aren't what their tokens say.
 struct SlotContent {
   // What a request with that salt has left there, whose prompt the proxy didn't know.
-  static SlotContent unknown(const Examined& cache, std::string salt);
+  static SlotContent unknown(std::string salt);
   // What a call that failed may have left. It is erased before any use.
-  static SlotContent unusable(const Examined& cache) { return unknown(cache, "\xff"); }
+  static SlotContent unusable() { return unknown("\xff"); }
 
   Tokens tokens;  // the start of what it holds: a reply's tokens are known only after a save
   uint64_t length = 0;
@@ -45,11 +45,6 @@ struct SlotContent {
   bool was_offered = false;        // to the daemon, which had no use for it or was down
   Clock::duration unsaved_work{};  // the server's time on it since the last save
   uint64_t file_bytes = 0;         // an estimate until it is saved
-
-  // At about 1 GB/s, and a round trip.
-  Clock::duration save_time() const {
-    return std::chrono::nanoseconds(file_bytes) + std::chrono::milliseconds(1);
-  }
 
   // Takes the unknown reply for the one that the query repeats.
   uint64_t shared_with(const Query& query, const Examined& cache) const;

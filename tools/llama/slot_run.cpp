@@ -12,6 +12,9 @@ using namespace std::chrono_literals;
 constexpr uint64_t kCheckpointLag = 4;  // the server makes a checkpoint this far before a prompt's end
 constexpr uint64_t kMinCheckpointGainTokens = 16;
 constexpr auto kEndingTime = 250ms;  // from a reply's last figures to the release of its slot
+constexpr auto kCancelTime = 1200ms;
+constexpr auto kLongestAbandonedWork = 1h;
+constexpr auto kPollInterval = 20ms;
 
 bool is_lossy(const Manifest& manifest) {
   return std::ranges::any_of(manifest.tensors(),
@@ -49,7 +52,8 @@ void SlotRun::make_room() {
   const bool lacks_room =
       cache_.behaviour.shares_cells && others + query_.prompt.length() >= cache_.facts.slot_tokens;
   // Beside other requests, each call would wait for a batch. The saver gets to those slots later.
-  if (lacks_room || (cache_.behaviour.clears_idle_slots && replica.busy_slots == 1)) {
+  if (lacks_room || (cache_.behaviour.clears_idle_slots && cache_.behaviour.attends_to_idle_cells &&
+                     replica.busy_slots == 1)) {
     saver_.clear_idle_slots(claim_.replica, [](const Pool::IdleSlot&) { return true; });
   }
 }
@@ -59,7 +63,7 @@ Status SlotRun::fill() {
   const SlotContent& held = claim_.content();
   is_next_turn_ = held.is_continued_by(held.shared_with(query_, cache_));
   // As in the bare server, content that loses more than half is kept elsewhere first.
-  if (2 * usable_in_slot() < held.length || (!is_next_turn_ && SlotSaver::is_cheap(held))) {
+  if (2 * usable_in_slot() < held.length || (!is_next_turn_ && saver_.is_cheap(held))) {
     saver_.save_before_loss(claim_);
   }
   if (job_.reuses(cache_) && !query_.tokens().empty()) {
@@ -138,7 +142,7 @@ Status SlotRun::restore(const SavedSlot& saved) {
   // conversation. A prompt of one token sets both right.
   const bool needs_reset = (!cache_.loras.empty() && claim_.content().scales != saved.content.scales) ||
                            (behaviour.keeps_checkpoints && !behaviour.saves_checkpoints);
-  claim_.set_content(SlotContent::unusable(cache_));
+  claim_.set_content(SlotContent::unusable());
   if (needs_reset) {
     Json fields = lora_field();
     fields["cache_prompt"] = false;
@@ -153,17 +157,16 @@ Status SlotRun::restore(const SavedSlot& saved) {
   return {};
 }
 
-Status SlotRun::prefill(uint64_t tokens, int caller_fd) {
+Status SlotRun::prefill(const std::function<Result<Prefilled>()>& call) {
   const SlotContent before = claim_.content();
-  claim_.set_content(SlotContent::unusable(cache_));
+  claim_.set_content(SlotContent::unusable());
   claim_.expect_back_within(0s);
   const Clock::time_point started = Clock::now();
-  SC_ASSIGN(
-      const uint64_t reused,
-      claim_.server.prefill(claim_.slot, std::span(query_.tokens()).first(tokens), lora_field(), caller_fd));
-  own_prefill_ = own_prefill_.value_or(OwnPrefill{reused});
+  SC_ASSIGN(const Prefilled done, call());
+  own_prefill_ = own_prefill_.value_or(OwnPrefill{done.reused_tokens});
   own_prefill_->time += Clock::now() - started;
-  SlotContent content = after(before, tokens, reused);
+  SlotContent content =
+      after(before, std::clamp<uint64_t>(done.tokens, 1, query_.prompt.length()), done.reused_tokens);
   content.unsaved_work += Clock::now() - started;
   claim_.set_content(std::move(content));
   return {};
@@ -183,7 +186,14 @@ Status SlotRun::make_checkpoints(uint64_t dropped_tokens, int caller_fd) {
   const bool is_fork = !is_next_turn_ && match_.matched_tokens >= reusable + kMinCheckpointGainTokens;
   for (const uint64_t checkpoint : {is_fork ? std::min(match_.matched_tokens, turn_end) : 0, turn_end}) {
     if (checkpoint > std::max(usable_in_slot(), match_.tokens) && checkpoint + lag < length) {
-      SC_TRY(prefill(checkpoint + lag, caller_fd));
+      // As a chat, it keeps the server's checkpoints at the messages, and the request makes one where it goes
+      // on.
+      const bool is_chat = is_by_server && checkpoint == turn_end && dropped_tokens > 0;
+      const auto tokens = std::span(query_.tokens()).first(checkpoint + lag);
+      SC_TRY(prefill([&] {
+        return is_chat ? claim_.server.prefill_chat(claim_.slot, job_.fields(), caller_fd)
+                       : claim_.server.prefill(claim_.slot, tokens, lora_field(), caller_fd);
+      }));
       if (!is_by_server) {
         saver_.save(claim_);
       }
@@ -220,6 +230,9 @@ SlotContent SlotRun::after(const SlotContent& before, uint64_t tokens, std::opti
   if (cache_.behaviour.keeps_checkpoints && job_.api() != Api::Infill && tokens >= kept + kCheckpointLag) {
     content.checkpoints.push_back(tokens - kCheckpointLag);
   }
+  if (cache_.behaviour.saves_checkpoints && own_prefill_ && kept == before.length) {
+    content.checkpoints.push_back(kept);
+  }
   // The checkpoints make a file larger than the state.
   const uint64_t state_bytes = tokens == 0 ? 0 : cache_.translator.state_bytes(tokens);
   content.file_bytes = std::max(state_bytes, is_next_turn_ ? before.file_bytes : 0);
@@ -229,13 +242,13 @@ SlotContent SlotRun::after(const SlotContent& before, uint64_t tokens, std::opti
 SlotContent SlotRun::after_reply(const Usage& usage) const {
   // After its own prefill the slot has nothing that the request doesn't reuse.
   SlotContent content = after(before_, query_.prompt.length(), own_prefill_ ? before_.length : usage.reused);
-  const uint64_t prompt_tokens = usage.prompt.value_or(query_.prompt.length());
+  const uint64_t prompt_tokens = std::max<uint64_t>(usage.prompt.value_or(query_.prompt.length()), 1);
   content.is_literal &= prompt_tokens == query_.prompt.length();
   // The last token that was generated was never fed. With several completions, the count is of them all.
   const uint64_t generated = job_.completions() > 1 ? 1 : std::max<uint64_t>(usage.generated.value_or(1), 1);
   content.length = prompt_tokens + generated - 1;
   if (cache_.behaviour.may_shift_context &&
-      (!usage.generated || content.length + 2 >= cache_.facts.slot_tokens)) {
+      (!usage.generated || job_.completions() > 1 || content.length + 2 >= cache_.facts.slot_tokens)) {
     content.storable_tokens = 0;
   }
   content.length = std::min(content.length, cache_.facts.slot_tokens);
@@ -250,11 +263,22 @@ void SlotRun::start() {
   claim_.expect_back_within(0s);
 }
 
-// The client may send its next request before this thread has released the slot.
+// The client may send its next request before this thread has released the slot. One that asks for figures
+// with every token makes this come early, which costs others a short wait.
 void SlotRun::note_reply_ends(const Usage& usage) {
   if (usage.generated && !std::exchange(is_ending_, true)) {
     claim_.set_content(after_reply(usage));
     claim_.expect_back_within(kEndingTime);
+  }
+}
+
+// It notices within a second that the client has left, and goes on with a stream that can be resumed.
+void SlotRun::wait_for_server() {
+  claim_.set_content(after_reply({}));
+  claim_.expect_back_within(kCancelTime);
+  for (const Clock::time_point deadline = Clock::now() + kLongestAbandonedWork;
+       Clock::now() < deadline && claim_.server.is_working(claim_.slot);) {
+    std::this_thread::sleep_for(kPollInterval);
   }
 }
 
@@ -263,7 +287,7 @@ void SlotRun::finish(const Usage& usage, bool was_refused) {
     return;
   }
   if (was_refused || query_.tokens().empty()) {
-    SlotContent content = SlotContent::unknown(cache_, query_.prompt.salt);
+    SlotContent content = SlotContent::unknown(query_.prompt.salt);
     content.scales = was_refused ? std::nullopt : std::optional(cache_.scales_of(query_.lora));
     content.restored_tokens = before_.restored_tokens;
     claim_.set_content(std::move(content));
@@ -276,7 +300,7 @@ void SlotRun::finish(const Usage& usage, bool was_refused) {
                             (!behaviour.keeps_checkpoints || !usage.generated || job_.completions() > 1);
   if (needs_tokens) {
     saver_.save(claim_);
-  } else if (SlotSaver::is_cheap(claim_.content())) {
+  } else if (saver_.is_cheap(claim_.content())) {
     saver_.save_for_daemon(claim_);
   }
 }

@@ -23,6 +23,7 @@ class SlotRun {
   // Around the request itself. A refused one has left the slot alone.
   void start();
   void note_reply_ends(const Usage& usage);
+  void wait_for_server();  // after a reply that was cut off
   void finish(const Usage& usage, bool was_refused);
 
   uint64_t restored_tokens() const { return restored_tokens_; }  // from the daemon
@@ -34,7 +35,7 @@ class SlotRun {
   Status restore_best();
   Status restore_from_daemon(const Hit& hit);
   Status restore(const SavedSlot& saved);
-  Status prefill(uint64_t tokens, int caller_fd);
+  Status prefill(const std::function<Result<Prefilled>()>& call);
   Json lora_field() const;
   SlotContent after(const SlotContent& before, uint64_t tokens, std::optional<uint64_t> reused) const;
   SlotContent after_reply(const Usage& usage) const;

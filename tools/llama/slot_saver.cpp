@@ -13,7 +13,10 @@ constexpr int kWorkPerCheapSave = 50;
 // An agent's next request follows at once, and mustn't meet a save.
 constexpr auto kLeastIdleTime = 250ms;
 constexpr int kIdleTimePerSave = 4;
+constexpr auto kRoundTripTime = 1ms;
+constexpr uint64_t kLeastMeasuredBytes = 4 << 20;
 constexpr auto kPassedOverTime = 1s;
+constexpr auto kLongPassedOverTime = 30s;
 constexpr auto kLongestAwaitedSave = 30s;
 
 // The lengths at which the daemon may have the file's state.
@@ -28,8 +31,14 @@ std::vector<uint64_t> storable_lengths(const SlotContent& content, const Examine
 
 }  // namespace
 
-bool SlotSaver::is_cheap(const SlotContent& content) {
-  return content.unsaved_work >= kWorkPerCheapSave * content.save_time();
+// The put costs the machine about as much again as the file.
+Clock::duration SlotSaver::time_to_save(const SlotContent& content) const {
+  const double ns = 2 * save_ns_per_byte_ * static_cast<double>(content.file_bytes);
+  return kRoundTripTime + std::chrono::nanoseconds(static_cast<int64_t>(ns));
+}
+
+bool SlotSaver::is_cheap(const SlotContent& content) const {
+  return content.unsaved_work >= kWorkPerCheapSave * time_to_save(content);
 }
 
 bool SlotSaver::is_of_use_to_daemon(const Pool::Claim& claim) const {
@@ -80,10 +89,17 @@ Status SlotSaver::try_save(Pool::Claim& claim) {
   content.is_saved = true;  // a save that failed isn't tried again
   content.unsaved_work = {};
   claim.set_content(content);
+  const Clock::time_point started = Clock::now();
   SC_ASSIGN(const std::shared_ptr<const SlotFile> file, claim.server.save(claim.slot));
   if (!file) {
     claim.set_content({.scales = content.scales});  // the server needed the room
     return {};
+  }
+  // Beside other requests, the time is mostly that of their batch.
+  if (const uint64_t bytes = file->content().size();
+      bytes >= kLeastMeasuredBytes && pool_.status(claim.replica).busy_slots == 1) {
+    const std::chrono::duration<double, std::nano> time = Clock::now() - started;
+    save_ns_per_byte_ = (save_ns_per_byte_ + time.count() / static_cast<double>(bytes)) / 2;
   }
   SC_TRY(cache.check_unchanged(claim.server));
 
@@ -136,13 +152,13 @@ void SlotSaver::tend(size_t replica) {
     return;
   }
   daemon_.watch(cache);
-  // Every request attends over the cells of a unified cache, its own or not.
   clear_idle_slots(replica, [&](const Pool::IdleSlot& slot) {
-    return cache->behaviour.clears_idle_slots && slot.is_passed_over && slot.idle_time > kPassedOverTime;
+    return cache->behaviour.clears_idle_slots && slot.is_passed_over &&
+           slot.idle_time > (cache->behaviour.attends_to_idle_cells ? kPassedOverTime : kLongPassedOverTime);
   });
-  const auto is_due = [](const Pool::IdleSlot& slot) {
+  const auto is_due = [&](const Pool::IdleSlot& slot) {
     return !slot.content.is_saved && !slot.content.was_offered &&
-           slot.replica_idle_time > kLeastIdleTime + kIdleTimePerSave * slot.content.save_time();
+           slot.replica_idle_time > kLeastIdleTime + kIdleTimePerSave * time_to_save(slot.content);
   };
   for (auto& claim : pool_.claim_idle(replica, is_due)) {
     save_for_daemon(*claim);

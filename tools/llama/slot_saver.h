@@ -14,7 +14,7 @@ class SlotSaver {
   SlotSaver(Pool& pool, DaemonLink& daemon, Counters& counters)
       : pool_(pool), daemon_(daemon), counters_(counters) {}
 
-  static bool is_cheap(const SlotContent& content);
+  bool is_cheap(const SlotContent& content) const;
 
   // These do nothing if the content is saved, or of no use to anyone. A failure only costs hits.
   void save_before_loss(Pool::Claim& claim);
@@ -31,12 +31,14 @@ class SlotSaver {
   void save_all(size_t replica);
 
  private:
+  Clock::duration time_to_save(const SlotContent& content) const;
   Status try_save(Pool::Claim& claim);
   bool is_of_use_to_daemon(const Pool::Claim& claim) const;
 
   Pool& pool_;
   DaemonLink& daemon_;
   Counters& counters_;
+  std::atomic<double> save_ns_per_byte_ = 1;  // as measured lately
 };
 
 }  // namespace statecache::proxy

@@ -17,7 +17,6 @@ using namespace std::chrono_literals;
 constexpr auto kTick = 50ms;
 constexpr int kTicksBetweenChecks = 20;
 constexpr auto kLongestRestartDelay = 30s;
-constexpr auto kExaminationInterval = 60s;
 constexpr auto kHealthTime = 10s;
 
 // A slot directory that fills up fails every save.
@@ -58,7 +57,7 @@ Status Supervisor::keep_running() {
       next_start_ = Clock::now() + restart_delay_;
       restart_delay_ = std::clamp<std::chrono::seconds>(2 * restart_delay_, 1s, kLongestRestartDelay);
     } else {
-      obstacle_ = util::invalid("it doesn't start with --slot-save-path and --cache-ram 0");
+      obstacle_ = util::invalid("it doesn't start with --slot-save-path, --slots and --cache-ram 0");
     }
   }
   if (child_ || Clock::now() < next_start_) {
@@ -109,9 +108,7 @@ void Supervisor::watch() {
   }
   was_ever_up_ = is_up_ = true;
   const ReplicaStatus status = pool_.status(replica_);
-  const bool is_settled =
-      status.admission.cache || child_ || status.busy_slots > 0 || Clock::now() < next_examination_;
-  if (status.is_ready && is_settled) {
+  if (status.is_ready && (status.admission.cache || child_ || !is_another_run())) {
     if (Clock::now() > next_start_ + 2 * kLongestRestartDelay) {
       restart_delay_ = 0s;
     }
@@ -129,6 +126,12 @@ Status Supervisor::send_lora_scales(const Request& request) const {
     return util::fail(ErrorCode::Refused, "it refuses the latest LoRA scales, with status {}", answer.status);
   }
   return {};
+}
+
+// A quick restart can fall between two checks of its health.
+bool Supervisor::is_another_run() const {
+  const Result<ServerFacts> facts = server_.facts();
+  return facts && facts->instance != instance_;
 }
 
 void Supervisor::note_run(const std::string& instance) {
@@ -163,7 +166,6 @@ void Supervisor::admit() {
     restart(examined.error().message);
     return;
   }
-  next_examination_ = Clock::now() + kExaminationInterval;
   Admission admission{.takes_message_fields = takes_message_fields(server_), .lora_scales = scales};
   if (!examined) {
     report(fmt::format("replica {} runs uncached{}: {}", replica_, child_ ? ", with your flags alone" : "",

@@ -25,6 +25,7 @@ class Supervisor {
   Result<Examined> examine_server();
   void restart(const std::string& cause);
   Status send_lora_scales(const Request& request) const;
+  bool is_another_run() const;
   void note_run(const std::string& instance);
   void withdraw(const std::string& cause);
   void report(const std::string& trouble);  // unless it was the last one
@@ -46,7 +47,6 @@ class Supervisor {
   bool was_ever_up_ = false;
   bool is_up_ = false;
   std::string last_report_;
-  Clock::time_point next_examination_;  // of a replica that runs uncached
 };
 
 }  // namespace statecache::proxy

@@ -83,7 +83,7 @@ def is_current(gguf_files):
 
 @pytest.fixture
 def repeat_hit(is_current, family):
-    """The hit on a stored prompt of 200 tokens. A current server's own checkpoint is 4 tokens before the end."""
+    """The hit on a stored prompt of 200 tokens. A current server's checkpoint is 4 before the end."""
     return 196 if is_current and family in ("recurrent", "hybrid", "mrope") else 199
 
 

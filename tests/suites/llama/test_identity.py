@@ -85,7 +85,7 @@ def test_a_rope_setting_in_the_environment_misses(start, start_bare):
     "content",
     [
         "rope-freq-base = 500\n",
-        "; mine\r\n[*]\r\nLLAMA_ARG_ROPE_FREQ_BASE=500 # why not\r\n[other]\r\nLLAMA_ARG_ROPE_FREQ_BASE = 1\r\n",
+        "; mine\r\n[*]\r\nLLAMA_ARG_ROPE_FREQ_BASE=500 # why not\r\n[other]\r\nrope-scale = 2\r\n",
         "[default]\noverride-kv = llama.rope.freq_base=float:500",
     ],
     ids=["plain", "sections", "override"],
@@ -196,6 +196,15 @@ def test_a_request_that_picks_slots_reuses_no_other_salts_state(start, fields):
         complete(proxy, prompt, cache_salt="a")
     assert [reused(), reused(cache_salt="b"), reused(cache_salt="c")] == [0, 0, 0]
     assert complete(proxy, PROMPT, cache_salt="d").cache_n == 0
+
+
+def test_a_stream_that_is_left_before_its_first_batch_ends_keeps_its_salt(start):
+    """The only figures that it has told are zeros."""
+    proxy, prompt = start("-np", 1, "-c", 16384, "-b", 8192), tokens(0, 12000)
+    body = request(prompt, stream=True, return_progress=True, timings_per_token=True, cache_salt="a")
+    with proxy.send("/completion", body) as connection:
+        connection.getresponse().readline()
+    assert complete(proxy, prompt[:200], cache_salt="b").cache_n == 0
 
 
 def test_salts_are_apart_on_a_replica_that_runs_uncached(join, start_bare):

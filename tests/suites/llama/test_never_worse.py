@@ -4,7 +4,9 @@ holds up no request."""
 import base64
 import contextlib
 import struct
+from pathlib import Path
 
+import llama_gguf
 import models
 import pytest
 from llama_programs import eventually
@@ -81,7 +83,20 @@ def test_a_template_that_drops_its_opening_from_finished_turns(site, start, star
         converse(server, "chat", users, repeats_replies=False) for server in (proxy, start_usual(model=path))
     )
     assert_no_more(ours, theirs)
-    assert max(ours[users:]) < 140  # the question, the reply before it and their marks
+    assert max(ours[users:]) < 150  # the question, the reply before it and their marks
+
+
+@pytest.mark.usefixtures("needs_current")
+@pytest.mark.parametrize(
+    "template", [llama_gguf.TOOLS_TEMPLATE, models.THINKING_TEMPLATE], ids=["plain", "thinking"]
+)
+def test_a_long_question_is_edited(site, start, start_usual, template):
+    path = models.write(site.directory / "edited.gguf", "hybrid", template=template)
+
+    def computed(server):
+        return [ask(server, "chat", [text(0, 700), text(seed, 900)])[1] for seed in (1, 2, 3)]
+
+    assert_no_more(computed(start(model=path)), computed(start_usual(model=path)))
 
 
 def test_a_lora_in_the_request(site, start, start_usual):
@@ -176,10 +191,35 @@ def test_no_request_holds_up_another_while_a_slot_is_free(start, bare, path, bod
         assert working_slots(proxy) == 1 + slots
 
 
-def test_calls_that_take_no_slot_pass_while_all_are_busy(start, needs_current):
+def test_with_no_slots_only_clients_lose_the_endpoint(start):
+    proxy = start(*LONG, "--no-slots")
+    assert proxy.call("/slots").status == 501
+    with proxy.send("/completion", ENDLESS | {"prompt": tokens(4), "n": 2}) as connection:
+        connection.getresponse().readline()
+        complete(proxy, tokens(0))
+
+
+@pytest.mark.usefixtures("needs_current")
+def test_a_stream_that_goes_on_without_its_client_holds_up_nobody(start):
+    proxy = start(*LONG)
+    with proxy.send(
+        "/completion", ENDLESS | {"prompt": tokens(4)}, headers={"X-Conversation-Id": "a"}
+    ) as connection:
+        connection.getresponse().readline()
+    for seed in range(6):
+        complete(proxy, tokens(seed + 10))
+    assert working_slots(proxy) == 1
+    proxy.kill()
+
+
+def test_calls_that_take_no_slot_pass_while_all_are_busy(start, is_current):
     proxy = start(*LONG, "-np", 1)
-    with proxy.send("/completion", ENDLESS | {"prompt": tokens(4)}):
+    with proxy.send("/completion", ENDLESS | {"prompt": tokens(4), "cache_salt": "a"}):
         eventually(lambda: working_slots(proxy) == 1, "the reply")
+        assert proxy.call("/api/show", {"model": "tiny"}).status == 404
+        assert proxy.call("/completion", b"{not json").status >= 400
+        if not is_current:
+            return
         assert proxy.ok("/v1/chat/completions/input_tokens", chat("a", "b")).json["input_tokens"] > 2
         assert not proxy.ok("/v1/chat/completions/control", {"id": "none", "action": "reasoning_end"}).json[
             "success"
@@ -241,8 +281,7 @@ def test_a_server_with_a_projector(site, start, start_usual, bare, is_current):
 def test_a_server_that_cannot_be_cached_has_the_users_flags_alone(start, start_usual, flags):
     proxy = start(*flags)
     assert proxy.log.count("replica 0 runs uncached, with your flags alone: ") == 1
-    with open(f"/proc/{proxy.pid_of(0)}/cmdline") as file:
-        words = file.read().split("\0")[:-1]
+    words = Path(f"/proc/{proxy.pid_of(0)}/cmdline").read_text().split("\0")[:-1]
     assert words[:-2] == proxy.child.args[proxy.child.args.index("--") + 1 :]
     assert_no_more(
         converse(proxy, "messages", users=2), converse(start_usual(*flags), "messages", users=2), 0

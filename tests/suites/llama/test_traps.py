@@ -47,6 +47,7 @@ def test_a_repeated_prompt_aborts_nothing_on_any_endpoint(start, bare):
         proxy.ok("/v1/responses", {"input": "a", "max_output_tokens": 1})
         complete(proxy, [PROMPT, tokens(1)])
         complete(proxy, PROMPT, n=2)
+        complete(proxy, [PROMPT, PROMPT], cache_salt="a")
     assert "is down" not in proxy.log
 
 
@@ -103,6 +104,18 @@ def test_a_window_is_never_cut_short(start, bare, shared, flags):
     assert store(proxy, document).restored >= 896
     for asked in (writer, proxy, start(*flags)):
         check(asked, bare, document[:shared] + tokens(1, 3))
+
+
+@pytest.mark.parametrize("family", ["window"])
+def test_a_restored_window_is_not_cut_by_one_token_or_by_a_config_file(site, start, bare):
+    """In a config.ini, any value turns the option on."""
+    (site.directory / "llama.cpp").mkdir()
+    (site.directory / "llama.cpp" / "config.ini").write_text("swa-full = false\n")
+    store(start(), PROMPT)
+    for shorter in (PROMPT, PROMPT[:180]):
+        proxy = start()
+        assert complete(proxy, [*PROMPT, 97]).restored == 200
+        assert check(proxy, bare, shorter).cache_n != len(shorter) - 1 or proxy.status()["restores"] == 2
 
 
 def test_a_save_that_writes_nothing_is_counted_and_stores_nothing(join, start_upstream, slot_dir, bare):

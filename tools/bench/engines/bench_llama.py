@@ -93,7 +93,6 @@ def beside_bare(dense: Path, threads: int, only: str | None) -> dict[str, float]
                 threads,
                 "--temp",
                 0,
-                "--ignore-eos",
                 "--chat-template-file",
                 template,
             )

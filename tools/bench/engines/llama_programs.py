@@ -103,10 +103,12 @@ class Server(Process):
 
     @contextlib.contextmanager
     def send(
-        self, path: str, body: Any = None, key: str | None = None
+        self, path: str, body: Any = None, key: str | None = None, headers: Mapping[str, str] | None = None
     ) -> Iterator[http.client.HTTPConnection]:
         """A body makes it a POST. Bytes are sent as they are, and anything else as JSON."""
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        headers = {"Content-Type": "application/json", **(headers or {})} | (
+            {"Authorization": f"Bearer {key}"} if key else {}
+        )
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         with contextlib.closing(
             http.client.HTTPConnection("127.0.0.1", self.port, WAIT_SECONDS)

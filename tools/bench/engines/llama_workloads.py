@@ -14,7 +14,8 @@ REPLY_TOKENS = 24
 QUESTION_WORDS = 48
 SMALL_CACHE_RAM_MIB = 128
 # Each is one token.
-_WORDS = ["time", "year", "people", "way", "day", "man", "thing", "woman", "life", "child", "world", "school", "state", "family", "student", "group"]
+_WORDS = ["time", "year", "people", "way", "day", "man", "thing", "woman"]
+_WORDS += ["life", "child", "world", "school", "state", "family", "student", "group"]
 _TOOL = {
     "name": "read",
     "description": "Reads a file",
@@ -36,7 +37,8 @@ class Chat:
     def ask(self, server: Server) -> None:
         self._turns.append({"role": "user", "content": self._words(QUESTION_WORDS)})
         messages = [{"role": "system", "content": self._document}, *self._turns]
-        reply = server.ok("/v1/chat/completions", {"messages": messages, "max_tokens": REPLY_TOKENS})
+        body = {"messages": messages, "max_tokens": REPLY_TOKENS, "ignore_eos": True}
+        reply = server.ok("/v1/chat/completions", body)
         self._turns.append({"role": "assistant", "content": reply.json["choices"][0]["message"]["content"]})
 
     def use_tool(self, server: Server) -> None:
