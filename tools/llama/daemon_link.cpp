@@ -133,6 +133,7 @@ void DaemonLink::run(const std::stop_token& stop) {
     if (uploads_.empty()) {
       const std::shared_ptr<const Examined> cache = watched_;
       lock.unlock();
+      spare_file_.drop_if_old();
       if (cache) {
         const Result<Match> answer = clients_.front().probe(cache->translator.manifest(), Prompt({0}));
         is_up_ = answer.has_value();

@@ -23,6 +23,7 @@ class DaemonLink {
   // Nothing on a fault, which it reports.
   std::optional<Hit> look_up(size_t replica, const Examined& cache, const Query& query);
   Status read(const Hit& hit, const Examined& cache, const Query& query, SlotFile& file) const;
+  SpareFile& spare_file() { return spare_file_; }
 
   // Queues a put at each of those lengths. The file's tokens must be the content's.
   void put(size_t replica, std::shared_ptr<const Examined> cache, SavedSlot saved,
@@ -46,6 +47,7 @@ class DaemonLink {
   void note_fault(const Error& error);
 
   Counters& counters_;
+  SpareFile spare_file_;
   std::vector<Client> clients_;
   std::chrono::milliseconds lookup_timeout_;
   std::atomic<bool> is_up_ = true;

@@ -21,6 +21,7 @@ namespace fs = std::filesystem;
 constexpr std::string_view kPrefix = "statecache-llama-";
 // A server makes a file before its proxy can lock it.
 constexpr std::chrono::minutes kLongestUnlockedTime{1};
+constexpr std::chrono::minutes kLongestSpareTime{1};
 
 Error file_error(std::string_view action, const std::string& path, int number = errno) {
   return util::os_error(ErrorCode::Io, fmt::format("can't {} {}", action, util::quote(path)), number);
@@ -84,6 +85,13 @@ Result<std::span<std::byte>> SlotFile::create(uint64_t bytes) {
   if (!fd_) {
     fd_ = util::UniqueFd(::open(path_.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0640));
   }
+  if (!mapping_.empty()) {
+    ::munmap(mapping_.data(), mapping_.size());
+    mapping_ = {};
+  }
+  if (fd_ && ::ftruncate(fd_.get(), static_cast<off_t>(bytes)) != 0) {
+    return file_error("write", path_);
+  }
   // Without the space in hand, a full directory would be a SIGBUS.
   if (const int number = fd_ ? ::posix_fallocate(fd_.get(), 0, static_cast<off_t>(bytes)) : errno;
       number != 0) {
@@ -107,6 +115,27 @@ Status SlotFile::open(uint64_t bytes) {
     return util::fail(ErrorCode::Refused, "the slot file has {} bytes of {}", status.st_size, bytes);
   }
   return map(bytes, PROT_READ, 0);
+}
+
+Result<std::shared_ptr<SlotFile>> SpareFile::take(const SlotDirectory& directory) {
+  if (const std::lock_guard lock(mutex_); file_) {
+    return std::move(file_);
+  }
+  return SlotFile::reserve(directory);
+}
+
+void SpareFile::give_back(std::shared_ptr<SlotFile> file) {
+  const std::lock_guard lock(mutex_);
+  file_.swap(file);
+  given_back_ = std::chrono::steady_clock::now();
+}
+
+void SpareFile::drop_if_old() {
+  std::shared_ptr<SlotFile> old;  // freed after the lock
+  const std::lock_guard lock(mutex_);
+  if (std::chrono::steady_clock::now() > given_back_ + kLongestSpareTime) {
+    old.swap(file_);
+  }
 }
 
 Result<PrivateDirectory> PrivateDirectory::make(const std::string& parent) {

@@ -1,7 +1,9 @@
 // The files through which a sequence's state leaves a server and enters it.
 #pragma once
 
+#include <chrono>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 
@@ -33,8 +35,9 @@ class SlotFile {
   const std::string& name() const { return name_; }
   std::span<const std::byte> content() const { return mapping_; }
 
-  // Call one of these, once: to write the file, or after the server has.
+  // To write the file, or to write it anew.
   Result<std::span<std::byte>> create(uint64_t bytes);
+  // Once, after the server has written it.
   Status open(uint64_t bytes);
 
  private:
@@ -44,6 +47,21 @@ class SlotFile {
   std::string path_;
   util::UniqueFd fd_;
   std::span<std::byte> mapping_;
+};
+
+// Keeps the file of the last restore for a while: filling its pages again is several times faster than
+// getting new ones. Thread-safe.
+class SpareFile {
+ public:
+  Result<std::shared_ptr<SlotFile>> take(const SlotDirectory& directory);
+  // No server may still be reading it.
+  void give_back(std::shared_ptr<SlotFile> file);
+  void drop_if_old();
+
+ private:
+  std::mutex mutex_;
+  std::shared_ptr<SlotFile> file_;
+  std::chrono::steady_clock::time_point given_back_;
 };
 
 // A directory for this process alone. Making one removes those that dead processes left in `parent`.

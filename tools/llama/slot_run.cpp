@@ -9,9 +9,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr uint64_t kCheckpointLag = 4;  // the server makes a checkpoint this far before a prompt's end
-constexpr uint64_t kMinCheckpointGainTokens = 16;
-constexpr auto kEndingTime = 250ms;  // from a reply's last figures to the release of its slot
+constexpr uint64_t kCheckpointLag = 4;   // the server makes a checkpoint this far before a prompt's end
+constexpr uint64_t kMinGainTokens = 16;  // of a restore or a checkpoint
+constexpr auto kEndingTime = 250ms;      // from a reply's last figures to the release of its slot
 constexpr auto kCancelTime = 1200ms;
 constexpr auto kLongestAbandonedWork = 1h;
 constexpr auto kPollInterval = 20ms;
@@ -92,9 +92,10 @@ Status SlotRun::restore_best() {
   // The RAM cache's file is ready, exact, and has the server's checkpoints.
   const bool is_from_daemon = is_worth_moving(gain(in_daemon, found.usable_tokens), in_daemon);
   const auto beats_slot = [&] {
-    return is_from_daemon ? is_worth_moving(gain(in_daemon, usable_in_slot()), in_daemon)
-                          : found.saved && is_worth_moving(gain(found.usable_tokens, usable_in_slot()),
-                                                           found.saved->content.length);
+    const uint64_t gained = gain(is_from_daemon ? in_daemon : found.usable_tokens, usable_in_slot());
+    // The few tokens that every chat starts with aren't worth a wait for the server's batch.
+    return gained >= std::min(kMinGainTokens, query_.prompt.length() / 2) &&
+           is_worth_moving(gained, is_from_daemon || !found.saved ? in_daemon : found.saved->content.length);
   };
   if (!beats_slot()) {
     return {};
@@ -120,7 +121,7 @@ Status SlotRun::restore_from_daemon(const Hit& hit) {
   const uint64_t tokens = hit.tokens();
   match_.tokens = 0;  // unless it can be read, the prompt must be stored again
   match_.reason = StopReason::Damaged;
-  SC_ASSIGN(const std::shared_ptr<SlotFile> file, SlotFile::reserve(claim_.server.slot_directory()));
+  SC_ASSIGN(const std::shared_ptr<SlotFile> file, daemon_.spare_file().take(claim_.server.slot_directory()));
   SC_TRY(daemon_.read(hit, cache_, query_, *file));
   match_ = hit.match();
   SC_TRY(restore({{.tokens = start_of(query_.tokens(), tokens),
@@ -130,6 +131,7 @@ Status SlotRun::restore_from_daemon(const Hit& hit) {
                    .lossy_tokens = is_lossy(cache_.translator.manifest()) ? tokens : 0,
                    .restored_tokens = tokens},
                   file}));
+  daemon_.spare_file().give_back(file);
   restored_tokens_ = tokens;
   ++counters_.restores;
   counters_.restored_tokens += tokens;
@@ -183,7 +185,7 @@ Status SlotRun::make_checkpoints(uint64_t dropped_tokens, int caller_fd) {
   // The request itself must compute a token.
   const uint64_t turn_end = length - std::min(length, std::max({dropped_tokens, lag, uint64_t{1}}));
   const uint64_t reusable = std::max(usable_in_slot(), match_.tokens);
-  const bool is_fork = !is_next_turn_ && match_.matched_tokens >= reusable + kMinCheckpointGainTokens;
+  const bool is_fork = !is_next_turn_ && match_.matched_tokens >= reusable + kMinGainTokens;
   for (const uint64_t checkpoint : {is_fork ? std::min(match_.matched_tokens, turn_end) : 0, turn_end}) {
     if (checkpoint > std::max(usable_in_slot(), match_.tokens) && checkpoint + lag < length) {
       // As a chat, it keeps the server's checkpoints at the messages, and the request makes one where it goes

@@ -60,7 +60,7 @@ def test_the_reply_is_stored_too_but_for_its_last_token(start, bare):
     assert check(start(), bare, DOCUMENT + reply + tokens(1, 20)).restored == 249
 
 
-@pytest.mark.parametrize("shared", [1, 33, 137])
+@pytest.mark.parametrize("shared", [17, 33, 137])
 def test_a_dense_model_hits_at_any_token(start, bare, shared):
     store(start(), DOCUMENT)
     assert reuse(check(start(), bare, DOCUMENT[:shared] + tokens(1, 20))) == (shared, shared)

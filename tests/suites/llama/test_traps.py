@@ -175,6 +175,11 @@ def test_what_the_store_has_is_not_stored_again(start, family):
     assert family != "dense" or proxy.status()["saves"] == 0
 
 
+def test_a_few_shared_tokens_are_not_worth_a_restore(start):
+    store(start(), PROMPT)
+    assert complete(start(), PROMPT[:15] + tokens(1)).restored == 0
+
+
 def test_a_few_new_tokens_are_not_worth_a_save(start):
     proxy, document = start(), tokens(0, 1000)
     store(proxy, document)

@@ -27,7 +27,6 @@ class Engine:
             "prompt": prompt,
             "n_predict": reply_tokens,
             "temperature": 0,
-            "ignore_eos": True,
             "stream": True,
             # After random tokens the model may say half a character, which the server fails on.
             "grammar": "root ::= [ -~]+",
