@@ -89,7 +89,7 @@ class Pool {
   // out.
   Claims claim(const Need& need, const Patience& is_patient);
   // The free slots that hold something and are wanted, without waiting.
-  Claims claim_idle(size_t replica, const IdleFilter& is_wanted);
+  Claims claim_idle(size_t number, const IdleFilter& is_wanted);
 
   // Until it is made ready again, it gets no requests.
   void withdraw(size_t replica, bool is_coming_back = false);
@@ -126,7 +126,7 @@ class Pool {
 
   // These require the lock.
   ReplicaStatus status_of(size_t replica) const;
-  std::optional<Offer> offer_of(size_t replica, const Need& need) const;
+  std::optional<Offer> offer_of(size_t number, const Need& need) const;
   bool is_better_coming(const Query& query, uint64_t usable_tokens) const;
   Claims try_claim(const Need& need);
   void serve_waiters();

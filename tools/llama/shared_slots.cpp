@@ -7,7 +7,7 @@
 namespace statecache::proxy {
 namespace {
 
-constexpr std::chrono::milliseconds kPollInterval{10};
+constexpr std::chrono::milliseconds kWatchInterval{10};
 
 }  // namespace
 
@@ -42,7 +42,7 @@ Status SharedSlots::offer(SlotSaver& saver) {
           note_copies_placed();
           return;
         }
-        std::this_thread::sleep_for(kPollInterval);
+        std::this_thread::sleep_for(kWatchInterval);
       }
     });
   }

@@ -274,13 +274,14 @@ void SlotRun::note_reply_ends(const Usage& usage) {
   }
 }
 
-// It notices within a second that the client has left, and goes on with a stream that can be resumed.
+// It notices that the client has left at a stream's next write, or else after a second in which it has
+// answered no call, such as ours. It goes on with a stream that can be resumed.
 void SlotRun::wait_for_server() {
   claim_.set_content(after_reply({}));
-  claim_.expect_back_within(kCancelTime);
-  for (const Clock::time_point deadline = Clock::now() + kLongestAbandonedWork;
-       Clock::now() < deadline && claim_.server.is_working(claim_.slot);) {
-    std::this_thread::sleep_for(kPollInterval);
+  claim_.expect_back_within(kEndingTime + kCancelTime);
+  const Clock::time_point left = Clock::now();
+  while (Clock::now() < left + kLongestAbandonedWork && claim_.server.is_working(claim_.slot)) {
+    std::this_thread::sleep_for(Clock::now() < left + kEndingTime / 2 ? kPollInterval : kCancelTime);
   }
 }
 

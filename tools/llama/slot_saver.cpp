@@ -120,7 +120,9 @@ Status SlotSaver::try_save(Pool::Claim& claim) {
 
   content.restored_tokens = content.length;
   claim.admission.ram_cache->add({content, file});
-  SC_TRY(outline);
+  if (!outline) {
+    return outline.error();
+  }
   if (!content.is_literal || content.is_withheld) {
     ++counters_.saves;
   } else if (daemon_.is_up()) {

@@ -188,7 +188,9 @@ Result<Examined> Supervisor::examine_server() {
   }
   const Result<ServerFacts> facts = server_.facts();
   note_run(facts ? facts->instance : "");
-  SC_TRY(facts);
+  if (!facts) {
+    return facts.error();
+  }
   if (child_ && !std::exchange(has_checked_options_, true)) {
     SC_ASSIGN(const ServerCommand now, ServerCommand::parse(settings_.command));
     if (now != launch_.command) {

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ._fingerprint import checksum
+from .._checksum import checksum
 
 # What these do to a model follows from its quantization_config, which is in the identity.
 QUANTIZERS = frozenset(
