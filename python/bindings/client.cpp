@@ -82,15 +82,6 @@ nb::tuple put_fields(const PutResult& result) {
                         result.exact_segments);
 }
 
-// Takes (part, begin_token, end_token, threads, timeout).
-ReadOptions to_read_options(const nb::tuple& fields) {
-  return {.part = nb::cast<uint32_t>(fields[0]),
-          .begin_token = nb::cast<uint64_t>(fields[1]),
-          .end_token = nb::cast<uint64_t>(fields[2]),
-          .threads = nb::cast<uint32_t>(fields[3]),
-          .timeout = to_timeout(nb::cast<Milliseconds>(fields[4]))};
-}
-
 void read_buffers(const Hit& hit, const nb::list& list, const nb::tuple& fields, nb::handle on_tensor) {
   const Buffers buffers(list);
   Callbacks callbacks;
@@ -293,6 +284,14 @@ void bind_captures(nb::module_& module) {
 }
 
 }  // namespace
+
+ReadOptions to_read_options(const nb::tuple& fields) {
+  return {.part = nb::cast<uint32_t>(fields[0]),
+          .begin_token = nb::cast<uint64_t>(fields[1]),
+          .end_token = nb::cast<uint64_t>(fields[2]),
+          .threads = nb::cast<uint32_t>(fields[3]),
+          .timeout = to_timeout(nb::cast<Milliseconds>(fields[4]))};
+}
 
 void bind_client(nb::module_& module) {
   bind_hit(module);

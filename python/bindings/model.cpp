@@ -113,4 +113,5 @@ NB_MODULE(_native, module) {
   statecache::python::bind_manifest(module);
   statecache::python::bind_values(module);
   statecache::python::bind_client(module);
+  statecache::python::bind_stored(module);
 }

@@ -17,6 +17,7 @@
 #include <utility>
 
 #include "statecache/capture_shape.h"
+#include "statecache/client.h"
 #include "statecache/error.h"
 
 namespace statecache::python {
@@ -137,6 +138,10 @@ inline CaptureRequestShape to_request(const RequestFields& fields) {
   return {batch, prompt_tokens, max_predictions};
 }
 
+// Takes (part, begin_token, end_token, threads, timeout).
+ReadOptions to_read_options(const nb::tuple& fields);
+
 void bind_client(nb::module_& module);
+void bind_stored(nb::module_& module);
 
 }  // namespace statecache::python

@@ -47,6 +47,17 @@ bench_vllm() {
   python "$root/tools/bench/engines/bench_vllm.py" "$@"
 }
 
+bench_gpu() {
+  # shellcheck source=tools/dev/gpu.sh
+  source "$root/tools/dev/gpu.sh"
+  if is_for_bundle; then
+    "$bundle/run" bench "$@"
+  else
+    use_statecache_python use_triton
+    python "$root/tools/bench/engines/bench_gpu.py" "$@"
+  fi
+}
+
 bench_s3() {
   if ! (use_conda weed seaweedfs=4.18); then
     echo "SeaweedFS can't be had, so the S3 ratios are left out."
@@ -69,8 +80,9 @@ while [[ $# -gt 0 ]]; do
       [[ $# -gt 1 ]] || refuse "expected a name after --only"
       shift
       case $1 in
-        store | s3 | transformers | llama | vllm) parts=("$1") only=() ;;
+        store | s3 | transformers | llama | vllm | gpu) parts=("$1") only=() ;;
         s3_read | s3_fetch | s3_local | s3_local_search | s3_local_lookup) parts=(s3) only=(--only "$1") ;;
+        gpu_restore_exact | gpu_restore_q8 | gpu_restore_small | gpu_ttft_hit) parts=(gpu) only=(--only "$1") ;;
         vllm_*ttft_hit | vllm_*ttft_short_hit | vllm_*ttft_miss) parts=(vllm) only=(--only "$1") ;;
         ttft_hit | ttft_short_hit | ttft_miss | miss_throughput) parts=(transformers) only=(--only "$1") ;;
         llama_worst_bare | llama_users_bare | llama_ttft_hit | llama_disk) parts=(llama) only=(--only "$1") ;;
@@ -84,6 +96,7 @@ while [[ $# -gt 0 ]]; do
       echo "    transformers: ttft_hit, ttft_short_hit, ttft_miss, miss_throughput"
       echo "    llama, which runs only on request: llama_worst_bare, llama_users_bare, llama_ttft_hit, llama_disk"
       echo "    vllm, which runs only on request: vllm_ttft_hit, vllm_ttft_short_hit, vllm_ttft_miss"
+      echo "    gpu, which runs only on request: gpu_restore_exact, gpu_restore_q8, gpu_restore_small, gpu_ttft_hit"
       echo "./dev bench --quality measures what each cache type does to two models' predictions."
       exit
       ;;

@@ -115,6 +115,19 @@ use_python() {
   export PYTHONPYCACHEPREFIX=$cache_dir/bytecode
 }
 
+# add_python_packages REQUIREMENTS: puts those first on PYTHONPATH, and leaves the environment itself alone.
+add_python_packages() {
+  local packages
+  packages=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+  packages=${packages%/*}/$(sha256sum <"$1" | cut -c 1-16)
+  if [[ ! -e $packages/.complete ]]; then
+    say "installing ${1#"$root/"} into $packages"
+    pip install --quiet --no-compile --no-deps --disable-pip-version-check --upgrade --target "$packages" -r "$1" >&2
+    touch "$packages/.complete"
+  fi
+  export PYTHONPATH=$packages${PYTHONPATH:+:$PYTHONPATH}
+}
+
 # The linters, and what builds the Python package.
 use_python_tools() {
   use_python "$root/tools/dev/requirements.txt"
@@ -142,22 +155,20 @@ use_vllm() {
 
 # vLLM's newest release, which has no CPU build. Its Python runs on the kernels of use_vllm's older one.
 use_vllm_current() {
-  local requirements=${STATECACHE_VLLM_REQUIREMENTS:-$root/tools/dev/requirements-vllm-current.txt} older packages
+  local older
   use_vllm
   older=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
-  packages=${older%/*}/$(sha256sum <"$requirements" | cut -c 1-16)
-  if [[ ! -e $packages/.complete ]]; then
-    say "installing ${requirements#"$root/"} into $packages"
-    pip install --quiet --no-compile --no-deps --disable-pip-version-check --upgrade --target "$packages" \
-      -r "$requirements" >&2
-    ln -sft "$packages/vllm" "$older"/vllm/_C{,_AVX2,_AVX512}.abi3.so
-    touch "$packages/.complete"
-  fi
-  export PYTHONPATH=$packages${PYTHONPATH:+:$PYTHONPATH}
+  add_python_packages "${STATECACHE_VLLM_REQUIREMENTS:-$root/tools/dev/requirements-vllm-current.txt}"
+  ln -sft "${PYTHONPATH%%:*}/vllm" "$older"/vllm/_C{,_AVX2,_AVX512}.abi3.so
   export VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=
 }
 
-# use_statecache_python [use_torch | use_vllm | use_vllm_current]: puts that python first on PATH, and has it
+use_triton() {
+  use_torch
+  add_python_packages "${STATECACHE_TRITON_REQUIREMENTS:-$root/tools/dev/requirements-triton.txt}"
+}
+
+# use_statecache_python [use_torch | use_triton | use_vllm | use_vllm_current]: puts that python first on PATH, and has it
 # import statecache from this checkout. The package is a directory of links beside the native module, so edits to
 # its files need no build.
 # shellcheck disable=SC2120

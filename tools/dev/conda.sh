@@ -25,3 +25,9 @@ use_conda() {
   ) 9>"$environment.lock" || exit
   export PATH=$PATH:$environment/bin
 }
+
+# use_conda_python VERSION: puts that Python first on PATH, with pip. One that is there already may lack its headers.
+use_conda_python() {
+  use_conda "conda-python-$1" "python=$1" pip
+  PATH=${PATH##*:}:$PATH
+}

@@ -23,3 +23,12 @@ build_wheel() (
     --wheel-dir "$root/build/wheel" "$root" >&2 || exit
   echo "$root"/build/wheel/*.whl
 )
+
+# build_abi3_wheel DIRECTORY: builds the one for Python 3.12 and later there, and prints its path. It needs conda.sh.
+build_abi3_wheel() (
+  share_release_objects
+  use_conda_python 3.12
+  say "building the wheel for Python 3.12 and later"
+  python -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir "$1" "$root" >&2 || exit
+  echo "$1"/statecache-*-abi3-*.whl
+)

@@ -17,7 +17,7 @@ from ._identity import Identity, count_edits
 from ._probe import probe
 from ._request import Binding, Request
 from ._salt import current_salt, salted
-from ._store import Store
+from ._store import Store, transfers_to
 
 _Model = TypeVar("_Model")
 
@@ -155,6 +155,8 @@ class PrefixCache:
             manifest = statecache.Manifest(source | described | {"storage": self._storage})
         except statecache.Error as error:
             raise Bypass(f"the model's manifest is refused: {error}") from error
+        for slot in traits.layout.slots:
+            transfers_to(slot.device)  # now, since its check would count as the first read's time
         return Binding(identity, self._model.device, manifest, traits, costs)
 
     def _is_unchanged(self, binding: Binding, edits: int) -> bool:

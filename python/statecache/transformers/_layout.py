@@ -122,9 +122,9 @@ class Layout:
         return {"tensors": tensors}
 
     def allocate(self, tokens: int) -> Tensors:
-        """Host buffers for a read."""
+        """Buffers for a read, each on its layer's device."""
         return {
-            slot.name: torch.empty(slot.shape_at(tokens), dtype=slot.dtype, device="cpu")
+            slot.name: torch.empty(slot.shape_at(tokens), dtype=slot.dtype, device=slot.device)
             for slot in self.slots
         }
 

@@ -17,7 +17,6 @@ from ._layout import are_finite
 from ._probe import Traits, clock, forward
 from ._store import Store
 
-_READ_THREADS = 4
 # Nearly all prompts share their first few tokens, and a checkpoint is too large to spend on those.
 _MIN_CHECKPOINT_GAIN_TOKENS = 16
 
@@ -218,12 +217,8 @@ class Request:
         # Past the time that computing would take, waiting gains nothing.
         timeout = self._store.timeout + self._costs.prefill_s(hit.tokens)
 
-        def read() -> bool:
-            hit.read(tensors, threads=min(_READ_THREADS, torch.get_num_threads()), timeout=timeout)
-            return True
-
         started = time.perf_counter()
-        if not self._store.attempt(read):
+        if not self._store.attempt(lambda: self._store.read(hit, tensors, timeout)):
             sequence.captured_tokens = 0  # what was damaged has been dropped, and is put again
             return self._layout.new_cache()
         if not are_finite(tensors):

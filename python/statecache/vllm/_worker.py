@@ -15,13 +15,14 @@ import statecache
 
 from .._guard import Guard, log
 from .._options import Options
+from ..gpu._streams import start_thread_on, work_so_far
 from ._adapters import digest_of_adapter
 from ._groups import Group
 from ._identity import identity_of
 from ._messages import Load, Orders, Pages, Report, Save
 from ._parts import Part, parts_of
 from ._pools import layers_of
-from ._transfers import Direct, Staged
+from ._transfers import Run, transfer_for
 
 _LOAD_THREADS = 2
 _DRAIN_S = 5.0
@@ -60,10 +61,10 @@ class Worker:
         )
         self._client = options.client()
         self._guard = Guard(reports_outages=False)
-        self._per_thread = threading.local()
-        self._loaders = ThreadPoolExecutor(_LOAD_THREADS, "statecache-load", self._start_thread)
+        self._transfer = transfer_for(self._device)
+        self._loaders = ThreadPoolExecutor(_LOAD_THREADS, "statecache-load", start_thread_on, (self._device,))
         # One thread, since each of a request's saves builds on the one before.
-        self._saver = ThreadPoolExecutor(1, "statecache-save", self._start_thread)
+        self._saver = ThreadPoolExecutor(1, "statecache-save", start_thread_on, (self._device,))
         self._loads: dict[str, Future[float | None]] = {}
         self._saves: dict[int, _Saving] = {}
         self._report = Report()
@@ -120,41 +121,31 @@ class Worker:
         self.drain()
         self._saver.shutdown()
 
-    def _start_thread(self) -> None:
-        if self._device.type == "cpu":
-            self._per_thread.transfer = Direct()
-        else:
-            # A new thread's device is 0, and any use of that would open a context there.
-            torch.accelerator.set_device_index(self._device.index)
-            self._per_thread.transfer = Staged(self._device)
-
     def _submit(self, threads: ThreadPoolExecutor, move: Callable[..., Any], *arguments: Any) -> Future[Any]:
         """Its result is None after a fault."""
         # The device may not have run this step's forward pass yet.
-        step = None if self._device.type == "cpu" else torch.accelerator.current_stream().record_event()
+        step = work_so_far(self._device)
 
         def run() -> Any:
             try:
-                if step is not None:
-                    step.synchronize()
-                return self._guard.attempt(lambda: move(self._per_thread.transfer, *arguments))
+                return self._guard.attempt(lambda: move(step, *arguments))
             except Exception:
                 log.exception("statecache: a transfer failed")
                 return None
 
         return threads.submit(run)
 
-    def _load(self, transfer: Direct | Staged, load: Load) -> float:
+    def _load(self, step: Any, load: Load) -> float:
         began = time.monotonic()
         for part in self._parts or ():
             with self._client.attach(load.lease_id, part.manifest) as hit:
                 # Groups lie over the same memory, so each is a read of its own.
                 for group, pools, pages in zip(self._groups, part.pools, load.pages, strict=True):
                     if pools and pages.ids:
-                        transfer.load(hit, group, pools, pages)
+                        self._transfer.load(hit, (group, pools, pages), step)
         return time.monotonic() - began
 
-    def _save(self, transfer: Direct | Staged, save: Save, is_cancelled: threading.Event) -> bool:
+    def _save(self, step: Any, save: Save, is_cancelled: threading.Event) -> bool:
         parts = [part for part in self._parts or () if part.is_saved_here]
         if not parts or is_cancelled.is_set():
             return not parts
@@ -163,7 +154,7 @@ class Worker:
             return False
         prompt = save.prefix.prompt()
         try:
-            return all(self._save_part(transfer, part, prompt, save.pages, is_cancelled) for part in parts)
+            return all(self._save_part(step, part, prompt, save.pages, is_cancelled) for part in parts)
         except statecache.Error as error:
             # What the save builds on was dropped or evicted. That is routine, and the scheduler mends it.
             if error.code != statecache.ErrorCode.MISSING_PREFIX:
@@ -172,7 +163,7 @@ class Worker:
 
     def _save_part(
         self,
-        transfer: Direct | Staged,
+        step: Any,
         part: Part,
         prompt: statecache.Prompt,
         offered: list[Pages],
@@ -186,19 +177,25 @@ class Worker:
         }
         with self._client.begin_put(part.manifest, prompt, offers) as put:
             first_missing = {rows.name: rows.begin_row for rows in reversed(put.missing)}
+            missing: list[Run] = []
             for group, pools, pages in runs:
-                if (
-                    pools
-                    and (row := first_missing.get(pools[0].name)) is not None
-                    and not is_cancelled.is_set()
-                ):
+                if pools and (row := first_missing.get(pools[0].name)) is not None:
                     stored = 0 if group.is_state else row // group.page_tokens - pages.first
-                    if not transfer.save(put, group, pools, Pages(pages.first + stored, pages.ids[stored:])):
-                        if not is_cancelled.is_set():
-                            self._guard.warn_once("this engine computed state with NaN, which isn't stored")
-                        return False
-            # Every byte has been read. If the save wasn't cancelled by now, none was overwritten before that.
+                    missing.append((group, pools, Pages(pages.first + stored, pages.ids[stored:])))
+            # If the save wasn't cancelled when its last byte was read, none was overwritten before that.
+            is_intact = threading.Event()
+
+            def note_copied() -> None:
+                if not is_cancelled.is_set():
+                    is_intact.set()
+
             if is_cancelled.is_set():
+                return False
+            if not self._transfer.save(put, part.manifest, missing, step, note_copied):
+                if is_intact.is_set() or not is_cancelled.is_set():
+                    self._guard.warn_once("this engine computed state with NaN, which isn't stored")
+                return False
+            if not is_intact.is_set():
                 return False
             put.commit()
         return True

@@ -14,8 +14,7 @@ from statecache.vllm._pools import Pool
 STATE = Group(16, is_state=True)
 
 
-def test_staging_moves_the_pages_that_direct_access_does(daemon, monkeypatch):
-    monkeypatch.setattr(_transfers, "_STAGED_BYTES", 20_000)
+def test_staging_moves_the_pages_that_direct_access_does(daemon):
     rows, state = Group(16), STATE
 
     def cache():
@@ -28,15 +27,15 @@ def test_staging_moves_the_pages_that_direct_access_does(daemon, monkeypatch):
         copy.array.copy_(original.array)
     tensors = [source[0].describe(rows), source[1].describe(state)]
     manifest = statecache.Manifest({"version": 1, "identity": {"weights": "w"}, "tensors": tensors})
-    client, staging = daemon.client(), _transfers.Staged(torch.device("cpu"))
+    client, staging = daemon.client(), _transfers.OnDevice(torch.device("cpu"), buffer_bytes=20_000)
     with client.begin_put(manifest, list(range(80))) as put:
-        staging.save(put, rows, [source[0]], Pages(0, [7, 3, 9, 1, 5]))
-        staging.save(put, state, [source[1]], Pages(4, [2]))
+        runs = [(rows, [source[0]], Pages(0, [7, 3, 9, 1, 5])), (state, [source[1]], Pages(4, [2]))]
+        assert staging.save(put, manifest, runs, None, lambda: None)
         put.commit()
     with client.lookup(manifest, list(range(80))) as hit:
         for transfer, pools in ((_transfers.Direct(), direct), (staging, staged)):
-            transfer.load(hit, rows, [pools[0]], Pages(1, [4, 11, 0, 2]))
-            transfer.load(hit, state, [pools[1]], Pages(4, [6]))
+            transfer.load(hit, (rows, [pools[0]], Pages(1, [4, 11, 0, 2])), None)
+            transfer.load(hit, (state, [pools[1]], Pages(4, [6])), None)
     assert torch.equal(
         direct[0].array[[8, 9, 22, 23, 0, 1, 4, 5]], source[0].array[[6, 7, 18, 19, 2, 3, 10, 11]]
     )
@@ -44,7 +43,7 @@ def test_staging_moves_the_pages_that_direct_access_does(daemon, monkeypatch):
     assert all(torch.equal(one.array, other.array) for one, other in zip(direct, staged, strict=True))
 
 
-@pytest.mark.parametrize("transfer", [_transfers.Direct(), _transfers.Staged(torch.device("cpu"))])
+@pytest.mark.parametrize("transfer", [_transfers.Direct(), _transfers.OnDevice(torch.device("cpu"))])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_nan_is_found_in_packed_pages_and_not_in_their_padding(daemon, transfer, dtype, sign):
@@ -59,4 +58,6 @@ def test_nan_is_found_in_packed_pages_and_not_in_their_padding(daemon, transfer,
     )
     for page in range(3):
         with daemon.client().begin_put(manifest, [page]) as put:
-            assert transfer.save(put, STATE, [pool], Pages(0, [page])) == (page != 1)
+            assert transfer.save(put, manifest, [(STATE, [pool], Pages(0, [page]))], None, lambda: None) == (
+                page != 1
+            )

@@ -5,7 +5,6 @@ import random
 import time
 
 import pytest
-import torch
 from engine import connector_config, text, wait_until
 from local import SCHEDULERS, Local
 from models import write_model
@@ -146,8 +145,9 @@ def test_a_slow_store_costs_saves_and_no_step(daemon, model, tmp_path, scheduler
 
 
 def test_staging_as_on_a_gpu(daemon, model, monkeypatch):
-    monkeypatch.setattr(_worker, "Direct", lambda: _transfers.Staged(torch.device("cpu")))
-    monkeypatch.setattr(_transfers, "_STAGED_BYTES", 50_000)
+    monkeypatch.setattr(
+        _worker, "transfer_for", lambda device: _transfers.OnDevice(device, buffer_bytes=50_000)
+    )
     with Local.connected(daemon, model) as engine:
         engine.fresh(text(400, 55))
         engine.assert_hit(text(400, 55) + text(9, 56), 384)

@@ -1,12 +1,14 @@
-# the Python package in a new environment, from a wheel; or name parts: wheel, git (which takes HEAD)
+# the Python package in a new environment, from a wheel; or name parts: wheel, abi3, git (which takes HEAD)
 # shellcheck disable=SC2154  # common.sh sets root
 # shellcheck source=tools/dev/wheel.sh
 source "$root/tools/dev/wheel.sh"
+# shellcheck source=tools/dev/conda.sh
+source "$root/tools/dev/conda.sh"
 here=$root/tests/suites/wheel
 
-[[ $# -gt 0 ]] || set -- wheel
+[[ $# -gt 0 ]] || set -- wheel abi3
 for part in "$@"; do
-  [[ $part == wheel || $part == git ]] || refuse "there is no part '$part'; the parts are: wheel git"
+  [[ $part =~ ^(wheel|abi3|git)$ ]] || refuse "there is no part '$part'; the parts are: wheel abi3 git"
 done
 unset PYTHONPATH LD_LIBRARY_PATH
 work=$(mktemp -d)
@@ -33,9 +35,25 @@ lend_torch() (
   python -c "$print_packages" >"$("$1/bin/python" -c "$print_packages")/lent-torch.pth"
 )
 
+# A later Python than the one that built it loads it.
+check_abi3() (
+  local wheel
+  wheel=$(build_abi3_wheel "$work")
+  use_conda_python 3.13
+  python -m venv "$work/abi3"
+  "$work/abi3/bin/pip" install --quiet --no-compile --disable-pip-version-check "$wheel"
+  cd "$work" || exit
+  PATH=$work/abi3/bin:$PATH python "$here/check_installed.py" "$root/examples/first-hit"
+)
+
 share_release_objects
 for part in "$@"; do
   started=$SECONDS
+  if [[ $part == abi3 ]]; then
+    check_abi3
+    say "$part passed in $((SECONDS - started)) s"
+    continue
+  fi
   environment=$work/$part
   python -m venv "$environment"
   install=("$environment/bin/pip" install --quiet --no-compile --disable-pip-version-check
