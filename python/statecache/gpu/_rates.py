@@ -56,7 +56,7 @@ def median_seconds(device: torch.device, work: Callable[[], object]) -> float:
         started = time.perf_counter()
         work()
         if device.type != "cpu":
-            torch.accelerator.synchronize(device)
+            torch.cuda.synchronize(device)
         times.append(time.perf_counter() - started)
     return statistics.median(times[1:])
 

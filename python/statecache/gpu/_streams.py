@@ -12,7 +12,8 @@ class Stream:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = None if device.type == "cpu" else torch.Stream(device)
+        self._driver = torch.get_device_module(device)
+        self._stream = None if device.type == "cpu" else self._driver.Stream(device)
 
     def run(self, work: Callable[[], object]) -> None:
         with contextlib.ExitStack() as scopes:
@@ -20,8 +21,8 @@ class Stream:
             scopes.enter_context(torch.inference_mode())
             if self._stream:
                 # Leaving a stream returns to the thread's device. If that were 0, it would get a context.
-                scopes.enter_context(torch.accelerator.device_index(self._device.index))
-                scopes.enter_context(self._stream)
+                scopes.enter_context(self._driver.device(self._device.index))
+                scopes.enter_context(self._driver.stream(self._stream))
             work()
 
     def record(self) -> Any:
@@ -39,10 +40,12 @@ class Stream:
 
 def work_so_far(device: torch.device) -> Any:
     """An event after all that the calling thread has queued on that device."""
-    return None if device.type == "cpu" else torch.accelerator.current_stream(device.index).record_event()
+    if device.type == "cpu":
+        return None
+    return torch.get_device_module(device).current_stream(device.index).record_event()
 
 
 def start_thread_on(device: torch.device) -> None:
     """A new thread's device is 0, and any use of that would open a context there."""
     if device.type != "cpu":
-        torch.accelerator.set_device_index(device.index)
+        torch.get_device_module(device).set_device(device.index)

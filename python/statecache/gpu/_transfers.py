@@ -173,7 +173,8 @@ class Transfers:
                     and not any(each.is_oversized for each in pieces[number:])
                 ):
                     self._copies.synchronize()
-                    on_copied, _ = None, on_copied()
+                    on_copied()
+                    on_copied = None
                 if not self._write(layout, piece, number, write, is_faulty):
                     return False
         if on_copied:

@@ -36,15 +36,17 @@ class Store(Guard):
         self.queue = statecache.CaptureQueue(client, max_bytes=max_queued_bytes)
         self.is_answering = True  # as of the latest lookup
 
-    @staticmethod
-    def read(hit: statecache.Hit, tensors: Tensors, timeout: float) -> bool:
+    def read(self, hit: statecache.Hit, tensors: Tensors, timeout: float) -> bool:
         """Fills tensors that may lie on several devices."""
         deadline = time.monotonic() + timeout
         for device in dict.fromkeys(tensor.device for tensor in tensors.values()):
             own = {name: tensor for name, tensor in tensors.items() if tensor.device == device}
             left = max(deadline - time.monotonic(), 1e-3)
             if transfers := transfers_to(device):
-                transfers.restore(hit, own, timeout=left)
-            else:
-                hit.read(own, threads=min(_READ_THREADS, torch.get_num_threads()), timeout=left)
+                try:
+                    transfers.restore(hit, own, timeout=left)
+                    continue
+                except RuntimeError:  # torch's, as when there is no room for the buffers
+                    self.warn_once("a restore on %s failed, so it goes through the host", device)
+            hit.read(own, threads=min(_READ_THREADS, torch.get_num_threads()), timeout=left)
         return True

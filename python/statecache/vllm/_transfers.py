@@ -69,7 +69,7 @@ class OnDevice:
     def __init__(self, device: torch.device, **options: Any) -> None:
         self._loads = Transfers(device, **options)
         # Saves have a pipeline of their own, so that a slow store holds up no load.
-        self._saves = Transfers(device, **options | {"threads": 2})
+        self._saves = Transfers(device, threads=2, **options)
 
     def load(self, hit: statecache.Hit, run: Run, step: Any) -> None:
         group, _, pages = run

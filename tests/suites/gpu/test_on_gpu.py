@@ -26,7 +26,7 @@ def test_a_new_thread_restores_beside_a_busy_stream_and_opens_no_other_context(g
     with client.lookup(manifest, list(range(4096))) as hit, ThreadPoolExecutor(1) as thread:
         hit.read(expected)
         restore = thread.submit(
-            transfers.restore, hit, views, after=torch.accelerator.current_stream(gpu.index).record_event()
+            transfers.restore, hit, views, after=torch.cuda.current_stream(gpu).record_event()
         )
         while not restore.done():
             (matrix @ matrix).sum().item()
@@ -84,3 +84,12 @@ def test_wrap_restores_through_the_pipeline(device, client, monkeypatch, tmp_pat
     torch.testing.assert_close(logits(70), expected, atol=2e-3, rtol=1e-3)
     assert model.statecache.last.restored_tokens == (50,)
     assert transfers.pinned_bytes > 0
+
+    def run_out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(transfers, "_add_buffers", run_out_of_memory)
+    assert model.statecache.drain()
+    prompt = torch.cat([prompt, prompt[:, :9]], dim=1)
+    logits(79)
+    assert model.statecache.last.restored_tokens == (70,)

@@ -67,7 +67,7 @@ def main() -> None:
         print(
             "There is no GPU, so its ratios are skipped. The same steps run on the CPU, with a small shape."
         )
-    ratios = {}
+    ratios: dict[str, float] = {}
     if arguments.only != "gpu_ttft_hit":
         ratios |= {f"gpu_restore_{name}": ratio for name, ratio in report(Transfers(device), shape).items()}
     if arguments.only in (None, "gpu_ttft_hit"):
