@@ -5,8 +5,8 @@ ARG RUNTIME_IMAGE=debian:bookworm-slim
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /src
 # Apart from the sources, so that a change to them installs nothing again.
-COPY tools/dev/common.sh tools/dev/
-RUN root=/src bash -ec 'source tools/dev/common.sh; install_build_packages dpkg-dev'
+COPY scripts/common.sh scripts/
+RUN root=/src bash -ec 'source scripts/common.sh; install_build_packages dpkg-dev'
 COPY . .
 ARG STATECACHE_JOBS
 # To share a host's ccache, mount it and give these the host's values.

@@ -6,8 +6,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "protocol/address.h"
 #include "util/text.h"
-#include "wire/address.h"
 
 namespace statecache::daemon {
 namespace {
@@ -47,7 +47,7 @@ class JournalPriority final : public spdlog::custom_flag_formatter {
 bool writes_to_journal() {
   struct stat status {};
   return ::fstat(STDERR_FILENO, &status) == 0 &&
-         wire::environment("JOURNAL_STREAM") == fmt::format("{}:{}", status.st_dev, status.st_ino);
+         protocol::environment("JOURNAL_STREAM") == fmt::format("{}:{}", status.st_dev, status.st_ino);
 }
 
 }  // namespace

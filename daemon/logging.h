@@ -1,7 +1,7 @@
 // Where the log goes: standard error, a line for each message. Thread-safe after start_logging().
 #pragma once
 
-#include "daemon/config.h"
+#include "daemon/config/config.h"
 
 namespace statecache::daemon {
 

@@ -1,11 +1,11 @@
 #include <cstdio>
 #include <vector>
 
-#include "daemon/command_line.h"
-#include "daemon/exposure.h"
+#include "daemon/config/command_line.h"
+#include "daemon/config/listen_policy.h"
+#include "daemon/config/namespace_config.h"
 #include "daemon/fsck.h"
 #include "daemon/logging.h"
-#include "daemon/namespace_config.h"
 #include "daemon/serve.h"
 #include "util/text.h"
 
@@ -47,7 +47,7 @@ int run(std::span<const std::string> words) {
     if (const Status safe = check_listen(*config); !safe) {
       return refuse(safe.error());
     }
-    if (const Status found = tier::check_settings(config->tier); !found) {
+    if (const Status found = remote::check_settings(config->tier); !found) {
       return refuse(found.error());
     }
     print_settings(*config);

@@ -7,8 +7,8 @@
 #include <csignal>
 #include <future>
 
-#include "daemon/net/servers.h"
-#include "daemon/sockets.h"
+#include "daemon/server/servers.h"
+#include "daemon/server/sockets.h"
 #include "util/text.h"
 #include "util/try.h"
 
@@ -111,9 +111,9 @@ Status serve(const ConfigSources& sources, const Config& config) {
     servers.push_back(serve_http(opened, sockets.http));
   }
   SC_ASSIGN(auto store, open_store(config, signals));
-  std::unique_ptr<tier::Tier> tier;
+  std::unique_ptr<remote::Tier> tier;
   if (!config.tier.bucket.url.empty()) {
-    SC_ASSIGN(tier, tier::Tier::open(config.tier, *store));
+    SC_ASSIGN(tier, remote::Tier::open(config.tier, *store));
   }
   SC_TRY(sockets.open(config));
   const Addresses addresses = sockets.addresses();

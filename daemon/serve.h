@@ -1,7 +1,7 @@
 // The daemon's life, from opening the store to closing it.
 #pragma once
 
-#include "daemon/config.h"
+#include "daemon/config/config.h"
 
 namespace statecache::daemon {
 

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "daemon/exposure.h"
+#include "daemon/config/listen_policy.h"
 #include "daemon/logging.h"
 #include "util/fail.h"
 #include "util/try.h"
@@ -11,7 +11,7 @@
 namespace statecache::daemon {
 
 Service::Service(ConfigSources sources, Config config, std::unique_ptr<store::Store> store,
-                 std::unique_ptr<tier::Tier> tier, Addresses addresses)
+                 std::unique_ptr<remote::Tier> tier, Addresses addresses)
     : sources_(std::move(sources)),
       store_(std::move(store)),
       tier_(std::move(tier)),
@@ -42,7 +42,7 @@ Status Service::follow_trace_file(const Config& config) {
 Status Service::adopt(Config config) {
   const std::shared_ptr<const Config> old = this->config();
   SC_TRY(check_config(config));
-  SC_TRY(addresses_.exposed.empty() ? Status() : check_exposure(config, addresses_.exposed));
+  SC_TRY(addresses_.exposed.empty() ? Status() : check_listen_policy(config, addresses_.exposed));
   SC_TRY(control_.configure(config.store));
   if (const Status followed = config.trace_file == old->trace_file ? Status() : follow_trace_file(config);
       !followed) {

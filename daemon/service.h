@@ -5,9 +5,9 @@
 #include <list>
 #include <memory>
 
-#include "daemon/activity.h"
-#include "daemon/config.h"
-#include "daemon/trace_recorder.h"
+#include "daemon/config/config.h"
+#include "daemon/metrics/activity.h"
+#include "daemon/metrics/trace_recorder.h"
 #include "store/control.h"
 
 namespace statecache::daemon {
@@ -36,12 +36,12 @@ struct Reloaded {
 class Service {
  public:
   Service(ConfigSources sources, Config config, std::unique_ptr<store::Store> store,
-          std::unique_ptr<tier::Tier> tier, Addresses addresses);
+          std::unique_ptr<remote::Tier> tier, Addresses addresses);
 
   store::Store& store() { return *store_; }
   store::Control& control() { return control_; }
   // Null without one.
-  tier::Tier* tier() const { return tier_.get(); }
+  remote::Tier* tier() const { return tier_.get(); }
   Clients& clients() { return clients_; }
   Refusals& refusals() { return refusals_; }
   const Refusals& refusals() const { return refusals_; }
@@ -76,7 +76,7 @@ class Service {
 
   const ConfigSources sources_;
   const std::unique_ptr<store::Store> store_;
-  const std::unique_ptr<tier::Tier> tier_;
+  const std::unique_ptr<remote::Tier> tier_;
   store::Control control_;
   const Addresses addresses_;
   const std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();

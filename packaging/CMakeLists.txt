@@ -6,7 +6,8 @@ include(CMakePackageConfigHelpers)
 add_custom_target(installable ALL)
 
 # One shared library, which shows none of its dependencies. Until 1.0, each minor release has its own ABI.
-set(parts statecache_llama statecache_client statecache_wire statecache_codec statecache_model statecache_util)
+set(parts statecache_llama statecache_client statecache_tls statecache_protocol statecache_codec statecache_tensor
+  statecache_manifest statecache_util)
 add_library(statecache_shared SHARED)
 foreach(part IN LISTS parts)
   target_sources(statecache_shared PRIVATE $<TARGET_OBJECTS:${part}>)

@@ -14,7 +14,7 @@ function(statecache_test name)
 endfunction()
 
 add_subdirectory(support)
-add_subdirectory(${PROJECT_SOURCE_DIR}/tools/bench bench)
+add_subdirectory(${PROJECT_SOURCE_DIR}/bench bench)
 add_subdirectory(faults EXCLUDE_FROM_ALL)
 
 # Every other folder with a CMakeLists.txt, so that none can be forgotten.
@@ -27,7 +27,7 @@ endforeach()
 
 statecache_test(model
   SOURCES model/checksum_test.cpp model/geometry_test.cpp model/manifest_test.cpp model/values_test.cpp
-  LIBRARIES statecache_model PkgConfig::xxhash)
+  LIBRARIES statecache_tensor PkgConfig::xxhash)
 target_compile_definitions(model_test PRIVATE STATECACHE_CONFIG_DIR="${PROJECT_SOURCE_DIR}/config")
 
 statecache_test(codec

@@ -20,7 +20,7 @@ Result<Json> report(std::string_view what, const Result<store::Removed>& removed
   return Json{{"removed_files", removed->files}, {"removed_bytes", removed->disk_bytes}, {"bucket", nullptr}};
 }
 
-Result<Json> report(std::string_view what, const Result<tier::Cleared>& cleared) {
+Result<Json> report(std::string_view what, const Result<remote::Cleared>& cleared) {
   if (!cleared) {
     return cleared.error();
   }
@@ -38,7 +38,7 @@ Result<Json> report(std::string_view what, const Result<tier::Cleared>& cleared)
 }
 
 // Null if the request is for this daemon alone.
-tier::Tier* tier_of(const Service& service, const Request& request) {
+remote::Tier* tier_of(const Service& service, const Request& request) {
   return request.has("--local") ? nullptr : service.tier();
 }
 
@@ -85,7 +85,7 @@ Result<Json> evict(Service& service, const Request& request) {
   if (request.has("--writer") == !request.words.empty()) {
     return usage_error(*request.command, "expected either a prefix or a writer");
   }
-  tier::Tier* tier = tier_of(service, request);
+  remote::Tier* tier = tier_of(service, request);
   if (request.has("--writer")) {
     const std::string& writer = request.text("--writer");
     const std::string what = "evicted writer " + util::quote(writer);
@@ -102,11 +102,11 @@ Result<Json> clear(Service& service, const Request& request) {
   if (request.has("--all") == has_filter) {
     return usage_error(*request.command, has_filter ? "--all goes with no other flag" : "say what to clear");
   }
-  SC_ASSIGN(const store::ScopeFilter filter, filter_of(service, request));
+  SC_ASSIGN(const store::ModelFilter filter, filter_of(service, request));
   const std::string what = fmt::format(
       "cleared {} in {}", filter.manifest ? "manifest " + to_hex(*filter.manifest) : "every manifest",
       filter.namespace_name ? "namespace " + util::quote(*filter.namespace_name) : "every namespace");
-  tier::Tier* tier = tier_of(service, request);
+  remote::Tier* tier = tier_of(service, request);
   return tier == nullptr ? report(what, service.control().clear(filter)) : report(what, tier->clear(filter));
 }
 
@@ -120,7 +120,7 @@ Result<Json> gc(Service& service, const Request& request) {
   if (service.tier() == nullptr) {
     return util::invalid("gc works on a bucket, and s3_url is off");
   }
-  SC_ASSIGN(const tier::Swept swept, service.tier()->collect_garbage(*max_bytes));
+  SC_ASSIGN(const remote::Swept swept, service.tier()->collect_garbage(*max_bytes));
   log::info("gc deleted {} objects, {}", swept.removed_objects, util::format_bytes(swept.removed_bytes));
   return Json{{"removed_objects", swept.removed_objects},
               {"removed_bytes", swept.removed_bytes},

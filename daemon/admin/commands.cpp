@@ -1,10 +1,10 @@
 #include "daemon/admin/commands.h"
 
 #include "daemon/admin/handlers.h"
+#include "protocol/admin_line.h"
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/try.h"
-#include "wire/admin_line.h"
 
 namespace statecache::daemon::admin {
 namespace {
@@ -142,7 +142,7 @@ Error usage_error(const Command& command, std::string_view problem) {
 }
 
 Result<Request> parse_request(std::string_view line) {
-  SC_ASSIGN(const std::vector<std::string> words, wire::split_admin_line(line));
+  SC_ASSIGN(const std::vector<std::string> words, protocol::split_admin_line(line));
   Request request;
   SC_ASSIGN(request.command, find_command(words.empty() ? "" : words.front()));
   for (size_t word = 1; word < words.size(); ++word) {

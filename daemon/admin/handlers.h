@@ -34,7 +34,7 @@ Result<Json> resume(Service& service, const Request& request);
 Result<Json> shutdown(Service& service, const Request& request);
 
 // From --manifest and --namespace.
-Result<store::ScopeFilter> filter_of(Service& service, const Request& request);
+Result<store::ModelFilter> filter_of(Service& service, const Request& request);
 // A flag's number, or `fallback` without the flag.
 Result<uint64_t> count_of(const Request& request, std::string_view flag, uint64_t fallback, uint64_t maximum);
 Json json_of(const store::PinInfo& pin);

@@ -4,14 +4,14 @@
 #include <cmath>
 
 #include "daemon/admin/handlers.h"
-#include "daemon/figures.h"
+#include "daemon/metrics/stats.h"
+#include "protocol/admin_line.h"
+#include "protocol/messages.h"
 #include "store/data_dir.h"
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/try.h"
 #include "util/units.h"
-#include "wire/admin_line.h"
-#include "wire/messages.h"
 
 namespace statecache::daemon::admin {
 namespace {
@@ -55,7 +55,7 @@ Json bucket_of(const Service& service) {
   if (service.tier() == nullptr) {
     return nullptr;
   }
-  const tier::Stats stats = service.tier()->stats();
+  const remote::Stats stats = service.tier()->stats();
   return {{"url", stats.url},
           {"endpoint", stats.endpoint},
           {"failure", text_or_null(stats.failure)},
@@ -63,7 +63,7 @@ Json bucket_of(const Service& service) {
           {"pending_clears", stats.pending_clears}};
 }
 
-Json json_of(const store::ScopeInfo& scope) {
+Json json_of(const store::ModelInfo& scope) {
   const store::Totals& totals = scope.totals;
   return {{"id", to_hex(scope.key.manifest)},
           {"namespace", scope.key.namespace_name},
@@ -102,8 +102,8 @@ Json json_of(const store::PinInfo& pin) {
           {"expires", pin.expires_us == 0 ? Json() : Json(util::format_time(pin.expires_us))}};
 }
 
-Result<store::ScopeFilter> filter_of(Service& service, const Request& request) {
-  store::ScopeFilter filter;
+Result<store::ModelFilter> filter_of(Service& service, const Request& request) {
+  store::ModelFilter filter;
   if (request.has("--manifest")) {
     SC_ASSIGN(filter.manifest, service.control().find_manifest(request.text("--manifest")));
   }
@@ -128,7 +128,7 @@ Result<Json> help(Service&, const Request& request) {
     }
   }
   if (all.empty()) {
-    return parse_request(wire::quote_admin_word(request.words.front())).error();
+    return parse_request(protocol::quote_admin_word(request.words.front())).error();
   }
   return Json{{"commands", all}};
 }
@@ -148,7 +148,7 @@ Result<Json> status(Service& service, const Request&) {
   return Json{{"state", state},
               {"write_failure", text_or_null(stats.write_failure)},
               {"version", STATECACHE_VERSION},
-              {"protocol_version", wire::kProtocolVersion},
+              {"protocol_version", protocol::kProtocolVersion},
               {"store_version", store::kFormatVersion},
               {"pid", ::getpid()},
               {"uptime_seconds", static_cast<uint64_t>(service.uptime().count())},
@@ -169,8 +169,8 @@ Result<Json> status(Service& service, const Request&) {
 Result<Json> stats(Service& service, const Request&) {
   const store::Stats all = service.store().stats();
   Json fields;
-  for (const Figure& figure : figures_of(service, all)) {
-    fields[std::string(figure.name)] = figure.value;
+  for (const Stat& stat : stats_of(service, all)) {
+    fields[std::string(stat.name)] = stat.value;
   }
   fields["token_hit_rate"] = share_of(all.counters.hit_tokens, all.counters.lookup_tokens);
   const store::EncodingCounts& encodings = all.counters.encodings;
@@ -202,13 +202,13 @@ Result<Json> manifests(Service& service, const Request& request) {
   if (!request.words.empty()) {
     SC_ASSIGN(wanted, service.control().find_manifest(request.words.front()));
   }
-  std::vector<store::ScopeInfo> scopes = service.control().scopes();
+  std::vector<store::ModelInfo> scopes = service.control().scopes();
   std::erase_if(scopes,
-                [&](const store::ScopeInfo& scope) { return !is_shown(request, scope.key.namespace_name); });
+                [&](const store::ModelInfo& scope) { return !is_shown(request, scope.key.namespace_name); });
   std::ranges::stable_sort(scopes, std::greater(),
-                           [](const store::ScopeInfo& scope) { return scope.totals.disk_bytes; });
+                           [](const store::ModelInfo& scope) { return scope.totals.disk_bytes; });
   Json fields = {{"manifests", Json::array()}};
-  for (const store::ScopeInfo& scope : scopes) {
+  for (const store::ModelInfo& scope : scopes) {
     if (!wanted || wanted == scope.key.manifest) {
       fields["manifests"].push_back(json_of(scope));
     }

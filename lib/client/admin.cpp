@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "client/socket.h"
+#include "protocol/address.h"
 #include "util/try.h"
-#include "wire/address.h"
 
 namespace statecache {
 namespace {
@@ -13,11 +13,12 @@ constexpr size_t kMaxAnswerBytes = 64 << 20;
 constexpr size_t kChunkBytes = 64 << 10;
 
 client::Endpoint admin_endpoint(const AdminOptions& options) {
-  std::string path = options.socket.empty() ? wire::environment("STATECACHE_ADMIN_SOCKET") : options.socket;
+  std::string path =
+      options.socket.empty() ? protocol::environment("STATECACHE_ADMIN_SOCKET") : options.socket;
   if (path.empty()) {
-    path = wire::default_admin_socket();
+    path = protocol::default_admin_socket();
   }
-  return {.address = path, .in_default_dir = path == wire::default_admin_socket()};
+  return {.address = path, .in_default_dir = path == protocol::default_admin_socket()};
 }
 
 Result<std::string> receive_answer(client::Socket& socket, const client::Deadline& deadline) {

@@ -2,8 +2,8 @@
 #include "statecache/client.h"
 
 #include "client/state.h"
-#include "model/limits.h"
-#include "model/paging.h"
+#include "manifest/limits.h"
+#include "tensor/paging.h"
 
 namespace statecache {
 namespace {
@@ -12,8 +12,8 @@ using client::Channel;
 
 constexpr size_t kMaxLeasedBlocks = 4096;  // what one connection may hold
 
-Result<wire::Lookup> make_lookup(std::span<const Manifest> manifests, const Prompt& prompt,
-                                 const LookupOptions& options) {
+Result<protocol::Lookup> make_lookup(std::span<const Manifest> manifests, const Prompt& prompt,
+                                     const LookupOptions& options) {
   if (manifests.empty() || manifests.size() > model::kMaxLookupManifests) {
     return util::invalid("the lookup has {} manifests, expected 1 to {}", manifests.size(),
                          model::kMaxLookupManifests);
@@ -21,7 +21,7 @@ Result<wire::Lookup> make_lookup(std::span<const Manifest> manifests, const Prom
   if (options.align == 0) {
     return util::invalid("align is 0, expected at least 1");
   }
-  wire::Lookup request{.max_tokens = options.max_tokens, .align = options.align};
+  protocol::Lookup request{.max_tokens = options.max_tokens, .align = options.align};
   SC_ASSIGN(std::optional<Prompt> paged, model::paged_prompt(manifests.front(), prompt));
   request.prompt = paged ? *std::move(paged) : Prompt(prompt);
   uint32_t checked_batch = 0;
@@ -34,7 +34,7 @@ Result<wire::Lookup> make_lookup(std::span<const Manifest> manifests, const Prom
   return request;
 }
 
-Result<Match> check_match(const Channel& channel, const wire::Found& found, uint64_t prompt_tokens,
+Result<Match> check_match(const Channel& channel, const protocol::Found& found, uint64_t prompt_tokens,
                           const LookupOptions& options) {
   const uint64_t max_tokens = std::min(options.max_tokens, prompt_tokens);
   const uint32_t align = options.align;
@@ -52,7 +52,8 @@ Result<Match> check_match(const Channel& channel, const wire::Found& found, uint
   return Match{found.tokens, found.matched_tokens, found.reason, found.prefix_id};
 }
 
-Status check_omitted(const Channel& channel, const wire::Found& found, std::span<const Manifest> manifests) {
+Status check_omitted(const Channel& channel, const protocol::Found& found,
+                     std::span<const Manifest> manifests) {
   if (found.omitted.size() != manifests.size()) {
     return channel->reject(
         fmt::format("the lease has {} parts, expected {}", found.omitted.size(), manifests.size()));
@@ -81,7 +82,7 @@ uint32_t wait_ms_of(const client::Deadline& deadline) {
 }
 
 // Takes over what the daemon found, and its lease. `lease` has its pool and manifests already.
-Status adopt(const Channel& channel, wire::Found found, client::Lease& lease) {
+Status adopt(const Channel& channel, protocol::Found found, client::Lease& lease) {
   if (found.tokens > 0) {
     SC_TRY(check_omitted(channel, found, lease.manifests));
     lease.omitted = std::move(found.omitted);
@@ -104,13 +105,13 @@ Status find_blocks(const std::shared_ptr<client::Pool>& pool, const Manifest& ma
   while (!keys.empty()) {
     const auto batch = keys.first(std::min(keys.size(), model::kMaxBlockKeys));
     keys = keys.subspan(batch.size());
-    const wire::LookupBlocks request{
+    const protocol::LookupBlocks request{
         manifest.id(), {batch.begin(), batch.end()}, lease_ms, wait_ms_of(deadline)};
-    SC_ASSIGN(wire::FoundBlocks reply, channel.call(request, deadline));
+    SC_ASSIGN(protocol::FoundBlocks reply, channel.call(request, deadline));
     if (reply.blocks.size() != batch.size()) {
       return channel->reject(fmt::format("it has {} blocks, expected {}", reply.blocks.size(), batch.size()));
     }
-    for (wire::Found& found : reply.blocks) {
+    for (protocol::Found& found : reply.blocks) {
       SC_ASSIGN(const Match match, check_match(channel, found, manifest.block_tokens(), {}));
       SC_TRY(visit(channel, std::move(found), match));
     }
@@ -136,7 +137,7 @@ Result<Hit> Client::lookup(std::span<const Manifest> manifests, const Prompt& pr
                            const LookupOptions& options) const {
   return client::without_exceptions([&]() -> Result<Hit> {
     const client::Deadline deadline = state_->pool->lookup_deadline(options.timeout);
-    SC_ASSIGN(wire::Lookup request, make_lookup(manifests, prompt, options));
+    SC_ASSIGN(protocol::Lookup request, make_lookup(manifests, prompt, options));
     SC_ASSIGN(request.lease_ms, lease_ms_of(options.lease));
     auto hit = std::make_unique<Hit::State>();
     hit->pool = state_->pool;
@@ -144,7 +145,7 @@ Result<Hit> Client::lookup(std::span<const Manifest> manifests, const Prompt& pr
 
     SC_ASSIGN(Channel channel, Channel::borrow(state_->pool, deadline));
     request.wait_ms = wait_ms_of(deadline);
-    SC_ASSIGN(wire::Found found, channel.call(request, deadline));
+    SC_ASSIGN(protocol::Found found, channel.call(request, deadline));
     SC_ASSIGN(hit->match, check_match(channel, found, request.prompt.length(), options));
     SC_TRY(adopt(channel, std::move(found), *hit));
     return Hit(std::move(hit));
@@ -160,10 +161,10 @@ Result<Match> Client::probe(std::span<const Manifest> manifests, const Prompt& p
                             const LookupOptions& options) const {
   return client::without_exceptions([&]() -> Result<Match> {
     const client::Deadline deadline = state_->pool->lookup_deadline(options.timeout);
-    SC_ASSIGN(wire::Lookup request, make_lookup(manifests, prompt, options));
+    SC_ASSIGN(protocol::Lookup request, make_lookup(manifests, prompt, options));
     SC_ASSIGN(Channel channel, Channel::borrow(state_->pool, deadline));
     request.wait_ms = wait_ms_of(deadline);
-    SC_ASSIGN(const wire::Found found, channel.call(request, deadline));
+    SC_ASSIGN(const protocol::Found found, channel.call(request, deadline));
     return check_match(channel, found, request.prompt.length(), options);
   });
 }
@@ -172,7 +173,7 @@ Result<std::vector<uint64_t>> Client::probe_blocks(const Manifest& manifest,
                                                    std::span<const std::string> keys, Timeout timeout) const {
   return client::without_exceptions([&]() -> Result<std::vector<uint64_t>> {
     std::vector<uint64_t> tokens;
-    const auto note = [&](const Channel&, const wire::Found&, const Match& match) {
+    const auto note = [&](const Channel&, const protocol::Found&, const Match& match) {
       tokens.push_back(match.tokens);
       return Status();
     };
@@ -189,7 +190,7 @@ Result<std::vector<Hit>> Client::get_blocks(const Manifest& manifest, std::span<
     }
     SC_ASSIGN(const uint32_t lease_ms, lease_ms_of(options.lease));
     std::vector<Hit> hits;
-    const auto note = [&](const Channel& channel, wire::Found found, const Match& match) -> Status {
+    const auto note = [&](const Channel& channel, protocol::Found found, const Match& match) -> Status {
       auto hit = std::make_unique<Hit::State>();
       hit->pool = state_->pool;
       hit->manifests = {manifest};
@@ -209,8 +210,8 @@ Result<Admission> Client::admit(const Manifest& manifest, const CaptureRequestSh
     const client::Deadline deadline = state_->pool->lookup_deadline(timeout);
     SC_TRY(manifest.peak_size(request));
     SC_ASSIGN(Channel channel, Channel::borrow(state_->pool, deadline));
-    wire::Admit message{manifest.id(), {}, request.batch, request.prompt_tokens, request.max_predictions};
-    SC_ASSIGN(const wire::Admitted reply, channel.call_with_manifest(message, manifest, deadline));
+    protocol::Admit message{manifest.id(), {}, request.batch, request.prompt_tokens, request.max_predictions};
+    SC_ASSIGN(const protocol::Admitted reply, channel.call_with_manifest(message, manifest, deadline));
     return Admission{reply.admitted,
                      {reply.raw_bytes, reply.stored_bytes},
                      reply.fitting_tokens,
@@ -227,7 +228,7 @@ Result<Hit> Client::attach(const LeaseId& lease, const Manifest& manifest, Timeo
     hit->id = lease;
 
     SC_ASSIGN(Channel channel, Channel::borrow(state_->pool, deadline));
-    SC_ASSIGN(wire::Found found, channel.call(wire::Attach{lease, manifest.id()}, deadline));
+    SC_ASSIGN(protocol::Found found, channel.call(protocol::Attach{lease, manifest.id()}, deadline));
     SC_ASSIGN(hit->match, check_match(channel, found, model::kMaxPromptTokens, {}));
     SC_TRY(check_omitted(channel, found, hit->manifests));
     hit->omitted = std::move(found.omitted);

@@ -9,7 +9,7 @@ constexpr size_t kMaxFailureBytes = 4096;
 constexpr size_t kSkipBufferBytes = 256 << 10;
 
 Error failure_in(std::string_view message) {
-  const auto failure = wire::decode<wire::Failure>(util::as_bytes(message));
+  const auto failure = protocol::decode<protocol::Failure>(util::as_bytes(message));
   if (!failure) {
     return failure.error();
   }
@@ -20,16 +20,16 @@ Error failure_in(std::string_view message) {
 
 }  // namespace
 
-Result<std::unique_ptr<Connection>> Connection::open(const Route& route, wire::Hello hello,
+Result<std::unique_ptr<Connection>> Connection::open(const Route& route, protocol::Hello hello,
                                                      const Deadline& deadline) {
   SC_ASSIGN(hello.credential, route.token());
   SC_ASSIGN(Socket socket, route.connect(deadline));
   std::unique_ptr<Connection> connection(new Connection(std::move(socket)));
-  SC_ASSIGN(const wire::Welcome welcome, connection->call(hello, deadline));
-  if (welcome.version != wire::kProtocolVersion) {
+  SC_ASSIGN(const protocol::Welcome welcome, connection->call(hello, deadline));
+  if (welcome.version != protocol::kProtocolVersion) {
     return util::fail(ErrorCode::VersionMismatch,
                       "the daemon at {} speaks protocol version {}, and this client version {}",
-                      util::quote(route.address()), welcome.version, wire::kProtocolVersion);
+                      util::quote(route.address()), welcome.version, protocol::kProtocolVersion);
   }
   connection->features_ = welcome.features & hello.features;
   connection->credential_ = std::move(hello.credential);
@@ -45,7 +45,7 @@ Status Connection::send_frame(std::string_view frame, util::Bytes payload, const
   if (!sent && sent.error().code == ErrorCode::Unavailable) {
     // The daemon may have said why before it closed.
     const auto last = receive_frame(Deadline::now(), nullptr);
-    if (last && last->header.type == wire::MessageType::Failure) {
+    if (last && last->header.type == protocol::MessageType::Failure) {
       return failure_in(last->message);
     }
   }
@@ -56,19 +56,19 @@ Status Connection::send_frame(std::string_view frame, util::Bytes payload, const
 Result<Connection::Frame> Connection::receive_frame(const Deadline& deadline, PassedFds* passed) {
   Frame frame;
   SC_TRY(socket_.receive(std::as_writable_bytes(std::span(&frame.header, 1)), deadline, passed));
-  SC_TRY(wire::check_header(frame.header));
+  SC_TRY(protocol::check_header(frame.header));
   frame.message.resize(frame.header.message_bytes);
   SC_TRY(socket_.receive(std::as_writable_bytes(std::span(frame.message)), deadline));
-  SC_TRY(wire::check_message(frame.header, util::as_bytes(frame.message)));
+  SC_TRY(protocol::check_message(frame.header, util::as_bytes(frame.message)));
   return frame;
 }
 
-Result<std::string> Connection::receive_reply(wire::MessageType expected, const Deadline& deadline,
+Result<std::string> Connection::receive_reply(protocol::MessageType expected, const Deadline& deadline,
                                               PassedFds* passed) {
   in_step_ = false;
   SC_ASSIGN(Frame frame, receive_frame(deadline, passed));
-  const wire::FrameHeader& header = frame.header;
-  if (header.type == wire::MessageType::Failure) {
+  const protocol::FrameHeader& header = frame.header;
+  if (header.type == protocol::MessageType::Failure) {
     Error error = failure_in(frame.message);
     in_step_ = header.request_id == request_id_ && error.code != ErrorCode::Protocol;
     return error;

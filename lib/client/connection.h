@@ -4,15 +4,15 @@
 #include <memory>
 
 #include "client/route.h"
+#include "protocol/frame.h"
 #include "util/try.h"
-#include "wire/frame.h"
 
 namespace statecache::client {
 
 class Connection {
  public:
   // Connects and exchanges the hello, to which it adds the route's token.
-  static Result<std::unique_ptr<Connection>> open(const Route& route, wire::Hello hello,
+  static Result<std::unique_ptr<Connection>> open(const Route& route, protocol::Hello hello,
                                                   const Deadline& deadline);
 
   // Sends a request and takes its reply's message. Any payload must then be received or skipped.
@@ -22,7 +22,7 @@ class Connection {
     using Reply = typename Request::Reply;
     SC_TRY(send(request, deadline));
     SC_ASSIGN(const std::string message, receive_reply(Reply::kType, deadline, passed));
-    auto reply = wire::decode<Reply>(util::as_bytes(message));
+    auto reply = protocol::decode<Reply>(util::as_bytes(message));
     in_step_ = reply.has_value();
     return reply;
   }
@@ -31,7 +31,7 @@ class Connection {
   template <class Request>
   Status send(const Request& request, const Deadline& deadline, util::Bytes payload = {}) {
     request_id_ = request_id_ == UINT32_MAX ? 1 : request_id_ + 1;  // 0 marks an unasked Failure
-    return send_frame(wire::make_frame(request, request_id_, payload.size()), payload, deadline);
+    return send_frame(protocol::make_frame(request, request_id_, payload.size()), payload, deadline);
   }
 
   uint64_t payload_left_bytes() const { return payload_left_bytes_; }
@@ -53,14 +53,14 @@ class Connection {
   // What its hello presented.
   const std::string& credential() const { return credential_; }
 
-  bool passes_descriptors() const { return (features_ & wire::kFeatureDescriptors) != 0; }
+  bool passes_descriptors() const { return (features_ & protocol::kFeatureDescriptors) != 0; }
   // Whether the daemon's file system takes RWF_NOWAIT, as far as is known.
   bool has_nowait() const { return has_nowait_; }
   void note_no_nowait() { has_nowait_ = false; }
 
  private:
   struct Frame {
-    wire::FrameHeader header;
+    protocol::FrameHeader header;
     std::string message;
   };
 
@@ -68,7 +68,8 @@ class Connection {
 
   Status send_frame(std::string_view frame, util::Bytes payload, const Deadline& deadline);
   Result<Frame> receive_frame(const Deadline& deadline, PassedFds* passed);
-  Result<std::string> receive_reply(wire::MessageType expected, const Deadline& deadline, PassedFds* passed);
+  Result<std::string> receive_reply(protocol::MessageType expected, const Deadline& deadline,
+                                    PassedFds* passed);
 
   Socket socket_;
   std::string credential_;

@@ -4,8 +4,8 @@
 
 #include "codec/codec.h"
 #include "codec/transform.h"
-#include "model/geometry.h"
-#include "model/stored_size.h"
+#include "manifest/geometry.h"
+#include "manifest/stored_size.h"
 #include "util/fail.h"
 
 namespace statecache {

@@ -10,8 +10,8 @@
 #include <memory>
 
 #include "client/socket.h"
+#include "protocol/address.h"
 #include "util/try.h"
-#include "wire/address.h"
 
 namespace statecache::client {
 namespace {
@@ -38,7 +38,7 @@ void set_option(const ProcessFd& fd, int level, int name, int value) {
 }
 
 Result<ProcessFd> dial_unix(const std::string& path, const Deadline& deadline) {
-  SC_TRY(wire::check_socket_path(path));
+  SC_TRY(protocol::check_socket_path(path));
   sockaddr_un address{.sun_family = AF_UNIX};
   path.copy(address.sun_path, path.size());
   ProcessFd fd(::socket(AF_UNIX, kSocketType, 0));
@@ -59,7 +59,7 @@ Result<ProcessFd> dial_unix(const std::string& path, const Deadline& deadline) {
   return fd;
 }
 
-Result<Addresses> get_addresses(const wire::TcpAddress& address, int flags) {
+Result<Addresses> get_addresses(const protocol::TcpAddress& address, int flags) {
   const addrinfo hints{.ai_flags = flags | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* list = nullptr;
   const int code = ::getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &list);
@@ -86,7 +86,7 @@ bool count_resolvers(int change) {
 }
 
 // getaddrinfo has no time limit, so a name is resolved on a thread that the caller can walk away from.
-Result<Addresses> resolve(const wire::TcpAddress& address, const Deadline& deadline) {
+Result<Addresses> resolve(const protocol::TcpAddress& address, const Deadline& deadline) {
   if (auto numeric = get_addresses(address, AI_NUMERICHOST)) {
     return numeric;
   }
@@ -132,7 +132,7 @@ int connect_tcp(const ProcessFd& fd, const addrinfo& address, const Deadline& de
 }
 
 Result<ProcessFd> dial_tcp(const std::string& text, const Deadline& deadline) {
-  SC_ASSIGN(const wire::TcpAddress parsed, wire::parse_tcp_address(text));
+  SC_ASSIGN(const protocol::TcpAddress parsed, protocol::parse_tcp_address(text));
   SC_ASSIGN(const Addresses addresses, resolve(parsed, deadline));
   int number = 0;
   for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
@@ -154,7 +154,7 @@ Result<ProcessFd> dial_tcp(const std::string& text, const Deadline& deadline) {
 Result<ProcessFd> dial(const Endpoint& endpoint, const Deadline& deadline) {
   if (endpoint.in_default_dir) {
     const std::string dir = endpoint.address.substr(0, endpoint.address.rfind('/'));
-    if (const Status status = wire::check_private_dir(dir); !status) {
+    if (const Status status = protocol::check_private_dir(dir); !status) {
       return util::fail(ErrorCode::Unavailable, "can't reach the daemon at {}: {}",
                         util::quote(endpoint.address), status.error().message);
     }

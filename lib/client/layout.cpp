@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "model/limits.h"
+#include "manifest/limits.h"
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/try.h"

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "model/geometry.h"
+#include "manifest/geometry.h"
 #include "statecache/manifest.h"
 #include "statecache/tensor_view.h"
 

@@ -16,7 +16,7 @@ bool is_spare(const std::unique_ptr<Connection>& connection) {
 }  // namespace
 
 Pool::Pool(ClientOptions options) : options_(std::move(options)), route_(options_) {
-  hello_.features = route_.is_unix() ? wire::kFeatureDescriptors : 0;
+  hello_.features = route_.is_unix() ? protocol::kFeatureDescriptors : 0;
   hello_.client_name = option_or_variable(options_.name, "STATECACHE_CLIENT_NAME");
   if (hello_.client_name.empty()) {
     hello_.client_name = util::printable(std::string_view(program_invocation_short_name).substr(0, 32));
@@ -74,7 +74,7 @@ void Pool::give_back(std::unique_ptr<Connection> connection) noexcept {
         }
         break;
       }
-      const wire::Release release{releases_.back()};
+      const protocol::Release release{releases_.back()};
       releases_.pop_back();
       lock.unlock();
       SC_TRY(connection->send(release, Deadline::now()));

@@ -37,7 +37,7 @@ class Pool {
 
   ClientOptions options_;
   Route route_;
-  wire::Hello hello_;
+  protocol::Hello hello_;
 
   // Under lock_process().
   std::vector<std::unique_ptr<Connection>> idle_;

@@ -5,8 +5,8 @@
 #include "client/range_set.h"
 #include "client/scratch.h"
 #include "client/state.h"
-#include "model/paging.h"
-#include "model/stored_size.h"
+#include "manifest/stored_size.h"
+#include "tensor/paging.h"
 
 namespace statecache {
 namespace client {
@@ -53,7 +53,7 @@ class Upload {
   const std::vector<MissingRows>& missing() const { return missing_; }
 
   // `request` has the prompt or the keyed block.
-  Status begin(wire::BeginPut request, std::span<const model::Offer> offers, const Deadline& deadline) {
+  Status begin(protocol::BeginPut request, std::span<const model::Offer> offers, const Deadline& deadline) {
     request.manifest = manifest_.id();
     starts_prompt_ = !request.block || request.block->parent.empty();
     for (const model::Offer& offer : offers) {
@@ -63,7 +63,7 @@ class Upload {
       }
     }
     SC_ASSIGN(Channel channel, Channel::borrow(pool_, deadline));
-    SC_ASSIGN(const wire::PutPlan plan, channel.call_with_manifest(request, manifest_, deadline));
+    SC_ASSIGN(const protocol::PutPlan plan, channel.call_with_manifest(request, manifest_, deadline));
     channel_.emplace(std::move(channel));
     return take_plan(plan);
   }
@@ -123,7 +123,7 @@ class Upload {
     // Commit ends the put, whatever the answer.
     Channel channel = std::move(*channel_);
     channel_.reset();
-    SC_ASSIGN(const wire::Committed committed, channel.call(wire::Commit{sync_}, deadline));
+    SC_ASSIGN(const protocol::Committed committed, channel.call(protocol::Commit{sync_}, deadline));
     result_.stored_bytes = committed.stored_bytes;
     result_.exact_segments = committed.exact_segments;
     return result_;
@@ -159,7 +159,7 @@ class Upload {
     return {};
   }
 
-  Status take_plan(const wire::PutPlan& plan) {
+  Status take_plan(const protocol::PutPlan& plan) {
     const Channel& channel = *channel_;
     if (plan.reused_tokens > tokens()) {
       return channel->reject(fmt::format("the plan reuses {} tokens of {}", plan.reused_tokens, tokens()));
@@ -266,7 +266,7 @@ class Upload {
   // the connection is closed already.
   void abandon() {
     if (channel_) {
-      (void)without_exceptions([&] { return (*channel_)->send(wire::Abort{}, Deadline::now()); });
+      (void)without_exceptions([&] { return (*channel_)->send(protocol::Abort{}, Deadline::now()); });
       channel_.reset();
     }
   }
@@ -282,7 +282,7 @@ class Upload {
   std::vector<MissingRows> missing_;
   PutResult result_;
 
-  wire::Write frame_;
+  protocol::Write frame_;
   Scratch payload_;
   uint64_t payload_bytes_ = 0;
 };
@@ -300,7 +300,7 @@ Result<Prompt> prompt_to_store(const Manifest& manifest, const Prompt& given) {
 }
 
 // A put in one call.
-Result<PutResult> put_whole(Upload& upload, wire::BeginPut subject, std::span<const TensorSource> sources,
+Result<PutResult> put_whole(Upload& upload, protocol::BeginPut subject, std::span<const TensorSource> sources,
                             const Deadline& deadline) {
   const Manifest& manifest = upload.manifest();
   SC_ASSIGN(const auto checked, check_sources(manifest, upload.tokens(), sources));

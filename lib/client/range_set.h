@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "model/geometry.h"
+#include "manifest/geometry.h"
 
 namespace statecache::client {
 

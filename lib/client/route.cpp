@@ -2,9 +2,9 @@
 
 #include <netinet/in.h>
 
+#include "protocol/address.h"
+#include "protocol/credential_file.h"
 #include "util/try.h"
-#include "wire/address.h"
-#include "wire/credential_file.h"
 
 namespace statecache::client {
 namespace {
@@ -22,7 +22,7 @@ bool is_loopback(const sockaddr_storage& peer) {
 }  // namespace
 
 std::string option_or_variable(const std::string& option, const char* variable) {
-  return option.empty() ? wire::environment(variable) : option;
+  return option.empty() ? protocol::environment(variable) : option;
 }
 
 Route::Route(const ClientOptions& options)
@@ -32,7 +32,7 @@ Route::Route(const ClientOptions& options)
       tls_key_(option_or_variable(options.tls_key, "STATECACHE_TLS_KEY")) {
   std::string& address = endpoint_.address = option_or_variable(options.address, "STATECACHE_ADDRESS");
   if (address.empty()) {
-    address = wire::default_socket();
+    address = protocol::default_socket();
   }
   if (const size_t end = address.find("://"); end < address.find('/')) {
     const std::string scheme = util::to_lower(address.substr(0, end));
@@ -42,21 +42,21 @@ Route::Route(const ClientOptions& options)
       address.erase(address.find_last_not_of('/') + 1);
     }
   }
-  endpoint_.is_unix = scheme_ == Scheme::None && wire::is_socket_path(address);
-  endpoint_.in_default_dir = endpoint_.is_unix && address == wire::default_socket();
+  endpoint_.is_unix = scheme_ == Scheme::None && protocol::is_socket_path(address);
+  endpoint_.in_default_dir = endpoint_.is_unix && address == protocol::default_socket();
   const bool has_tls_option = !tls_ca_.empty() || !tls_certificate_.empty() || !tls_key_.empty();
   if (scheme_ == Scheme::None && !endpoint_.is_unix && has_tls_option) {
     scheme_ = Scheme::Tls;
   }
 }
 
-Result<std::shared_ptr<const wire::TlsContext>> Route::tls_context() const {
-  SC_ASSIGN(wire::TlsFiles files, wire::TlsFiles::read(tls_certificate_, tls_key_, tls_ca_));
+Result<std::shared_ptr<const protocol::TlsContext>> Route::tls_context() const {
+  SC_ASSIGN(protocol::TlsFiles files, protocol::TlsFiles::read(tls_certificate_, tls_key_, tls_ca_));
   auto lock = lock_process();
-  std::shared_ptr<const wire::TlsContext> context = tls_;
+  std::shared_ptr<const protocol::TlsContext> context = tls_;
   lock.unlock();
   if (context == nullptr || context->files() != files) {
-    SC_ASSIGN(context, wire::TlsContext::make(wire::TlsRole::Client, std::move(files)));
+    SC_ASSIGN(context, protocol::TlsContext::make(protocol::TlsRole::Client, std::move(files)));
     // The old one is freed outside the lock, which OpenSSL's users must not hold.
     lock.lock();
     const auto old = std::exchange(tls_, context);
@@ -70,11 +70,11 @@ Result<Socket> Route::connect(const Deadline& deadline) const {
     return util::invalid("the address starts with {}, expected tls://, tcp://, host:port or a socket path",
                          util::quote(address().substr(0, address().find("://") + 3)));
   }
-  std::unique_ptr<wire::TlsSession> session;
+  std::unique_ptr<protocol::TlsSession> session;
   if (scheme_ == Scheme::Tls) {
-    SC_ASSIGN(const wire::TcpAddress parsed, wire::parse_tcp_address(address()));
+    SC_ASSIGN(const protocol::TcpAddress parsed, protocol::parse_tcp_address(address()));
     SC_ASSIGN(const auto context, tls_context());
-    SC_ASSIGN(session, wire::TlsSession::as_client(*context, parsed.host));
+    SC_ASSIGN(session, protocol::TlsSession::as_client(*context, parsed.host));
   }
   SC_ASSIGN(ProcessFd fd, dial(endpoint_, deadline));
   if (!token_file_.empty() && !is_unix()) {
@@ -93,7 +93,7 @@ Result<Socket> Route::connect(const Deadline& deadline) const {
 }
 
 Result<std::string> Route::token() const {
-  return token_file_.empty() ? std::string() : wire::read_token(token_file_);
+  return token_file_.empty() ? std::string() : protocol::read_token(token_file_);
 }
 
 Status Route::check_token_is_safe(const sockaddr_storage& peer) const {

@@ -28,7 +28,7 @@ class Route {
  private:
   enum class Scheme { None, Tcp, Tls, Unknown };
 
-  Result<std::shared_ptr<const wire::TlsContext>> tls_context() const;
+  Result<std::shared_ptr<const protocol::TlsContext>> tls_context() const;
 
   Endpoint endpoint_;
   Scheme scheme_ = Scheme::None;
@@ -36,7 +36,8 @@ class Route {
   std::string tls_ca_;
   std::string tls_certificate_;
   std::string tls_key_;
-  mutable std::shared_ptr<const wire::TlsContext> tls_;  // of the files as last read; under lock_process()
+  mutable std::shared_ptr<const protocol::TlsContext>
+      tls_;  // of the files as last read; under lock_process()
 };
 
 // The option, or if that is empty the environment variable.

@@ -3,13 +3,13 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-#include "model/stored_size.h"
+#include "manifest/stored_size.h"
 
 namespace statecache::client {
 namespace {
 
 using model::Range;
-using wire::Delivery;
+using protocol::Delivery;
 
 constexpr uint64_t kGroupValues = 32;
 constexpr uint64_t kMaxSegmentBytes = 4 * model::kMaxPieceBytes;  // padding and wider types add to a piece
@@ -17,7 +17,7 @@ constexpr uint64_t kMaxSegmentBytes = 4 * model::kMaxPieceBytes;  // padding and
 }  // namespace
 
 Status SegmentReader::read(std::span<const Wanted> wanted, const Sink& sink) {
-  wire::Read request{.lease = scope_.lease, .manifest = scope_.manifest.id(), .tokens = scope_.tokens};
+  protocol::Read request{.lease = scope_.lease, .manifest = scope_.manifest.id(), .tokens = scope_.tokens};
   progress_.clear();
   for (size_t index = 0; index < wanted.size(); ++index) {
     if (!wanted[index].rows.empty()) {
@@ -44,7 +44,7 @@ Status SegmentReader::read(std::span<const Wanted> wanted, const Sink& sink) {
 }
 
 // Tries each delivery in turn, from the fastest to the one that always works, and keeps what each achieved.
-Result<std::optional<model::ReadCursor>> SegmentReader::read_batch(wire::Read request, const Sink& sink) {
+Result<std::optional<model::ReadCursor>> SegmentReader::read_batch(protocol::Read request, const Sink& sink) {
   request.delivery = !channel_->passes_descriptors() || out_of_descriptors_ ? Delivery::Inline
                      : channel_->has_nowait()                               ? Delivery::Descriptors
                                                                             : Delivery::WarmDescriptors;
@@ -75,7 +75,7 @@ Result<std::optional<model::ReadCursor>> SegmentReader::read_batch(wire::Read re
   }
 }
 
-Status SegmentReader::check_batch(const wire::ReadBatch& batch, const PassedFds& passed) {
+Status SegmentReader::check_batch(const protocol::ReadBatch& batch, const PassedFds& passed) {
   uint64_t bytes = 0;
   for (const model::FileRead& file : batch.files) {
     for (const model::FileRead::Item& item : file.items) {
@@ -133,7 +133,7 @@ Status SegmentReader::check_item(const model::FileRead::Item& item) {
   return {};
 }
 
-Result<SegmentReader::Outcome> SegmentReader::take_items(const wire::ReadBatch& batch,
+Result<SegmentReader::Outcome> SegmentReader::take_items(const protocol::ReadBatch& batch,
                                                          const PassedFds& passed, Delivery delivery,
                                                          size_t& items_done, const Sink& sink) {
   size_t position = 0;
@@ -206,7 +206,7 @@ Status SegmentReader::deliver(const model::FileRead::Item& item, util::Bytes sto
 Error SegmentReader::report_damage(const model::FileRead& file, const model::Segment& segment) {
   // The read has failed whatever comes of the report.
   if (channel_->skip_payload(scope_.deadline)) {
-    (void)channel_.call(wire::ReportDamage{scope_.lease, file.file_id}, scope_.deadline);
+    (void)channel_.call(protocol::ReportDamage{scope_.lease, file.file_id}, scope_.deadline);
   }
   return util::fail(ErrorCode::Damaged, "the stored bytes of {} failed their checksum",
                     describe(segment.piece));

@@ -45,12 +45,12 @@ class SegmentReader {
   };
   enum class Outcome : uint8_t { Complete, AskAgain };
 
-  Result<std::optional<model::ReadCursor>> read_batch(wire::Read request, const Sink& sink);
-  Status check_batch(const wire::ReadBatch& batch, const PassedFds& passed);
+  Result<std::optional<model::ReadCursor>> read_batch(protocol::Read request, const Sink& sink);
+  Status check_batch(const protocol::ReadBatch& batch, const PassedFds& passed);
   Status check_item(const model::FileRead::Item& item);
-  Result<Outcome> take_items(const wire::ReadBatch& batch, const PassedFds& passed, wire::Delivery delivery,
-                             size_t& items_done, const Sink& sink);
-  bool read_resident(int fd, uint64_t offset, util::MutableBytes bytes, wire::Delivery delivery);
+  Result<Outcome> take_items(const protocol::ReadBatch& batch, const PassedFds& passed,
+                             protocol::Delivery delivery, size_t& items_done, const Sink& sink);
+  bool read_resident(int fd, uint64_t offset, util::MutableBytes bytes, protocol::Delivery delivery);
   Status deliver(const model::FileRead::Item& item, util::Bytes stored, const Sink& sink);
   Error report_damage(const model::FileRead& file, const model::Segment& segment);
   std::string describe(const model::Piece& piece) const;

@@ -6,13 +6,13 @@
 #include <array>
 #include <cstring>
 
+#include "protocol/frame.h"
 #include "util/try.h"
-#include "wire/frame.h"
 
 namespace statecache::client {
 namespace {
 
-using Wait = wire::TlsSession::Wait;
+using Wait = protocol::TlsSession::Wait;
 
 void take_fds(msghdr& message, PassedFds& passed) {
   passed.truncated |= (message.msg_flags & MSG_CTRUNC) != 0;
@@ -53,7 +53,7 @@ Status Socket::await_retry(short events, const Deadline& deadline) const {
   return {};
 }
 
-Status Socket::await_step(const Result<wire::TlsSession::Step>& step, const Deadline& deadline) const {
+Status Socket::await_step(const Result<protocol::TlsSession::Step>& step, const Deadline& deadline) const {
   if (!step) {
     return util::fail(step.error().code, "TLS with the daemon at {} failed: {}", util::quote(address_),
                       step.error().message);
@@ -67,15 +67,15 @@ Status Socket::await_step(const Result<wire::TlsSession::Step>& step, const Dead
 
 Status Socket::check_answers_in_tls() const {
   struct {
-    wire::FrameHeader header{.magic = 0};
+    protocol::FrameHeader header{.magic = 0};
     std::array<std::byte, 512> message{};
   } frame;
-  if (::recv(fd_.get(), &frame, sizeof frame, MSG_PEEK) <= 0 || frame.header.magic != wire::kFrameMagic) {
+  if (::recv(fd_.get(), &frame, sizeof frame, MSG_PEEK) <= 0 || frame.header.magic != protocol::kFrameMagic) {
     return {};
   }
   // A full daemon says so before any handshake. Nothing vouches for its words, so they aren't passed on.
   const size_t size = std::min<size_t>(frame.header.message_bytes, frame.message.size());
-  if (const auto failure = wire::decode<wire::Failure>(std::span(frame.message).first(size));
+  if (const auto failure = protocol::decode<protocol::Failure>(std::span(frame.message).first(size));
       failure && failure->code == ErrorCode::Busy) {
     return util::fail(ErrorCode::Busy, "the daemon at {} has reached its limit of connections",
                       util::quote(address_));
@@ -85,7 +85,7 @@ Status Socket::check_answers_in_tls() const {
                     util::quote(address_));
 }
 
-Status Socket::start_tls(std::unique_ptr<wire::TlsSession> session, const Deadline& deadline) {
+Status Socket::start_tls(std::unique_ptr<protocol::TlsSession> session, const Deadline& deadline) {
   tls_ = std::move(session);
   for (bool is_first = true;; is_first = false) {
     const auto step = tls_->handshake(fd_.get());
@@ -154,7 +154,7 @@ Result<size_t> Socket::receive_some(util::MutableBytes bytes, const Deadline& de
   if (tls_ != nullptr) {
     return receive_some_tls(bytes, deadline);
   }
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(wire::kMaxBatchFiles * sizeof(int))> control{};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(protocol::kMaxBatchFiles * sizeof(int))> control{};
   while (true) {
     iovec part{bytes.data(), bytes.size()};
     msghdr message{.msg_iov = &part, .msg_iovlen = 1};

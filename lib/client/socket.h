@@ -6,8 +6,8 @@
 
 #include "client/deadline.h"
 #include "client/process.h"
+#include "tls/tls.h"
 #include "util/bytes.h"
-#include "wire/tls.h"
 
 namespace statecache::client {
 
@@ -34,7 +34,7 @@ class Socket {
   Socket(ProcessFd fd, std::string address) : fd_(std::move(fd)), address_(std::move(address)) {}
 
   // Shakes hands. All that follows goes through the session.
-  Status start_tls(std::unique_ptr<wire::TlsSession> session, const Deadline& deadline);
+  Status start_tls(std::unique_ptr<protocol::TlsSession> session, const Deadline& deadline);
 
   // These try once even if the deadline has passed.
   Status send(util::Bytes head, util::Bytes tail, const Deadline& deadline);
@@ -49,7 +49,7 @@ class Socket {
   // Waits if the call that set errno should be made again, and fails otherwise.
   Status await_retry(short events, const Deadline& deadline) const;
   // Waits for what the step asks for, or passes its error on.
-  Status await_step(const Result<wire::TlsSession::Step>& step, const Deadline& deadline) const;
+  Status await_step(const Result<protocol::TlsSession::Step>& step, const Deadline& deadline) const;
   // Fails if the answer to the handshake is a frame.
   Status check_answers_in_tls() const;
   Status send_tls(util::Bytes head, util::Bytes tail, const Deadline& deadline);
@@ -57,7 +57,7 @@ class Socket {
 
   ProcessFd fd_;
   std::string address_;
-  std::unique_ptr<wire::TlsSession> tls_;  // null without TLS
+  std::unique_ptr<protocol::TlsSession> tls_;  // null without TLS
 };
 
 }  // namespace statecache::client

@@ -8,7 +8,7 @@
 #include "codec/layout.h"
 #include "codec/scalar.h"
 #include "codec/transform.h"
-#include "model/stored_size.h"
+#include "manifest/stored_size.h"
 
 namespace statecache::codec {
 namespace {

@@ -7,11 +7,11 @@
 #include <set>
 #include <tuple>
 
-#include "eviction/demand.h"
+#include "eviction/reuse_tracker.h"
 
 namespace statecache::eviction {
 
-constexpr uint8_t kWorthless = 64;  // as Standing::halvings
+constexpr uint8_t kWorthless = 64;  // as EvictionRank::discount_log2
 
 template <class Item>
 class Queue {
@@ -21,14 +21,14 @@ class Queue {
 
   // `time` orders uses more finely than ticks do. An item is erased with the values that it was inserted
   // with.
-  void insert(Item& item, Standing standing, int64_t time) {
-    lanes_[lane_of(standing)].emplace(standing.tick, time, &item);
+  void insert(Item& item, EvictionRank rank, int64_t time) {
+    lanes_[lane_of(rank)].emplace(rank.tick, time, &item);
     by_time_.emplace(time, &item);
   }
 
-  void erase(Item& item, Standing standing, int64_t time) {
-    const auto lane = lanes_.find(lane_of(standing));
-    lane->second.erase({standing.tick, time, &item});
+  void erase(Item& item, EvictionRank rank, int64_t time) {
+    const auto lane = lanes_.find(lane_of(rank));
+    lane->second.erase({rank.tick, time, &item});
     if (lane->second.empty()) {
       lanes_.erase(lane);
     }
@@ -37,32 +37,32 @@ class Queue {
 
   Item* longest_unused() const { return by_time_.empty() ? nullptr : by_time_.begin()->second; }
 
-  Choice choose(Policy policy, Demand& demand) const {
+  Choice choose(Policy policy, ReuseTracker& tracker) const {
     if (by_time_.empty()) {
       return kNoChoice;
     }
     return policy == Policy::Lru ? Choice{0, by_time_.begin()->first, longest_unused()}
-                                 : least_worth(demand.outlook(), demand.now());
+                                 : least_worth(tracker.estimate(), tracker.now());
   }
 
-  Item* next(Policy policy, Demand& demand) const { return std::get<Item*>(choose(policy, demand)); }
+  Item* next(Policy policy, ReuseTracker& tracker) const { return std::get<Item*>(choose(policy, tracker)); }
 
  private:
-  using Lane = std::pair<Cohort, uint8_t>;
+  using Lane = std::pair<AccessClass, uint8_t>;
   using Place = std::tuple<uint64_t, int64_t, Item*>;
 
   static constexpr Choice kNoChoice{std::numeric_limits<float>::infinity(), 0, nullptr};
 
-  static Lane lane_of(Standing standing) { return {standing.cohort, standing.halvings}; }
+  static Lane lane_of(EvictionRank rank) { return {rank.access_class, rank.discount_log2}; }
 
   // Worth mostly falls with age, but in a loop it rises until the block's turn comes. So each lane offers
   // both ends.
-  Choice least_worth(const Outlook& outlook, uint64_t now) const {
+  Choice least_worth(const ReuseEstimate& estimate, uint64_t now) const {
     Choice least = kNoChoice;
     for (const auto& [lane, places] : lanes_) {
       for (const auto& [tick, time, item] : {*places.begin(), *places.rbegin()}) {
         least =
-            std::min(least, {std::ldexp(outlook.worth(lane.first, now - tick), -lane.second), time, item});
+            std::min(least, {std::ldexp(estimate.worth(lane.first, now - tick), -lane.second), time, item});
       }
     }
     return least;

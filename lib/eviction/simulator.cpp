@@ -21,7 +21,7 @@ uint32_t tag_of(uint64_t key) {
 
 struct Block {
   Block* parent = nullptr;
-  Standing standing;
+  EvictionRank rank;
   int64_t time = 0;
   uint32_t children = 0;
   bool is_stored = false;
@@ -62,9 +62,9 @@ class Store {
       keys.push_back(trace_.keys()[number]);
     }
     const size_t found = std::ranges::find(path, false, &Block::is_stored) - path.begin();
-    demand_.fit(stored_, Demand::kUsualHistory);
+    tracker_.fit(stored_, ReuseTracker::kUsualHistory);
     const Request seen{keys, found, request.tokens % Trace::kBlockTokens != 0};
-    std::vector<Standing> standings = demand_.note_lookup(seen);
+    std::vector<EvictionRank> ranks = tracker_.note_lookup(seen);
     if (path.size() > capacity_) {
       path.resize(found);
     }
@@ -73,10 +73,10 @@ class Store {
       update(*block);
     }
     while (stored_ + path.size() - found > capacity_) {
-      evict(*queue_.next(policy_, demand_));
+      evict(*queue_.next(policy_, tracker_));
     }
     if (path.size() > found) {
-      standings = demand_.note_put(seen);
+      ranks = tracker_.note_put(seen);
     }
     for (size_t i = path.size(); i-- > 0;) {
       Block& block = *path[i];
@@ -87,7 +87,7 @@ class Store {
           ++block.parent->children;
         }
       }
-      block.standing = standings[i];
+      block.rank = ranks[i];
       block.time = time_of(i);
       block.is_held = false;
       update(block);
@@ -108,8 +108,7 @@ class Store {
   void update(Block& block) {
     const bool may_go = block.is_stored && !block.is_held && block.children == 0;
     if (std::exchange(block.is_queued, may_go) != may_go) {
-      may_go ? queue_.insert(block, block.standing, block.time)
-             : queue_.erase(block, block.standing, block.time);
+      may_go ? queue_.insert(block, block.rank, block.time) : queue_.erase(block, block.rank, block.time);
     }
   }
 
@@ -118,7 +117,7 @@ class Store {
   Policy policy_;
   std::vector<Block> blocks_;
   uint64_t stored_ = 0;
-  Demand demand_;
+  ReuseTracker tracker_;
   Queue<Block> queue_;
 };
 

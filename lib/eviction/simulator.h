@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "eviction/standing.h"
+#include "eviction/rank.h"
 
 namespace statecache::eviction {
 

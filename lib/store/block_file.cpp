@@ -2,7 +2,7 @@
 
 #include <fcntl.h>
 
-#include "model/limits.h"
+#include "manifest/limits.h"
 #include "util/checksum.h"
 #include "util/fail.h"
 #include "util/text.h"

@@ -1,6 +1,6 @@
 #include "store/budget.h"
 
-#include "model/stored_size.h"
+#include "manifest/stored_size.h"
 #include "store/rating.h"
 #include "store/tenancy.h"
 #include "util/fail.h"
@@ -23,7 +23,7 @@ Tenancy tenancy_of(Core& core, const DiskSpace& disk) {
 
 // The next to go while a quota, the common space or the capacity is exceeded.
 Entry* surplus_entry(Core& core, const Tenancy& tenancy) {
-  for (const auto& [name, allowance] : core.settings.namespaces) {
+  for (const auto& [name, quota] : core.settings.namespaces) {
     if (Entry* victim = tenancy.exceeds_quota(name, 0) ? tenancy.own_victim(name) : nullptr) {
       return victim;
     }

@@ -12,15 +12,15 @@ namespace statecache::store {
 constexpr size_t kMaxClearRules = 16384;
 
 // The scopes that match every field that is set.
-struct ScopeFilter {
+struct ModelFilter {
   std::optional<std::string> namespace_name;
   std::optional<Digest> manifest;
 
-  bool matches(const ScopeKey& scope) const {
+  bool matches(const ModelNamespace& scope) const {
     return (!namespace_name || namespace_name == scope.namespace_name) &&
            (!manifest || manifest == scope.manifest);
   }
-  bool includes(const ScopeFilter& other) const {
+  bool includes(const ModelFilter& other) const {
     return (!namespace_name || namespace_name == other.namespace_name) &&
            (!manifest || manifest == other.manifest);
   }
@@ -34,7 +34,7 @@ struct ScopeFilter {
 // Each clear starts a generation, and voids what earlier ones wrote in its scopes.
 struct Clears {
   struct Rule {
-    ScopeFilter filter;
+    ModelFilter filter;
     uint64_t generation = 0;
 
     template <class Archive>
@@ -46,7 +46,7 @@ struct Clears {
   uint64_t generation = 0;
   std::vector<Rule> rules;  // by generation
 
-  void add(const ScopeFilter& filter) {
+  void add(const ModelFilter& filter) {
     std::erase_if(rules, [&](const Rule& rule) { return filter.includes(rule.filter); });
     rules.push_back({filter, ++generation});
     // The oldest clear's files were deleted, and that was synced, thousands of clears ago.
@@ -55,7 +55,7 @@ struct Clears {
     }
   }
 
-  bool voids(const ScopeKey& scope, uint64_t written_in) const {
+  bool voids(const ModelNamespace& scope, uint64_t written_in) const {
     const auto later = std::ranges::upper_bound(rules, written_in, {}, &Rule::generation);
     return std::any_of(later, rules.end(), [&](const Rule& rule) { return rule.filter.matches(scope); });
   }

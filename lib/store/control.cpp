@@ -66,10 +66,10 @@ std::optional<PrefixInfo> describe(const Entry& node, const Pins& pins, const Li
 
 }  // namespace
 
-std::vector<ScopeInfo> Control::scopes() {
+std::vector<ModelInfo> Control::scopes() {
   Core& core = parts_.core;
   const TreeLock lock(core);
-  std::vector<ScopeInfo> all;
+  std::vector<ModelInfo> all;
   for (const auto& [key, scope] : core.tree.scopes()) {
     if (scope.totals.files() > 0) {
       all.push_back({key, core.manifests.find(key.manifest), scope.totals});
@@ -111,7 +111,7 @@ Result<Digest> Control::find_manifest(std::string_view digits) {
   }
   SC_TRY(settle(parts_.core));
   std::set<Digest> found;
-  for (const ScopeInfo& scope : scopes()) {
+  for (const ModelInfo& scope : scopes()) {
     if (to_hex(scope.key.manifest).starts_with(start)) {
       found.insert(scope.key.manifest);
     }
@@ -157,7 +157,8 @@ Result<Removed> Control::evict(const Digest& prefix) {
 }
 
 Result<Removed> Control::evict_writer(const std::string& writer) {
-  return evict_matching([&](const ScopeKey&, const std::string& name, int64_t) { return name == writer; });
+  return evict_matching(
+      [&](const ModelNamespace&, const std::string& name, int64_t) { return name == writer; });
 }
 
 Result<std::vector<NodeSpan>> Control::eviction_path(const Digest& prefix) {
@@ -172,7 +173,7 @@ Result<Removed> Control::evict_matching(const FileFilter& filter) {
   return Remover(parts_).evict_matching(filter);
 }
 
-Result<Removed> Control::clear(const ScopeFilter& filter) {
+Result<Removed> Control::clear(const ModelFilter& filter) {
   return Remover(parts_).clear(filter);
 }
 

@@ -11,8 +11,8 @@ namespace statecache::store {
 
 constexpr size_t kMinIdDigits = 4;
 
-struct ScopeInfo {
-  ScopeKey key;
+struct ModelInfo {
+  ModelNamespace key;
   std::optional<Manifest> manifest;  // nothing if its file was lost
   Totals totals;
 };
@@ -26,7 +26,7 @@ struct PinInfo {
 // A block in which a stored prompt ends, or that has a checkpoint or a pin.
 struct PrefixInfo {
   Digest id{};
-  ScopeKey scope;
+  ModelNamespace scope;
   uint64_t tokens = 0;
   std::vector<uint64_t> checkpoints;  // the lengths, within the block
   std::vector<PinInfo> pins;
@@ -36,7 +36,7 @@ struct PrefixInfo {
 };
 
 struct ListRequest {
-  ScopeFilter filter;
+  ModelFilter filter;
   bool pinned_only = false;
   std::optional<Digest> after;
   size_t limit = 100;
@@ -55,7 +55,7 @@ struct Removed {
 // One token of a prompt, and so every prompt that goes through it. Unlike a node, it means the same in every
 // store, however puts have cut the block there. It shows no token.
 struct Cut {
-  ScopeKey scope;
+  ModelNamespace scope;
   uint64_t tokens = 0;  // the length of the prefix that ends with that token
   Digest key{};         // of that prefix
   Digest block_node{};  // the node of the first token of its block
@@ -78,7 +78,8 @@ struct NodeSpan {
 };
 
 // Picks files by who stored them, and when, in microseconds since 1970. It must not call the store.
-using FileFilter = std::function<bool(const ScopeKey& scope, const std::string& writer, int64_t stored_us)>;
+using FileFilter =
+    std::function<bool(const ModelNamespace& scope, const std::string& writer, int64_t stored_us)>;
 
 // Told how many bytes of how many are done.
 using Progress = std::function<void(uint64_t done, uint64_t total)>;
@@ -88,7 +89,7 @@ class Control {
   // It borrows the store.
   explicit Control(Store& store) : parts_(*store.parts_) {}
 
-  std::vector<ScopeInfo> scopes();
+  std::vector<ModelInfo> scopes();
   Result<ListPage> list(const ListRequest& request);
 
   // Each takes the first kMinIdDigits or more hex digits of an id, if only one has them.
@@ -110,7 +111,7 @@ class Control {
   Result<Removed> evict_from(const Cut& cut, int64_t stored_before_us);
   Result<Removed> evict_matching(const FileFilter& filter);
   // Final once it returns. Leases that were taken before stay readable.
-  Result<Removed> clear(const ScopeFilter& filter);
+  Result<Removed> clear(const ModelFilter& filter);
 
   // Checks every file, and drops those that are damaged.
   Result<Verified> verify(const Progress& progress);

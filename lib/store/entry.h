@@ -57,7 +57,7 @@ struct Entry : SiblingHook {
 };
 
 struct Scope {
-  ScopeKey key;  // constant
+  ModelNamespace key;  // constant
   Account* account = nullptr;
   EntryList roots;  // the nodes without a parent
   EntryList holes;

@@ -7,7 +7,7 @@ EvictionQueue::Queue& EvictionQueue::queue_of(std::string_view namespace_name) {
   return found == own_queues_.end() ? other_queue_ : found->second;
 }
 
-void EvictionQueue::separate(const Allowances& namespaces) {
+void EvictionQueue::separate(const Quotas& namespaces) {
   std::vector<Entry*> moved;
   const auto take_all = [&](Queue& queue) {
     while (Entry* entry = queue.longest_unused()) {
@@ -25,7 +25,7 @@ void EvictionQueue::separate(const Allowances& namespaces) {
   }
   if (own_queues_.size() < namespaces.size()) {
     take_all(other_queue_);
-    for (const auto& [name, allowance] : namespaces) {
+    for (const auto& [name, quota] : namespaces) {
       own_queues_.try_emplace(name);
     }
   }

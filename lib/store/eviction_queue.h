@@ -16,7 +16,7 @@ class EvictionQueue {
   using Filter = std::function<bool(const Entry&)>;
 
   // Gives each of these namespaces a queue of its own. All others share one.
-  void separate(const Allowances& namespaces);
+  void separate(const Quotas& namespaces);
 
   // An entry is taken out before its usage changes, and offered again after any change.
   void take_out(Entry& entry);
@@ -27,14 +27,14 @@ class EvictionQueue {
   // Of all. Such a namespace is passed over if `may_go` refuses its next entry.
   Entry* next(eviction::Policy policy, const Filter& may_go);
   Entry* longest_unused();
-  eviction::Demand& demand() { return demand_; }
+  eviction::ReuseTracker& demand() { return demand_; }
 
  private:
   using Queue = eviction::Queue<Entry>;
 
   Queue& queue_of(std::string_view namespace_name);
 
-  eviction::Demand demand_;
+  eviction::ReuseTracker demand_;
   std::map<std::string, Queue, std::less<>> own_queues_;
   Queue other_queue_;
 };

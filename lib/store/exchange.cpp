@@ -75,7 +75,8 @@ std::optional<Manifest> Exchange::find_manifest(const Digest& id) const {
   return parts_.core.manifests.find(id);
 }
 
-std::vector<std::string> Exchange::absent_blocks(const ScopeKey& scope, std::span<const std::string> keys) {
+std::vector<std::string> Exchange::absent_blocks(const ModelNamespace& scope,
+                                                 std::span<const std::string> keys) {
   const auto manifest = find_manifest(scope.manifest);
   std::vector<std::string> absent;
   for (const std::string& key : keys) {
@@ -94,7 +95,7 @@ Result<uint64_t> Exchange::generation() {
   return parts_.core.clears.generation;
 }
 
-std::unique_ptr<Import> Exchange::begin_import(const ScopeKey& scope, const Manifest& manifest,
+std::unique_ptr<Import> Exchange::begin_import(const ModelNamespace& scope, const Manifest& manifest,
                                                const KeyedPrompt& prompt, KeyKind kind, uint64_t generation) {
   return std::unique_ptr<Import>(new Import(parts_, scope, manifest, prompt, kind, generation));
 }

@@ -20,7 +20,7 @@ struct Outline {
     std::vector<Part> rows;
   };
 
-  ScopeKey scope;
+  ModelNamespace scope;
   Manifest manifest;
   std::vector<WholeBlock> blocks;  // none for a keyed block
   std::vector<Part> rest;          // the rows after those, the last window rows and the checkpoint
@@ -87,7 +87,7 @@ class Import {
 
  private:
   friend class Exchange;
-  Import(Parts& parts, ScopeKey scope, Manifest manifest, const KeyedPrompt& prompt, KeyKind kind,
+  Import(Parts& parts, ModelNamespace scope, Manifest manifest, const KeyedPrompt& prompt, KeyKind kind,
          uint64_t generation);
 
   Status check(const Footer& footer) const;
@@ -96,7 +96,7 @@ class Import {
   Entry* place_file(const Footer& footer, const FileInfo& file, int64_t last_used_us);
 
   Parts& parts_;
-  const ScopeKey scope_;
+  const ModelNamespace scope_;
   const Manifest manifest_;
   const KeyedPrompt& prompt_;
   const KeyKind kind_;
@@ -124,11 +124,11 @@ class Exchange {
 
   std::optional<Manifest> find_manifest(const Digest& id) const;
   // Those of the keyed blocks that aren't stored, in order.
-  std::vector<std::string> absent_blocks(const ScopeKey& scope, std::span<const std::string> keys);
+  std::vector<std::string> absent_blocks(const ModelNamespace& scope, std::span<const std::string> keys);
   // An import that is given this fails after any later clear of its scope.
   Result<uint64_t> generation();
   // It borrows the prompt. For a keyed block, one token of it is enough.
-  std::unique_ptr<Import> begin_import(const ScopeKey& scope, const Manifest& manifest,
+  std::unique_ptr<Import> begin_import(const ModelNamespace& scope, const Manifest& manifest,
                                        const KeyedPrompt& prompt, KeyKind kind, uint64_t generation);
 
   // For a small file of the caller's own, beside the index.

@@ -1,6 +1,6 @@
 #include "store/fsck.h"
 
-#include "model/limits.h"
+#include "manifest/limits.h"
 #include "store/block_file.h"
 #include "store/control.h"
 #include "store/index.h"

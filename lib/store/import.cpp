@@ -1,7 +1,7 @@
 // Import and Arrival, of exchange.h.
 #include <fcntl.h>
 
-#include "model/words.h"
+#include "manifest/enum_names.h"
 #include "store/budget.h"
 #include "store/exchange.h"
 #include "store/parts.h"
@@ -108,7 +108,7 @@ Status Arrival::take(util::Bytes& bytes) {
   return {};
 }
 
-Import::Import(Parts& parts, ScopeKey scope, Manifest manifest, const KeyedPrompt& prompt, KeyKind kind,
+Import::Import(Parts& parts, ModelNamespace scope, Manifest manifest, const KeyedPrompt& prompt, KeyKind kind,
                uint64_t generation)
     : parts_(parts),
       scope_(std::move(scope)),

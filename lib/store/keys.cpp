@@ -89,12 +89,13 @@ Prompt prompt_of_block(std::string key, uint64_t tokens) {
   return prompt;
 }
 
-Digest node_of_block(const ScopeKey& scope, const Manifest& manifest, const std::string& key) {
+Digest node_of_block(const ModelNamespace& scope, const Manifest& manifest, const std::string& key) {
   const Prompt first = prompt_of_block(key, 1);
   return KeyedPrompt(scope, manifest, first, KeyKind::Block).blocks().front().key_at(1);
 }
 
-KeyedPrompt::KeyedPrompt(const ScopeKey& scope, const Manifest& manifest, const Prompt& prompt, KeyKind kind)
+KeyedPrompt::KeyedPrompt(const ModelNamespace& scope, const Manifest& manifest, const Prompt& prompt,
+                         KeyKind kind)
     : block_tokens_(manifest.block_tokens()) {
   const uint64_t length = prompt.length();
   const uint32_t batch = manifest.batch();

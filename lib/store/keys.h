@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "model/geometry.h"
+#include "manifest/geometry.h"
 #include "statecache/manifest.h"
 #include "statecache/prompt.h"
 
@@ -16,11 +16,11 @@ namespace statecache::store {
 using model::Range;
 
 // One namespace's state under one manifest.
-struct ScopeKey {
+struct ModelNamespace {
   std::string namespace_name;
   Digest manifest{};
 
-  auto operator<=>(const ScopeKey&) const = default;
+  auto operator<=>(const ModelNamespace&) const = default;
   template <class Archive>
   void serialize(Archive& archive) {
     archive(namespace_name, manifest);
@@ -80,12 +80,12 @@ class Block {
 enum class KeyKind : uint8_t { Prefix, Block };
 Prompt prompt_of_block(std::string key, uint64_t tokens);
 // The key of its one node, whatever its length.
-Digest node_of_block(const ScopeKey& scope, const Manifest& manifest, const std::string& key);
+Digest node_of_block(const ModelNamespace& scope, const Manifest& manifest, const std::string& key);
 
 // A valid prompt, cut into blocks and hashed. It borrows the prompt, which must outlive it.
 class KeyedPrompt {
  public:
-  KeyedPrompt(const ScopeKey& scope, const Manifest& manifest, const Prompt& prompt,
+  KeyedPrompt(const ModelNamespace& scope, const Manifest& manifest, const Prompt& prompt,
               KeyKind kind = KeyKind::Prefix);
   KeyedPrompt(KeyedPrompt&&) = default;
   KeyedPrompt& operator=(KeyedPrompt&&) = default;

@@ -105,10 +105,10 @@ Status Loader::open() {
 Status Loader::check_unsynced_puts(uint64_t watermark) {
   SC_ASSIGN(std::vector<JournalRecord> puts, core_.index.journal_after(watermark));
   // Later puts may count on a dropped one's window rows without building on its blocks.
-  std::set<ScopeKey> unsound;
+  std::set<ModelNamespace> unsound;
   for (JournalRecord& put : puts) {
     std::vector<FileInfo> files;
-    std::optional<ScopeKey> scope;
+    std::optional<ModelNamespace> scope;
     {
       const TreeLock lock(core_);
       for (const EntryRef& ref : put.entries) {

@@ -1,6 +1,6 @@
 #include "store/manifest_registry.h"
 
-#include "model/limits.h"
+#include "manifest/limits.h"
 #include "store/files.h"
 #include "util/log.h"
 #include "util/text.h"

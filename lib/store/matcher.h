@@ -39,7 +39,7 @@ uint64_t longest_hit(const Manifest& manifest, const Path& path, uint64_t max_to
 
 // One manifest of a lookup.
 struct Candidate {
-  ScopeKey scope;
+  ModelNamespace scope;
   Manifest manifest;
   KeyedPrompt prompt;
   Path path;

@@ -142,7 +142,7 @@ bool PrefixTree::extend(Path& path, const Block& block) {
   return true;
 }
 
-Entry& PrefixTree::create(const ScopeKey& scope, const Digest& node) {
+Entry& PrefixTree::create(const ModelNamespace& scope, const Digest& node) {
   auto* entry = new Entry;
   entry->node = node;
   entry->scope = &scopes_[scope];
@@ -172,7 +172,7 @@ void PrefixTree::destroy(Entry& entry) {
   }
 }
 
-Entry& PrefixTree::node_or_hole(const ScopeKey& scope, const Digest& node) {
+Entry& PrefixTree::node_or_hole(const ModelNamespace& scope, const Digest& node) {
   if (const auto found = nodes_.find(node); found != nodes_.end()) {
     return **found;
   }
@@ -345,7 +345,7 @@ void PrefixTree::touch(Entry& entry, int64_t now_us) {
             {now_us, entry.usage.uses + (entry.usage.uses < UINT32_MAX ? 1 : 0), entry.usage.standing});
 }
 
-void PrefixTree::rate(Entry& entry, eviction::Standing standing) {
+void PrefixTree::rate(Entry& entry, eviction::EvictionRank standing) {
   set_usage(entry, {entry.usage.last_used_us, entry.usage.uses, standing});
 }
 

@@ -72,21 +72,21 @@ class PrefixTree {
   void hold(Entry& entry, bool pin);
   void release(Entry& entry, bool pin);
   void touch(Entry& entry, int64_t now_us);
-  void rate(Entry& entry, eviction::Standing standing);
+  void rate(Entry& entry, eviction::EvictionRank standing);
   // Stages the usage of up to `max_count` entries that were touched. Returns whether more are left.
   bool save_usage(size_t max_count);
 
   // As in EvictionQueue, but entries that damage has cut off come first.
   Entry* next_victim(eviction::Policy policy, std::string_view namespace_name);
   Entry* next_victim(eviction::Policy policy, const EvictionQueue::Filter& may_go);
-  void separate(const Allowances& namespaces) { queue_.separate(namespaces); }
+  void separate(const Quotas& namespaces) { queue_.separate(namespaces); }
   Entry* longest_unused() { return queue_.longest_unused(); }
 
   // The ids of files that nothing refers to any more.
   std::vector<uint64_t> take_garbage() { return std::exchange(garbage_, {}); }
 
-  std::map<ScopeKey, Scope>& scopes() { return scopes_; }
-  eviction::Demand& demand() { return queue_.demand(); }
+  std::map<ModelNamespace, Scope>& scopes() { return scopes_; }
+  eviction::ReuseTracker& demand() { return queue_.demand(); }
   History& history() { return history_; }
   const Totals& totals() const { return totals_; }
   Accounts& accounts() { return accounts_; }
@@ -104,9 +104,9 @@ class PrefixTree {
     bool operator()(const auto& a, const auto& b) const noexcept { return key(a) == key(b); }
   };
 
-  Entry& create(const ScopeKey& scope, const Digest& node);
+  Entry& create(const ModelNamespace& scope, const Digest& node);
   void destroy(Entry& entry);
-  Entry& node_or_hole(const ScopeKey& scope, const Digest& node);
+  Entry& node_or_hole(const ModelNamespace& scope, const Digest& node);
   void link(Entry& entry, Entry* parent);
   void unlink(Entry& entry);
   void move_branches(Entry& from, Entry& to);
@@ -119,7 +119,7 @@ class PrefixTree {
   std::function<void(const Digest&)> loader_;
   std::function<Result<Run>(const Entry&)> run_source_;
   std::unordered_set<Entry*, ByKey, ByKey> nodes_;  // live ones and holes
-  std::map<ScopeKey, Scope> scopes_;
+  std::map<ModelNamespace, Scope> scopes_;
   std::map<std::string, uint64_t> writers_;  // with the number of entries that name each
   EvictionQueue queue_;
   History history_;

@@ -25,7 +25,7 @@ Status check_sizes(const Manifest& manifest, uint64_t tokens) {
 
 Error too_large(const Core& core, const std::string& namespace_name, uint64_t tokens, uint64_t bytes,
                 uint64_t largest, uint64_t fitting) {
-  if (const Allowances& tenants = core.settings.namespaces; !tenants.empty()) {
+  if (const Quotas& tenants = core.settings.namespaces; !tenants.empty()) {
     const auto own = tenants.find(namespace_name);
     const bool is_quota = own != tenants.end() && own->second.quota_bytes == largest;
     return util::fail(ErrorCode::NoSpace, "{} tokens need {}, more than the namespace{}; {} tokens would fit",

@@ -4,7 +4,7 @@
 
 #include "codec/layout.h"
 #include "codec/segment_codec.h"
-#include "model/stored_size.h"
+#include "manifest/stored_size.h"
 #include "store/block_file.h"
 #include "store/budget.h"
 #include "util/fail.h"

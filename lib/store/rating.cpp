@@ -5,7 +5,7 @@
 namespace statecache::store {
 namespace {
 
-using eviction::Standing;
+using eviction::EvictionRank;
 
 constexpr uint8_t kMaxHalvings = 3;
 // A checkpoint without rows is worth its bytes if it saves this many tokens.
@@ -28,7 +28,7 @@ uint8_t halvings_of(const Entry& checkpoint, uint64_t row_bytes) {
 
 // The windows and the checkpoint of the prefix of that length share the standing of their nodes.
 void rate_path(PrefixTree& tree, const Manifest& manifest, const Path& path,
-               std::span<const Standing> standings, uint64_t tokens) {
+               std::span<const EvictionRank> standings, uint64_t tokens) {
   uint64_t row_bytes = 0;
   bool has_attachments = false;
   for (size_t i = 0; i < path.steps.size(); ++i) {
@@ -42,8 +42,8 @@ void rate_path(PrefixTree& tree, const Manifest& manifest, const Path& path,
   }
   for (const auto& [entry, part] : shares_of(manifest, path, tokens)) {
     if (entry->kind != EntryKind::Rows) {
-      Standing standing = entry->parent->usage.standing;
-      standing.halvings = entry->kind == EntryKind::Checkpoint ? halvings_of(*entry, row_bytes) : 0;
+      EvictionRank standing = entry->parent->usage.standing;
+      standing.discount_log2 = entry->kind == EntryKind::Checkpoint ? halvings_of(*entry, row_bytes) : 0;
       tree.rate(*entry, standing);
     }
   }
@@ -62,8 +62,9 @@ void discount_passed_checkpoints(PrefixTree& tree, const Path& path) {
         continue;
       }
       has_resumed |= entry.usage.uses > 1;
-      if (has_resumed && !is_fork && entry.usage.uses <= 2 && entry.usage.standing.halvings < kMaxHalvings) {
-        tree.rate(entry, {entry.usage.standing.tick, entry.usage.standing.cohort, kMaxHalvings});
+      if (has_resumed && !is_fork && entry.usage.uses <= 2 &&
+          entry.usage.standing.discount_log2 < kMaxHalvings) {
+        tree.rate(entry, {entry.usage.standing.tick, entry.usage.standing.access_class, kMaxHalvings});
       }
     }
   }
@@ -74,7 +75,7 @@ void discount_passed_checkpoints(PrefixTree& tree, const Path& path) {
 void fit_history(Core& core) {
   // It is saved beside the index, so a small store gets a small one.
   const uint64_t least =
-      std::min<uint64_t>(core.settings.capacity_bytes >> 14, eviction::Demand::kUsualHistory);
+      std::min<uint64_t>(core.settings.capacity_bytes >> 14, eviction::ReuseTracker::kUsualHistory);
   core.tree.demand().fit(core.tree.totals().blocks, least);
 }
 
@@ -122,7 +123,7 @@ void rate_put(Core& core, const Manifest& manifest, const Path& path, uint64_t r
 void rate_what_is_left(Core& core, const Entry& victim) {
   Entry* node = victim.parent;
   if (node == nullptr || node->state != EntryState::Live ||
-      (victim.kind != EntryKind::Checkpoint && victim.usage.standing.halvings != eviction::kWorthless)) {
+      (victim.kind != EntryKind::Checkpoint && victim.usage.standing.discount_log2 != eviction::kWorthless)) {
     return;
   }
   const auto is_other = [&](const Entry& entry) {
@@ -132,7 +133,7 @@ void rate_what_is_left(Core& core, const Entry& victim) {
   if (manifest && std::ranges::none_of(node->branches, is_other) &&
       std::ranges::none_of(node->attachments, is_other) &&
       model::last_length_without_checkpoint(*manifest, node->tokens.end) <= node->tokens.begin) {
-    const Standing worthless{node->usage.standing.tick, 0, eviction::kWorthless};
+    const EvictionRank worthless{node->usage.standing.tick, 0, eviction::kWorthless};
     core.tree.rate(*node, worthless);
     for (Entry& window : node->attachments) {
       core.tree.rate(window, worthless);

@@ -1,9 +1,9 @@
 #include "store/records.h"
 
-#include "eviction/demand.h"
-#include "model/prompt_archive.h"
+#include "eviction/reuse_tracker.h"
 #include "store/clears.h"
 #include "store/history.h"
+#include "tensor/prompt_archive.h"
 #include "util/archive.h"
 
 namespace statecache::store {
@@ -44,7 +44,7 @@ SC_INSTANTIATE(Footer);
 SC_INSTANTIATE(Clears);
 SC_INSTANTIATE(std::vector<PinRecord>);
 SC_INSTANTIATE(std::vector<Removal>);
-SC_INSTANTIATE(eviction::Lessons);
+SC_INSTANTIATE(eviction::PolicyState);
 SC_INSTANTIATE(uint64_t);
 
 }  // namespace statecache::store

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "eviction/standing.h"
-#include "model/segment.h"
+#include "eviction/rank.h"
 #include "store/keys.h"
+#include "tensor/segment.h"
 #include "util/bytes.h"
 
 namespace statecache::store {
@@ -49,7 +49,7 @@ struct FileInfo {
 struct Usage {
   int64_t last_used_us = 0;  // since 1970
   uint32_t uses = 0;
-  eviction::Standing standing;
+  eviction::EvictionRank standing;
 
   template <class Archive>
   void serialize(Archive& archive) {
@@ -60,7 +60,7 @@ struct Usage {
 // What a block file holds, and who wrote it.
 struct Contents {
   EntryKind kind = EntryKind::Rows;
-  ScopeKey scope;
+  ModelNamespace scope;
   Range tokens;      // a checkpoint's are the last one of its prefix
   Digest end_key{};  // of the prefix that ends with those tokens
   uint32_t window = 0;

@@ -193,7 +193,7 @@ Result<Removed> Remover::evict_matching(const FileFilter& filter) {
   return remove_subtrees(tops);
 }
 
-void Remover::empty_scopes(const ScopeFilter& filter) {
+void Remover::empty_scopes(const ModelFilter& filter) {
   for (Entry* top = nullptr;; top = nullptr) {
     const TreeLock lock(core_);
     auto& scopes = core_.tree.scopes();
@@ -207,7 +207,7 @@ void Remover::empty_scopes(const ScopeFilter& filter) {
   }
 }
 
-Result<Removed> Remover::clear(const ScopeFilter& filter) {
+Result<Removed> Remover::clear(const ModelFilter& filter) {
   Clears clears;
   {
     TreeLock lock(core_);

@@ -15,14 +15,14 @@ class Remover {
   Result<std::vector<NodeSpan>> eviction_path(const Digest& prefix);
   Result<Removed> evict_from(const Cut& cut, int64_t stored_before_us);
   Result<Removed> evict_matching(const FileFilter& filter);
-  Result<Removed> clear(const ScopeFilter& filter);
+  Result<Removed> clear(const ModelFilter& filter);
 
  private:
   // Removes some of what lies below an entry, and at last the entry. For the holder of the tree's lock.
   void remove_some(Entry& top, StopReason reason);
   void remove_subtree(const EntryRef& top);
   Result<Removed> remove_subtrees(const std::vector<EntryRef>& tops);
-  void empty_scopes(const ScopeFilter& filter);
+  void empty_scopes(const ModelFilter& filter);
   Status make_durable();
 
   Parts& parts_;

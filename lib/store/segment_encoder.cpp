@@ -1,7 +1,7 @@
 #include "store/segment_encoder.h"
 
 #include "codec/segment_codec.h"
-#include "model/stored_size.h"
+#include "manifest/stored_size.h"
 
 namespace statecache::store {
 

@@ -3,8 +3,8 @@
 
 #include <memory>
 
-#include "model/segment.h"
 #include "store/encoding_counts.h"
+#include "tensor/segment.h"
 
 namespace statecache::store {
 

@@ -7,7 +7,7 @@
 #include <optional>
 #include <string>
 
-#include "eviction/standing.h"
+#include "eviction/rank.h"
 
 namespace statecache::store {
 
@@ -15,13 +15,13 @@ namespace statecache::store {
 constexpr uint64_t kMinCapacityBytes = 1 << 20;
 
 // One namespace's part of the capacity. Its block files and its puts in flight count.
-struct Allowance {
+struct Quota {
   std::optional<uint64_t> quota_bytes;  // beyond it, the namespace evicts its own entries
   uint64_t reserved_bytes = 0;          // set aside for it
 
-  bool operator==(const Allowance&) const = default;
+  bool operator==(const Quota&) const = default;
 };
-using Allowances = std::map<std::string, Allowance, std::less<>>;
+using Quotas = std::map<std::string, Quota, std::less<>>;
 
 struct Settings {
   // Bounds block files, those still leased after removal, puts in flight and the index.
@@ -38,7 +38,7 @@ struct Settings {
   std::chrono::milliseconds scrub_interval = std::chrono::hours(24);
   uint64_t scrub_rate_bytes = 32 << 20;  // a second
   // With any, callers are tenants: none is told a figure of the whole store, or can use up a limit.
-  Allowances namespaces;
+  Quotas namespaces;
 
   bool operator==(const Settings&) const = default;
 };

@@ -1,6 +1,6 @@
 #include "store/store.h"
 
-#include "model/limits.h"
+#include "manifest/limits.h"
 #include "store/block_file.h"
 #include "store/budget.h"
 #include "store/parts.h"
@@ -38,7 +38,7 @@ Result<std::vector<Candidate>> candidates_of(const Core& core, const Caller& cal
     if ((blocks += request.prompt.length() / manifest->block_tokens()) > kMaxLookupBlocks) {
       return util::invalid("the lookup spans more than {} blocks; raise block_tokens", kMaxLookupBlocks);
     }
-    const ScopeKey scope{caller.namespace_name, id};
+    const ModelNamespace scope{caller.namespace_name, id};
     candidates.push_back({scope, *manifest, KeyedPrompt(scope, *manifest, request.prompt)});
   }
   return candidates;
@@ -54,10 +54,9 @@ bool is_hidden(Core& core, const Caller& caller, std::span<const Digest> manifes
 
 std::vector<NamespaceStats> namespace_stats(const Core& core) {
   std::vector<NamespaceStats> all;
-  for (const auto& [name, allowance] : core.settings.namespaces) {
+  for (const auto& [name, quota] : core.settings.namespaces) {
     const Account account = core.tree.accounts().of(name);
-    all.push_back(
-        {name, account.used_bytes(), account.held_bytes, allowance.quota_bytes, allowance.reserved_bytes});
+    all.push_back({name, account.used_bytes(), account.held_bytes, quota.quota_bytes, quota.reserved_bytes});
   }
   return all;
 }
@@ -96,7 +95,7 @@ Status take_lease(Parts& parts, const Caller& caller, std::span<const Candidate>
 Result<Found> find_block(Parts& parts, const Caller& caller, const Manifest& manifest, const std::string& key,
                          std::chrono::milliseconds lease) {
   PrefixTree& tree = parts.core.tree;
-  const ScopeKey scope{caller.namespace_name, manifest.id()};
+  const ModelNamespace scope{caller.namespace_name, manifest.id()};
   const Entry* node = tree.find(node_of_block(scope, manifest, key));
   if (is_hidden(parts.core, caller, {&scope.manifest, 1})) {
     return Found{.match = {.reason = StopReason::UnknownManifest}};

@@ -10,13 +10,13 @@
 #include <variant>
 #include <vector>
 
-#include "model/keyed_block.h"
-#include "model/segment.h"
 #include "statecache/admission.h"
 #include "statecache/manifest.h"
 #include "statecache/prompt.h"
 #include "store/settings.h"
 #include "store/stats.h"
+#include "tensor/keyed_block.h"
+#include "tensor/segment.h"
 #include "util/unique_fd.h"
 
 namespace statecache::store {

@@ -3,8 +3,8 @@
 namespace statecache::store {
 
 Tenancy::Tenancy(Core& core, uint64_t space_bytes) : core_(core), space_bytes_(space_bytes) {
-  for (const auto& [name, allowance] : core.settings.namespaces) {
-    all_reserved_bytes_ += allowance.reserved_bytes;
+  for (const auto& [name, quota] : core.settings.namespaces) {
+    all_reserved_bytes_ += quota.reserved_bytes;
   }
   common_bytes_ = minus(space_bytes, all_reserved_bytes_);
 }
@@ -26,8 +26,8 @@ uint64_t Tenancy::share_of(std::string_view name) const {
 // Namespaces that have left the settings count too, without a visit to each.
 uint64_t Tenancy::common_taken(Measure measure) const {
   uint64_t bytes = (core_.tree.accounts().total().*measure)();
-  for (const auto& [name, allowance] : core_.settings.namespaces) {
-    if (allowance.reserved_bytes > 0) {
+  for (const auto& [name, quota] : core_.settings.namespaces) {
+    if (quota.reserved_bytes > 0) {
       bytes -= std::min((account_of(name).*measure)(), share_of(name));
     }
   }
@@ -43,8 +43,8 @@ uint64_t Tenancy::room_bytes(std::string_view name, uint64_t step_bytes) const {
   uint64_t all_kept = core_.tree.accounts().total().kept_bytes();
   uint64_t common_kept = common_taken(&Account::kept_bytes);
   // Files go whole and never take their owner below its share, so up to one file above that may have to stay.
-  for (const auto& [other, allowance] : core_.settings.namespaces) {
-    if (allowance.reserved_bytes > 0 && other != name) {
+  for (const auto& [other, quota] : core_.settings.namespaces) {
+    if (quota.reserved_bytes > 0 && other != name) {
       const Account account = account_of(other);
       const uint64_t share = share_of(other);
       const uint64_t staying = std::min(account.used_bytes(), share + account.largest_file_bytes);

@@ -51,13 +51,13 @@ Status Upkeep::open(bool background) {
   SC_TRY(core_.manifests.load());
   SC_ASSIGN(Clears clears, load_state<Clears>(core_.dir.path_of(kClearsFile)));
   SC_ASSIGN(const auto removals, load_state<std::vector<Removal>>(core_.dir.path_of(kHistoryFile)));
-  SC_ASSIGN(auto lessons, load_state<eviction::Lessons>(core_.dir.path_of(kDemandFile)));
+  SC_ASSIGN(auto lessons, load_state<eviction::PolicyState>(core_.dir.path_of(kDemandFile)));
   saved_demand_tick_ = lessons.now;
   {
     const TreeLock lock(core_);
     core_.clears = std::move(clears);
     fit_history(core_);
-    core_.tree.demand().recall(std::move(lessons));
+    core_.tree.demand().restore(std::move(lessons));
     for (const Removal& removal : removals) {
       core_.tree.history().add(removal);
     }
@@ -199,7 +199,7 @@ void Upkeep::save_usage() {
 }
 
 Status Upkeep::save_demand() {
-  eviction::Lessons lessons;
+  eviction::PolicyState lessons;
   {
     const TreeLock lock(core_);
     if (core_.tree.demand().now() == saved_demand_tick_) {
@@ -208,7 +208,7 @@ Status Upkeep::save_demand() {
     if (!core_.loading) {
       fit_history(core_);
     }
-    lessons = core_.tree.demand().lessons();
+    lessons = core_.tree.demand().state();
   }
   SC_TRY(save_state(core_.dir.path_of(kDemandFile), lessons));
   saved_demand_tick_ = lessons.now;

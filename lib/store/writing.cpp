@@ -9,7 +9,7 @@
 namespace statecache::store {
 namespace {
 
-Status check_manifest_count(Core& core, const ScopeKey& scope) {
+Status check_manifest_count(Core& core, const ModelNamespace& scope) {
   const TreeLock lock(core);
   const uint64_t own = core.tree.accounts().of(scope.namespace_name).scopes;
   if (!is_at_limit(core.settings, own, core.manifests.size(), kMaxManifests)) {
@@ -60,7 +60,8 @@ Status prepare_to_write(Core& core, Syncer& syncer) {
   return must_sync ? syncer.sync(false) : Status();
 }
 
-Result<ManifestRegistry::Claim> claim_manifest(Core& core, const ScopeKey& scope, const Manifest& manifest) {
+Result<ManifestRegistry::Claim> claim_manifest(Core& core, const ModelNamespace& scope,
+                                               const Manifest& manifest) {
   if (core.manifests.size() >= kMaxManifests && !check_manifest_count(core, scope)) {
     remove_unused_manifests(core);
     SC_TRY(check_manifest_count(core, scope));

@@ -12,7 +12,8 @@ Status check_writable(const Core& core);
 Status prepare_to_write(Core& core, Syncer& syncer);
 
 // Registers it, within kMaxManifests.
-Result<ManifestRegistry::Claim> claim_manifest(Core& core, const ScopeKey& scope, const Manifest& manifest);
+Result<ManifestRegistry::Claim> claim_manifest(Core& core, const ModelNamespace& scope,
+                                               const Manifest& manifest);
 // Forgets the manifests that nothing is stored under.
 void remove_unused_manifests(Core& core);
 

@@ -17,10 +17,12 @@ target_link_libraries(statecache_util
   PUBLIC cereal::cereal fmt::fmt Threads::Threads
   PRIVATE Iconv::Iconv OpenSSL::Crypto PkgConfig::xxhash)
 
-# Apart, so that engines don't link spdlog.
+# Apart, so that engines link neither these nor spdlog.
 if(NOT STATECACHE_BUILD_PROGRAMS)
   return()
 endif()
 find_package(spdlog REQUIRED)
 add_library(statecache_log STATIC log.cpp)
 target_link_libraries(statecache_log PUBLIC statecache_util PRIVATE spdlog::spdlog)
+add_library(statecache_files STATIC files.cpp)
+target_link_libraries(statecache_files PUBLIC statecache_util)

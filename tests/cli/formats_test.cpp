@@ -9,7 +9,7 @@
 #include "cli/harness.h"
 #include "cli/safetensors.h"
 #include "cli/tokens.h"
-#include "model/limits.h"
+#include "manifest/limits.h"
 #include "support/assertions.h"
 
 namespace statecache::test {

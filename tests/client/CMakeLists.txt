@@ -3,4 +3,4 @@ find_package(OpenSSL 3 REQUIRED)
 statecache_test(client
   SOURCES capture_test.cpp fault_test.cpp keyed_block_test.cpp protocol_test.cpp round_trip_test.cpp tls_test.cpp
     token_test.cpp view_test.cpp
-  LIBRARIES statecache_test_support statecache_wire OpenSSL::Crypto)
+  LIBRARIES statecache_test_support statecache_tls OpenSSL::Crypto)

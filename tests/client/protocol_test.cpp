@@ -11,21 +11,21 @@ namespace statecache::test {
 namespace {
 
 using namespace std::chrono_literals;
-using wire::Delivery;
-using wire::MessageType;
+using protocol::Delivery;
+using protocol::MessageType;
 
 Status status_of(const RawSocket::Frame& frame) {
-  const auto failure = frame.as<wire::Failure>();
+  const auto failure = frame.as<protocol::Failure>();
   return Error{failure.code, failure.message};
 }
 
 RawSocket greeted(const Daemon& daemon) {
   RawSocket socket = RawSocket::connect(daemon.socket());
-  socket.call(wire::Hello{.client_name = "raw"}).as<wire::Welcome>();
+  socket.call(protocol::Hello{.client_name = "raw"}).as<protocol::Welcome>();
   return socket;
 }
 
-std::string raw_header(const wire::FrameHeader& header) {
+std::string raw_header(const protocol::FrameHeader& header) {
   return {reinterpret_cast<const char*>(&header), sizeof header};
 }
 
@@ -33,20 +33,20 @@ TEST(MalformedFrames, AreNamedAndTheDaemonKeepsServing) {
   const Daemon daemon;
   const Prompt prompt = make_prompt(20);
   must(put_state(daemon.client(), dense(), prompt));
-  const wire::Lookup lookup{.manifests = {dense().id()}, .prompt = prompt, .max_tokens = 20};
-  std::string flipped = wire::make_frame(lookup, 1);
+  const protocol::Lookup lookup{.manifests = {dense().id()}, .prompt = prompt, .max_tokens = 20};
+  std::string flipped = protocol::make_frame(lookup, 1);
   flipped.back() ^= 1;
   const auto lookup_of = [](const std::string& message) {
-    return wire::frame_bytes({.type = MessageType::Lookup, .request_id = 1}, message);
+    return protocol::frame_bytes({.type = MessageType::Lookup, .request_id = 1}, message);
   };
   const std::pair<std::string, std::string> cases[] = {
       {"magic", "GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n"},
       {"message_bytes", raw_header({.type = MessageType::Lookup, .message_bytes = UINT32_MAX})},
       {"payload_bytes", raw_header({.type = MessageType::Write, .payload_bytes = UINT64_MAX})},
       {"checksum", flipped},
-      {"999", wire::frame_bytes({.type = static_cast<MessageType>(999), .request_id = 1}, "x")},
+      {"999", protocol::frame_bytes({.type = static_cast<MessageType>(999), .request_id = 1}, "x")},
       {"Lookup: a count of 4294967295", lookup_of("\xff\xff\xff\xff")},
-      {"Lookup: 1 bytes follow", lookup_of(wire::encode(lookup) + "x")},
+      {"Lookup: 1 bytes follow", lookup_of(protocol::encode(lookup) + "x")},
   };
   for (const auto& [cause, bytes] : cases) {
     const RawSocket socket = greeted(daemon);
@@ -55,7 +55,7 @@ TEST(MalformedFrames, AreNamedAndTheDaemonKeepsServing) {
   }
   EXPECT_TRUE(
       fails(status_of(RawSocket::connect(daemon.socket()).call(lookup)), ErrorCode::Protocol, "Hello"));
-  EXPECT_TRUE(fails(status_of(RawSocket::connect(daemon.socket()).call(wire::Hello{.version = 2})),
+  EXPECT_TRUE(fails(status_of(RawSocket::connect(daemon.socket()).call(protocol::Hello{.version = 2})),
                     ErrorCode::VersionMismatch, "2"));
   greeted(daemon).send(flipped.substr(0, 40));
   EXPECT_TRUE(restores(daemon.client(), dense(), prompt, 20));
@@ -70,12 +70,12 @@ TEST(MalformedWrites, FailTheCommitAndStoreNothing) {
   const auto commit = [&](const std::vector<model::Piece>& pieces, size_t bytes,
                           uint64_t checksum_error = 0) {
     const RawSocket socket = greeted(daemon);
-    socket.call(wire::BeginPut{manifest.id(), manifest.to_json(), make_prompt(20), {{0, 0}}})
-        .as<wire::PutPlan>();
+    socket.call(protocol::BeginPut{manifest.id(), manifest.to_json(), make_prompt(20), {{0, 0}}})
+        .as<protocol::PutPlan>();
     const std::string payload(bytes, 'x');
-    const wire::Write write{pieces, util::checksum(util::as_bytes(payload)) + checksum_error};
-    socket.send(wire::make_frame(write, 1, bytes) + payload);
-    return socket.call(wire::Commit{}).header.type;
+    const protocol::Write write{pieces, util::checksum(util::as_bytes(payload)) + checksum_error};
+    socket.send(protocol::make_frame(write, 1, bytes) + payload);
+    return socket.call(protocol::Commit{}).header.type;
   };
   EXPECT_EQ(commit({head}, 128), MessageType::Failure);
   EXPECT_EQ(commit({head, tail}, 159), MessageType::Failure);
@@ -104,8 +104,8 @@ class ScriptedDaemon {
     while (const auto socket = listener_.accept()) {
       while (const auto frame = socket->receive()) {
         if (frame->header.type == MessageType::Hello) {
-          socket->send(wire::make_frame(wire::Welcome{.features = wire::kFeatureDescriptors},
-                                        frame->header.request_id));
+          socket->send(protocol::make_frame(protocol::Welcome{.features = protocol::kFeatureDescriptors},
+                                            frame->header.request_id));
         } else {
           script_(*socket, *frame);
         }
@@ -138,23 +138,23 @@ class ScriptedRead : public ::testing::Test {
   Result<std::string> read(const Items& items, int file = -1) {
     const ScriptedDaemon daemon([&](const RawSocket& socket, const RawSocket::Frame& frame) {
       const uint32_t id = frame.header.request_id;
-      const wire::ReadBatch batch{.files = {{.file_id = 7, .items = items}}};
+      const protocol::ReadBatch batch{.files = {{.file_id = 7, .items = items}}};
       if (frame.header.type == MessageType::Lookup) {
-        socket.send(wire::make_frame(
-            wire::Found{.tokens = 4, .matched_tokens = 4, .lease = {1}, .omitted = {{}}}, id));
+        socket.send(protocol::make_frame(
+            protocol::Found{.tokens = 4, .matched_tokens = 4, .lease = {1}, .omitted = {{}}}, id));
       } else if (frame.header.type == MessageType::ReportDamage) {
-        reported_.push_back(frame.as<wire::ReportDamage>().file_id);
-        socket.send(wire::make_frame(wire::Done{}, id));
+        reported_.push_back(frame.as<protocol::ReportDamage>().file_id);
+        socket.send(protocol::make_frame(protocol::Done{}, id));
       } else if (frame.header.type == MessageType::Read) {
-        deliveries_.push_back(frame.as<wire::Read>().delivery);
+        deliveries_.push_back(frame.as<protocol::Read>().delivery);
         if (file >= 0 && deliveries_.back() != Delivery::Inline) {
-          return socket.send(wire::make_frame(batch, id, 0, 1), file);
+          return socket.send(protocol::make_frame(batch, id, 0, 1), file);
         }
         std::string payload;
         for (const auto& item : items) {
           payload += stored_.substr(item.segment.offset, item.segment.bytes);
         }
-        socket.send(wire::make_frame(batch, id, payload.size()) + payload);
+        socket.send(protocol::make_frame(batch, id, payload.size()) + payload);
       }
     });
     const Manifest manifest =
@@ -217,17 +217,18 @@ TEST(ScriptedLookup, RefusesRepliesThatCantBeRight) {
     return hit ? Status() : hit.error();
   };
   const auto with = [](auto message, uint32_t id_error = 0) {
-    return [=](uint32_t id) { return wire::make_frame(message, id + id_error); };
+    return [=](uint32_t id) { return protocol::make_frame(message, id + id_error); };
   };
-  EXPECT_TRUE(lookup(with(wire::Found{})));
-  EXPECT_TRUE(fails(lookup(with(wire::Found{}, 1)), ErrorCode::Protocol, "request id"));
-  EXPECT_TRUE(fails(lookup(with(wire::Done{})), ErrorCode::Protocol, "type 2"));
-  EXPECT_TRUE(fails(lookup(with(wire::Found{10, 10})), ErrorCode::Protocol, "10 tokens"));
-  EXPECT_TRUE(fails(lookup(with(wire::Found{3, 3})), ErrorCode::Protocol, "multiple of 2"));
-  EXPECT_TRUE(fails(lookup(with(wire::Found{4, 4})), ErrorCode::Protocol, "0 parts"));
-  EXPECT_TRUE(fails(lookup(with(wire::Found{4, 4, {}, {1}, {{9}}})), ErrorCode::Protocol, "tensor number 9"));
+  EXPECT_TRUE(lookup(with(protocol::Found{})));
+  EXPECT_TRUE(fails(lookup(with(protocol::Found{}, 1)), ErrorCode::Protocol, "request id"));
+  EXPECT_TRUE(fails(lookup(with(protocol::Done{})), ErrorCode::Protocol, "type 2"));
+  EXPECT_TRUE(fails(lookup(with(protocol::Found{10, 10})), ErrorCode::Protocol, "10 tokens"));
+  EXPECT_TRUE(fails(lookup(with(protocol::Found{3, 3})), ErrorCode::Protocol, "multiple of 2"));
+  EXPECT_TRUE(fails(lookup(with(protocol::Found{4, 4})), ErrorCode::Protocol, "0 parts"));
+  EXPECT_TRUE(
+      fails(lookup(with(protocol::Found{4, 4, {}, {1}, {{9}}})), ErrorCode::Protocol, "tensor number 9"));
   EXPECT_TRUE(fails(lookup([](uint32_t) { return std::string(64, 'x'); }), ErrorCode::Protocol, "magic"));
-  const Status escaped = lookup(with(wire::Failure{static_cast<ErrorCode>(200), "a\x1b[2Jb"}));
+  const Status escaped = lookup(with(protocol::Failure{static_cast<ErrorCode>(200), "a\x1b[2Jb"}));
   ASSERT_TRUE(fails(escaped, ErrorCode::Internal));
   EXPECT_EQ(escaped.error().message.find('\x1b'), std::string::npos);
 }
@@ -236,7 +237,8 @@ TEST(Connecting, SurfacesAnUnaskedFailure) {
   const TempDir dir;
   const RawSocket listener = RawSocket::listen(dir.path("socket"), 8);
   const std::jthread refuser([&] {
-    listener.accept()->send(wire::make_frame(wire::Failure{ErrorCode::Busy, "too many connections"}, 0));
+    listener.accept()->send(
+        protocol::make_frame(protocol::Failure{ErrorCode::Busy, "too many connections"}, 0));
   });
   EXPECT_TRUE(fails(Client(Daemon::client_options(dir.path("socket"))).probe(dense(), make_prompt(4)),
                     ErrorCode::Busy, "too many connections"));

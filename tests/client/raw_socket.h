@@ -8,17 +8,17 @@
 #include <optional>
 #include <string>
 
+#include "protocol/frame.h"
 #include "support/must.h"
 #include "support/process.h"
 #include "util/unique_fd.h"
-#include "wire/frame.h"
 
 namespace statecache::test {
 
 class RawSocket {
  public:
   struct Frame {
-    wire::FrameHeader header;
+    protocol::FrameHeader header;
     std::string message;
 
     template <class Message>
@@ -26,7 +26,7 @@ class RawSocket {
       if (header.type != Message::kType) {
         throw std::runtime_error("the frame isn't a " + std::string(Message::kName) + ": " + message);
       }
-      return must(wire::decode<Message>(util::as_bytes(message)));
+      return must(protocol::decode<Message>(util::as_bytes(message)));
     }
   };
 
@@ -72,7 +72,7 @@ class RawSocket {
 
   template <class Request>
   Frame call(const Request& request) const {
-    send(wire::make_frame(request, 1));
+    send(protocol::make_frame(request, 1));
     return receive().value();
   }
 

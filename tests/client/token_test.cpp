@@ -15,7 +15,7 @@ class TokenFile : public ::testing::Test {
   // What the client's next connection presents.
   std::string presented(const Client& client) const {
     const auto call = std::async(std::launch::async, [&] { (void)client.probe(dense(), make_prompt(1)); });
-    return listener_.accept().value().receive().value().as<wire::Hello>().credential;
+    return listener_.accept().value().receive().value().as<protocol::Hello>().credential;
   }
 
   TempDir dir_;

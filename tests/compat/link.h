@@ -1,4 +1,4 @@
-// Frames as plain bytes on a Unix socket. It uses nothing of lib/wire, so that it can't change along with
+// Frames as plain bytes on a Unix socket. It uses nothing of lib/protocol, so that it can't change along with
 // that. For one thread at a time, apart from shut_down(). Failures throw.
 #pragma once
 

@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 #include <gtest/gtest.h>
 
-#include "eviction/demand.h"
+#include "eviction/reuse_tracker.h"
 #include "workloads.h"
 
 namespace statecache::test {
@@ -51,16 +51,16 @@ TEST(Policy, AWorkloadThatShifts) {
           0.01);
 }
 
-TEST(Demand, StaysWithinItsHistory) {
-  eviction::Demand demand;
-  demand.fit(10, 0);
+TEST(ReuseTracker, StaysWithinItsHistory) {
+  eviction::ReuseTracker tracker;
+  tracker.fit(10, 0);
   std::mt19937_64 random(1);
   for (int i = 0; i < 5000; ++i) {
     const uint64_t keys[] = {random(), random()};
-    demand.note_lookup({keys});
+    tracker.note_lookup({keys});
   }
-  EXPECT_EQ(demand.lessons().sightings.size(), 256);
-  EXPECT_EQ(demand.lessons().watches.size(), 128);
+  EXPECT_EQ(tracker.state().history.size(), 256);
+  EXPECT_EQ(tracker.state().samples.size(), 128);
 }
 
 }  // namespace

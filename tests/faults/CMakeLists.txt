@@ -7,7 +7,7 @@ add_library(fault_tests OBJECT
   crash_test.cpp damage_test.cpp failing_disk_test.cpp ledger.cpp power_loss.cpp scale_test.cpp stall_test.cpp)
 target_compile_definitions(fault_tests PRIVATE FAULT_SHIM="$<TARGET_FILE:fault_shim>")
 target_compile_options(fault_tests PRIVATE -O0)
-target_link_libraries(fault_tests PUBLIC statecache_test_support statecache_wire GTest::gtest_main)
+target_link_libraries(fault_tests PUBLIC statecache_test_support statecache_protocol GTest::gtest_main)
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 add_executable(faults_test)

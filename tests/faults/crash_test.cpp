@@ -16,7 +16,7 @@ class Crashes : public ::testing::Test {
     for (bool evicts = false; crashes_ < crashes && !HasFailure(); evicts = !evicts) {
       DaemonOptions options{.arguments = {"--capacity", evicts ? "2M" : "1G", "--sync-interval", "40ms"},
                             .started = false};
-      if (const std::string mutant = wire::environment("FAULTS_DAEMON"); !mutant.empty()) {
+      if (const std::string mutant = protocol::environment("FAULTS_DAEMON"); !mutant.empty()) {
         options.program = mutant;
       }
       Daemon daemon(options);

@@ -5,19 +5,19 @@
 #include <sys/mman.h>
 
 #include "faults/shim.h"
+#include "protocol/address.h"
 #include "store/support.h"
 #include "util/unique_fd.h"
-#include "wire/address.h"
 
 namespace statecache::test {
 
 // `./dev test faults --long` sets it.
 inline bool is_long_run() {
-  return !wire::environment("FAULTS_LONG").empty();
+  return !protocol::environment("FAULTS_LONG").empty();
 }
 
 inline uint64_t fault_seed() {
-  const std::string seed = wire::environment("FAULTS_SEED");
+  const std::string seed = protocol::environment("FAULTS_SEED");
   return seed.empty() ? 1 : std::stoull(seed);
 }
 

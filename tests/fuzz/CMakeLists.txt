@@ -11,23 +11,24 @@ if(NOT CLANGXX)
   return()
 endif()
 
-file(GLOB model RELATIVE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/lib/model/*.cpp)
+file(GLOB model RELATIVE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/lib/manifest/*.cpp
+  ${PROJECT_SOURCE_DIR}/lib/tensor/*.cpp)
 set(flags -std=c++20 -O1 -gline-tables-only -fsanitize=fuzzer,address,undefined -fno-sanitize=vptr
   -fno-sanitize-recover=all -DCEREAL_THREAD_SAFE=1)
 foreach(source IN ITEMS ${model}
-    lib/util/text.cpp lib/util/units.cpp lib/wire/admin_line.cpp lib/wire/frame.cpp lib/wire/messages.cpp
+    lib/util/text.cpp lib/util/units.cpp lib/protocol/admin_line.cpp lib/protocol/frame.cpp lib/protocol/messages.cpp
     lib/store/block_file.cpp lib/store/keys.cpp lib/store/records.cpp daemon/admin/commands.cpp
-    tools/cli/safetensors.cpp tools/cli/tokens.cpp tests/fuzz/entry.cpp tests/fuzz/targets.cpp)
+    cli/safetensors.cpp cli/tokens.cpp tests/fuzz/entry.cpp tests/fuzz/targets.cpp)
   string(REPLACE / _ object ${source}.o)
   list(APPEND objects ${object})
   add_custom_command(OUTPUT ${object} DEPENDS ${PROJECT_SOURCE_DIR}/${source} DEPFILE ${object}.d
     COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${CLANGXX} ${flags} -MD -MF ${object}.d
       -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/lib
-      -I${PROJECT_SOURCE_DIR}/tools -I${PROJECT_SOURCE_DIR}/tests -c ${PROJECT_SOURCE_DIR}/${source} -o ${object})
+      -I${PROJECT_SOURCE_DIR}/tests -c ${PROJECT_SOURCE_DIR}/${source} -o ${object})
 endforeach()
 
-set(archives statecache_daemon statecache_tier statecache_s3 statecache_store statecache_eviction statecache_codec
-  statecache_wire statecache_log statecache_util)
+set(archives statecache_daemon statecache_remote statecache_s3 statecache_store statecache_eviction statecache_codec
+  statecache_tls statecache_protocol statecache_files statecache_log statecache_util)
 list(TRANSFORM archives REPLACE "(.+)" "$<TARGET_FILE:\\1>" OUTPUT_VARIABLE archive_files)
 add_custom_command(OUTPUT statecache-fuzz DEPENDS ${objects} ${archives}
   COMMAND ${CLANGXX} ${flags} ${objects} ${archive_files} -lrocksdb -lspdlog -lfmt -lssl -lcrypto -lxxhash

@@ -4,7 +4,7 @@
 #include <fstream>
 
 #include "fuzz/targets.h"
-#include "wire/address.h"
+#include "protocol/address.h"
 
 namespace {
 
@@ -13,7 +13,7 @@ const statecache::test::FuzzTarget* chosen = nullptr;
 }  // namespace
 
 extern "C" int LLVMFuzzerInitialize(int*, char***) {
-  using statecache::wire::environment;
+  using statecache::protocol::environment;
   for (const auto& target : statecache::test::fuzz_targets()) {
     chosen = target.name == environment("FUZZ_TARGET") ? &target : chosen;
   }

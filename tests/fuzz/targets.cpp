@@ -3,14 +3,14 @@
 #include "cli/safetensors.h"
 #include "cli/tokens.h"
 #include "daemon/admin/commands.h"
+#include "protocol/admin_line.h"
+#include "protocol/frame.h"
 #include "store/block_file.h"
 #include "store/clears.h"
 #include "store/history.h"
 #include "support/must.h"
 #include "util/text.h"
 #include "util/units.h"
-#include "wire/admin_line.h"
-#include "wire/frame.h"
 
 namespace statecache::test {
 namespace {
@@ -43,27 +43,27 @@ Prompt sample_prompt() {
 }
 
 template <class Message>
-bool parse_message(wire::MessageType type, util::Bytes bytes) {
+bool parse_message(protocol::MessageType type, util::Bytes bytes) {
   const auto message =
-      type == Message::kType ? wire::decode<Message>(bytes) : Error{.message = "another type"};
+      type == Message::kType ? protocol::decode<Message>(bytes) : Error{.message = "another type"};
   if (!taken(message)) {
     return false;
   }
-  require(wire::encode(*message) == util::as_text(bytes), "a message has two encodings");
-  if constexpr (std::is_same_v<Message, wire::Lookup> || std::is_same_v<Message, wire::BeginPut>) {
+  require(protocol::encode(*message) == util::as_text(bytes), "a message has two encodings");
+  if constexpr (std::is_same_v<Message, protocol::Lookup> || std::is_same_v<Message, protocol::BeginPut>) {
     taken(model::validate_prompt(message->prompt, 2));
   }
   return true;
 }
 
 template <class... Messages>
-bool parse_any(wire::MessageType type, util::Bytes bytes) {
+bool parse_any(protocol::MessageType type, util::Bytes bytes) {
   return (parse_message<Messages>(type, bytes) || ...);
 }
 
 // A fuzzer can't guess a checksum, so the message is decoded whether or not it matches.
 bool parse_frame(util::Bytes input) {
-  using namespace wire;
+  using namespace protocol;
   FrameHeader header;
   if (input.size() < sizeof header) {
     return false;
@@ -78,7 +78,7 @@ bool parse_frame(util::Bytes input) {
 }
 
 Seeds frame_seeds() {
-  using namespace wire;
+  using namespace protocol;
   return {make_frame(Hello{.client_name = "name"}, 1),
           make_frame(Failure{ErrorCode::Busy, "busy"}, 1),
           make_frame(Lookup{.manifests = {{}}, .prompt = sample_prompt()}, 1),
@@ -205,10 +205,10 @@ Seeds token_seeds() {
 }
 
 bool parse_admin_line(util::Bytes input) {
-  const auto words = wire::split_admin_line(util::as_text(input));
-  for (size_t i = 0; words && i < words->size() && input.size() < wire::kMaxAdminLineBytes / 4; ++i) {
+  const auto words = protocol::split_admin_line(util::as_text(input));
+  for (size_t i = 0; words && i < words->size() && input.size() < protocol::kMaxAdminLineBytes / 4; ++i) {
     const std::string& word = (*words)[i];
-    require(must(wire::split_admin_line(wire::quote_admin_word(word))) == std::vector{word},
+    require(must(protocol::split_admin_line(protocol::quote_admin_word(word))) == std::vector{word},
             "quoting changes a word");
     if (const auto size = util::parse_size(word); taken(size)) {
       require(must(util::parse_size(util::exact_size(*size))) == *size, "printing changes a size");

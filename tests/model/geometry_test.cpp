@@ -1,8 +1,8 @@
-#include "model/geometry.h"
+#include "manifest/geometry.h"
 
 #include <random>
 
-#include "model/limits.h"
+#include "manifest/limits.h"
 #include "model/support.h"
 
 namespace statecache::test {

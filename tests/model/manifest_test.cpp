@@ -3,7 +3,7 @@
 #include <set>
 #include <sstream>
 
-#include "model/limits.h"
+#include "manifest/limits.h"
 #include "model/support.h"
 
 namespace statecache::test {

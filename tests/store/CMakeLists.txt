@@ -1,3 +1,3 @@
 statecache_test(store
   SOURCES budget_test.cpp limits_test.cpp oracle_test.cpp read_ahead_test.cpp recovery_test.cpp
-  LIBRARIES statecache_test_support statecache_wire)
+  LIBRARIES statecache_test_support statecache_protocol)

@@ -9,14 +9,14 @@ using namespace std::chrono_literals;
 
 RawSocket greeted(const Daemon& daemon) {
   RawSocket socket = RawSocket::connect(daemon.socket());
-  socket.call(wire::Hello{}).as<wire::Welcome>();
+  socket.call(protocol::Hello{}).as<protocol::Welcome>();
   return socket;
 }
 
 // `count` clients that have each sent the start of the largest request.
 std::vector<RawSocket> stalled_in_a_request(const Daemon& daemon, int count) {
-  const wire::FrameHeader header{
-      .type = wire::MessageType::Lookup, .request_id = 1, .message_bytes = wire::kMaxMessageBytes};
+  const protocol::FrameHeader header{
+      .type = protocol::MessageType::Lookup, .request_id = 1, .message_bytes = protocol::kMaxMessageBytes};
   std::vector<RawSocket> sockets;
   for (int i = 0; i < count; ++i) {
     sockets.push_back(greeted(daemon));
@@ -63,8 +63,8 @@ TEST(StalledClients, AreClosedAndGiveBackTheirSpace) {
   const Daemon daemon({.arguments = {"--stall-timeout", "1s"}});
   const std::vector<RawSocket> stalled = stalled_in_a_request(daemon, 1);
   const RawSocket writer = greeted(daemon);
-  writer.call(wire::BeginPut{dense().id(), dense().to_json(), make_prompt(100000), {{0}, {1}, {2}, {3}}})
-      .as<wire::PutPlan>();
+  writer.call(protocol::BeginPut{dense().id(), dense().to_json(), make_prompt(100000), {{0}, {1}, {2}, {3}}})
+      .as<protocol::PutPlan>();
   EXPECT_FALSE(stalled.front().receive());
   EXPECT_FALSE(writer.receive());
   EXPECT_TRUE(eventually([&] { return daemon.stat("used_bytes") < 1 << 20; }));
@@ -74,11 +74,11 @@ TEST(StalledClients, ThatNeverReadTheirReplyAreClosed) {
   const Daemon daemon;
   must(put_state(daemon.client(), dense(), make_prompt(2000)));
   const RawSocket reader = greeted(daemon);
-  const auto found =
-      reader.call(wire::Lookup{{dense().id()}, make_prompt(2000), 2000, 1, 3'600'000}).as<wire::Found>();
+  const auto found = reader.call(protocol::Lookup{{dense().id()}, make_prompt(2000), 2000, 1, 3'600'000})
+                         .as<protocol::Found>();
   order(daemon, "set stall_timeout 200ms");
-  reader.call(wire::Attach{found.lease, dense().id()});
-  reader.send(wire::make_frame(wire::Read{found.lease, dense().id(), {0, 2000}, {0, 1, 2, 3}}, 2));
+  reader.call(protocol::Attach{found.lease, dense().id()});
+  reader.send(protocol::make_frame(protocol::Read{found.lease, dense().id(), {0, 2000}, {0, 1, 2, 3}}, 2));
   EXPECT_TRUE(eventually([&] { return daemon.stat("leases") == 0; }));
 }
 
@@ -114,16 +114,17 @@ TEST(Connections, OfAnotherProtocolAreRefusedAtOnce) {
   const Daemon daemon;
   const RawSocket socket = RawSocket::connect(daemon.socket());
   socket.send("status\n");
-  EXPECT_TRUE(contains(socket.receive().value().as<wire::Failure>().message, "magic"));
+  EXPECT_TRUE(contains(socket.receive().value().as<protocol::Failure>().message, "magic"));
 }
 
 TEST(Puts, PastALimitAreRefusedBeforeAnyByte) {
   const Daemon daemon;
   const auto begin = [&](const std::string& json, const Prompt& prompt) -> Status {
     const auto manifest = Manifest::parse(json);
-    const auto failure = greeted(daemon)
-                             .call(wire::BeginPut{manifest ? manifest->id() : Digest{}, json, prompt, {{0}}})
-                             .as<wire::Failure>();
+    const auto failure =
+        greeted(daemon)
+            .call(protocol::BeginPut{manifest ? manifest->id() : Digest{}, json, prompt, {{0}}})
+            .as<protocol::Failure>();
     return Error{failure.code, failure.message};
   };
   const auto of_shape = [](const std::string& shape, int block_tokens) {

@@ -27,7 +27,7 @@ compile() {
   # Optimized as in a release, since that is where a compiler could change the bytes.
   compile -O2 lib/codec/*.cpp
   # Of values.cpp, the linker keeps only the types' names.
-  compile -O0 tests/codec/*.cpp lib/model/values.cpp "$gtest"/src/gtest{-all,_main}.cc
+  compile -O0 tests/codec/*.cpp lib/manifest/values.cpp "$gtest"/src/gtest{-all,_main}.cc
 } >"$out/arguments"
 
 say "compiling the codec and its tests for Arm"

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "model/geometry.h"
+#include "manifest/geometry.h"
 #include "statecache/client.h"
 
 namespace statecache::test {

@@ -70,27 +70,29 @@ TEST_F(Tokens, OnlyAWriterGetsDescriptors) {
   start(table("red", "read = 'token-file:reader'"));
   must(put_state(client("red"), manifest_, prompt_));
   const auto greet = [](const RawSocket& socket, std::string_view token_name) {
-    const wire::Hello hello{
-        .features = wire::kFeatureDescriptors, .namespace_name = "red", .credential = token_of(token_name)};
-    return socket.call(hello).as<wire::Welcome>().features;
+    const protocol::Hello hello{.features = protocol::kFeatureDescriptors,
+                                .namespace_name = "red",
+                                .credential = token_of(token_name)};
+    return socket.call(hello).as<protocol::Welcome>().features;
   };
   const auto read = [&](const RawSocket& socket) {
-    const auto found = socket.call(wire::Lookup{{manifest_.id()}, prompt_, 16, 1, 60'000}).as<wire::Found>();
+    const auto found =
+        socket.call(protocol::Lookup{{manifest_.id()}, prompt_, 16, 1, 60'000}).as<protocol::Found>();
     return socket.call(
-        wire::Read{found.lease, manifest_.id(), {0, 16}, {0}, {}, wire::Delivery::Descriptors});
+        protocol::Read{found.lease, manifest_.id(), {0, 16}, {0}, {}, protocol::Delivery::Descriptors});
   };
   const RawSocket reader = RawSocket::connect(daemon_.socket());
   EXPECT_EQ(greet(reader, "reader"), 0);
-  EXPECT_EQ(read(reader).header.type, wire::MessageType::Failure);
+  EXPECT_EQ(read(reader).header.type, protocol::MessageType::Failure);
 
   const RawSocket writer = RawSocket::connect(daemon_.socket());
-  EXPECT_EQ(greet(writer, "red"), wire::kFeatureDescriptors);
-  EXPECT_EQ(read(writer).header.type, wire::MessageType::ReadBatch);
+  EXPECT_EQ(greet(writer, "red"), protocol::kFeatureDescriptors);
+  EXPECT_EQ(read(writer).header.type, protocol::MessageType::ReadBatch);
   const Client engine = local_client("red", "red");
   EXPECT_TRUE(restores(engine, manifest_, prompt_, 40));
 
   reload("[namespaces.red]\nread = 'token-file:red'");
-  EXPECT_EQ(read(writer).header.type, wire::MessageType::Failure);
+  EXPECT_EQ(read(writer).header.type, protocol::MessageType::Failure);
   const Tensors state = make_state(manifest_, prompt_);
   EXPECT_TRUE(
       fails(read_like(must(engine.lookup(manifest_, prompt_)), state), ErrorCode::Refused, "read-only"));
@@ -100,7 +102,8 @@ TEST_F(Tokens, OnlyAWriterGetsDescriptors) {
 TEST_F(Tokens, ARefusedConnectionIsClosed) {
   start(table("red"));
   const RawSocket socket = RawSocket::connect(daemon_.socket());
-  EXPECT_EQ(socket.call(wire::Hello{.namespace_name = "blue"}).as<wire::Failure>().code, ErrorCode::Refused);
+  EXPECT_EQ(socket.call(protocol::Hello{.namespace_name = "blue"}).as<protocol::Failure>().code,
+            ErrorCode::Refused);
   EXPECT_FALSE(socket.receive());
 }
 
@@ -311,16 +314,17 @@ TEST_F(OtherUsers, HaveWhatTheirUserGroupsOrTokenAreGranted) {
 // The descriptor of the first file of the prompt's hit.
 int descriptor_from(const std::string& path, const Manifest& manifest, const Prompt& prompt) {
   const RawSocket holder = RawSocket::connect(path);
-  holder.call(wire::Hello{}).as<wire::Welcome>();
-  const auto found = holder.call(wire::Lookup{{manifest.id()}, prompt, 16, 1, 60'000}).as<wire::Found>();
+  holder.call(protocol::Hello{}).as<protocol::Welcome>();
+  const auto found =
+      holder.call(protocol::Lookup{{manifest.id()}, prompt, 16, 1, 60'000}).as<protocol::Found>();
 
   const util::UniqueFd socket(::socket(AF_UNIX, SOCK_STREAM, 0));
   sockaddr_un address{.sun_family = AF_UNIX};
   path.copy(address.sun_path, sizeof address.sun_path - 1);
   const std::string requests =
-      wire::make_frame(wire::Hello{.features = wire::kFeatureDescriptors}, 1) +
-      wire::make_frame(wire::Read{found.lease, manifest.id(), {0, 16}, {0}, {}, wire::Delivery::Descriptors},
-                       2);
+      protocol::make_frame(protocol::Hello{.features = protocol::kFeatureDescriptors}, 1) +
+      protocol::make_frame(
+          protocol::Read{found.lease, manifest.id(), {0, 16}, {0}, {}, protocol::Delivery::Descriptors}, 2);
   if (::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
       ::send(socket.get(), requests.data(), requests.size(), 0) < 0 ||
       ::shutdown(socket.get(), SHUT_WR) != 0) {

@@ -1,6 +1,6 @@
 # statecache.gpu, on a GPU if torch has one, else under Triton's interpreter (downloads torch and Triton)
 # shellcheck disable=SC2154  # gpu.sh sets bundle
-source tools/dev/gpu.sh
+source scripts/gpu.sh
 if is_for_bundle; then
   "$bundle/run" test "$@"
 else

@@ -1,6 +1,6 @@
 # What every part starts with: a directory of its own, and helpers.
 # shellcheck shell=bash disable=SC2034,SC2154  # the parts use these variables, and suite.sh sets root
-source tools/dev/common.sh
+source scripts/common.sh
 source tests/suites/packaging/checks.sh
 
 here=$root/tests/suites/packaging

@@ -1,5 +1,5 @@
 # the README's examples as written, and the links in the docs (downloads torch, llama.cpp and SmolLM2)
-source tools/dev/llama.sh
+source scripts/llama.sh
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 

@@ -1,9 +1,9 @@
 # the Python package in a new environment, from a wheel; or name parts: wheel, abi3, git (which takes HEAD)
 # shellcheck disable=SC2154  # common.sh sets root
-# shellcheck source=tools/dev/wheel.sh
-source "$root/tools/dev/wheel.sh"
-# shellcheck source=tools/dev/conda.sh
-source "$root/tools/dev/conda.sh"
+# shellcheck source=scripts/wheel.sh
+source "$root/scripts/wheel.sh"
+# shellcheck source=scripts/conda.sh
+source "$root/scripts/conda.sh"
 here=$root/tests/suites/wheel
 
 [[ $# -gt 0 ]] || set -- wheel abi3
@@ -57,7 +57,7 @@ for part in "$@"; do
   environment=$work/$part
   python -m venv "$environment"
   install=("$environment/bin/pip" install --quiet --no-compile --disable-pip-version-check
-    "$(grep '^numpy==' "$root/tools/dev/requirements.txt")")
+    "$(grep '^numpy==' "$root/scripts/requirements.txt")")
   if [[ $part == wheel ]]; then
     wheel=$(build_wheel)
     "${install[@]}" "$wheel"

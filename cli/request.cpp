@@ -1,0 +1,144 @@
+#include "cli/request.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "cli/admin.h"
+#include "cli/files.h"
+#include "cli/tokens.h"
+#include "manifest/geometry.h"
+#include "manifest/limits.h"
+#include "protocol/address.h"
+#include "tensor/paging.h"
+#include "util/fail.h"
+#include "util/text.h"
+#include "util/try.h"
+
+namespace statecache::cli {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+Result<Prompt> load_prompt(const std::string& path, uint32_t batch) {
+  SC_ASSIGN(const std::string content, read_small_file(path, kMaxTokensFileBytes));
+  auto tokens = parse_tokens(util::as_bytes(content));
+  if (!tokens) {
+    return in_file(path, tokens.error());
+  }
+  Prompt prompt;
+  prompt.tokens = *std::move(tokens);
+  if (const Status valid = model::validate_prompt(prompt, batch); !valid) {
+    return in_file(path, valid.error());
+  }
+  return prompt;
+}
+
+std::string_view explain(StopReason reason) {
+  switch (reason) {
+    case StopReason::Complete:
+      return "that is all that was asked for";
+    case StopReason::UnknownManifest:
+      return "this namespace holds nothing under this manifest";
+    case StopReason::Diverged:
+      return "no stored prompt goes on as this one does";
+    case StopReason::Evicted:
+      return "what followed was evicted";
+    case StopReason::Expired:
+      return "what followed has expired";
+    case StopReason::NoCheckpoint:
+      return "fixed state wasn't saved any further on";
+    case StopReason::IncompleteWindow:
+      return "further on, a sliding window has a gap";
+    case StopReason::Damaged:
+      break;
+  }
+  return "what followed was damaged";
+}
+
+}  // namespace
+
+Client client_of(const Arguments& arguments) {
+  return Client({.address = arguments.text("--connect"),
+                 .namespace_name = arguments.text("--namespace"),
+                 .name = arguments.text("--client-name"),
+                 .token_file = arguments.text("--token-file"),
+                 .tls_ca = arguments.text("--tls-ca"),
+                 .tls_certificate = arguments.text("--tls-certificate"),
+                 .tls_key = arguments.text("--tls-key")});
+}
+
+std::string namespace_of(const Arguments& arguments) {
+  const std::string name = arguments.has("--namespace") ? arguments.text("--namespace")
+                                                        : protocol::environment("STATECACHE_NAMESPACE");
+  return name.empty() ? "default" : util::printable(name);
+}
+
+Result<CaptureRequestShape> request_shape_of(const Arguments& arguments) {
+  CaptureRequestShape request;
+  request.batch = 1;
+  SC_ASSIGN(request.prompt_tokens, arguments.number(kPromptTokensFlag.name, 1, 1));
+  SC_ASSIGN(request.max_predictions, arguments.number(kMaxPredictionsFlag.name, 1, 1));
+  return request;
+}
+
+Result<Manifest> load_manifest(const std::string& path) {
+  // UTF-16 takes up to twice the bytes.
+  SC_ASSIGN(const std::string content, read_small_file(path, 2 * model::kMaxManifestBytes));
+  const auto text = util::decode_text(content);
+  auto manifest = text ? Manifest::parse(*text) : text.error();
+  if (!manifest) {
+    return in_file(path, manifest.error());
+  }
+  return manifest;
+}
+
+Timeout Request::time_left() const {
+  if (!deadline) {
+    return std::nullopt;
+  }
+  const auto left = std::chrono::ceil<std::chrono::milliseconds>(*deadline - Clock::now());
+  return std::max(left, std::chrono::milliseconds(0));
+}
+
+Result<Request> load_request(const Arguments& arguments) {
+  SC_ASSIGN(const uint64_t max_tokens,
+            arguments.number(kMaxTokensFlag.name, std::numeric_limits<uint64_t>::max()));
+  SC_ASSIGN(const Timeout timeout, arguments.duration("--timeout"));
+  const std::string named = arguments.text(kManifestFlag.name);
+  SC_ASSIGN(const Manifest manifest,
+            is_manifest_id(named) ? stored_manifest(arguments, named) : load_manifest(named));
+  SC_ASSIGN(Prompt prompt, load_prompt(arguments.text(kTokensFlag.name), manifest.batch()));
+  prompt.salt = arguments.text(kSaltFlag.name);
+  SC_TRY(model::validate_prompt(prompt, manifest.batch()));
+  SC_ASSIGN(const std::optional<Prompt> paged, model::paged_prompt(manifest, prompt));
+  const uint64_t storable_tokens = (paged ? *paged : prompt).length();
+  return Request{
+      .manifest = manifest,
+      .prompt = std::move(prompt),
+      .storable_tokens = storable_tokens,
+      .client = client_of(arguments),
+      .max_tokens = max_tokens,
+      .deadline = timeout ? std::optional(Clock::now() + *timeout) : std::nullopt,
+  };
+}
+
+Report report_of(const Request& request, const Match& match, JsonObject json) {
+  const bool hit = match.tokens > 0;
+  const uint64_t length = request.prompt.length();
+  return {
+      .status = hit ? ExitStatus::Done : ExitStatus::Miss,
+      .text = fmt::format("{}: {} of {}\nmatched {}; {}: {}\n", hit ? "hit" : "miss", match.tokens,
+                          count_of(length, "token"), count_of(match.matched_tokens, "token"),
+                          to_string(match.reason), explain(match.reason)),
+      .json =
+          json.boolean("hit", hit)
+              .number("tokens", match.tokens)
+              .number("matched_tokens", match.matched_tokens)
+              .number("prompt_tokens", length)
+              .text("reason", to_string(match.reason))
+              .raw("prefix_id", match.prefix_id == Digest{} ? "null" : '"' + to_hex(match.prefix_id) + '"')
+              .dump(),
+  };
+}
+
+}  // namespace statecache::cli

@@ -1,0 +1,102 @@
+// The only file that includes CLI11, which is slow to compile.
+#include "daemon/config/command_line.h"
+
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+
+#include "manifest/enum_names.h"
+#include "protocol/address.h"
+#include "util/fail.h"
+#include "util/help.h"
+#include "util/text.h"
+#include "util/try.h"
+
+namespace statecache::daemon {
+namespace {
+
+Error usage_error(std::string_view problem) {
+  return util::invalid("{} (see statecached --help)", problem);
+}
+
+Status refuse_extras(const CLI::App& app) {
+  const std::vector<std::string> extras = app.remaining();
+  if (extras.empty()) {
+    return {};
+  }
+  std::vector<std::string> names;
+  for (const CLI::Option* option : app.get_options()) {
+    if (!option->get_group().empty()) {
+      names.push_back(option->get_name());
+    }
+  }
+  const std::vector<std::string_view> flags(names.begin(), names.end());
+  const std::string word = extras.front().substr(0, extras.front().find('='));
+  return usage_error(fmt::format("unknown {} {}{}", word.starts_with('-') ? "flag" : "argument",
+                                 util::quote(word), util::suggestion(word, flags)));
+}
+
+}  // namespace
+
+Result<Invocation> parse_command_line(std::span<const std::string> words) {
+  CLI::App app("Keeps what language models computed for prompts, for any replica to reuse.", "statecached");
+  app.allow_extras();
+  app.footer(
+      "Each setting is also a key of the config file (capacity) and a variable (STATECACHE_CAPACITY).\n"
+      "Flags override variables, which override the file. SIGHUP reloads it; SIGTERM stops the daemon.");
+  app.set_version_flag("--version", "statecached " STATECACHE_VERSION, "Print the version and exit");
+  const auto add = [&](const std::string& flag, std::string_view placeholder, std::string_view help) {
+    return app.add_option(flag, CLI::callback_t(), std::string(help))
+        ->type_name(std::string(placeholder))
+        ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+  };
+  const CLI::Option* file = add("--config", "FILE", "Read settings from this TOML file [STATECACHE_CONFIG]");
+  const CLI::Option* check =
+      app.add_flag("--check-config")->description("Check the settings, print them and exit");
+  // These two are for `statecache fsck`, which has no store of its own. An empty group hides them.
+  const CLI::Option* fsck = add("--fsck", "MODE", "")->group("");
+  const CLI::Option* json = app.add_flag("--json")->group("");
+  for (const Setting& setting : settings()) {
+    if (setting.placeholder == "BOOL") {
+      app.add_flag(setting.flag())->description(std::string(setting.help))->group("Settings");
+    } else {
+      add(setting.flag(), setting.placeholder, setting.help)->group("Settings");
+    }
+  }
+
+  try {
+    app.parse(std::vector<std::string>(words.rbegin(), words.rend()));
+  } catch (const CLI::CallForHelp&) {
+    return Invocation{Invocation::Action::Print, util::help_of(app, 32)};
+  } catch (const CLI::CallForVersion& version) {
+    return Invocation{Invocation::Action::Print, fmt::format("{}\n", version.what())};
+  } catch (const CLI::ParseError& error) {
+    return usage_error(util::printable(error.what()));
+  }
+  SC_TRY(refuse_extras(app));
+
+  Invocation invocation{.action =
+                            check->count() > 0 ? Invocation::Action::CheckConfig : Invocation::Action::Serve};
+  if (fsck->count() > 0) {
+    SC_ASSIGN(const size_t mode,
+              model::find_word("mode of --fsck", fsck->results().back(), model::words("check", "repair")));
+    invocation.action = mode == 0 ? Invocation::Action::CheckStore : Invocation::Action::RepairStore;
+    invocation.sources.skips_namespaces = true;
+    invocation.as_json = json->count() > 0;
+  } else if (json->count() > 0) {
+    return usage_error("unknown flag '--json'; for the log, use --log-format json");
+  }
+  invocation.sources.file =
+      file->count() > 0 ? file->results().back() : protocol::environment("STATECACHE_CONFIG");
+  if (file->count() > 0 && invocation.sources.file.empty()) {
+    return usage_error("--config is empty");
+  }
+  for (const Setting& setting : settings()) {
+    if (const CLI::Option* option = app.get_option(setting.flag()); option->count() > 0) {
+      invocation.sources.flags.emplace(setting.key, option->results().back());
+    }
+  }
+  return invocation;
+}
+
+}  // namespace statecache::daemon

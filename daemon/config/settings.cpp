@@ -1,0 +1,258 @@
+// The table of settings.
+#include <array>
+#include <charconv>
+
+#include "daemon/config/config.h"
+#include "manifest/enum_names.h"
+#include "protocol/address.h"
+#include "util/fail.h"
+#include "util/text.h"
+#include "util/try.h"
+#include "util/units.h"
+
+namespace statecache::daemon {
+namespace {
+
+using namespace std::chrono_literals;
+using Text = std::string_view;
+using enum Setting::Change;
+
+constexpr auto kLevelWords = model::words("debug", "info", "warning", "error");
+constexpr auto kPolicyWords = model::words("default", "lru");
+constexpr auto kSwitchWords = model::words("false", "true", "off", "on", "no", "yes", "0", "1");
+constexpr auto kFormatWords = model::words("text", "json");
+
+Status parse_socket(Text text, std::string& target) {
+  SC_TRY(protocol::check_socket_path(text));
+  target = text;
+  return {};
+}
+
+Status parse_address(Text text, std::string& target) {
+  if (!is_off(text)) {
+    SC_TRY(protocol::parse_tcp_address(text));
+  }
+  target = is_off(text) ? "" : text;
+  return {};
+}
+
+std::string or_off(const std::string& text) {
+  return text.empty() ? "off" : text;
+}
+
+Status parse_file(Text text, std::string& target) {
+  target = is_off(text) ? "" : text;
+  return text.find('\0') != Text::npos ? util::invalid("expected a path") : Status();
+}
+
+Status parse_switch(Text text, bool& target) {
+  SC_ASSIGN(const size_t word, model::find_word("value", text, kSwitchWords));
+  target = word % 2 == 1;
+  return {};
+}
+
+Status parse_size(Text text, uint64_t minimum, uint64_t& target) {
+  SC_ASSIGN(target, util::parse_size(text));
+  return target >= minimum ? Status() : util::invalid("expected at least {}", util::exact_size(minimum));
+}
+
+Status parse_time(Text text, std::chrono::milliseconds minimum, std::chrono::milliseconds maximum,
+                  std::chrono::milliseconds& target) {
+  SC_ASSIGN(target, util::parse_duration(text));
+  if (target < minimum || target > maximum) {
+    return util::invalid("expected a duration from {} to {}", util::exact_duration(minimum),
+                         util::exact_duration(maximum));
+  }
+  return {};
+}
+
+Status parse_time_or_never(Text text, std::chrono::milliseconds& target) {
+  SC_ASSIGN(target, is_off(text) ? 0ms : util::parse_duration(text));
+  return {};
+}
+
+std::string time_or_never(std::chrono::milliseconds time) {
+  return time == 0ms ? "never" : util::exact_duration(time);
+}
+
+Status parse_mode(Text text, Config& config) {
+  const auto parsed = std::from_chars(text.begin(), text.end(), config.socket_mode, 8);
+  if (parsed.ec != std::errc() || parsed.ptr != text.end() || config.socket_mode > 0777 ||
+      (config.socket_mode & 0600) != 0600) {
+    return util::invalid("expected octal permissions that let the owner read and write, such as 0660");
+  }
+  return {};
+}
+
+Status parse_share(Text text, Config& config) {
+  const bool is_percent = text.ends_with('%');
+  text.remove_suffix(is_percent ? 1 : 0);
+  double share = -1;
+  const auto parsed = std::from_chars(text.begin(), text.end(), share, std::chars_format::fixed);
+  share /= is_percent ? 100 : 1;
+  if (parsed.ptr != text.end() || !(share >= 0 && share <= 0.9)) {
+    return util::invalid("expected a share from 0 to 0.9, or from 0% to 90%");
+  }
+  config.store.max_pinned_share = share;
+  return {};
+}
+
+Status parse_optional(Text text, Result<std::string> (*parse)(Text), std::string& target) {
+  SC_ASSIGN(target, is_off(text) || util::to_lower(text) == "auto" ? std::string() : parse(text));
+  return {};
+}
+
+std::string or_auto(const std::string& text) {
+  return text.empty() ? "auto" : text;
+}
+
+const Setting kSettings[] = {
+    {"data_dir", "DIR", "The store's directory", AtStart,
+     [](Text text, Config& config) -> Status {
+       config.data_dir = text;
+       return text.empty() || text.find('\0') != Text::npos ? util::invalid("expected a path") : Status();
+     },
+     [](const Config& config) { return config.data_dir; }},
+    {"socket", "PATH", "The Unix socket for engines", AtStart,
+     [](Text text, Config& config) { return parse_socket(text, config.socket); },
+     [](const Config& config) { return config.socket; }},
+    {"socket_mode", "MODE", "That socket's permissions", AtStart, parse_mode,
+     [](const Config& config) { return fmt::format("{:04o}", config.socket_mode); }},
+    {"socket_group", "GROUP", "That socket's group, by name or number", AtStart,
+     [](Text text, Config& config) -> Status {
+       config.socket_group = text;
+       return {};
+     },
+     [](const Config& config) { return config.socket_group; }},
+    {"admin_socket", "PATH", "The Unix socket for operators", AtStart,
+     [](Text text, Config& config) { return parse_socket(text, config.admin_socket); },
+     [](const Config& config) { return config.admin_socket; }},
+    {"listen", "HOST:PORT", "Also serve engines over TCP", AtStart,
+     [](Text text, Config& config) { return parse_address(text, config.listen); },
+     [](const Config& config) { return or_off(config.listen); }},
+    {"tls_certificate", "FILE", "Serve TCP with TLS, and this PEM certificate chain", AtStart,
+     [](Text text, Config& config) { return parse_file(text, config.tls_certificate); },
+     [](const Config& config) { return or_off(config.tls_certificate); }},
+    {"tls_key", "FILE", "That certificate's PEM private key", AtStart,
+     [](Text text, Config& config) { return parse_file(text, config.tls_key); },
+     [](const Config& config) { return or_off(config.tls_key); }},
+    {"tls_client_ca", "FILE", "Require client certificates from these PEM authorities", AtStart,
+     [](Text text, Config& config) { return parse_file(text, config.tls_client_ca); },
+     [](const Config& config) { return or_off(config.tls_client_ca); }},
+    {"allow_insecure_listen", "BOOL", "Serve TCP without authentication, or a network without TLS", AtStart,
+     [](Text text, Config& config) { return parse_switch(text, config.allow_insecure_listen); },
+     [](const Config& config) { return std::string(config.allow_insecure_listen ? "true" : "false"); }},
+    {"metrics_listen", "HOST:PORT", "Serve /metrics, /healthz and /readyz over HTTP", AtStart,
+     [](Text text, Config& config) { return parse_address(text, config.metrics_listen); },
+     [](const Config& config) { return or_off(config.metrics_listen); }},
+    {"capacity", "SIZE", "The most that the store takes on disk", WhileRunning,
+     [](Text text, Config& config) {
+       return parse_size(text, store::kMinCapacityBytes, config.store.capacity_bytes);
+     },
+     [](const Config& config) { return util::exact_size(config.store.capacity_bytes); }},
+    {"min_free", "SIZE", "Free space to leave on the disk; auto is 5%, at most 1 GiB", WhileRunning,
+     [](Text text, Config& config) -> Status {
+       config.store.min_free_bytes.reset();
+       return util::to_lower(text) == "auto" ? Status()
+                                             : parse_size(text, 0, config.store.min_free_bytes.emplace());
+     },
+     [](const Config& config) {
+       return config.store.min_free_bytes ? util::exact_size(*config.store.min_free_bytes) : "auto";
+     }},
+    {"eviction", "POLICY", "default, which learns what is used again, or lru", WhileRunning,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(const size_t policy, model::find_word("policy", text, kPolicyWords));
+       config.store.eviction = static_cast<eviction::Policy>(policy);
+       return {};
+     },
+     [](const Config& config) { return std::string(model::word_for(config.store.eviction, kPolicyWords)); }},
+    {"trace_file", "FILE", "Add a line of keyed hashes to this file for each lookup", WhileRunning,
+     [](Text text, Config& config) { return parse_file(text, config.trace_file); },
+     [](const Config& config) { return or_off(config.trace_file); }},
+    {"time_to_live", "DURATION", "Remove what nobody has used for this long", WhileRunning,
+     [](Text text, Config& config) { return parse_time_or_never(text, config.store.time_to_live); },
+     [](const Config& config) { return time_or_never(config.store.time_to_live); }},
+    {"max_pinned_share", "SHARE", "The share of the capacity that pins may hold", WhileRunning, parse_share,
+     [](const Config& config) { return fmt::format("{}", config.store.max_pinned_share); }},
+    {"sync_interval", "DURATION", "How often puts are synced to the disk", WhileRunning,
+     [](Text text, Config& config) { return parse_time(text, 10ms, 1h, config.store.sync_interval); },
+     [](const Config& config) { return util::exact_duration(config.store.sync_interval); }},
+    {"scrub_interval", "DURATION", "Check every file's checksums once in this time", WhileRunning,
+     [](Text text, Config& config) { return parse_time_or_never(text, config.store.scrub_interval); },
+     [](const Config& config) { return time_or_never(config.store.scrub_interval); }},
+    {"scrub_rate", "SIZE", "The most that those checks read in a second", WhileRunning,
+     [](Text text, Config& config) { return parse_size(text, 4096, config.store.scrub_rate_bytes); },
+     [](const Config& config) { return util::exact_size(config.store.scrub_rate_bytes); }},
+    {"s3_url", "URL", "Share state with other daemons through s3://BUCKET/PREFIX", AtStart,
+     [](Text text, Config& config) { return parse_optional(text, s3::parse_url, config.tier.bucket.url); },
+     [](const Config& config) { return or_off(config.tier.bucket.url); }},
+    {"s3_endpoint", "URL", "The bucket's server; auto is AWS_ENDPOINT_URL, or AWS's config file", AtStart,
+     [](Text text, Config& config) {
+       return parse_optional(text, s3::parse_endpoint, config.tier.bucket.endpoint);
+     },
+     [](const Config& config) { return or_auto(config.tier.bucket.endpoint); }},
+    {"s3_region", "NAME", "Its region; auto is AWS_REGION, AWS's config file, or us-east-1", AtStart,
+     [](Text text, Config& config) {
+       return parse_optional(text, s3::parse_region, config.tier.bucket.region);
+     },
+     [](const Config& config) { return or_auto(config.tier.bucket.region); }},
+    {"s3_credentials_file", "FILE", "A file in AWS's format, in place of AWS's variables and files", AtStart,
+     [](Text text, Config& config) { return parse_file(text, config.tier.bucket.credentials_file); },
+     [](const Config& config) { return or_off(config.tier.bucket.credentials_file); }},
+    {"s3_poll_interval", "DURATION", "How often other daemons' clears are looked for", AtStart,
+     [](Text text, Config& config) { return parse_time(text, 100ms, 1h, config.tier.poll_interval); },
+     [](const Config& config) { return util::exact_duration(config.tier.poll_interval); }},
+    {"s3_lookup_timeout", "DURATION", "The most that a lookup waits for the bucket", WhileRunning,
+     [](Text text, Config& config) { return parse_time(text, 1ms, 10min, config.tier.lookup_timeout); },
+     [](const Config& config) { return util::exact_duration(config.tier.lookup_timeout); }},
+    {"s3_min_tokens", "N", "Ask the bucket when a local hit is this many tokens short", WhileRunning,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(config.tier.min_tokens, util::parse_count(text, 1, UINT32_MAX));
+       return {};
+     },
+     [](const Config& config) { return std::to_string(config.tier.min_tokens); }},
+    {"max_connections", "N", "The most connections from engines", WhileRunning,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(config.max_connections, util::parse_count(text, 1, 65536));
+       return {};
+     },
+     [](const Config& config) { return std::to_string(config.max_connections); }},
+    {"stall_timeout", "DURATION", "Close a connection that stalls this long in a call or a put", WhileRunning,
+     [](Text text, Config& config) { return parse_time(text, 100ms, 1h, config.stall_timeout); },
+     [](const Config& config) { return util::exact_duration(config.stall_timeout); }},
+    {"threads", "N", "Threads that quantize and write; auto is one a core, at most 16", AtStart,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(config.threads,
+                 util::to_lower(text) == "auto" ? uint64_t{0} : util::parse_count(text, 1, 256));
+       return {};
+     },
+     [](const Config& config) { return config.threads == 0 ? "auto" : std::to_string(config.threads); }},
+    {"log_level", "LEVEL", "debug, info, warning or error", WhileRunning,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(const size_t level,
+                 model::find_word("level", util::to_lower(text) == "warn" ? "warning" : text, kLevelWords));
+       config.log_level = static_cast<log::Level>(level);
+       return {};
+     },
+     [](const Config& config) { return std::string(model::word_for(config.log_level, kLevelWords)); }},
+    {"log_format", "FORMAT", "text or json", WhileRunning,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(const size_t format, model::find_word("format", text, kFormatWords));
+       config.log_json = format == 1;
+       return {};
+     },
+     [](const Config& config) { return std::string(model::word_for(config.log_json, kFormatWords)); }},
+};
+
+}  // namespace
+
+bool is_off(std::string_view text) {
+  const std::string word = util::to_lower(text);
+  return word.empty() || word == "off" || word == "never" || word == "none" || word == "false";
+}
+
+std::span<const Setting> settings() {
+  return kSettings;
+}
+
+}  // namespace statecache::daemon

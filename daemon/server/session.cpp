@@ -1,0 +1,363 @@
+#include "daemon/server/session.h"
+
+#include "manifest/enum_names.h"
+#include "protocol/address.h"
+#include "util/fail.h"
+#include "util/text.h"
+#include "util/try.h"
+
+namespace statecache::daemon {
+namespace {
+
+using protocol::MessageType;
+
+constexpr std::string_view kDrainingMessage = "the daemon is draining, and takes no puts";
+
+static_assert(store::kMaxBatchFiles <= protocol::kMaxBatchFiles &&
+              store::kMaxBatchSegments <= protocol::kMaxBatchSegments);
+
+uint64_t next_connection() {
+  static std::atomic<uint64_t> last = 0;
+  return ++last;
+}
+
+// Another version's Hello may have other fields.
+Status check_version(util::Bytes hello) {
+  uint32_t version = protocol::kProtocolVersion;
+  if (hello.size() >= sizeof version) {
+    std::memcpy(&version, hello.data(), sizeof version);
+  }
+  if (version != protocol::kProtocolVersion) {
+    return util::fail(ErrorCode::VersionMismatch,
+                      "the client speaks protocol version {}, and this daemon version {}", version,
+                      protocol::kProtocolVersion);
+  }
+  return {};
+}
+
+Result<std::string> name_or(std::string_view fallback, std::string_view what, const std::string& name) {
+  if (const Status valid = name.empty() ? Status() : model::validate_name(name); !valid) {
+    return util::invalid("the {}: {}", what, valid.error().message);
+  }
+  return name.empty() ? std::string(fallback) : name;
+}
+
+Error read_only_error(const std::string& namespace_name) {
+  return util::fail(ErrorCode::Refused, "this client's access to namespace {} is read-only",
+                    util::quote(namespace_name));
+}
+
+}  // namespace
+
+Reply failure_reply(const Error& error, uint32_t request_id) {
+  return {.frame = protocol::make_frame(protocol::Failure{error.code, error.message}, request_id),
+          .closes = error.code == ErrorCode::Protocol};
+}
+
+Session::Session(Service& service, Peer peer)
+    : service_(service),
+      store_(service.store()),
+      caller_{.connection = next_connection()},
+      peer_(std::move(peer)) {}
+
+Reply Session::handle(const protocol::FrameHeader& header, util::Bytes message) {
+  return conclude(header, [&] { return dispatch(header, message); });
+}
+
+Reply Session::resume(const protocol::FrameHeader& header, const Deferral& deferral) {
+  if (!deferral.wait->leave()) {
+    service_.tier()->count_late_lookup();
+  }
+  return conclude(header, deferral.answer);
+}
+
+Reply Session::conclude(const protocol::FrameHeader& header, const std::function<Result<Reply>()>& answer) {
+  const Right held = right();
+  // A connection that was promised descriptors can't read on without them, so its client must make another.
+  const bool needs_write =
+      header.type == MessageType::Read && (features_ & protocol::kFeatureDescriptors) != 0;
+  const bool is_revoked = is_greeted() && held < (needs_write ? Right::Write : Right::Read);
+  auto reply = is_revoked ? refuse(held) : answer();
+  if (reply) {
+    return *std::move(reply);
+  }
+  const Error& error = reply.error();
+  // The message may quote a prompt's marks, so only the code is logged.
+  log::debug("a request of type {} from {} failed with {}", static_cast<int>(header.type),
+             util::quote(caller_.name), to_string(error.code));
+  if (is_greeted() && error.code != ErrorCode::UnknownManifest) {
+    service_.clients().update(*client_, [](ClientRecord& client) { ++client.errors; });
+  }
+  Reply failure = failure_reply(error, header.request_id);
+  failure.closes |= is_revoked || !is_greeted();
+  return failure;
+}
+
+Right Session::right() const {
+  return right_of(service_.config()->grants, caller_.namespace_name, peer_, token_digest_);
+}
+
+Error Session::refuse(Right held) const {
+  const std::string name = util::quote(caller_.namespace_name);
+  const std::string_view cause = held == Right::Read ? "it may only read"
+                                 : !service_.config()->grants.contains(caller_.namespace_name)
+                                     ? "the config has no such namespace"
+                                 : token_digest_ ? "its token has no grant"
+                                                 : "it has no grant, and gave no token";
+  service_.refusals().add(fmt::format("client {} ({}) in namespace {}: {}", util::quote(caller_.name),
+                                      peer_.user ? fmt::format("uid {}", *peer_.user) : "over TCP", name,
+                                      cause));
+  if (held == Right::Read) {
+    return read_only_error(caller_.namespace_name);
+  }
+  const std::string lack =
+      token_digest_ ? "token isn't valid for it"
+      : peer_.user
+          ? fmt::format(
+                "user has no grant and it gave no token; set STATECACHE_TOKEN_FILE, or add \"user:{}\" to "
+                "the namespace's write or read list in the daemon's config",
+                *peer_.user)
+          : "token is missing; set STATECACHE_TOKEN_FILE";
+  return util::fail(ErrorCode::Refused,
+                    "access to namespace {} is denied: it doesn't exist, or this client's {}", name, lack);
+}
+
+template <class Request>
+Result<Reply> Session::answer(uint32_t request_id, util::Bytes message) {
+  SC_ASSIGN(Request request, protocol::decode<Request>(message));
+  SC_ASSIGN(const auto reply, serve(std::move(request)));
+  return Reply{.frame = protocol::make_frame(reply, request_id)};
+}
+
+Result<Reply> Session::dispatch(const protocol::FrameHeader& header, util::Bytes message) {
+  const uint32_t id = header.request_id;
+  if (is_greeted() == (header.type == MessageType::Hello)) {
+    return util::fail(ErrorCode::Protocol, "a connection starts with Hello, and has only one");
+  }
+  switch (header.type) {
+    case MessageType::Hello:
+      SC_TRY(check_version(message));
+      return answer<protocol::Hello>(id, message);
+    case MessageType::Lookup:
+      return lookup(id, message);
+    case MessageType::LookupBlocks:
+      return lookup_blocks(id, message);
+    case MessageType::Attach:
+      return answer<protocol::Attach>(id, message);
+    case MessageType::Read:
+      return read(id, message);
+    case MessageType::ReportDamage:
+      return answer<protocol::ReportDamage>(id, message);
+    case MessageType::Admit:
+      return answer<protocol::Admit>(id, message);
+    case MessageType::BeginPut:
+      return answer<protocol::BeginPut>(id, message);
+    case MessageType::Commit:
+      return answer<protocol::Commit>(id, message);
+    case MessageType::Release: {
+      SC_ASSIGN(const auto release, protocol::decode<protocol::Release>(message));
+      store_.release(caller_, release.lease);
+      return Reply{};
+    }
+    case MessageType::Abort:
+      SC_TRY(protocol::decode<protocol::Abort>(message));
+      end_put();
+      return Reply{};
+    default:
+      return util::fail(ErrorCode::Protocol, "malformed frame: its type is {}, expected a request",
+                        static_cast<int>(header.type));
+  }
+}
+
+Result<protocol::Welcome> Session::serve(const protocol::Hello& hello) {
+  SC_ASSIGN(caller_.namespace_name, name_or(protocol::kDefaultNamespace, "namespace", hello.namespace_name));
+  SC_ASSIGN(caller_.name, name_or("unnamed", "client name", hello.client_name));
+  if (!hello.credential.empty()) {
+    token_digest_ = digest_of_token(hello.credential);
+  }
+  const Right held = right();
+  if (held == Right::None) {
+    return refuse(held);
+  }
+  // Root can reopen a descriptor for writing, and can connect under any user id. So readers get none.
+  features_ = hello.features & (peer_.is_local && held == Right::Write ? protocol::kFeatureDescriptors : 0);
+  client_ = &service_.clients().join(caller_.namespace_name, caller_.name);
+  return protocol::Welcome{.features = features_};
+}
+
+Result<protocol::Found> Session::serve(const protocol::Attach& attach) {
+  SC_ASSIGN(store::Found found, store_.attach(caller_, attach.lease, attach.manifest));
+  return to_wire(std::move(found));
+}
+
+Result<Reply> Session::read(uint32_t request_id, util::Bytes message) {
+  const auto started = Clock::now();
+  SC_ASSIGN(protocol::Read request, protocol::decode<protocol::Read>(message));
+  const bool passes_files = request.delivery != protocol::Delivery::Inline;
+  if (request.delivery > protocol::Delivery::Inline ||
+      (passes_files && (features_ & protocol::kFeatureDescriptors) == 0)) {
+    return util::invalid("this connection has no delivery {}", static_cast<int>(request.delivery));
+  }
+  // An inline payload is sent by a thread that must not wait for the disk.
+  SC_ASSIGN(store::ReadBatch batch,
+            store_.read(caller_, {request.lease, request.manifest, request.tokens, std::move(request.tensors),
+                                  request.cursor, request.delivery != protocol::Delivery::Descriptors}));
+  Reply reply{.files = std::move(batch.descriptors), .passes_files = passes_files};
+  uint64_t bytes = 0;
+  for (size_t file = 0; file < batch.files.size(); ++file) {
+    for (const auto& [segment, rows] : batch.files[file].items) {
+      bytes += segment.bytes;
+      Reply::Extent* last = reply.payload.empty() ? nullptr : &reply.payload.back();
+      if (last != nullptr && last->file == file && last->offset + last->bytes == segment.offset) {
+        last->bytes += segment.bytes;
+      } else if (!passes_files) {
+        reply.payload.push_back({file, segment.offset, segment.bytes});
+      }
+    }
+  }
+  reply.frame = protocol::make_frame(protocol::ReadBatch{std::move(batch.files), batch.next}, request_id,
+                                     passes_files ? 0 : bytes,
+                                     static_cast<uint16_t>(passes_files ? reply.files.size() : 0));
+  service_.latency(Call::Read).add(started);
+  service_.clients().update(*client_, [&](ClientRecord& client) { client.read_bytes += bytes; });
+  return reply;
+}
+
+Result<protocol::Done> Session::serve(const protocol::ReportDamage& report) {
+  SC_TRY(store_.report_damage(caller_, report.lease, report.file_id));
+  return protocol::Done{};
+}
+
+Result<Manifest> Session::manifest_of(const Digest& id, const std::string& json) {
+  if (!json.empty()) {
+    SC_ASSIGN(last_manifest_, Manifest::parse(json));
+    if (last_manifest_->id() != id) {
+      return util::invalid("the manifest's id is {}, and the request has {}", to_hex(last_manifest_->id()),
+                           to_hex(id));
+    }
+  } else if (!last_manifest_ || last_manifest_->id() != id) {
+    last_manifest_ = store_.find_manifest(caller_, id);
+  }
+  if (!last_manifest_) {
+    return util::fail(ErrorCode::UnknownManifest, "the namespace holds nothing under manifest {}",
+                      to_hex(id));
+  }
+  return *last_manifest_;
+}
+
+Result<protocol::Admitted> Session::serve(const protocol::Admit& admit) {
+  SC_ASSIGN(const Manifest manifest, manifest_of(admit.manifest, admit.manifest_json));
+  SC_ASSIGN(Admission admission,
+            store_.admit(caller_, manifest, {admit.batch, admit.prompt_tokens, admit.max_predictions}));
+  if (service_.draining) {
+    admission = {.size = admission.size, .reason = std::string(kDrainingMessage)};
+  }
+  if (right() != Right::Write) {
+    admission = {.size = admission.size, .reason = read_only_error(caller_.namespace_name).message};
+  }
+  return protocol::Admitted{admission.admitted, admission.size.raw_bytes, admission.size.stored_bytes,
+                            admission.fitting_tokens, admission.reason};
+}
+
+Result<protocol::PutPlan> Session::serve(protocol::BeginPut&& begin) {
+  if (put_) {
+    return util::fail(ErrorCode::Protocol,
+                      "a connection has one put at a time, and this one's is still open");
+  }
+  if (const Right held = right(); held != Right::Write) {
+    return refuse(held);
+  }
+  put_began_ = Clock::now();
+  SC_ASSIGN(const Manifest manifest, manifest_of(begin.manifest, begin.manifest_json));
+  store::PutSubject subject = std::move(begin.prompt);
+  if (begin.block) {
+    subject = *std::move(begin.block);
+  }
+  // Counted first, so that a drain that has seen none in flight is never followed by one.
+  ++service_.puts_in_flight;
+  auto put = service_.draining ? Error{ErrorCode::Refused, std::string(kDrainingMessage)}
+                               : store_.begin_put(caller_, manifest, std::move(subject), begin.offers);
+  if (!put) {
+    --service_.puts_in_flight;
+    return put.error();
+  }
+  put_ = *std::move(put);
+  return protocol::PutPlan{put_->reused_tokens(), put_->missing()};
+}
+
+Status Session::write_checked(util::Bytes message, util::Bytes payload) {
+  if (right() != Right::Write) {
+    return util::fail(ErrorCode::Refused, "the grant was withdrawn while the put was in flight");
+  }
+  SC_ASSIGN(const auto write, protocol::decode<protocol::Write>(message));
+  if (util::checksum(payload) != write.payload_checksum) {
+    return util::fail(ErrorCode::Protocol, "malformed Write: its payload fails its checksum");
+  }
+  return put_->write(write.pieces, payload);
+}
+
+void Session::write(util::Bytes message, util::Bytes payload) {
+  std::unique_lock lock(write_mutex_);
+  if (!written_) {
+    return;
+  }
+  lock.unlock();
+  Status status;
+  try {
+    status = write_checked(message, payload);
+  } catch (const std::exception& exception) {
+    status = Error{ErrorCode::Internal, exception.what()};
+  }
+  lock.lock();
+  if (written_) {
+    written_ = std::move(status);
+  }
+}
+
+Result<protocol::Committed> Session::serve(const protocol::Commit& commit) {
+  if (!put_) {
+    return util::fail(ErrorCode::Protocol, "there is no put to commit");
+  }
+  if (const Right held = right(); held != Right::Write) {
+    written_ = refuse(held);
+  }
+  const auto committed = written_ ? put_->commit(commit.sync) : written_.error();
+  end_put();
+  if (!committed) {
+    return committed.error();
+  }
+  if (service_.tier() != nullptr) {
+    service_.tier()->upload(committed->prefix);
+  }
+  service_.latency(Call::Put).add(put_began_);
+  bool is_first_non_finite = false;
+  service_.non_finite_puts += committed->non_finite ? 1 : 0;
+  service_.clients().update(*client_, [&](ClientRecord& client) {
+    ++client.puts;
+    client.put_bytes += committed->stored_bytes;
+    is_first_non_finite = committed->non_finite && client.non_finite_puts++ == 0;
+  });
+  if (is_first_non_finite) {
+    log::warning("client {} stored NaN or infinity; `evict --writer` removes what it stored",
+                 util::quote(caller_.name));
+  }
+  return protocol::Committed{committed->stored_bytes, committed->exact_segments};
+}
+
+void Session::end_put() {
+  if (put_) {
+    put_.reset();
+    --service_.puts_in_flight;
+  }
+  written_ = {};
+}
+
+void Session::close() {
+  end_put();
+  if (is_greeted()) {
+    store_.disconnect(caller_);
+    service_.clients().leave(*std::exchange(client_, nullptr));
+  }
+}
+
+}  // namespace statecache::daemon

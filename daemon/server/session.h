@@ -1,0 +1,112 @@
+// What one data connection's messages mean. It knows nothing of sockets, and any call may wait for the disk.
+// Calls to write() may overlap each other; no other calls overlap.
+#pragma once
+
+#include "daemon/peer.h"
+#include "daemon/service.h"
+#include "protocol/frame.h"
+
+namespace statecache::daemon {
+
+struct Reply;
+
+// A lookup that is answered once its fetch has ended, or at the deadline.
+struct Deferral {
+  std::shared_ptr<remote::Wait> wait;
+  std::chrono::steady_clock::time_point deadline;
+  std::function<Result<Reply>()> answer;
+};
+
+struct Reply {
+  // A run of the payload, from one of the files.
+  struct Extent {
+    size_t file = 0;
+    uint64_t offset = 0;
+    uint64_t bytes = 0;
+  };
+
+  std::string frame;  // empty for a request that isn't answered
+  std::vector<util::UniqueFd> files;
+  bool passes_files = false;
+  std::vector<Extent> payload;
+  bool closes = false;               // the stream can't be followed any further
+  std::optional<Deferral> deferral;  // in place of all the rest
+};
+
+// It closes the connection after a fault in the protocol.
+Reply failure_reply(const Error& error, uint32_t request_id);
+
+protocol::Found to_wire(store::Found found);
+
+class Session {
+ public:
+  Session(Service& service, Peer peer);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+
+  // For every message but Write.
+  Reply handle(const protocol::FrameHeader& header, util::Bytes message);
+  // For a deferred reply, once the wait is over.
+  Reply resume(const protocol::FrameHeader& header, const Deferral& deferral);
+  // A fault is kept for Commit to report.
+  void write(util::Bytes message, util::Bytes payload);
+  // Ends the put and the leases.
+  void close();
+
+  bool is_greeted() const { return client_ != nullptr; }
+  // Nothing unless a put is open.
+  std::optional<std::chrono::steady_clock::time_point> put_began() const {
+    return put_ ? std::optional(put_began_) : std::nullopt;
+  }
+
+ private:
+  Result<Reply> dispatch(const protocol::FrameHeader& header, util::Bytes message);
+  template <class Request>
+  Result<Reply> answer(uint32_t request_id, util::Bytes message);
+
+  Result<protocol::Welcome> serve(const protocol::Hello& hello);
+  Result<protocol::Found> serve(const protocol::Attach& attach);
+  Result<protocol::Done> serve(const protocol::ReportDamage& report);
+  Result<protocol::Admitted> serve(const protocol::Admit& admit);
+  Result<protocol::PutPlan> serve(protocol::BeginPut&& begin);
+  Result<protocol::Committed> serve(const protocol::Commit& commit);
+  Result<Reply> read(uint32_t request_id, util::Bytes message);
+  Reply conclude(const protocol::FrameHeader& header, const std::function<Result<Reply>()>& answer);
+
+  // session_lookups.cpp
+  using Clock = std::chrono::steady_clock;
+  Result<Reply> lookup(uint32_t request_id, util::Bytes message);
+  Result<Reply> lookup_blocks(uint32_t request_id, util::Bytes message);
+  Reply reply_with(store::Found found, const store::LookupRequest& request, uint32_t request_id,
+                   Clock::time_point started);
+  Result<Reply> answer_or_defer(std::shared_ptr<remote::Wait> wait, Clock::time_point started,
+                                uint32_t wait_ms, std::function<Result<Reply>()> answer);
+  // Null unless lookups may go there.
+  remote::Tier* usable_tier() const;
+  void count_lookup(const store::Found& found);
+
+  // By the grants as they are now, so that a reload reaches open connections.
+  Right right() const;
+  // Counts and logs it. It doesn't tell the client whether the namespace exists.
+  Error refuse(Right held) const;
+
+  Result<Manifest> manifest_of(const Digest& id, const std::string& json);
+  Status write_checked(util::Bytes message, util::Bytes payload);
+  void end_put();
+
+  Service& service_;
+  store::Store& store_;
+  store::Caller caller_;
+  Peer peer_;
+  std::optional<Digest> token_digest_;
+  uint64_t features_ = 0;
+  ClientRecord* client_ = nullptr;
+  std::optional<Manifest> last_manifest_;
+
+  std::unique_ptr<store::Put> put_;
+  std::chrono::steady_clock::time_point put_began_;
+  std::mutex write_mutex_;
+  Status written_;
+};
+
+}  // namespace statecache::daemon

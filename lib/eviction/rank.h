@@ -1,0 +1,28 @@
+// What the eviction policy knows of a block's last use. Plain values.
+#pragma once
+
+#include <cstdint>
+
+namespace statecache::eviction {
+
+enum class Policy : uint8_t {
+  Default,  // keeps what is likeliest to be used soon, as learned from the traffic
+  Lru,
+};
+
+// Blocks that were used in a like way, and are expected to be used again in a like way.
+using AccessClass = uint8_t;
+constexpr uint32_t kAccessClasses = 64;
+
+struct EvictionRank {
+  uint64_t tick = 0;  // the policy's clock counts requests, so idle time and downtime age nothing
+  AccessClass access_class = 0;
+  uint8_t discount_log2 = 0;  // of its worth, where a hit saves less work for each byte than one on rows
+
+  template <class Archive>
+  void serialize(Archive& archive) {
+    archive(tick, access_class, discount_log2);
+  }
+};
+
+}  // namespace statecache::eviction

@@ -1,0 +1,243 @@
+// The messages of the data socket. docs/protocol.md specifies them.
+//
+// A request's reply has the request's id, and is the request's Reply or a Failure. Requests without a
+// Reply are never answered.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "statecache/error.h"
+#include "statecache/manifest.h"
+#include "statecache/prompt.h"
+#include "tensor/keyed_block.h"
+#include "tensor/segment.h"
+
+namespace statecache::protocol {
+
+constexpr uint32_t kProtocolVersion = 1;
+
+// Bounds on one ReadBatch.
+constexpr size_t kMaxBatchFiles = 32;
+constexpr size_t kMaxBatchSegments = 4096;
+
+enum class MessageType : uint16_t {
+  Failure = 1,
+  Done = 2,
+  Hello = 3,
+  Welcome = 4,
+  Lookup = 5,
+  Found = 6,
+  Attach = 7,
+  Release = 8,
+  Read = 9,
+  ReadBatch = 10,
+  ReportDamage = 11,
+  BeginPut = 12,
+  PutPlan = 13,
+  Write = 14,
+  Commit = 15,
+  Committed = 16,
+  Abort = 17,
+  Admit = 18,
+  Admitted = 19,
+  LookupBlocks = 20,
+  FoundBlocks = 21,
+};
+
+using LeaseId = std::array<uint8_t, 16>;
+
+#define SC_MESSAGE(name, ...)                             \
+  static constexpr MessageType kType = MessageType::name; \
+  static constexpr std::string_view kName = #name;        \
+  template <class Archive>                                \
+  void serialize(Archive& archive) {                      \
+    archive(__VA_ARGS__);                                 \
+  }
+
+struct Failure {
+  ErrorCode code = ErrorCode::Internal;
+  std::string message;
+  SC_MESSAGE(Failure, code, message)
+};
+
+struct Done {
+  uint8_t reserved = 0;
+  SC_MESSAGE(Done, reserved)
+};
+
+// Bits of Hello::features and Welcome::features. Unknown ones are ignored.
+constexpr uint64_t kFeatureDescriptors = 1;  // reads may pass file descriptors
+
+struct Welcome {
+  uint32_t version = kProtocolVersion;
+  uint64_t features = 0;  // those that both sides have
+  SC_MESSAGE(Welcome, version, features)
+};
+
+// The first message of a connection. In every version, its first four bytes are the version.
+struct Hello {
+  using Reply = Welcome;
+  uint32_t version = kProtocolVersion;
+  uint64_t features = 0;
+  std::string client_name;
+  std::string namespace_name;  // empty: "default"
+  std::string credential;      // empty: none
+  SC_MESSAGE(Hello, version, features, client_name, namespace_name, credential)
+};
+
+struct Found {
+  uint64_t tokens = 0;
+  uint64_t matched_tokens = 0;
+  StopReason reason = StopReason::Diverged;
+  LeaseId lease{};  // zeros for a miss or a probe
+  // With a lease, for each manifest: the optional tensors that its checkpoint left out.
+  std::vector<std::vector<uint32_t>> omitted;
+  Digest prefix_id{};
+  SC_MESSAGE(Found, tokens, matched_tokens, reason, lease, omitted, prefix_id)
+};
+
+struct Lookup {
+  using Reply = Found;
+  std::vector<Digest> manifests;
+  Prompt prompt;
+  uint64_t max_tokens = 0;
+  uint32_t align = 1;
+  uint32_t lease_ms = 0;  // 0: a probe
+  uint32_t wait_ms = 0;   // the most that it may wait for the shared tier
+  SC_MESSAGE(Lookup, manifests, prompt, max_tokens, align, lease_ms, wait_ms)
+};
+
+struct FoundBlocks {
+  std::vector<Found> blocks;  // one for each key
+  SC_MESSAGE(FoundBlocks, blocks)
+};
+
+struct LookupBlocks {
+  using Reply = FoundBlocks;
+  Digest manifest{};
+  std::vector<std::string> keys;
+  uint32_t lease_ms = 0;  // 0: a probe
+  uint32_t wait_ms = 0;   // as in Lookup
+  SC_MESSAGE(LookupBlocks, manifest, keys, lease_ms, wait_ms)
+};
+
+// Describes one manifest's part of a lease.
+struct Attach {
+  using Reply = Found;
+  LeaseId lease{};
+  Digest manifest{};
+  SC_MESSAGE(Attach, lease, manifest)
+};
+
+// From any connection in the namespace. An unknown lease is ignored.
+struct Release {
+  LeaseId lease{};
+  SC_MESSAGE(Release, lease)
+};
+
+enum class Delivery : uint8_t {
+  Descriptors = 0,      // a read-only descriptor for each file, sent with the frame's first byte
+  WarmDescriptors = 1,  // the same, once the daemon has brought the segments into the page cache
+  Inline = 2,           // the frame's payload is every item's whole segment, in order
+};
+
+struct ReadBatch {
+  std::vector<model::FileRead> files;
+  std::optional<model::ReadCursor> next;  // nothing after the last batch
+  SC_MESSAGE(ReadBatch, files, next)
+};
+
+// Asks for one batch. The same request gives the same batch, whatever its delivery.
+struct Read {
+  using Reply = ReadBatch;
+  LeaseId lease{};
+  Digest manifest{};
+  model::Range tokens;            // clipped to the hit; state tensors ignore it
+  std::vector<uint32_t> tensors;  // those that the hit lacks give nothing
+  model::ReadCursor cursor;
+  Delivery delivery = Delivery::Inline;
+  SC_MESSAGE(Read, lease, manifest, tokens, tensors, cursor, delivery)
+};
+
+// The daemon checks the file, and drops it if it is bad, before it answers.
+struct ReportDamage {
+  using Reply = Done;
+  LeaseId lease{};
+  uint64_t file_id = 0;
+  SC_MESSAGE(ReportDamage, lease, file_id)
+};
+
+struct PutPlan {
+  uint64_t reused_tokens = 0;
+  std::vector<model::TensorRows> missing;  // by tensor, then by row
+  SC_MESSAGE(PutPlan, reused_tokens, missing)
+};
+
+// A connection has one put at a time, which ends with Commit, Abort or the connection.
+struct BeginPut {
+  using Reply = PutPlan;
+  Digest manifest{};
+  std::string manifest_json;  // may be empty; after UnknownManifest, send it
+  Prompt prompt;
+  std::vector<model::Offer> offers;
+  std::optional<model::BlockName> block;  // in place of the prompt, which is then ignored
+  SC_MESSAGE(BeginPut, manifest, manifest_json, prompt, offers, block)
+};
+
+// The frame's payload is the pieces' bytes in order, in the manifest's dtypes. Each missing value is
+// written once, and a piece's rows lie in one block. A fault is reported by Commit.
+struct Write {
+  std::vector<model::Piece> pieces;
+  uint64_t payload_checksum = 0;
+  SC_MESSAGE(Write, pieces, payload_checksum)
+};
+
+struct Committed {
+  uint64_t stored_bytes = 0;
+  uint64_t exact_segments = 0;
+  SC_MESSAGE(Committed, stored_bytes, exact_segments)
+};
+
+struct Commit {
+  using Reply = Committed;
+  bool sync = false;
+  SC_MESSAGE(Commit, sync)
+};
+
+struct Abort {
+  uint8_t reserved = 0;
+  SC_MESSAGE(Abort, reserved)
+};
+
+struct Admitted {
+  bool admitted = false;
+  uint64_t raw_bytes = 0;
+  uint64_t stored_bytes = 0;
+  uint64_t fitting_tokens = 0;
+  std::string reason;
+  SC_MESSAGE(Admitted, admitted, raw_bytes, stored_bytes, fitting_tokens, reason)
+};
+
+struct Admit {
+  using Reply = Admitted;
+  Digest manifest{};
+  std::string manifest_json;  // as in BeginPut
+  uint64_t batch = 0;
+  uint64_t prompt_tokens = 0;
+  uint64_t max_predictions = 0;
+  SC_MESSAGE(Admit, manifest, manifest_json, batch, prompt_tokens, max_predictions)
+};
+
+#undef SC_MESSAGE
+
+// Defined for each message above, in one file, so that few files compile cereal.
+template <class Message>
+std::string encode(const Message& message);
+template <class Message>
+Result<Message> decode(util::Bytes bytes);
+
+}  // namespace statecache::protocol

@@ -1,0 +1,53 @@
+#include "remote/ancestry.h"
+
+#include <set>
+
+#include "util/try.h"
+
+namespace statecache::remote {
+
+Ancestry::Link Ancestry::link_of(const std::string& name, const ObjectHead& head) const {
+  Link link{.evicted_in = view_.evictions->latest_for_children(head.generation, head.footers)};
+  const store::Footer& last = head.footers.back();
+  const auto place = Place::parse(name);
+  if (place && place->is_end) {
+    const bool is_in_first_block = last.block_begin == 0 && last.parent_key == place->key;
+    link.parent = is_in_first_block ? "" : view_.folder.block(place->key);
+  } else if (last.keyed_parent != Digest{}) {
+    link.parent = view_.folder.keyed_block(last.keyed_parent);
+  } else if (last.block_begin > 0) {
+    link.parent = view_.folder.block(last.parent_key);
+  }
+  return link;
+}
+
+Result<bool> Ancestry::builds_on_evicted(const std::string& name, const ObjectHead& head) {
+  const int64_t latest = view_.evictions->latest_of_writers();
+  if (head.generation >= latest || head.footers.empty()) {
+    return false;
+  }
+  const std::lock_guard lock(mutex_);
+  const Link own = link_of(name, head);
+  std::vector<std::pair<std::string, int64_t>> untraced;
+  std::set<std::string> visited;  // keyed blocks may name each other as parents
+  int64_t evicted_in = 0;
+  for (std::string next = own.parent; !next.empty() && visited.insert(next).second;) {
+    if (const auto found = traced_.find(next); found != traced_.end()) {
+      evicted_in = found->second;
+      break;
+    }
+    std::optional<ObjectHead> parent;
+    if (untraced.size() < kMaxDepth) {
+      SC_ASSIGN(parent, read_head(context_, next));
+    }
+    Link link = parent ? link_of(next, *parent) : Link{.evicted_in = latest};
+    untraced.emplace_back(std::exchange(next, std::move(link.parent)), link.evicted_in);
+  }
+  for (auto object = untraced.rbegin(); object != untraced.rend(); ++object) {
+    traced_[object->first] = evicted_in = std::max(evicted_in, object->second);
+  }
+  traced_[name] = std::max(evicted_in, own.evicted_in);
+  return head.generation < evicted_in;
+}
+
+}  // namespace statecache::remote

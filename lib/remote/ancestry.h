@@ -1,0 +1,35 @@
+// Tells whether an object builds on an evicted writer's state, which its own footers don't show. It reads the
+// start of the blocks before the object, each once. For one fetch or upload. Thread-safe.
+#pragma once
+
+#include "remote/evicted_objects.h"
+
+namespace statecache::remote {
+
+class Ancestry {
+ public:
+  // It borrows both.
+  Ancestry(Context& context, const View& view) : context_(context), view_(view) {}
+
+  // It sends no request for an object that is newer than every eviction of a writer. An older one counts as
+  // built on evicted state unless every block before it is there, isn't void, and is no newer.
+  Result<bool> builds_on_evicted(const std::string& name, const ObjectHead& head);
+
+ private:
+  static constexpr size_t kMaxDepth = 65536;  // blocks that one call reads; what lies above counts as absent
+
+  struct Link {
+    std::string parent;      // empty for none
+    int64_t evicted_in = 0;  // what builds on the object, and is older, is void
+  };
+
+  Link link_of(const std::string& name, const ObjectHead& head) const;
+
+  Context& context_;
+  const View& view_;
+  std::mutex mutex_;  // held through requests, so that no block is read twice
+  // By name. Those above a traced object are counted in its evicted_in.
+  std::unordered_map<std::string, int64_t> traced_;
+};
+
+}  // namespace statecache::remote

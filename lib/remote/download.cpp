@@ -1,0 +1,166 @@
+#include "remote/download.h"
+
+#include "remote/envelope.h"
+#include "remote/parallel.h"
+#include "tensor/prompt_archive.h"
+#include "util/archive.h"
+#include "util/log.h"
+#include "util/try.h"
+
+namespace statecache::remote {
+namespace {
+
+// Takes an object as it streams in.
+class Unpacker {
+ public:
+  explicit Unpacker(const Wanted& wanted) : wanted_(wanted) {}
+
+  Status write(uint64_t offset, util::Bytes bytes) {
+    if (offset == 0) {
+      envelope_.clear();
+      arrival_.reset();
+    }
+    if (arrival_) {
+      return arrival_->write(bytes);
+    }
+    envelope_ += util::as_text(bytes);
+    if (envelope_.size() < kEnvelopeHeadBytes) {
+      return {};
+    }
+    SC_ASSIGN(const uint64_t size, envelope_bytes(envelope_));
+    if (envelope_.size() < size) {
+      return {};
+    }
+    const std::string_view received = envelope_;
+    SC_ASSIGN(const std::string_view record, unseal(wanted_.name, received.substr(0, size)));
+    SC_ASSIGN(auto footers,
+              util::decode<std::vector<store::Footer>>(util::as_bytes(record), ErrorCode::Damaged, "record"));
+    SC_ASSIGN(arrival_, wanted_.import->receive(std::move(footers)));
+    return arrival_->write(util::as_bytes(received.substr(size)));
+  }
+
+  Result<std::unique_ptr<store::Arrival>> finish() {
+    if (!arrival_ || !arrival_->is_whole()) {
+      return util::fail(ErrorCode::Damaged, "it is cut short");
+    }
+    return std::move(arrival_);
+  }
+
+ private:
+  const Wanted& wanted_;
+  std::string envelope_;
+  std::unique_ptr<store::Arrival> arrival_;
+};
+
+Result<bool> is_evicted(const Wanted& wanted, const Label& label, std::span<const store::Footer> footers) {
+  const View& view = *wanted.view;
+  if (label.generation >= view.generation) {
+    return false;
+  }
+  uint64_t tokens_before = 0;
+  for (const store::Footer& footer : footers) {
+    tokens_before = std::max(tokens_before, footer.block_begin);
+  }
+  if (label.generation < view.evictions->latest_of_files(footers) ||
+      label.generation < view.evictions->latest_of_prefix(view.scope, *wanted.prompt, tokens_before)) {
+    return true;
+  }
+  return wanted.ancestry->builds_on_evicted(wanted.name,
+                                            {label.generation, {footers.begin(), footers.end()}});
+}
+
+}  // namespace
+
+// Its name is then free for the next put.
+void Downloads::discard(const std::string& name, const Error& cause) {
+  ++context_.damaged_objects;
+  context_.seen.forget(name);
+  log::warning("deleting the damaged object {}: {}", name, cause.message);
+  (void)context_.bucket.remove(name);
+}
+
+Result<Downloads::Received> Downloads::receive(const Wanted& wanted) {
+  Unpacker unpacker(wanted);
+  const auto version = context_.bucket.get(wanted.name, std::bind_front(&Unpacker::write, &unpacker));
+  const auto label = version ? context_.note(*wanted.view, wanted.name, *version) : std::nullopt;
+  if (version && !label) {
+    return Received();
+  }
+  auto arrival = version ? unpacker.finish() : version.error();
+  if (!arrival && arrival.error().code == ErrorCode::Damaged) {
+    discard(wanted.name, arrival.error());
+    return Received();
+  }
+  if (!arrival) {
+    return arrival.error();
+  }
+  SC_ASSIGN(const bool is_void, label ? is_evicted(wanted, *label, (*arrival)->footers()) : true);
+  if (is_void) {
+    wanted.note_void();
+    return Received();
+  }
+  return Received{*std::move(arrival), label->expires_us == Label::kNever ? INT64_MAX : label->used_us};
+}
+
+Status Downloads::run(std::span<const Wanted> objects, size_t max_absent) {
+  const Status done = run(objects, max_absent, kTransferWidth);
+  // Later objects may have taken the room that an earlier one needed.
+  return !done && done.error().code == ErrorCode::NoSpace ? run(objects, max_absent, 1) : done;
+}
+
+Status Downloads::run(std::span<const Wanted> objects, size_t max_absent, size_t width) {
+  struct Slot {
+    std::shared_ptr<void> claim;
+    Received received;
+    bool is_done = false;
+  };
+  std::vector<Slot> slots(objects.size());
+  std::mutex mutex;
+  size_t placed = 0;
+  std::atomic<size_t> absent = 0;
+  std::atomic<size_t> last_wanted = objects.size();
+  return in_parallel(objects.size(), width, [&](size_t i) -> Status {
+    Slot slot{.is_done = true};
+    if (i <= last_wanted) {
+      slot.claim = claims_.claim(objects[i].name);
+      if (!objects[i].is_stored()) {
+        SC_ASSIGN(slot.received, receive(objects[i]));
+        if (!slot.received.arrival && ++absent == max_absent) {
+          last_wanted = i;
+        }
+      }
+    }
+    // Each is placed as soon as those before it are, so that a lookup which can't wait gets a part.
+    const std::lock_guard lock(mutex);
+    slots[i] = std::move(slot);
+    while (placed < slots.size() && slots[placed].is_done) {
+      const Wanted& wanted = objects[placed];
+      const Slot next = std::move(slots[placed++]);
+      if (const Received& received = next.received; received.arrival) {
+        SC_TRY(context_.clears.unless_evicted_since(
+            *wanted.view, [&] { return wanted.import->place(*received.arrival, received.last_used_us); }));
+        ++context_.fetched_objects;
+      }
+    }
+    return {};
+  });
+}
+
+Result<std::optional<Manifest>> Downloads::manifest(const Folder& folder, const Digest& id) {
+  const std::string name = folder.manifest();
+  const auto object = context_.bucket.get_text(name, kMaxEnvelopeBytes);
+  if (object && !*object) {
+    context_.seen.forget(name);
+    return std::nullopt;
+  }
+  const auto json = object ? unseal(name, (*object)->content) : object.error();
+  if (!json && json.error().code == ErrorCode::Damaged) {
+    discard(name, json.error());
+    return std::nullopt;
+  }
+  // One that doesn't parse may be a later release's.
+  SC_ASSIGN(Manifest manifest, json ? Manifest::parse(*json) : json.error());
+  return manifest.id() == id ? std::optional(std::move(manifest)) : std::nullopt;
+}
+
+}  // namespace statecache::remote

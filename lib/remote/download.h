@@ -1,0 +1,42 @@
+// Brings objects into the store, verified and in order. Thread-safe.
+#pragma once
+
+#include "remote/ancestry.h"
+
+namespace statecache::remote {
+
+struct Wanted {
+  std::string name;
+  const View* view = nullptr;
+  Ancestry* ancestry = nullptr;
+  const store::KeyedPrompt* prompt = nullptr;
+  store::Import* import = nullptr;
+  std::function<bool()> is_stored;          // another fetch or a put may have brought it meanwhile
+  std::function<void()> note_void = [] {};  // an eviction covers it, which no search can see
+};
+
+class Downloads {
+ public:
+  explicit Downloads(Context& context) : context_(context) {}
+
+  // Gives up once `max_absent` of them were absent, damaged, evicted or expired.
+  Status run(std::span<const Wanted> objects, size_t max_absent);
+
+  // Nothing if it is absent or damaged.
+  Result<std::optional<Manifest>> manifest(const Folder& folder, const Digest& id);
+
+ private:
+  struct Received {
+    std::unique_ptr<store::Arrival> arrival;  // null if the object is of no use
+    int64_t last_used_us = INT64_MAX;         // where its time to live counts from, if it has one
+  };
+
+  Status run(std::span<const Wanted> objects, size_t max_absent, size_t width);
+  Result<Received> receive(const Wanted& wanted);
+  void discard(const std::string& name, const Error& cause);
+
+  Context& context_;
+  Claims claims_;
+};
+
+}  // namespace statecache::remote

@@ -1,0 +1,33 @@
+// Finds the objects that evictions have voided, and deletes them. A name shows neither an object's writer nor
+// the block before it, so this reads the start of each. Thread-safe.
+#pragma once
+
+#include "remote/context.h"
+#include "remote/results.h"
+
+namespace statecache::remote {
+
+constexpr size_t kMaxTracedObjects = 1 << 20;  // of one folder, that are kept in memory
+
+struct ObjectHead {
+  int64_t generation = 0;  // its label's
+  std::vector<store::Footer> footers;
+};
+
+// Nothing if the object is absent, damaged or from a later release.
+Result<std::optional<ObjectHead>> read_head(Context& context, const std::string& name);
+
+// Given Control::eviction_path(), whose first node has been evicted: how many of its nodes serve no other
+// prompt in the bucket either. At least 1.
+Result<size_t> count_unshared_nodes(Context& context, std::span<const store::NodeSpan> path);
+
+// Each deletes void objects and those that build on them, and adds to `swept` as it goes.
+// For evictions that were just sent.
+Status remove_evicted(Context& context, const Evictions& sent, Swept& swept);
+// For all that are known, in case something was left.
+Status remove_all_evicted(Context& context, Swept& swept);
+
+// Deletes those that were cleared or evicted before this daemon knew.
+Status remove_late_uploads(Context& context, std::span<const RecentUploads::Upload> uploads);
+
+}  // namespace statecache::remote

@@ -1,0 +1,57 @@
+// Runs fetches on a few threads, and notices when the bucket is too slow to wait for. Thread-safe.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <list>
+#include <thread>
+#include <vector>
+
+#include "remote/wait.h"
+#include "statecache/error.h"
+
+namespace statecache::remote {
+
+constexpr size_t kFetchThreads = 16;
+constexpr size_t kMaxFetches = 256;             // waiting or running
+constexpr uint64_t kMaxFetchBytes = 128 << 20;  // of the prompts and keys that those hold
+constexpr uint32_t kLateSearchesToStopWaiting = 3;
+
+class FetchQueue {
+ public:
+  using Clock = std::chrono::steady_clock;
+  using Work = std::function<Status(const std::function<void()>& searched)>;
+
+  FetchQueue();
+  // Waits for those that are running.
+  ~FetchQueue();
+
+  // One that hasn't started within `time` is dropped, and a search that takes longer is late. Gives null if
+  // there is no room, or if searches have been late.
+  std::shared_ptr<Wait> start(Work work, uint64_t bytes, Clock::duration time);
+  size_t size() const;
+
+ private:
+  struct Fetch {
+    Work work;
+    std::shared_ptr<Wait> wait;
+    uint64_t bytes = 0;
+    Clock::time_point deadline;
+    bool is_judged = false;  // its search has counted as late or as timely
+  };
+
+  void run();
+  void judge(Fetch& fetch);
+
+  std::atomic<bool> has_met_newer_ = false;
+  mutable std::mutex mutex_;  // guards those below
+  std::condition_variable changed_;
+  std::list<Fetch> waiting_;
+  std::list<Fetch> running_;
+  uint64_t bytes_ = 0;
+  uint32_t late_searches_ = 0;  // in a row
+  bool stopping_ = false;
+  std::vector<std::jthread> threads_;
+};
+
+}  // namespace statecache::remote

@@ -1,0 +1,202 @@
+#include "remote/s3/transfer.h"
+
+#include <curl/curl.h>
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+
+#include "remote/s3/xml.h"
+#include "util/ca_bundle.h"
+#include "util/text.h"
+
+namespace statecache::s3 {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr size_t kMaxErrorBytes = 64 << 10;
+constexpr long kBufferBytes = 512 << 10;
+
+// What libcurl's callbacks share.
+struct Call {
+  CURL* handle;
+  const Request& request;
+  const std::atomic<bool>& stopping;
+  Response response;
+  std::string error_body;
+  Clock::time_point began = Clock::now();
+  Clock::time_point last_moved = began;
+  uint64_t moved_bytes = 0;
+
+  // No exception may pass through libcurl.
+  template <class Work>
+  bool run(const Work& work) {
+    try {
+      response.caller = work();
+    } catch (const std::exception& exception) {
+      response.caller = Error{ErrorCode::Internal, exception.what()};
+    }
+    return response.caller.has_value();
+  }
+};
+
+size_t on_body(char* data, size_t, size_t bytes, void* context) {
+  Call& call = *static_cast<Call*>(context);
+  curl_easy_getinfo(call.handle, CURLINFO_RESPONSE_CODE, &call.response.status);
+  if ((call.response.status != 200 && call.response.status != 206) || !call.request.sink) {
+    call.error_body.append(data, bytes);
+    return call.error_body.size() <= kMaxErrorBytes ? bytes : 0;
+  }
+  const uint64_t offset = call.response.received_bytes;
+  call.response.received_bytes += bytes;
+  return call.run([&] { return call.request.sink(offset, util::as_bytes({data, bytes})); }) ? bytes : 0;
+}
+
+size_t on_upload(char* data, size_t, size_t room, void* context) {
+  Call& call = *static_cast<Call*>(context);
+  const uint64_t offset = call.response.sent_bytes;
+  const std::span bytes(data, std::min<uint64_t>(room, call.request.source_bytes - offset));
+  call.response.sent_bytes += bytes.size();
+  return bytes.empty() || call.run([&] { return call.request.source(offset, std::as_writable_bytes(bytes)); })
+             ? bytes.size()
+             : CURL_READFUNC_ABORT;
+}
+
+// libcurl sends a body again when a kept connection turns out to be closed.
+int on_seek(void* context, curl_off_t offset, int origin) {
+  static_cast<Call*>(context)->response.sent_bytes = 0;
+  return offset == 0 && origin == SEEK_SET ? CURL_SEEKFUNC_OK : CURL_SEEKFUNC_CANTSEEK;
+}
+
+int on_progress(void* context, curl_off_t, curl_off_t received, curl_off_t, curl_off_t sent) {
+  Call& call = *static_cast<Call*>(context);
+  const Clock::time_point now = Clock::now();
+  if (const auto moved = static_cast<uint64_t>(received + sent); moved != call.moved_bytes) {
+    call.moved_bytes = moved;
+    call.last_moved = now;
+  }
+  if (call.stopping) {
+    call.response.caller = Error{ErrorCode::Busy, "the daemon is stopping"};
+  } else if (now - call.last_moved > kStallTimeout) {
+    call.response.transport = fmt::format("the server was silent for {} s", kStallTimeout.count());
+  } else if (now - call.began > kStallTimeout + std::chrono::seconds(call.moved_bytes / kMinBytesPerSecond)) {
+    call.response.transport =
+        fmt::format("it moved less than {} a second", util::format_bytes(kMinBytesPerSecond));
+  }
+  return call.response.caller && call.response.transport.empty() ? 0 : 1;
+}
+
+std::string header_of(CURL* handle, const char* name) {
+  curl_header* header = nullptr;
+  return curl_easy_header(handle, name, 0, CURLH_HEADER, -1, &header) == CURLHE_OK ? header->value : "";
+}
+
+int64_t age_of(CURL* handle) {
+  const time_t modified = curl_getdate(header_of(handle, "Last-Modified").c_str(), nullptr);
+  const time_t now = curl_getdate(header_of(handle, "Date").c_str(), nullptr);
+  return modified < 0 || now < 0 ? 0 : now - modified;
+}
+
+void set_method(CURL* handle, Call& call) {
+  switch (call.request.method) {
+    case Method::Get:
+      break;
+    case Method::Head:
+      curl_easy_setopt(handle, CURLOPT_NOBODY, 1L);
+      break;
+    case Method::Delete:
+      curl_easy_setopt(handle, CURLOPT_CUSTOMREQUEST, "DELETE");
+      break;
+    case Method::Put:
+      curl_easy_setopt(handle, CURLOPT_UPLOAD, 1L);
+      curl_easy_setopt(handle, CURLOPT_INFILESIZE_LARGE, static_cast<curl_off_t>(call.request.source_bytes));
+      curl_easy_setopt(handle, CURLOPT_UPLOAD_BUFFERSIZE, kBufferBytes);
+      curl_easy_setopt(handle, CURLOPT_READFUNCTION, on_upload);
+      curl_easy_setopt(handle, CURLOPT_READDATA, &call);
+      curl_easy_setopt(handle, CURLOPT_SEEKFUNCTION, on_seek);
+      curl_easy_setopt(handle, CURLOPT_SEEKDATA, &call);
+      break;
+  }
+}
+
+}  // namespace
+
+Transfer::Transfer(void* handle) : handle_(handle, curl_easy_cleanup) {}
+
+std::unique_ptr<Transfer> Transfer::create() {
+  static const CURLcode initialized = curl_global_init(CURL_GLOBAL_DEFAULT);
+  CURL* handle = initialized == CURLE_OK ? curl_easy_init() : nullptr;
+  return std::unique_ptr<Transfer>(handle == nullptr ? nullptr : new Transfer(handle));
+}
+
+Response Transfer::perform(const Location& location, const Credentials& credentials, const Request& request,
+                           const std::atomic<bool>& stopping) {
+  CURL* handle = handle_.get();
+  Call call{handle, request, stopping};
+  // Objects carry their own checksums, and hashing a body before it is sent would read it twice.
+  const std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(
+      curl_slist_append(nullptr, "x-amz-content-sha256: UNSIGNED-PAYLOAD"), curl_slist_free_all);
+  if (!headers) {
+    return {.transport = "there is no memory"};
+  }
+  if (!credentials.session_token.empty()) {
+    curl_slist_append(headers.get(), ("x-amz-security-token: " + credentials.session_token).c_str());
+  }
+  for (const std::string& header : request.headers) {
+    curl_slist_append(headers.get(), header.c_str());
+  }
+  std::array<char, CURL_ERROR_SIZE> reason{};
+  curl_easy_setopt(handle, CURLOPT_URL, (location.endpoint + request.target).c_str());
+  curl_easy_setopt(handle, CURLOPT_PROXY, "");  // like a redirect, it would be an address that nobody gave us
+  curl_easy_setopt(handle, CURLOPT_HTTP_VERSION, long{CURL_HTTP_VERSION_1_1});
+  curl_easy_setopt(handle, CURLOPT_AWS_SIGV4, fmt::format("aws:amz:{}:s3", location.region).c_str());
+  curl_easy_setopt(handle, CURLOPT_USERNAME, credentials.access_key.c_str());
+  curl_easy_setopt(handle, CURLOPT_PASSWORD, credentials.secret_key.c_str());
+  curl_easy_setopt(handle, CURLOPT_HTTPHEADER, headers.get());
+  curl_easy_setopt(handle, CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, static_cast<long>(kConnectTimeout.count()));
+  curl_easy_setopt(handle, CURLOPT_BUFFERSIZE, kBufferBytes);
+  curl_easy_setopt(handle, CURLOPT_ERRORBUFFER, reason.data());
+  curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, on_body);
+  curl_easy_setopt(handle, CURLOPT_WRITEDATA, &call);
+  curl_easy_setopt(handle, CURLOPT_NOPROGRESS, 0L);
+  curl_easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, on_progress);
+  curl_easy_setopt(handle, CURLOPT_XFERINFODATA, &call);
+  if (!location.ca_file.empty()) {
+    curl_easy_setopt(handle, CURLOPT_CAINFO, location.ca_file.c_str());
+  } else if (location.endpoint.starts_with("https:")) {
+    if (const char* bundle = util::find_ca_bundle(curl_version_info(CURLVERSION_NOW)->cainfo)) {
+      curl_easy_setopt(handle, CURLOPT_CAINFO, bundle);
+    }
+  }
+  set_method(handle, call);
+
+  const CURLcode result = curl_easy_perform(handle);
+  Response& response = call.response;
+  if (result != CURLE_OK && response.transport.empty()) {
+    response.transport = util::printable(reason[0] != '\0' ? reason.data() : curl_easy_strerror(result));
+  }
+  curl_easy_getinfo(handle, CURLINFO_RESPONSE_CODE, &response.status);
+  response.error_code = call.error_body.empty() ? "" : parse_error_code(call.error_body);
+  response.etag = header_of(handle, "ETag");
+  response.metadata = header_of(handle, kMetadataHeader);
+  const std::string version = header_of(handle, "x-amz-version-id");
+  response.shows_versions =
+      (!version.empty() && version != "null") || header_of(handle, "x-amz-delete-marker") == "true";
+  response.age_s = age_of(handle);
+  curl_easy_reset(handle);  // it keeps the connection, and forgets the pointers to this frame
+  return std::move(response);
+}
+
+std::string encode(std::string_view text, bool keeps_slashes) {
+  std::string encoded;
+  for (const char c : text) {
+    const bool is_plain = (c >= '0' && c <= '9') || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') ||
+                          c == '-' || c == '.' || c == '_' || c == '~' || (c == '/' && keeps_slashes);
+    encoded += is_plain ? std::string(1, c) : fmt::format("%{:02X}", static_cast<unsigned char>(c));
+  }
+  return encoded;
+}
+
+}  // namespace statecache::s3

@@ -1,0 +1,2 @@
+add_library(statecache_tensor STATIC paging.cpp)
+target_link_libraries(statecache_tensor PUBLIC statecache_manifest)

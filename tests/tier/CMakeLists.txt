@@ -1,1 +1,0 @@
-statecache_test(tier SOURCES bucket_test.cpp parts_test.cpp LIBRARIES statecache_test_support statecache_tier)
