@@ -28,6 +28,9 @@ const std::vector<Measurement> kMeasurements = {
       "read_tokens_first_memcpy", "read_q8_tokens_first_memcpy", "read_paged_memcpy", "read_transform_q8",
       "tcp_memcpy", "tls_tcp", "read_valkey", "tcp_valkey", "cold_disk", "cold_layers_disk"}},
     {"put", measure_puts, {"put_valkey", "put_disk", "durable_q8_disk"}},
+    {"extents",
+     measure_extents,
+     {"put_full_empty", "chat_read", "chat_read_layers", "small_put_valkey", "small_get_valkey"}},
     {"lookup", measure_lookups, {"lookup_valkey"}},
     {"codec",
      measure_codecs,
@@ -36,7 +39,9 @@ const std::vector<Measurement> kMeasurements = {
     {"latency", measure_latency, {}},
     {"small", measure_small_model, {"small_put_memcpy", "small_read_memcpy"}},
     {"scale", measure_scale, {"put_scale", "read_scale"}},
-    {"restart", measure_restarts, {"restart_scale", "lookup_scale"}},
+    {"restart", measure_restarts, {"restart_scale", "restart_put_scale", "lookup_scale"}},
+    {"memory", measure_memory, {}},
+    {"manifests", measure_manifests, {"restart_manifests"}},
 };
 
 void print_usage(std::FILE* stream) {

@@ -105,6 +105,10 @@ uint64_t disk_written_bytes(test::Daemon& daemon) {
   return process_figure(daemon, "io", "\nwrite_bytes:");
 }
 
+uint64_t rss_bytes(test::Daemon& daemon) {
+  return process_figure(daemon, "status", "VmRSS:") * 1024;
+}
+
 double peak_rss_mib(test::Daemon& daemon) {
   return static_cast<double>(process_figure(daemon, "status", "VmHWM:")) / 1024;
 }

@@ -40,6 +40,7 @@ Side fastest(const std::vector<Side>& sides);
 
 uint64_t disk_written_bytes(test::Daemon& daemon);
 double median(std::vector<double> values);
+uint64_t rss_bytes(test::Daemon& daemon);
 double peak_rss_mib(test::Daemon& daemon);
 
 class Report {

@@ -115,6 +115,47 @@ void ValkeyConnection::get(uint64_t first_key, std::span<const util::MutableByte
   }
 }
 
+void ValkeyConnection::receive_all(std::string& bytes) {
+  require(::recv(fd_.get(), bytes.data(), bytes.size(), MSG_WAITALL) == std::ssize(bytes), "receive");
+}
+
+void ValkeyConnection::set_in_batches(uint64_t first_key, std::span<const util::MutableBytes> values,
+                                      size_t depth) {
+  constexpr std::string_view kAnswer = "+OK\r\n";
+  std::string text;
+  std::string answers(depth * kAnswer.size(), 0);
+  for (; !values.empty(); values = values.subspan(depth), text.clear()) {
+    for (const util::MutableBytes value : values.first(depth)) {
+      const std::string key = std::to_string(first_key++);
+      fmt::format_to(std::back_inserter(text), "*3\r\n$3\r\nSET\r\n${}\r\n{}\r\n${}\r\n", key.size(), key,
+                     value.size());
+      text.append(util::as_text(value)).append("\r\n");
+    }
+    send(text);
+    receive_all(answers);
+    require(answers.ends_with(kAnswer), "store a value");
+  }
+}
+
+void ValkeyConnection::get_in_batches(uint64_t first_key, std::span<const util::MutableBytes> values,
+                                      size_t depth) {
+  const size_t value_bytes = values.front().size();
+  const size_t head_bytes = fmt::format("${}\r\n", value_bytes).size();
+  const size_t answer_bytes = head_bytes + value_bytes + 2;
+  std::string text;
+  std::string answers(depth * answer_bytes, 0);
+  for (; !values.empty(); values = values.subspan(depth), text.clear()) {
+    for (size_t i = 0; i < depth; ++i) {
+      append_command(text, {"GET", std::to_string(first_key++)});
+    }
+    send(text);
+    receive_all(answers);
+    for (size_t i = 0; i < depth; ++i) {
+      std::memcpy(values[i].data(), answers.data() + i * answer_bytes + head_bytes, value_bytes);
+    }
+  }
+}
+
 std::optional<std::string> Valkey::find(std::string_view ratios) {
   if (std::string named = protocol::environment("STATECACHE_BENCH_VALKEY"); !named.empty()) {
     return named;

@@ -26,8 +26,12 @@ class ValkeyConnection {
   // The keys are `first_key` and the numbers after it. At most `depth` commands await their answers.
   void set(uint64_t first_key, std::span<const util::MutableBytes> values, size_t depth);
   void get(uint64_t first_key, std::span<const util::MutableBytes> values, size_t depth);
+  // The same with one write and one read for each `depth` commands, which suits small values.
+  void set_in_batches(uint64_t first_key, std::span<const util::MutableBytes> values, size_t depth);
+  void get_in_batches(uint64_t first_key, std::span<const util::MutableBytes> values, size_t depth);
 
  private:
+  void receive_all(std::string& bytes);
   void receive_value(util::MutableBytes value);
 
   util::UniqueFd fd_;

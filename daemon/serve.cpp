@@ -136,7 +136,7 @@ Status serve(const ConfigSources& sources, const Config& config) {
 
   log::info("stopping");
   ::sd_notify(0, "STOPPING=1");
-  service->control().interrupt();
+  service->store().interrupt();
   if (service->tier() != nullptr) {
     service->tier()->interrupt();
   }

@@ -15,7 +15,6 @@ Service::Service(ConfigSources sources, Config config, std::unique_ptr<store::St
     : sources_(std::move(sources)),
       store_(std::move(store)),
       tier_(std::move(tier)),
-      control_(*store_),
       addresses_(std::move(addresses)),
       config_(std::make_shared<const Config>(std::move(config))) {}
 
@@ -43,10 +42,10 @@ Status Service::adopt(Config config) {
   const std::shared_ptr<const Config> old = this->config();
   SC_TRY(check_config(config));
   SC_TRY(addresses_.exposed.empty() ? Status() : check_listen_policy(config, addresses_.exposed));
-  SC_TRY(control_.configure(config.store));
+  SC_TRY(store_->configure(config.store));
   if (const Status followed = config.trace_file == old->trace_file ? Status() : follow_trace_file(config);
       !followed) {
-    (void)control_.configure(old->store);
+    (void)store_->configure(old->store);
     return followed;
   }
   configure_logging(config);

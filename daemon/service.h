@@ -8,7 +8,7 @@
 #include "daemon/config/config.h"
 #include "daemon/metrics/activity.h"
 #include "daemon/metrics/trace_recorder.h"
-#include "store/control.h"
+#include "store/store.h"
 
 namespace statecache::daemon {
 
@@ -39,7 +39,6 @@ class Service {
           std::unique_ptr<remote::Tier> tier, Addresses addresses);
 
   store::Store& store() { return *store_; }
-  store::Control& control() { return control_; }
   // Null without one.
   remote::Tier* tier() const { return tier_.get(); }
   Clients& clients() { return clients_; }
@@ -77,7 +76,6 @@ class Service {
   const ConfigSources sources_;
   const std::unique_ptr<store::Store> store_;
   const std::unique_ptr<remote::Tier> tier_;
-  store::Control control_;
   const Addresses addresses_;
   const std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
   Clients clients_;

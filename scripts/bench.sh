@@ -7,7 +7,7 @@ source "$root/scripts/conda.sh"
 # A peer that can't be had only leaves its ratios out.
 find_peers() {
   local valkey
-  if [[ $* != *--only* || $* =~ (valkey|read|put|lookup)$ ]] && ! command -v valkey-server >/dev/null; then
+  if [[ $* != *--only* || $* =~ (valkey|read|put|lookup|extents)$ ]] && ! command -v valkey-server >/dev/null; then
     valkey=$(use_conda valkey-server valkey-server=9.1.0 && command -v valkey-server) &&
       export STATECACHE_BENCH_VALKEY=$valkey
   fi

@@ -118,7 +118,7 @@ def run_tidy(batch: list[Unit]) -> subprocess.CompletedProcess[str]:
     # A filter on the checkout's path keeps out the headers of libraries, wherever they are installed.
     header_filter = "^" + re.sub(r"[][.*+?^$(){}|\\]", r"\\\g<0>", str(ROOT)) + "/"
     included = [word for unit in batch[:-1] for word in ("-include", str(unit.source))]
-    command = ["clang-tidy", "--quiet", f"--header-filter={header_filter}", str(batch[-1].source), "--", "-w"]
+    command = ["clang-tidy", "--quiet", f"--header-filter={header_filter}", str(batch[-1].source), "--"]
     return subprocess.run([*command, *batch[0].flags, *included], capture_output=True, text=True, check=False)
 
 

@@ -99,17 +99,20 @@ Result<Report> replay_sizes(const Trace& trace, const Manifest& manifest,
                {"LRU", Number},
                {"BELADY", Number}});
   std::vector<JsonObject> rows;
-  std::map<uint64_t, std::array<Score, 3>> by_blocks;
+  std::map<std::pair<uint64_t, uint64_t>, std::array<Score, 3>> by_blocks;
   for (const uint64_t size : sizes) {
     for (const auto type : types) {
       SC_ASSIGN(const uint64_t bytes, block_bytes(manifest, type));
       const uint64_t blocks = size / bytes;
-      if (!by_blocks.contains(blocks)) {
-        by_blocks[blocks] = {eviction::replay(trace, blocks, Policy::Default).whole,
-                             eviction::replay(trace, blocks, Policy::Lru).whole,
-                             eviction::replay_with_foresight(trace, blocks).whole};
+      const uint64_t extent_blocks =
+          std::min(eviction::kMaxExtentBytes / bytes, eviction::kMaxExtentTraceBlocks);
+      if (!by_blocks.contains({blocks, extent_blocks})) {
+        by_blocks[{blocks, extent_blocks}] = {
+            eviction::replay(trace, blocks, Policy::Default, extent_blocks).whole,
+            eviction::replay(trace, blocks, Policy::Lru, extent_blocks).whole,
+            eviction::replay_with_foresight(trace, blocks).whole};
       }
-      const auto& [learned, lru, belady] = by_blocks[blocks];
+      const auto& [learned, lru, belady] = by_blocks[{blocks, extent_blocks}];
       const std::string name(type ? to_string(*type) : "exact");
       table.add({util::format_bytes(size), name, std::to_string(blocks), text_of(learned), text_of(lru),
                  text_of(belady)});

@@ -4,6 +4,8 @@
 #include <csignal>
 
 #include "daemon/admin/handlers.h"
+#include "store/admin/inspector.h"
+#include "store/admin/remover.h"
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/try.h"
@@ -63,17 +65,17 @@ Result<Json> pin(Service& service, const Request& request) {
     }
     life = *parsed;
   }
-  SC_ASSIGN(const Digest id, service.control().find_prefix(request.words.front()));
-  SC_ASSIGN(const store::PinInfo pinned, service.control().pin(id, max_tokens, life));
-  log::info("pinned {} tokens at {}", pinned.tokens, to_hex(pinned.id));
+  SC_ASSIGN(const Digest id, service.store().inspector().find_prefix(request.words.front()));
+  SC_ASSIGN(const store::PinRecord pinned, service.store().pin(id, max_tokens, life));
+  log::info("pinned {} tokens at {}", pinned.tokens, to_hex(pinned.node));
   Json fields = json_of(pinned);
   fields["pinned_bytes"] = service.store().stats().pinned_bytes;
   return fields;
 }
 
 Result<Json> unpin(Service& service, const Request& request) {
-  SC_ASSIGN(const Digest id, service.control().find_prefix(request.words.front()));
-  SC_ASSIGN(const size_t removed, service.control().unpin(id));
+  SC_ASSIGN(const Digest id, service.store().inspector().find_prefix(request.words.front()));
+  SC_ASSIGN(const size_t removed, service.store().unpin(id));
   if (removed == 0) {
     return util::invalid("prefix {} isn't pinned; `list --pinned` shows those that are", to_hex(id));
   }
@@ -89,12 +91,12 @@ Result<Json> evict(Service& service, const Request& request) {
   if (request.has("--writer")) {
     const std::string& writer = request.text("--writer");
     const std::string what = "evicted writer " + util::quote(writer);
-    return tier == nullptr ? report(what, service.control().evict_writer(writer))
+    return tier == nullptr ? report(what, service.store().remover().evict_writer(writer))
                            : report(what, tier->evict_writer(writer));
   }
-  SC_ASSIGN(const Digest id, service.control().find_prefix(request.words.front()));
+  SC_ASSIGN(const Digest id, service.store().inspector().find_prefix(request.words.front()));
   const std::string what = "evicted prefix " + to_hex(id);
-  return tier == nullptr ? report(what, service.control().evict(id)) : report(what, tier->evict(id));
+  return tier == nullptr ? report(what, service.store().remover().evict(id)) : report(what, tier->evict(id));
 }
 
 Result<Json> clear(Service& service, const Request& request) {
@@ -107,7 +109,8 @@ Result<Json> clear(Service& service, const Request& request) {
       "cleared {} in {}", filter.manifest ? "manifest " + to_hex(*filter.manifest) : "every manifest",
       filter.namespace_name ? "namespace " + util::quote(*filter.namespace_name) : "every namespace");
   remote::Tier* tier = tier_of(service, request);
-  return tier == nullptr ? report(what, service.control().clear(filter)) : report(what, tier->clear(filter));
+  return tier == nullptr ? report(what, service.store().remover().clear(filter))
+                         : report(what, tier->clear(filter));
 }
 
 Result<Json> gc(Service& service, const Request& request) {
@@ -129,23 +132,22 @@ Result<Json> gc(Service& service, const Request& request) {
 }
 
 Result<Json> verify(Service& service, const Request& request) {
-  SC_ASSIGN(const store::Verified verified, as_job(service, request, [&](const auto& progress) {
-              return service.control().verify(progress);
-            }));
+  SC_ASSIGN(const store::Verified verified,
+            as_job(service, request, [&](const auto& progress) { return service.store().verify(progress); }));
   return Json{{"checked_files", verified.files},
               {"checked_bytes", verified.bytes},
               {"damaged_files", verified.damaged_files}};
 }
 
 Result<Json> flush(Service& service, const Request&) {
-  SC_TRY(service.control().flush());
+  SC_TRY(service.store().flush());
   return Json::object();
 }
 
 Result<Json> snapshot(Service& service, const Request& request) {
   const std::string& directory = request.words.front();
   SC_ASSIGN(const store::Totals copied, as_job(service, request, [&](const auto& progress) {
-              return service.control().snapshot(directory, progress);
+              return service.store().snapshot(directory, progress);
             }));
   log::info("wrote a snapshot of {} to {}", util::format_bytes(copied.disk_bytes),
             util::printable(directory));

@@ -37,6 +37,6 @@ Result<Json> shutdown(Service& service, const Request& request);
 Result<store::ModelFilter> filter_of(Service& service, const Request& request);
 // A flag's number, or `fallback` without the flag.
 Result<uint64_t> count_of(const Request& request, std::string_view flag, uint64_t fallback, uint64_t maximum);
-Json json_of(const store::PinInfo& pin);
+Json json_of(const store::PinRecord& pin);
 
 }  // namespace statecache::daemon::admin

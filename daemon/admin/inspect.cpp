@@ -7,7 +7,8 @@
 #include "daemon/metrics/stats.h"
 #include "protocol/admin_line.h"
 #include "protocol/messages.h"
-#include "store/data_dir.h"
+#include "store/admin/inspector.h"
+#include "store/disk/data_dir.h"
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/try.h"
@@ -80,7 +81,7 @@ Json json_of(const store::ModelInfo& scope) {
 
 Json json_of(const store::PrefixInfo& prefix) {
   Json pins = Json::array();
-  for (const store::PinInfo& pin : prefix.pins) {
+  for (const store::PinRecord& pin : prefix.pins) {
     pins.push_back(admin::json_of(pin));
   }
   return {{"id", to_hex(prefix.id)},
@@ -96,8 +97,8 @@ Json json_of(const store::PrefixInfo& prefix) {
 
 }  // namespace
 
-Json json_of(const store::PinInfo& pin) {
-  return {{"id", to_hex(pin.id)},
+Json json_of(const store::PinRecord& pin) {
+  return {{"id", to_hex(pin.node)},
           {"tokens", pin.tokens},
           {"expires", pin.expires_us == 0 ? Json() : Json(util::format_time(pin.expires_us))}};
 }
@@ -105,7 +106,7 @@ Json json_of(const store::PinInfo& pin) {
 Result<store::ModelFilter> filter_of(Service& service, const Request& request) {
   store::ModelFilter filter;
   if (request.has("--manifest")) {
-    SC_ASSIGN(filter.manifest, service.control().find_manifest(request.text("--manifest")));
+    SC_ASSIGN(filter.manifest, service.store().inspector().find_manifest(request.text("--manifest")));
   }
   if (request.has("--namespace")) {
     filter.namespace_name = request.text("--namespace");
@@ -200,9 +201,9 @@ Result<Json> stats(Service& service, const Request&) {
 Result<Json> manifests(Service& service, const Request& request) {
   std::optional<Digest> wanted;
   if (!request.words.empty()) {
-    SC_ASSIGN(wanted, service.control().find_manifest(request.words.front()));
+    SC_ASSIGN(wanted, service.store().inspector().find_manifest(request.words.front()));
   }
-  std::vector<store::ModelInfo> scopes = service.control().scopes();
+  std::vector<store::ModelInfo> scopes = service.store().inspector().models();
   std::erase_if(scopes,
                 [&](const store::ModelInfo& scope) { return !is_shown(request, scope.key.namespace_name); });
   std::ranges::stable_sort(scopes, std::greater(),
@@ -234,7 +235,7 @@ Result<Json> list(Service& service, const Request& request) {
       return util::invalid("--after is {}, expected up to 64 hex digits", util::quote(digits));
     }
   }
-  SC_ASSIGN(const store::ListPage page, service.control().list(wanted));
+  SC_ASSIGN(const store::ListPage page, service.store().inspector().list(wanted));
   Json prefixes = Json::array();
   for (const store::PrefixInfo& prefix : page.prefixes) {
     prefixes.push_back(json_of(prefix));

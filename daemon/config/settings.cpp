@@ -159,6 +159,22 @@ const Setting kSettings[] = {
      [](const Config& config) {
        return config.store.min_free_bytes ? util::exact_size(*config.store.min_free_bytes) : "auto";
      }},
+    {"extent_size", "SIZE", "The most that blocks take together in one file; auto suits the capacity",
+     WhileRunning,
+     [](Text text, Config& config) -> Status {
+       config.store.extent_bytes.reset();
+       if (util::to_lower(text) == "auto") {
+         return {};
+       }
+       SC_TRY(parse_size(text, 0, config.store.extent_bytes.emplace()));
+       if (*config.store.extent_bytes > store::kMaxExtentBytes) {
+         return util::invalid("expected at most {}", util::exact_size(store::kMaxExtentBytes));
+       }
+       return {};
+     },
+     [](const Config& config) {
+       return config.store.extent_bytes ? util::exact_size(*config.store.extent_bytes) : "auto";
+     }},
     {"eviction", "POLICY", "default, which learns what is used again, or lru", WhileRunning,
      [](Text text, Config& config) -> Status {
        SC_ASSIGN(const size_t policy, model::find_word("policy", text, kPolicyWords));

@@ -9,6 +9,7 @@
 #include <span>
 
 #include "daemon/metrics/stats.h"
+#include "store/admin/inspector.h"
 
 namespace statecache::daemon {
 namespace {
@@ -73,7 +74,7 @@ MetricFamily latencies(Service& service) {
 
 MetricFamily space_by_manifest(Service& service) {
   std::map<Digest, uint64_t> bytes;
-  for (const store::ModelInfo& scope : service.control().scopes()) {
+  for (const store::ModelInfo& scope : service.store().inspector().models()) {
     bytes[scope.key.manifest] += scope.totals.disk_bytes;
   }
   std::vector<std::pair<Digest, uint64_t>> largest(bytes.begin(), bytes.end());

@@ -46,6 +46,7 @@ std::vector<Stat> stats_of(const Service& service, const store::Stats& stats) {
       {"expired_files", Counter, counted.expired_files, "Files that outlived time_to_live."},
       {"damaged_files", Counter, counted.damaged_files,
        "Files dropped because they were damaged or missing."},
+      {"merged_files", Counter, counted.merged_files, "Small files that were merged into larger ones."},
       {"scrubbed_bytes", Counter, counted.scrubbed_bytes, "Bytes that the scrubber has checked."},
       {"index_rebuilds", Counter, counted.index_rebuilds, "Rebuilds of the index from the block files."},
       {"disk_errors", Counter, counted.disk_errors, "Writes and syncs that failed."},

@@ -37,7 +37,7 @@ struct WorkerPools {
   WorkerPools(Service& served, TlsIdentity* identity, size_t threads)
       : service(served),
         tls(identity),
-        lookups(std::max<size_t>(2, threads)),
+        lookups(2 * threads + 2),
         reads(2 * threads + 2),
         begins(threads + 2),
         writes(2 * threads),
@@ -47,10 +47,12 @@ struct WorkerPools {
     if (type == MessageType::Read || type == MessageType::ReportDamage) {
       return reads;
     }
-    if (type == MessageType::BeginPut) {
-      return begins;  // it may wait for a load or a clear
+    if (type == MessageType::BeginPut || type == MessageType::BeginBlocks) {
+      return begins;  // it may wait for a sync
     }
-    return type == MessageType::Commit || type == MessageType::Abort ? commits : lookups;
+    const bool ends_put =
+        type == MessageType::Commit || type == MessageType::CommitBlocks || type == MessageType::Abort;
+    return ends_put ? commits : lookups;
   }
 
   Service& service;
@@ -129,7 +131,7 @@ class Connection {
     }
     if (session_.is_greeted()) {
       slot_.yields_at = Clock::time_point::max();
-      socket_.expire_after(stall_timeout_);
+      socket_.expire_when_stalled(stall_timeout_);
     }
     // Whoever speaks another protocol may never send a whole header.
     const util::MutableBytes rest =
@@ -140,7 +142,7 @@ class Connection {
     }
     if (const Status valid = check(header); !valid) {
       open = co_await refuse(valid.error(), 0);
-    } else if (header.type == MessageType::Write) {
+    } else if (protocol::is_write(header.type)) {
       open = co_await take_write(header);
     } else {
       open = co_await take_request(header);
@@ -152,7 +154,7 @@ class Connection {
     if (Status valid = protocol::check_header(header); !valid) {
       return valid;
     }
-    const bool is_write = header.type == MessageType::Write;
+    const bool is_write = protocol::is_write(header.type);
     const uint64_t max_bytes = !session_.is_greeted() ? kMaxHelloBytes
                                : is_write             ? kOwnMessageBytes / 4
                                                       : protocol::kMaxMessageBytes;
@@ -211,11 +213,15 @@ class Connection {
     slot_.yields_at = Clock::time_point::max();
     co_await wait_for_writes(0);
     Reply reply;
-    const std::function<void()> handle = [&] {
-      const Status whole = protocol::check_message(header, message);
-      reply = whole ? session_.handle(header, message) : failure_reply(whole.error(), 0);
-    };
-    co_await run_on(pools_.pool_for(header.type), handle);
+    // Handing a request to a pool and back takes longer than most lookups do.
+    if (const Status whole = protocol::check_message(header, message); !whole) {
+      reply = failure_reply(whole.error(), 0);
+    } else if (std::optional<Reply> quick = session_.handle_at_once(header, message)) {
+      reply = *std::move(quick);
+    } else {
+      const std::function<void()> handle = [&] { reply = session_.handle(header, message); };
+      co_await run_on(pools_.pool_for(header.type), handle);
+    }
     buffer = {};
     if (reply.deferral) {
       const Deferral deferral = *std::move(reply.deferral);
@@ -257,7 +263,7 @@ class Connection {
       spare_buffers_.pop_back();
     }
     const util::MutableBytes bytes = buffer.resize(size);
-    socket_.expire_after(stall_timeout_);
+    socket_.expire_when_stalled(stall_timeout_);
     bool open = co_await socket_.read(bytes);
     if (!open) {
       co_return false;
@@ -266,15 +272,16 @@ class Connection {
     if (const Status whole = protocol::check_message(header, message); !whole) {
       open = co_await refuse(whole.error(), 0);
     } else {
-      start_write(std::move(buffer), std::move(allowed), message, bytes.subspan(message.size()));
+      start_write(header.type, std::move(buffer), std::move(allowed), message, bytes.subspan(message.size()));
     }
     co_return open;
   }
 
-  void start_write(Buffer buffer, std::shared_ptr<void> allowed, util::Bytes message, util::Bytes payload) {
-    asio::post(pools_.writes, [this, home = write_done_.get_executor(), buffer = std::move(buffer),
+  void start_write(MessageType type, Buffer buffer, std::shared_ptr<void> allowed, util::Bytes message,
+                   util::Bytes payload) {
+    asio::post(pools_.writes, [this, type, home = write_done_.get_executor(), buffer = std::move(buffer),
                                allowed = std::move(allowed), message, payload]() mutable {
-      session_.write(message, payload);
+      session_.write(type, message, payload);
       allowed.reset();
       asio::post(home, [this, spare = std::move(buffer)]() mutable {
         if (spare_buffers_.empty()) {
@@ -297,7 +304,7 @@ class Connection {
   }
 
   awaitable<bool> send(const Reply& reply) {
-    socket_.expire_after(stall_timeout_);
+    socket_.expire_when_stalled(stall_timeout_);
     const util::Bytes frame = util::as_bytes(reply.frame);
     bool open = false;
     if (reply.passes_files) {
@@ -306,9 +313,9 @@ class Connection {
       open = co_await socket_.write(frame);
     }
     for (size_t i = 0; open && i < reply.payload.size(); ++i) {
-      const Reply::Extent& extent = reply.payload[i];
-      const int file = reply.files[extent.file].get();
-      open = co_await socket_.send_file(file, extent.offset, extent.bytes);
+      const Reply::FileBytes& part = reply.payload[i];
+      const int file = reply.files[part.file].get();
+      open = co_await socket_.send_file(file, part.offset, part.bytes);
     }
     co_return open && !reply.closes;
   }
@@ -338,7 +345,6 @@ class DataServer final : public Server {
  public:
   DataServer(Service& service, std::span<const Listener> listeners, TlsIdentity* tls)
       : pools_(service, tls, thread_count(*service.config())),
-        // With TLS they encrypt too.
         reactors_(std::max<size_t>(1, thread_count(*service.config()) / (tls == nullptr ? 2 : 1))) {
     for (const Listener& listener : listeners) {
       acceptor_.listen(listener, [this, is_local = listener.is_unix()](util::UniqueFd fd) {

@@ -65,6 +65,13 @@ void tune_tcp(int fd) {
 
 }  // namespace
 
+void Socket::note_progress(size_t bytes) {
+  if (stall_timeout_ && (moved_bytes_ += bytes) >= kProgressBytes) {
+    deadline_ = std::min(Clock::now() + *stall_timeout_, last_deadline_);
+    moved_bytes_ = 0;
+  }
+}
+
 awaitable<size_t> Socket::read_some(util::MutableBytes bytes) {
   if (tls_ != nullptr) {
     const size_t count = co_await read_some_tls(bytes);
@@ -83,6 +90,7 @@ awaitable<bool> Socket::read(util::MutableBytes bytes) {
     if (count == 0) {
       co_return false;
     }
+    note_progress(count);
     bytes = bytes.subspan(count);
   }
   co_return true;
@@ -98,6 +106,7 @@ awaitable<bool> Socket::write(util::Bytes bytes) {
   while (!bytes.empty() && !error) {
     const asio::const_buffer buffer(bytes.data(), bytes.size());
     const size_t count = co_await stream_.async_write_some(buffer, token);
+    note_progress(count);
     bytes = bytes.subspan(count);
   }
   co_return !error;
@@ -139,6 +148,7 @@ awaitable<bool> Socket::send_file(int file, uint64_t offset, uint64_t bytes) {
     if (count == 0 || (count < 0 && errno != EAGAIN)) {
       break;
     }
+    note_progress(std::max<ssize_t>(count, 0));
     bytes -= std::max<ssize_t>(count, 0);
     if (bytes > 0) {
       alive = co_await wait_writable();

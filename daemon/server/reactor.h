@@ -12,6 +12,7 @@
 #include <boost/asio/thread_pool.hpp>
 #include <functional>
 #include <list>
+#include <optional>
 #include <set>
 #include <thread>
 
@@ -34,9 +35,19 @@ class Socket {
   asio::posix::stream_descriptor& stream() { return stream_; }
 
   // At that time the reactor shuts the socket down, which ends any wait on it.
-  void expire_at(Clock::time_point deadline) { deadline_ = deadline; }
-  void expire_after(Clock::duration time) { deadline_ = Clock::now() + time; }
-  void never_expire() { deadline_ = Clock::time_point::max(); }
+  void expire_at(Clock::time_point deadline) {
+    deadline_ = deadline;
+    stall_timeout_.reset();
+  }
+  void expire_after(Clock::duration time) { expire_at(Clock::now() + time); }
+  void never_expire() { expire_at(Clock::time_point::max()); }
+  // The time starts again whenever kProgressBytes have moved, for up to kMaxTransferTime.
+  void expire_when_stalled(Clock::duration time) {
+    expire_after(time);
+    stall_timeout_ = time;
+    moved_bytes_ = 0;
+    last_deadline_ = deadline_ + kMaxTransferTime;
+  }
 
   // Waits for the first byte. A peer that doesn't begin a handshake is told so in a plain frame.
   awaitable<bool> expect_tls();
@@ -54,6 +65,10 @@ class Socket {
  private:
   friend class Reactor;
 
+  static constexpr size_t kProgressBytes = 4096;
+  static constexpr std::chrono::hours kMaxTransferTime{1};
+
+  void note_progress(size_t bytes);
   awaitable<bool> wait_writable();
   // With nothing to wait for, it still gives the other sockets a turn.
   awaitable<bool> pause(protocol::TlsSession::Wait wait);
@@ -66,6 +81,9 @@ class Socket {
   std::unique_ptr<protocol::TlsSession> tls_;  // null without TLS
   asio::posix::stream_descriptor stream_;
   Clock::time_point deadline_ = Clock::time_point::max();
+  std::optional<Clock::duration> stall_timeout_;
+  Clock::time_point last_deadline_;
+  size_t moved_bytes_ = 0;  // since the deadline was set
 };
 
 // Runs a job on the pool, and comes back to the calling thread. It passes on the job's exception.

@@ -54,6 +54,24 @@ Reply failure_reply(const Error& error, uint32_t request_id) {
           .closes = error.code == ErrorCode::Protocol};
 }
 
+uint64_t attach_payload(store::ReadBatch& batch, Reply& reply) {
+  reply.files = std::move(batch.descriptors);
+  uint64_t bytes = 0;
+  for (size_t read = 0; read < batch.reads.size(); ++read) {
+    const size_t file = batch.descriptor_of[read];
+    for (const auto& [segment, rows] : batch.reads[read].items) {
+      bytes += segment.bytes;
+      Reply::FileBytes* last = reply.payload.empty() ? nullptr : &reply.payload.back();
+      if (last != nullptr && last->file == file && last->offset + last->bytes == segment.offset) {
+        last->bytes += segment.bytes;
+      } else if (!reply.passes_files) {
+        reply.payload.push_back({file, segment.offset, segment.bytes});
+      }
+    }
+  }
+  return bytes;
+}
+
 Session::Session(Service& service, Peer peer)
     : service_(service),
       store_(service.store()),
@@ -62,6 +80,21 @@ Session::Session(Service& service, Peer peer)
 
 Reply Session::handle(const protocol::FrameHeader& header, util::Bytes message) {
   return conclude(header, [&] { return dispatch(header, message); });
+}
+
+std::optional<Reply> Session::handle_at_once(const protocol::FrameHeader& header, util::Bytes message) {
+  if (!is_greeted() || message.size() > kMaxQuickMessageBytes || right() == Right::None) {
+    return std::nullopt;
+  }
+  if (header.type == MessageType::Release || header.type == MessageType::ReleaseAll ||
+      header.type == MessageType::Attach) {
+    return handle(header, message);
+  }
+  if (header.type != MessageType::Lookup || service_.tier() != nullptr) {
+    return std::nullopt;
+  }
+  auto reply = lookup_in_memory(header.request_id, message);
+  return reply ? *std::move(reply) : conclude(header, [&] { return reply.error(); });
 }
 
 Reply Session::resume(const protocol::FrameHeader& header, const Deferral& deferral) {
@@ -141,7 +174,8 @@ Result<Reply> Session::dispatch(const protocol::FrameHeader& header, util::Bytes
     case MessageType::Lookup:
       return lookup(id, message);
     case MessageType::LookupBlocks:
-      return lookup_blocks(id, message);
+    case MessageType::GetBlocks:
+      return lookup_blocks(header, message);
     case MessageType::Attach:
       return answer<protocol::Attach>(id, message);
     case MessageType::Read:
@@ -154,9 +188,18 @@ Result<Reply> Session::dispatch(const protocol::FrameHeader& header, util::Bytes
       return answer<protocol::BeginPut>(id, message);
     case MessageType::Commit:
       return answer<protocol::Commit>(id, message);
+    case MessageType::BeginBlocks:
+      return answer<protocol::BeginBlocks>(id, message);
+    case MessageType::CommitBlocks:
+      return answer<protocol::CommitBlocks>(id, message);
+    case MessageType::ReleaseAll: {
+      SC_ASSIGN(const auto release, protocol::decode<protocol::ReleaseAll>(message));
+      store_.release(caller_, release.leases);
+      return Reply{};
+    }
     case MessageType::Release: {
       SC_ASSIGN(const auto release, protocol::decode<protocol::Release>(message));
-      store_.release(caller_, release.lease);
+      store_.release(caller_, {&release.lease, 1});
       return Reply{};
     }
     case MessageType::Abort:
@@ -180,13 +223,15 @@ Result<protocol::Welcome> Session::serve(const protocol::Hello& hello) {
     return refuse(held);
   }
   // Root can reopen a descriptor for writing, and can connect under any user id. So readers get none.
-  features_ = hello.features & (peer_.is_local && held == Right::Write ? protocol::kFeatureDescriptors : 0);
+  const uint64_t descriptors = peer_.is_local && held == Right::Write ? protocol::kFeatureDescriptors : 0;
+  features_ =
+      hello.features & (descriptors | protocol::kFeatureSharedDescriptors | protocol::kFeatureBlockBatches);
   client_ = &service_.clients().join(caller_.namespace_name, caller_.name);
   return protocol::Welcome{.features = features_};
 }
 
 Result<protocol::Found> Session::serve(const protocol::Attach& attach) {
-  SC_ASSIGN(store::Found found, store_.attach(caller_, attach.lease, attach.manifest));
+  SC_ASSIGN(store::LookupResult found, store_.attach(caller_, attach.lease, attach.manifest));
   return to_wire(std::move(found));
 }
 
@@ -199,23 +244,14 @@ Result<Reply> Session::read(uint32_t request_id, util::Bytes message) {
     return util::invalid("this connection has no delivery {}", static_cast<int>(request.delivery));
   }
   // An inline payload is sent by a thread that must not wait for the disk.
+  const bool warm = request.delivery != protocol::Delivery::Descriptors;
+  const bool shares_descriptors = (features_ & protocol::kFeatureSharedDescriptors) != 0;
   SC_ASSIGN(store::ReadBatch batch,
             store_.read(caller_, {request.lease, request.manifest, request.tokens, std::move(request.tensors),
-                                  request.cursor, request.delivery != protocol::Delivery::Descriptors}));
-  Reply reply{.files = std::move(batch.descriptors), .passes_files = passes_files};
-  uint64_t bytes = 0;
-  for (size_t file = 0; file < batch.files.size(); ++file) {
-    for (const auto& [segment, rows] : batch.files[file].items) {
-      bytes += segment.bytes;
-      Reply::Extent* last = reply.payload.empty() ? nullptr : &reply.payload.back();
-      if (last != nullptr && last->file == file && last->offset + last->bytes == segment.offset) {
-        last->bytes += segment.bytes;
-      } else if (!passes_files) {
-        reply.payload.push_back({file, segment.offset, segment.bytes});
-      }
-    }
-  }
-  reply.frame = protocol::make_frame(protocol::ReadBatch{std::move(batch.files), batch.next}, request_id,
+                                  request.cursor, warm, shares_descriptors}));
+  Reply reply{.passes_files = passes_files};
+  const uint64_t bytes = attach_payload(batch, reply);
+  reply.frame = protocol::make_frame(protocol::ReadBatch{std::move(batch.reads), batch.next}, request_id,
                                      passes_files ? 0 : bytes,
                                      static_cast<uint16_t>(passes_files ? reply.files.size() : 0));
   service_.latency(Call::Read).add(started);
@@ -259,7 +295,8 @@ Result<protocol::Admitted> Session::serve(const protocol::Admit& admit) {
                             admission.fitting_tokens, admission.reason};
 }
 
-Result<protocol::PutPlan> Session::serve(protocol::BeginPut&& begin) {
+Status Session::begin_put(const Digest& manifest_id, const std::string& manifest_json,
+                          const BeginWith& begin) {
   if (put_) {
     return util::fail(ErrorCode::Protocol,
                       "a connection has one put at a time, and this one's is still open");
@@ -268,80 +305,107 @@ Result<protocol::PutPlan> Session::serve(protocol::BeginPut&& begin) {
     return refuse(held);
   }
   put_began_ = Clock::now();
-  SC_ASSIGN(const Manifest manifest, manifest_of(begin.manifest, begin.manifest_json));
-  store::PutSubject subject = std::move(begin.prompt);
-  if (begin.block) {
-    subject = *std::move(begin.block);
-  }
+  SC_ASSIGN(const Manifest manifest, manifest_of(manifest_id, manifest_json));
   // Counted first, so that a drain that has seen none in flight is never followed by one.
   ++service_.puts_in_flight;
-  auto put = service_.draining ? Error{ErrorCode::Refused, std::string(kDrainingMessage)}
-                               : store_.begin_put(caller_, manifest, std::move(subject), begin.offers);
+  auto put = service_.draining ? Error{ErrorCode::Refused, std::string(kDrainingMessage)} : begin(manifest);
   if (!put) {
     --service_.puts_in_flight;
     return put.error();
   }
   put_ = *std::move(put);
-  return protocol::PutPlan{put_->reused_tokens(), put_->missing()};
+  return {};
 }
 
-Status Session::write_checked(util::Bytes message, util::Bytes payload) {
+Result<protocol::PutPlan> Session::serve(protocol::BeginPut&& begin) {
+  SC_TRY(begin_put(begin.manifest, begin.manifest_json, [&](const Manifest& manifest) {
+    store::PutSubject subject = std::move(begin.prompt);
+    if (begin.block) {
+      subject = *std::move(begin.block);
+    }
+    return store_.begin_put(caller_, manifest, std::move(subject), begin.offers);
+  }));
+  return protocol::PutPlan{put_->reused_tokens().front(), put_->missing()};
+}
+
+Result<protocol::BlockPlan> Session::serve(const protocol::BeginBlocks& begin) {
+  SC_TRY(begin_put(begin.manifest, begin.manifest_json, [&](const Manifest& manifest) {
+    return store_.begin_blocks(caller_, manifest, begin.blocks);
+  }));
+  return protocol::BlockPlan{put_->reused_tokens()};
+}
+
+Status Session::write_checked(MessageType type, util::Bytes message, util::Bytes payload) {
   if (right() != Right::Write) {
     return util::fail(ErrorCode::Refused, "the grant was withdrawn while the put was in flight");
   }
-  SC_ASSIGN(const auto write, protocol::decode<protocol::Write>(message));
+  protocol::WriteBlocks write;
+  if (type == MessageType::WriteBlocks) {
+    SC_ASSIGN(write, protocol::decode<protocol::WriteBlocks>(message));
+  } else {
+    SC_ASSIGN(auto plain, protocol::decode<protocol::Write>(message));
+    write = {.pieces = std::move(plain.pieces), .payload_checksum = plain.payload_checksum};
+  }
   if (util::checksum(payload) != write.payload_checksum) {
     return util::fail(ErrorCode::Protocol, "malformed Write: its payload fails its checksum");
   }
-  return put_->write(write.pieces, payload);
+  return put_->write(write.pieces, write.blocks, payload);
 }
 
-void Session::write(util::Bytes message, util::Bytes payload) {
-  std::unique_lock lock(write_mutex_);
-  if (!written_) {
+void Session::write(MessageType type, util::Bytes message, util::Bytes payload) {
+  if (!written_.get()) {
     return;
   }
-  lock.unlock();
   Status status;
   try {
-    status = write_checked(message, payload);
+    status = write_checked(type, message, payload);
   } catch (const std::exception& exception) {
     status = Error{ErrorCode::Internal, exception.what()};
   }
-  lock.lock();
-  if (written_) {
-    written_ = std::move(status);
-  }
+  written_.with([&](Status& first) { first = first ? status : first; });
 }
 
-Result<protocol::Committed> Session::serve(const protocol::Commit& commit) {
+Result<std::vector<model::PutSize>> Session::commit_put(bool sync) {
   if (!put_) {
     return util::fail(ErrorCode::Protocol, "there is no put to commit");
   }
-  if (const Right held = right(); held != Right::Write) {
-    written_ = refuse(held);
-  }
-  const auto committed = written_ ? put_->commit(commit.sync) : written_.error();
+  const Right held = right();
+  const Status written = held == Right::Write ? written_.get() : refuse(held);
+  auto committed = written ? put_->commit(sync) : written.error();
   end_put();
   if (!committed) {
     return committed.error();
   }
   if (service_.tier() != nullptr) {
-    service_.tier()->upload(committed->prefix);
+    for (const store::PrefixRef& prefix : committed->prefixes) {
+      service_.tier()->upload(prefix);
+    }
   }
   service_.latency(Call::Put).add(put_began_);
   bool is_first_non_finite = false;
   service_.non_finite_puts += committed->non_finite ? 1 : 0;
   service_.clients().update(*client_, [&](ClientRecord& client) {
-    ++client.puts;
-    client.put_bytes += committed->stored_bytes;
+    for (const model::PutSize& size : committed->sizes) {
+      ++client.puts;
+      client.put_bytes += size.stored_bytes;
+    }
     is_first_non_finite = committed->non_finite && client.non_finite_puts++ == 0;
   });
   if (is_first_non_finite) {
     log::warning("client {} stored NaN or infinity; `evict --writer` removes what it stored",
                  util::quote(caller_.name));
   }
-  return protocol::Committed{committed->stored_bytes, committed->exact_segments};
+  return std::move(committed->sizes);
+}
+
+Result<protocol::Committed> Session::serve(const protocol::Commit& commit) {
+  SC_ASSIGN(const std::vector<model::PutSize> sizes, commit_put(commit.sync));
+  return protocol::Committed{sizes.front().stored_bytes, sizes.front().exact_segments};
+}
+
+Result<protocol::CommittedBlocks> Session::serve(const protocol::CommitBlocks& commit) {
+  SC_ASSIGN(std::vector<model::PutSize> sizes, commit_put(commit.sync));
+  return protocol::CommittedBlocks{std::move(sizes)};
 }
 
 void Session::end_put() {
@@ -349,7 +413,7 @@ void Session::end_put() {
     put_.reset();
     --service_.puts_in_flight;
   }
-  written_ = {};
+  (void)written_.exchange({});
 }
 
 void Session::close() {

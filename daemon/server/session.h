@@ -1,5 +1,5 @@
-// What one data connection's messages mean. It knows nothing of sockets, and any call may wait for the disk.
-// Calls to write() may overlap each other; no other calls overlap.
+// What one data connection's messages mean. It knows nothing of sockets, and any call but handle_at_once()
+// may wait for the disk. Calls to write() may overlap each other; no other calls overlap.
 #pragma once
 
 #include "daemon/peer.h"
@@ -7,6 +7,9 @@
 #include "protocol/frame.h"
 
 namespace statecache::daemon {
+
+// Hashing a prompt of this size holds up the other connections of its thread for about 0.2 ms.
+constexpr size_t kMaxQuickMessageBytes = 256 << 10;
 
 struct Reply;
 
@@ -19,7 +22,7 @@ struct Deferral {
 
 struct Reply {
   // A run of the payload, from one of the files.
-  struct Extent {
+  struct FileBytes {
     size_t file = 0;
     uint64_t offset = 0;
     uint64_t bytes = 0;
@@ -28,7 +31,7 @@ struct Reply {
   std::string frame;  // empty for a request that isn't answered
   std::vector<util::UniqueFd> files;
   bool passes_files = false;
-  std::vector<Extent> payload;
+  std::vector<FileBytes> payload;
   bool closes = false;               // the stream can't be followed any further
   std::optional<Deferral> deferral;  // in place of all the rest
 };
@@ -36,7 +39,10 @@ struct Reply {
 // It closes the connection after a fault in the protocol.
 Reply failure_reply(const Error& error, uint32_t request_id);
 
-protocol::Found to_wire(store::Found found);
+protocol::Found to_wire(store::LookupResult found);
+
+// Gives the reply the batch's files, and its segments as the payload. Returns their size.
+uint64_t attach_payload(store::ReadBatch& batch, Reply& reply);
 
 class Session {
  public:
@@ -44,12 +50,14 @@ class Session {
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
 
-  // For every message but Write.
+  // For every message but a write.
   Reply handle(const protocol::FrameHeader& header, util::Bytes message);
+  // The same, if that takes neither long nor the disk. Otherwise it gives nothing, and has no effect.
+  std::optional<Reply> handle_at_once(const protocol::FrameHeader& header, util::Bytes message);
   // For a deferred reply, once the wait is over.
   Reply resume(const protocol::FrameHeader& header, const Deferral& deferral);
   // A fault is kept for Commit to report.
-  void write(util::Bytes message, util::Bytes payload);
+  void write(protocol::MessageType type, util::Bytes message, util::Bytes payload);
   // Ends the put and the leases.
   void close();
 
@@ -69,21 +77,28 @@ class Session {
   Result<protocol::Done> serve(const protocol::ReportDamage& report);
   Result<protocol::Admitted> serve(const protocol::Admit& admit);
   Result<protocol::PutPlan> serve(protocol::BeginPut&& begin);
+  Result<protocol::BlockPlan> serve(const protocol::BeginBlocks& begin);
   Result<protocol::Committed> serve(const protocol::Commit& commit);
+  Result<protocol::CommittedBlocks> serve(const protocol::CommitBlocks& commit);
+  using BeginWith = std::function<Result<std::unique_ptr<store::Put>>(const Manifest&)>;
+  Status begin_put(const Digest& manifest_id, const std::string& manifest_json, const BeginWith& begin);
+  Result<std::vector<model::PutSize>> commit_put(bool sync);
   Result<Reply> read(uint32_t request_id, util::Bytes message);
   Reply conclude(const protocol::FrameHeader& header, const std::function<Result<Reply>()>& answer);
 
   // session_lookups.cpp
   using Clock = std::chrono::steady_clock;
   Result<Reply> lookup(uint32_t request_id, util::Bytes message);
-  Result<Reply> lookup_blocks(uint32_t request_id, util::Bytes message);
-  Reply reply_with(store::Found found, const store::LookupRequest& request, uint32_t request_id,
+  Result<std::optional<Reply>> lookup_in_memory(uint32_t request_id, util::Bytes message);
+  Result<Reply> lookup_blocks(const protocol::FrameHeader& header, util::Bytes message);
+  Reply reply_with_small_blocks(std::vector<store::LookupResult> results, uint32_t request_id);
+  Reply reply_with(store::LookupResult found, const store::LookupRequest& request, uint32_t request_id,
                    Clock::time_point started);
   Result<Reply> answer_or_defer(std::shared_ptr<remote::Wait> wait, Clock::time_point started,
                                 uint32_t wait_ms, std::function<Result<Reply>()> answer);
   // Null unless lookups may go there.
   remote::Tier* usable_tier() const;
-  void count_lookup(const store::Found& found);
+  void count_lookups(std::span<const store::LookupResult> results);
 
   // By the grants as they are now, so that a reload reaches open connections.
   Right right() const;
@@ -91,7 +106,7 @@ class Session {
   Error refuse(Right held) const;
 
   Result<Manifest> manifest_of(const Digest& id, const std::string& json);
-  Status write_checked(util::Bytes message, util::Bytes payload);
+  Status write_checked(protocol::MessageType type, util::Bytes message, util::Bytes payload);
   void end_put();
 
   Service& service_;
@@ -105,8 +120,7 @@ class Session {
 
   std::unique_ptr<store::Put> put_;
   std::chrono::steady_clock::time_point put_began_;
-  std::mutex write_mutex_;
-  Status written_;
+  util::Guarded<Status> written_;
 };
 
 }  // namespace statecache::daemon

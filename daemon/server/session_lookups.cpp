@@ -15,7 +15,13 @@ uint64_t enough_tokens(const store::LookupRequest& request, uint64_t min_gain) {
   return wanted == 0 ? 0 : wanted - std::min(wanted, min_gain) + 1;
 }
 
-void keep_from_expiry(Service& service, const store::Found& found) {
+// It takes the message's prompt.
+store::LookupRequest request_of(protocol::Lookup& asked) {
+  return {std::move(asked.manifests), std::move(asked.prompt), asked.max_tokens, asked.align,
+          milliseconds(asked.lease_ms)};
+}
+
+void keep_from_expiry(Service& service, const store::LookupResult& found) {
   if (service.tier() == nullptr) {
     return;
   }
@@ -26,9 +32,18 @@ void keep_from_expiry(Service& service, const store::Found& found) {
   }
 }
 
+std::vector<protocol::Found> all_to_wire(std::vector<store::LookupResult> results) {
+  std::vector<protocol::Found> all;
+  all.reserve(results.size());
+  for (store::LookupResult& found : results) {
+    all.push_back(to_wire(std::move(found)));
+  }
+  return all;
+}
+
 }  // namespace
 
-protocol::Found to_wire(store::Found found) {
+protocol::Found to_wire(store::LookupResult found) {
   const Match& match = found.match;
   return {match.tokens, match.matched_tokens,     match.reason,
           found.lease,  std::move(found.omitted), match.prefix_id};
@@ -50,27 +65,39 @@ Result<Reply> Session::answer_or_defer(std::shared_ptr<remote::Wait> wait, Clock
 Result<Reply> Session::lookup(uint32_t request_id, util::Bytes message) {
   const auto started = Clock::now();
   SC_ASSIGN(protocol::Lookup asked, protocol::decode<protocol::Lookup>(message));
-  const auto request = std::make_shared<const store::LookupRequest>(
-      store::LookupRequest{std::move(asked.manifests), std::move(asked.prompt), asked.max_tokens, asked.align,
-                           milliseconds(asked.lease_ms)});
+  const auto request = std::make_shared<const store::LookupRequest>(request_of(asked));
   remote::Tier* tier = usable_tier();
   const uint64_t enough = tier == nullptr ? 0 : enough_tokens(*request, service_.config()->tier.min_tokens);
-  SC_ASSIGN(store::Found found, store_.lookup(caller_, *request, enough));
+  SC_ASSIGN(store::LookupResult found, store_.lookup(caller_, *request, enough));
   if (tier == nullptr || found.match.tokens >= enough) {
     return reply_with(std::move(found), *request, request_id, started);
   }
   return answer_or_defer(tier->fetch(caller_.namespace_name, request, service_.config()->tier.lookup_timeout),
                          started, asked.wait_ms, [this, request, request_id, started]() -> Result<Reply> {
-                           SC_ASSIGN(store::Found later, store_.lookup(caller_, *request));
+                           SC_ASSIGN(store::LookupResult later, store_.lookup(caller_, *request));
                            return reply_with(std::move(later), *request, request_id, started);
                          });
 }
 
-Reply Session::reply_with(store::Found found, const store::LookupRequest& request, uint32_t request_id,
+Result<std::optional<Reply>> Session::lookup_in_memory(uint32_t request_id, util::Bytes message) {
+  const auto started = Clock::now();
+  SC_ASSIGN(protocol::Lookup asked, protocol::decode<protocol::Lookup>(message));
+  const store::LookupRequest request = request_of(asked);
+  if (request.manifests.size() * message.size() > kMaxQuickMessageBytes) {
+    return std::nullopt;
+  }
+  SC_ASSIGN(std::optional<store::LookupResult> found, store_.lookup_in_memory(caller_, request));
+  if (!found) {
+    return std::nullopt;
+  }
+  return std::optional(reply_with(*std::move(found), request, request_id, started));
+}
+
+Reply Session::reply_with(store::LookupResult found, const store::LookupRequest& request, uint32_t request_id,
                           Clock::time_point started) {
   service_.latency(Call::Lookup).add(started);
   if (request.lease.count() > 0) {
-    count_lookup(found);
+    count_lookups({&found, 1});
     keep_from_expiry(service_, found);
     if (const auto trace = service_.trace();
         trace && model::validate_prompt(request.prompt, request.prompt.tokens.size())) {
@@ -80,36 +107,52 @@ Reply Session::reply_with(store::Found found, const store::LookupRequest& reques
   return {.frame = protocol::make_frame(to_wire(std::move(found)), request_id)};
 }
 
-Result<Reply> Session::lookup_blocks(uint32_t request_id, util::Bytes message) {
+Result<Reply> Session::lookup_blocks(const protocol::FrameHeader& header, util::Bytes message) {
   const auto started = Clock::now();
+  // GetBlocks has the same fields.
   SC_ASSIGN(protocol::LookupBlocks asked, protocol::decode<protocol::LookupBlocks>(message));
   store::BlockLookupRequest request{asked.manifest, std::move(asked.keys), milliseconds(asked.lease_ms)};
   std::shared_ptr<remote::Wait> wait;
   if (remote::Tier* tier = usable_tier(); tier != nullptr && request.keys.size() <= model::kMaxBlockKeys) {
     wait = tier->fetch_blocks(caller_.namespace_name, request, service_.config()->tier.lookup_timeout);
   }
-  const auto answer = [this, request = std::move(request), request_id, started]() -> Result<Reply> {
-    SC_ASSIGN(std::vector<store::Found> all, store_.lookup_blocks(caller_, request));
+  auto answer = [this, request = std::move(request), header, started]() -> Result<Reply> {
+    SC_ASSIGN(std::vector<store::LookupResult> results, store_.lookup_blocks(caller_, request));
     service_.latency(Call::Lookup).add(started);
-    protocol::FoundBlocks reply;
-    for (store::Found& found : all) {
-      if (request.lease.count() > 0) {
-        count_lookup(found);
+    if (request.lease.count() > 0) {
+      count_lookups(results);
+      for (const store::LookupResult& found : results) {
         keep_from_expiry(service_, found);
       }
-      reply.blocks.push_back(to_wire(std::move(found)));
     }
-    return Reply{.frame = protocol::make_frame(reply, request_id)};
+    if (header.type == protocol::MessageType::GetBlocks) {
+      return reply_with_small_blocks(std::move(results), header.request_id);
+    }
+    return Reply{.frame = protocol::make_frame(protocol::FoundBlocks{all_to_wire(std::move(results))},
+                                               header.request_id)};
   };
-  return answer_or_defer(std::move(wait), started, asked.wait_ms, answer);
+  return answer_or_defer(std::move(wait), started, asked.wait_ms, std::move(answer));
 }
 
-void Session::count_lookup(const store::Found& found) {
+Reply Session::reply_with_small_blocks(std::vector<store::LookupResult> results, uint32_t request_id) {
+  store::SmallBlocks small = store_.read_small_blocks(caller_, results);
+  Reply reply;
+  const uint64_t bytes = attach_payload(small.batch, reply);
+  const protocol::GotBlocks got{all_to_wire(std::move(results)), std::move(small.batch.reads),
+                                std::move(small.block_of)};
+  reply.frame = protocol::make_frame(got, request_id, bytes);
+  service_.clients().update(*client_, [&](ClientRecord& client) { client.read_bytes += bytes; });
+  return reply;
+}
+
+void Session::count_lookups(std::span<const store::LookupResult> results) {
   service_.clients().update(*client_, [&](ClientRecord& client) {
-    ++client.lookups;
-    client.hits += found.match.tokens > 0 ? 1 : 0;
-    client.lookup_tokens += found.wanted_tokens;
-    client.hit_tokens += found.match.tokens;
+    for (const store::LookupResult& found : results) {
+      ++client.lookups;
+      client.hits += found.match.tokens > 0 ? 1 : 0;
+      client.lookup_tokens += found.wanted_tokens;
+      client.hit_tokens += found.match.tokens;
+    }
   });
 }
 

@@ -122,6 +122,7 @@ awaitable<bool> Socket::write_tls(util::Bytes bytes) {
     if (!step || (is_flush && step->wait == Wait::Nothing)) {
       co_return step.has_value();
     }
+    note_progress(step->bytes);
     bytes = bytes.subspan(step->bytes);
     if (is_flush || !bytes.empty()) {
       open = co_await pause(step->wait);

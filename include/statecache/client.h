@@ -111,7 +111,8 @@ class Hit {
                      const std::function<void(const StoredSegment&)>& on_segment,
                      const ReadOptions& options = {}) const;
 
-  // Ends the lease without waiting for the daemon. A Hit from attach() leaves that to the lease's owner.
+  // Ends the lease without waiting for the daemon. A Hit from attach() leaves that to the lease's owner. The
+  // leases of small blocks from one get_blocks() end together, with the last.
   void release();
 
  private:

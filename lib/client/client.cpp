@@ -92,7 +92,25 @@ Status adopt(const Channel& channel, protocol::Found found, client::Lease& lease
   return {};
 }
 
-// Calls `visit` with the channel, the reply and the checked match of each key, in order.
+// The daemon's answer for some keyed blocks.
+struct BlockAnswer {
+  std::vector<protocol::Found> blocks;
+  std::shared_ptr<client::SmallBlocks> small_blocks;
+};
+
+Result<BlockAnswer> ask_for_blocks(const std::shared_ptr<client::Pool>& pool, Channel& channel,
+                                   protocol::LookupBlocks request, const client::Deadline& deadline) {
+  if (request.lease_ms == 0 || !channel->takes_block_batches()) {
+    SC_ASSIGN(protocol::FoundBlocks reply, channel.call(request, deadline));
+    return BlockAnswer{std::move(reply.blocks)};
+  }
+  const protocol::GetBlocks get{request.manifest, std::move(request.keys), request.lease_ms, request.wait_ms};
+  SC_ASSIGN(protocol::GotBlocks reply, channel.call(get, deadline));
+  SC_ASSIGN(auto small_blocks, client::SmallBlocks::receive(pool, channel, reply, deadline));
+  return BlockAnswer{std::move(reply.blocks), std::move(small_blocks)};
+}
+
+// Calls `visit` with the channel, the answer, a place in that and the checked match, for each key in order.
 template <class Visit>
 Status find_blocks(const std::shared_ptr<client::Pool>& pool, const Manifest& manifest,
                    std::span<const std::string> keys, uint32_t lease_ms, Timeout timeout,
@@ -105,15 +123,17 @@ Status find_blocks(const std::shared_ptr<client::Pool>& pool, const Manifest& ma
   while (!keys.empty()) {
     const auto batch = keys.first(std::min(keys.size(), model::kMaxBlockKeys));
     keys = keys.subspan(batch.size());
-    const protocol::LookupBlocks request{
-        manifest.id(), {batch.begin(), batch.end()}, lease_ms, wait_ms_of(deadline)};
-    SC_ASSIGN(protocol::FoundBlocks reply, channel.call(request, deadline));
-    if (reply.blocks.size() != batch.size()) {
-      return channel->reject(fmt::format("it has {} blocks, expected {}", reply.blocks.size(), batch.size()));
+    SC_ASSIGN(BlockAnswer answer,
+              ask_for_blocks(pool, channel,
+                             {manifest.id(), {batch.begin(), batch.end()}, lease_ms, wait_ms_of(deadline)},
+                             deadline));
+    if (answer.blocks.size() != batch.size()) {
+      return channel->reject(
+          fmt::format("it has {} blocks, expected {}", answer.blocks.size(), batch.size()));
     }
-    for (protocol::Found& found : reply.blocks) {
-      SC_ASSIGN(const Match match, check_match(channel, found, manifest.block_tokens(), {}));
-      SC_TRY(visit(channel, std::move(found), match));
+    for (size_t block = 0; block < batch.size(); ++block) {
+      SC_ASSIGN(const Match match, check_match(channel, answer.blocks[block], manifest.block_tokens(), {}));
+      SC_TRY(visit(channel, answer, block, match));
     }
   }
   return {};
@@ -173,7 +193,7 @@ Result<std::vector<uint64_t>> Client::probe_blocks(const Manifest& manifest,
                                                    std::span<const std::string> keys, Timeout timeout) const {
   return client::without_exceptions([&]() -> Result<std::vector<uint64_t>> {
     std::vector<uint64_t> tokens;
-    const auto note = [&](const Channel&, const protocol::Found&, const Match& match) {
+    const auto note = [&](const Channel&, const BlockAnswer&, size_t, const Match& match) {
       tokens.push_back(match.tokens);
       return Status();
     };
@@ -190,12 +210,18 @@ Result<std::vector<Hit>> Client::get_blocks(const Manifest& manifest, std::span<
     }
     SC_ASSIGN(const uint32_t lease_ms, lease_ms_of(options.lease));
     std::vector<Hit> hits;
-    const auto note = [&](const Channel& channel, protocol::Found found, const Match& match) -> Status {
+    hits.reserve(keys.size());
+    const auto note = [&](const Channel& channel, BlockAnswer& answer, size_t block,
+                          const Match& match) -> Status {
       auto hit = std::make_unique<Hit::State>();
       hit->pool = state_->pool;
       hit->manifests = {manifest};
       hit->match = match;
-      SC_TRY(adopt(channel, std::move(found), *hit));
+      if (answer.small_blocks != nullptr && answer.small_blocks->has(block)) {
+        hit->small_blocks = answer.small_blocks;
+        hit->small_block = block;
+      }
+      SC_TRY(adopt(channel, std::move(answer.blocks[block]), *hit));
       hits.push_back(Hit(std::move(hit)));
       return {};
     };

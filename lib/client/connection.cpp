@@ -108,8 +108,8 @@ Status Connection::skip_payload(const Deadline& deadline) {
 }
 
 Error Connection::reject(std::string_view fault) {
-  in_step_ = false;
-  return util::fail(ErrorCode::Protocol, "malformed reply from the daemon: {}", fault);
+  give_up();
+  return malformed_reply(fault);
 }
 
 }  // namespace statecache::client

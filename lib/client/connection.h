@@ -3,11 +3,16 @@
 
 #include <memory>
 
+#include "client/process.h"
 #include "client/route.h"
 #include "protocol/frame.h"
 #include "util/try.h"
 
 namespace statecache::client {
+
+inline Error malformed_reply(std::string_view fault) {
+  return util::fail(ErrorCode::Protocol, "malformed reply from the daemon: {}", fault);
+}
 
 class Connection {
  public:
@@ -34,11 +39,17 @@ class Connection {
     return send_frame(protocol::make_frame(request, request_id_, payload.size()), payload, deadline);
   }
 
+  // If that can't be sent at once the connection is spoilt, and closing it has the same effect.
+  void abort_put() noexcept {
+    (void)without_exceptions([&] { return send(protocol::Abort{}, Deadline::now()); });
+  }
+
   uint64_t payload_left_bytes() const { return payload_left_bytes_; }
   Status receive_payload(util::MutableBytes bytes, const Deadline& deadline);
   Status skip_payload(const Deadline& deadline);
 
   // Gives up a connection whose peer sent something wrong.
+  void give_up() { in_step_ = false; }
   Error reject(std::string_view fault);
 
   // Whether the next request may follow: no fault, no timeout and no reply half read.
@@ -54,6 +65,8 @@ class Connection {
   const std::string& credential() const { return credential_; }
 
   bool passes_descriptors() const { return (features_ & protocol::kFeatureDescriptors) != 0; }
+  bool shares_descriptors() const { return (features_ & protocol::kFeatureSharedDescriptors) != 0; }
+  bool takes_block_batches() const { return (features_ & protocol::kFeatureBlockBatches) != 0; }
   // Whether the daemon's file system takes RWF_NOWAIT, as far as is known.
   bool has_nowait() const { return has_nowait_; }
   void note_no_nowait() { has_nowait_ = false; }

@@ -196,6 +196,23 @@ class ReadTeam {
   Status status_;
 };
 
+Status run_read(const Lease& lease, const ReadPlan& plan, const ReadOptions& options,
+                const Consumer& consumer, uint64_t threads) {
+  if (lease.small_blocks != nullptr) {
+    SegmentChecker checker(plan.scope().manifest, plan.wanted());
+    Scratch scratch;
+    const auto sink = [&](size_t index, const StoredSegment& segment) { consumer(index, segment, scratch); };
+    SC_ASSIGN(const bool is_whole, lease.small_blocks->read(lease.small_block, checker, sink));
+    if (is_whole) {
+      for (size_t index = 0; options.on_tensor && index < plan.wanted().size(); ++index) {
+        options.on_tensor(index);
+      }
+      return {};
+    }
+  }
+  return ReadTeam(plan, options, consumer).run(lease.pool, threads);
+}
+
 // The dtype of a segment's bytes, unless they are quantized groups.
 std::optional<DType> plain_dtype(const StoredSegment& segment, DType manifest_dtype) {
   if (!segment.type) {
@@ -283,8 +300,13 @@ void Hit::release() {
     return;
   }
   const auto token = std::move(state_->token);
-  if (token != nullptr && state_->generation == client::process_generation()) {
-    state_->pool->release_lease(state_->id);
+  if (token == nullptr || state_->generation != client::process_generation()) {
+    return;
+  }
+  if (state_->small_blocks != nullptr) {
+    state_->small_blocks->release();
+  } else {
+    state_->pool->release_leases({&state_->id, 1});
   }
 }
 
@@ -303,7 +325,7 @@ Status Hit::read(std::span<const TensorBuffer> buffers, const ReadOptions& optio
     const Consumer consumer = [&](size_t index, const StoredSegment& segment, Scratch& scratch) {
       fill(layouts[index], segment, manifest.tensors()[plan.wanted()[index].tensor].dtype, stores, scratch);
     };
-    return ReadTeam(plan, options, consumer).run(state_->pool, options.threads);
+    return run_read(*state_, plan, options, consumer, options.threads);
   });
 }
 
@@ -320,7 +342,7 @@ Status Hit::read_stored(std::span<const std::string> tensors,
       SC_TRY(plan.add(name));
     }
     const Consumer consumer = [&](size_t, const StoredSegment& segment, Scratch&) { on_segment(segment); };
-    return ReadTeam(plan, options, consumer).run(state_->pool, 1);
+    return run_read(*state_, plan, options, consumer, 1);
   });
 }
 

@@ -8,6 +8,7 @@ namespace {
 
 // Connections that hold leases are kept as well.
 constexpr ptrdiff_t kMaxSpareConnections = 16;
+constexpr ptrdiff_t kMaxReleasesAtOnce = 512;  // so that the frame fits in the socket's buffer
 
 bool is_spare(const std::unique_ptr<Connection>& connection) {
   return !connection->holds_leases();
@@ -16,7 +17,8 @@ bool is_spare(const std::unique_ptr<Connection>& connection) {
 }  // namespace
 
 Pool::Pool(ClientOptions options) : options_(std::move(options)), route_(options_) {
-  hello_.features = route_.is_unix() ? protocol::kFeatureDescriptors : 0;
+  hello_.features = (route_.is_unix() ? protocol::kFeatureDescriptors : 0) |
+                    protocol::kFeatureSharedDescriptors | protocol::kFeatureBlockBatches;
   hello_.client_name = option_or_variable(options_.name, "STATECACHE_CLIENT_NAME");
   if (hello_.client_name.empty()) {
     hello_.client_name = util::printable(std::string_view(program_invocation_short_name).substr(0, 32));
@@ -74,6 +76,14 @@ void Pool::give_back(std::unique_ptr<Connection> connection) noexcept {
         }
         break;
       }
+      if (releases_.size() > 1 && connection->takes_block_batches()) {
+        const auto first = releases_.end() - std::min(std::ssize(releases_), kMaxReleasesAtOnce);
+        const protocol::ReleaseAll release{{first, releases_.end()}};
+        releases_.erase(first, releases_.end());
+        lock.unlock();
+        SC_TRY(connection->send(release, Deadline::now()));
+        continue;
+      }
       const protocol::Release release{releases_.back()};
       releases_.pop_back();
       lock.unlock();
@@ -83,12 +93,12 @@ void Pool::give_back(std::unique_ptr<Connection> connection) noexcept {
   });
 }
 
-void Pool::release_lease(const LeaseId& lease) noexcept {
+void Pool::release_leases(std::span<const LeaseId> leases) noexcept {
   (void)without_exceptions([&]() -> Status {
     {
       const auto lock = lock_process();
       forget_parents_releases();
-      releases_.push_back(lease);
+      releases_.insert(releases_.end(), leases.begin(), leases.end());
     }
     give_back(take_idle());
     return {};

@@ -23,7 +23,7 @@ class Pool {
   const std::string& address() const { return route_.address(); }
 
   // Never waits. If every connection is in use, the next one to come back carries the message.
-  void release_lease(const LeaseId& lease) noexcept;
+  void release_leases(std::span<const LeaseId> leases) noexcept;
 
  private:
   friend class Channel;

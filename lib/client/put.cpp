@@ -1,11 +1,9 @@
 // Puts: the plan, and the way from a source to Write frames.
 #include <algorithm>
 
-#include "client/layout.h"
+#include "client/block_batch.h"
 #include "client/range_set.h"
-#include "client/scratch.h"
 #include "client/state.h"
-#include "manifest/stored_size.h"
 #include "tensor/paging.h"
 
 namespace statecache {
@@ -14,34 +12,12 @@ namespace {
 
 using model::Range;
 
-// A piece becomes a segment, which a reader holds in its L2 cache from the read to the scatter.
-constexpr uint64_t kFrameBytes = 512 << 10;  // holds the largest piece
-constexpr size_t kMaxFramePieces = 1024;
-
-struct Source {
-  uint32_t tensor = 0;
-  Layout layout;
-};
-
-// Checked sources, in the manifest's order.
-Result<std::vector<Source>> check_sources(const Manifest& manifest, uint64_t tokens,
-                                          std::span<const TensorSource> views) {
-  std::vector<Source> sources;
-  for (const TensorSource& view : views) {
-    SC_ASSIGN(const uint32_t tensor, manifest.find_tensor(view.name));
-    SC_ASSIGN(Layout layout, Layout::of_source(view, manifest, tensor, tokens));
-    sources.push_back({tensor, std::move(layout)});
-  }
-  std::ranges::sort(sources, {}, &Source::tensor);
-  return sources;
-}
-
 // One put, from BeginPut to Commit or Abort.
 class Upload {
  public:
   Upload(std::shared_ptr<Pool> pool, const Manifest& manifest, uint64_t tokens, bool sync)
       : pool_(std::move(pool)), manifest_(manifest), sync_(sync), tensors_(manifest.tensors().size()) {
-    result_.tokens = tokens;
+    result_.tokens = subject_.tokens = tokens;
   }
   Upload(const Upload&) = delete;
   Upload& operator=(const Upload&) = delete;
@@ -55,7 +31,7 @@ class Upload {
   // `request` has the prompt or the keyed block.
   Status begin(protocol::BeginPut request, std::span<const model::Offer> offers, const Deadline& deadline) {
     request.manifest = manifest_.id();
-    starts_prompt_ = !request.block || request.block->parent.empty();
+    subject_.starts_prompt = !request.block || request.block->parent.empty();
     for (const model::Offer& offer : offers) {
       SC_TRY(note_offer(offer));
       if (!all_rows(manifest_, offer.tensor, tokens()).empty()) {
@@ -103,12 +79,12 @@ class Upload {
       for (Run& run : runs) {
         if (next_block(run) == block) {
           const Range rows = run.rows.clip(rows_in_block(run, block));
-          SC_TRY(add_rows(*run.source, rows, deadline));
+          SC_TRY(sender_.add_rows(*channel_, subject_, *run.source, rows, deadline));
           run.rows.begin = rows.end;
         }
       }
     }
-    return flush(deadline);
+    return sender_.flush(*channel_, deadline);
   }
 
   Result<PutResult> commit(const Deadline& deadline) {
@@ -124,6 +100,7 @@ class Upload {
     Channel channel = std::move(*channel_);
     channel_.reset();
     SC_ASSIGN(const protocol::Committed committed, channel.call(protocol::Commit{sync_}, deadline));
+    result_.sent_bytes = sender_.added_bytes();
     result_.stored_bytes = committed.stored_bytes;
     result_.exact_segments = committed.exact_segments;
     return result_;
@@ -132,7 +109,6 @@ class Upload {
  private:
   struct TensorState {
     std::optional<Range> offered;
-    uint64_t row_values = 0;
     std::vector<Range> missing;
     RangeSet sent;
   };
@@ -155,7 +131,7 @@ class Upload {
                            offer.first_row, last_start);
     }
     state.offered = Range{offer.first_row, rows};
-    SC_ASSIGN(state.row_values, model::row_values(manifest_, offer.tensor, tokens()));
+    SC_TRY(model::row_values(manifest_, offer.tensor, tokens()));
     return {};
   }
 
@@ -213,60 +189,10 @@ class Upload {
     return spec.role == Role::State ? run.rows : model::rows_of(spec, {block * size, (block + 1) * size});
   }
 
-  // Cuts one block's rows into pieces.
-  Status add_rows(const Source& source, Range rows, const Deadline& deadline) {
-    const TensorSpec& spec = manifest_.tensors()[source.tensor];
-    if (starts_prompt_ && model::keeps_first_row(spec) && rows.begin == 0 && rows.end > 1) {
-      SC_TRY(add_rows(source, {0, 1}, deadline));
-      rows.begin = 1;
-    }
-    const uint64_t piece_values = model::piece_values(spec);
-    const uint64_t row_values = tensors_[source.tensor].row_values;
-    const uint64_t step = std::max<uint64_t>(piece_values / row_values, 1);
-    for (uint64_t row = rows.begin; row < rows.end; row += step) {
-      for (uint64_t value = 0; value < row_values; value += piece_values) {
-        SC_TRY(add_piece(
-            source,
-            {{row, std::min(row + step, rows.end)}, {value, std::min(value + piece_values, row_values)}},
-            deadline));
-      }
-    }
-    return {};
-  }
-
-  Status add_piece(const Source& source, const Region& region, const Deadline& deadline) {
-    const uint64_t bytes = region.rows.size() * region.values.size() * size_of(source.layout.dtype());
-    if (payload_bytes_ + bytes > kFrameBytes || frame_.pieces.size() == kMaxFramePieces) {
-      SC_TRY(flush(deadline));
-    }
-    source.layout.gather(region, payload_.get(kFrameBytes).data() + payload_bytes_);
-    payload_bytes_ += bytes;
-    frame_.pieces.push_back({.tensor = source.tensor,
-                             .first_row = static_cast<uint32_t>(region.rows.begin),
-                             .rows = static_cast<uint32_t>(region.rows.size()),
-                             .first_value = region.values.begin,
-                             .values = static_cast<uint32_t>(region.values.size())});
-    return {};
-  }
-
-  Status flush(const Deadline& deadline) {
-    if (frame_.pieces.empty()) {
-      return {};
-    }
-    SC_TRY(deadline.check("sending a put"));
-    const util::Bytes payload = payload_.get(kFrameBytes).first(payload_bytes_);
-    frame_.payload_checksum = util::checksum(payload);
-    SC_TRY((*channel_)->send(frame_, deadline, payload));
-    result_.sent_bytes += std::exchange(payload_bytes_, 0);
-    frame_.pieces.clear();
-    return {};
-  }
-
-  // If Abort can't be sent at once the connection is closed, which has the same effect. In a forked child
-  // the connection is closed already.
+  // In a forked child the connection is closed already.
   void abandon() {
     if (channel_) {
-      (void)without_exceptions([&] { return (*channel_)->send(protocol::Abort{}, Deadline::now()); });
+      (*channel_)->abort_put();
       channel_.reset();
     }
   }
@@ -274,17 +200,14 @@ class Upload {
   std::shared_ptr<Pool> pool_;
   Manifest manifest_;
   bool sync_;
-  bool starts_prompt_ = true;  // row 0 is a prompt's first, and not only a keyed block's
+  PieceSender::Subject subject_;
   uint64_t generation_ = process_generation();
   std::optional<Channel> channel_;  // while the daemon has the put open
   std::optional<Error> failure_;
   std::vector<TensorState> tensors_;
   std::vector<MissingRows> missing_;
   PutResult result_;
-
-  protocol::Write frame_;
-  Scratch payload_;
-  uint64_t payload_bytes_ = 0;
+  PieceSender sender_{manifest_};
 };
 
 // The prompt as the store will know it.
@@ -379,12 +302,20 @@ Result<std::vector<PutResult>> Client::put_blocks(const Manifest& manifest,
   return client::without_exceptions([&]() -> Result<std::vector<PutResult>> {
     const client::Deadline deadline = state_->pool->transfer_deadline(options.timeout);
     std::vector<PutResult> results;
-    for (const KeyedBlock& block : blocks) {
-      const model::BlockName name{block.key, block.parent, block.tokens};
-      SC_TRY(model::validate_block(name, manifest));
-      SC_TRY(manifest.size(block.tokens));
-      client::Upload upload(state_->pool, manifest, block.tokens, options.sync);
-      SC_ASSIGN(results.emplace_back(), client::put_whole(upload, {.block = name}, block.sources, deadline));
+    results.reserve(blocks.size());
+    while (results.size() < blocks.size()) {
+      const client::BlockBatch batch(manifest, blocks.subspan(results.size()));
+      SC_ASSIGN(const bool is_stored, batch.put(state_->pool, options.sync, deadline, results));
+      // One by one, as many are stored as can be, and the error is that of the first that can't.
+      for (size_t left = is_stored ? 0 : std::max<size_t>(batch.size(), 1); left > 0; --left) {
+        const KeyedBlock& block = blocks[results.size()];
+        const model::BlockName name{block.key, block.parent, block.tokens};
+        SC_TRY(model::validate_block(name, manifest));
+        SC_TRY(manifest.size(block.tokens));
+        client::Upload upload(state_->pool, manifest, block.tokens, options.sync);
+        SC_ASSIGN(results.emplace_back(),
+                  client::put_whole(upload, {.block = name}, block.sources, deadline));
+      }
     }
     return results;
   });

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "client/pool.h"
+#include "client/small_blocks.h"
 #include "statecache/client.h"
 
 namespace statecache {
@@ -24,6 +25,8 @@ struct Lease {
   Match match;
   LeaseId id{};
   std::shared_ptr<const void> token;  // of the connection that took the lease; null if another owns it
+  std::shared_ptr<SmallBlocks> small_blocks;  // null unless its bytes came with the lookup
+  size_t small_block = 0;
   uint64_t generation = process_generation();
   std::atomic<bool> released = false;
 };

@@ -18,6 +18,7 @@ class Queue {
  public:
   // An item's worth and time. The least of several queues' choices goes first.
   using Choice = std::tuple<float, int64_t, Item*>;
+  static constexpr Choice kNoChoice{std::numeric_limits<float>::infinity(), 0, nullptr};
 
   // `time` orders uses more finely than ticks do. An item is erased with the values that it was inserted
   // with.
@@ -50,8 +51,6 @@ class Queue {
  private:
   using Lane = std::pair<AccessClass, uint8_t>;
   using Place = std::tuple<uint64_t, int64_t, Item*>;
-
-  static constexpr Choice kNoChoice{std::numeric_limits<float>::infinity(), 0, nullptr};
 
   static Lane lane_of(EvictionRank rank) { return {rank.access_class, rank.discount_log2}; }
 

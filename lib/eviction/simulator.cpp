@@ -19,20 +19,26 @@ uint32_t tag_of(uint64_t key) {
   return (static_cast<uint32_t>(key >> 32U) | 1U << 31U) & ~kNumberMask;
 }
 
-struct Block {
-  Block* parent = nullptr;
+// Consecutive blocks of one request, which are evicted together.
+struct Extent {
+  Extent* parent = nullptr;
+  std::span<const uint32_t> blocks;
   EvictionRank rank;
   int64_t time = 0;
   uint32_t children = 0;
-  bool is_stored = false;
   bool is_held = false;
   bool is_queued = false;
 };
 
 class Store {
  public:
-  Store(const Trace& trace, uint64_t capacity, Policy policy)
-      : trace_(trace), capacity_(capacity), policy_(policy), blocks_(trace.keys().size()) {}
+  Store(const Trace& trace, uint64_t capacity, uint64_t extent_blocks, Policy policy)
+      : trace_(trace),
+        capacity_(capacity),
+        extent_blocks_(extent_blocks),
+        policy_(policy),
+        extents_(trace.keys().size()),
+        extent_of_(trace.keys().size()) {}
 
   // time_of(request, block) gives the order in which LRU evicts.
   template <class TimeOf>
@@ -55,70 +61,96 @@ class Store {
   // Returns the number of blocks that hit.
   template <class TimeOf>
   size_t serve(const Trace::Request& request, const TimeOf& time_of) {
-    std::vector<Block*> path;
+    std::span<const uint32_t> blocks = request.blocks;
     std::vector<uint64_t> keys;
-    for (const uint32_t number : request.blocks) {
-      path.push_back(&blocks_[number]);
-      keys.push_back(trace_.keys()[number]);
+    for (const uint32_t block : blocks) {
+      keys.push_back(trace_.keys()[block]);
     }
-    const size_t found = std::ranges::find(path, false, &Block::is_stored) - path.begin();
+    const size_t found =
+        std::ranges::find(blocks, nullptr, [&](uint32_t block) { return extent_of_[block]; }) -
+        blocks.begin();
     tracker_.fit(stored_, ReuseTracker::kUsualHistory);
     const Request seen{keys, found, request.tokens % Trace::kBlockTokens != 0};
     std::vector<EvictionRank> ranks = tracker_.note_lookup(seen);
-    if (path.size() > capacity_) {
-      path.resize(found);
+    uint64_t held_blocks = 0;
+    for (const uint32_t block : blocks.first(found)) {
+      if (Extent& extent = *extent_of_[block]; !std::exchange(extent.is_held, true)) {
+        held_blocks += extent.blocks.size();
+        update(extent);
+      }
     }
-    for (Block* block : path) {
-      block->is_held = true;
-      update(*block);
+    if (held_blocks + blocks.size() - found > capacity_) {
+      blocks = blocks.first(found);
     }
-    while (stored_ + path.size() - found > capacity_) {
+    while (stored_ + blocks.size() - found > capacity_) {
       evict(*queue_.next(policy_, tracker_));
     }
-    if (path.size() > found) {
+    if (blocks.size() > found) {
       ranks = tracker_.note_put(seen);
+      store(blocks, found);
     }
-    for (size_t i = path.size(); i-- > 0;) {
-      Block& block = *path[i];
-      if (!std::exchange(block.is_stored, true)) {
-        ++stored_;
-        if (i > 0) {
-          block.parent = path[i - 1];
-          ++block.parent->children;
-        }
+    // An extent takes the rank of the last full block that the request has of it, if there is one.
+    if (const size_t last = blocks.size() - 1; seen.ends_short && blocks.size() == keys.size() &&
+                                               keys.size() > 1 &&
+                                               extent_of_[blocks[last]] == extent_of_[blocks[last - 1]]) {
+      ranks[last] = ranks[last - 1];
+    }
+    for (size_t i = blocks.size(); i-- > 0;) {
+      if (Extent& extent = *extent_of_[blocks[i]]; std::exchange(extent.is_held, false)) {
+        extent.rank = ranks[i];
+        extent.time = time_of(i);
+        update(extent);
       }
-      block.rank = ranks[i];
-      block.time = time_of(i);
-      block.is_held = false;
-      update(block);
     }
     return found;
   }
 
-  void evict(Block& block) {
-    block.is_stored = false;
-    --stored_;
-    update(block);
-    if (block.parent != nullptr) {
-      --block.parent->children;
-      update(*block.parent);
+  void store(std::span<const uint32_t> blocks, size_t begin) {
+    for (size_t end = 0; begin < blocks.size(); begin = end) {
+      end = std::min<size_t>(blocks.size(), (begin / extent_blocks_ + 1) * extent_blocks_);
+      Extent& extent = extents_[blocks[begin]];
+      extent = {.parent = begin == 0 ? nullptr : extent_of_[blocks[begin - 1]],
+                .blocks = blocks.subspan(begin, end - begin),
+                .is_held = true};
+      if (extent.parent != nullptr) {
+        ++extent.parent->children;
+      }
+      for (const uint32_t block : extent.blocks) {
+        extent_of_[block] = &extent;
+      }
+      stored_ += extent.blocks.size();
     }
   }
 
-  void update(Block& block) {
-    const bool may_go = block.is_stored && !block.is_held && block.children == 0;
-    if (std::exchange(block.is_queued, may_go) != may_go) {
-      may_go ? queue_.insert(block, block.rank, block.time) : queue_.erase(block, block.rank, block.time);
+  void evict(Extent& extent) {
+    for (const uint32_t block : extent.blocks) {
+      extent_of_[block] = nullptr;
+    }
+    stored_ -= std::exchange(extent.blocks, {}).size();
+    update(extent);
+    if (extent.parent != nullptr) {
+      --extent.parent->children;
+      update(*extent.parent);
+    }
+  }
+
+  void update(Extent& extent) {
+    const bool may_go = !extent.blocks.empty() && !extent.is_held && extent.children == 0;
+    if (std::exchange(extent.is_queued, may_go) != may_go) {
+      may_go ? queue_.insert(extent, extent.rank, extent.time)
+             : queue_.erase(extent, extent.rank, extent.time);
     }
   }
 
   const Trace& trace_;
   uint64_t capacity_;
+  uint64_t extent_blocks_;
   Policy policy_;
-  std::vector<Block> blocks_;
+  std::vector<Extent> extents_;     // by their first blocks
+  std::vector<Extent*> extent_of_;  // by block; null unless it is stored
   uint64_t stored_ = 0;
   ReuseTracker tracker_;
-  Queue<Block> queue_;
+  Queue<Extent> queue_;
 };
 
 }  // namespace
@@ -171,10 +203,10 @@ bool Trace::add(uint64_t tokens, std::span<const uint64_t> ids) {
   return true;
 }
 
-Replay replay(const Trace& trace, uint64_t capacity_blocks, Policy policy) {
-  return Store(trace, capacity_blocks, policy).replay([](size_t request, size_t) {
-    return static_cast<int64_t>(request);
-  });
+Replay replay(const Trace& trace, uint64_t capacity_blocks, Policy policy, uint64_t max_extent_blocks) {
+  const uint64_t extent_blocks = std::min(capacity_blocks / kExtentsPerStore, max_extent_blocks);
+  return Store(trace, capacity_blocks, std::bit_floor(std::max<uint64_t>(extent_blocks, 1)), policy)
+      .replay([](size_t request, size_t) { return static_cast<int64_t>(request); });
 }
 
 Replay replay_with_foresight(const Trace& trace, uint64_t capacity_blocks) {
@@ -187,7 +219,7 @@ Replay replay_with_foresight(const Trace& trace, uint64_t capacity_blocks) {
     }
   }
   // LRU, on a clock by which what is needed last was used first.
-  return Store(trace, capacity_blocks, Policy::Lru).replay([&](size_t request, size_t block) {
+  return Store(trace, capacity_blocks, 1, Policy::Lru).replay([&](size_t request, size_t block) {
     return -next_uses[request][block];
   });
 }

@@ -56,8 +56,13 @@ struct Replay {
   Score second_half;  // of the requests, by when the store is warm
 };
 
+// The most of a trace's blocks that the daemon keeps in one file, however small their rows are.
+constexpr uint64_t kMaxExtentTraceBlocks = 32;
+
 // Each request is looked up and then put, as in the daemon. One that is larger than the store isn't put.
-Replay replay(const Trace& trace, uint64_t capacity_blocks, Policy policy);
+// Blocks share extents as they do there, up to that many.
+Replay replay(const Trace& trace, uint64_t capacity_blocks, Policy policy,
+              uint64_t max_extent_blocks = kMaxExtentTraceBlocks);
 // Belady's rule, which knows the future and evicts what is needed last.
 Replay replay_with_foresight(const Trace& trace, uint64_t capacity_blocks);
 

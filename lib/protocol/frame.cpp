@@ -40,10 +40,10 @@ Status check_header(const FrameHeader& header) {
     return util::fail(ErrorCode::Protocol, "malformed frame: descriptors is {}, expected at most {}",
                       header.descriptors, kMaxBatchFiles);
   }
-  const uint64_t max_payload = header.type == MessageType::Write ? kMaxWritePayloadBytes
-                               : header.type == MessageType::ReadBatch
-                                   ? kMaxBatchSegments * 4 * model::kMaxPieceBytes
-                                   : 0;
+  const bool has_segments = header.type == MessageType::ReadBatch || header.type == MessageType::GotBlocks;
+  const uint64_t max_payload = is_write(header.type) ? kMaxWritePayloadBytes
+                               : has_segments        ? kMaxBatchSegments * 4 * model::kMaxPieceBytes
+                                                     : 0;
   if (header.payload_bytes > max_payload) {
     return util::fail(ErrorCode::Protocol, "malformed frame: payload_bytes is {}, expected at most {}",
                       header.payload_bytes, max_payload);

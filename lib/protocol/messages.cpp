@@ -47,5 +47,13 @@ SC_INSTANTIATE(Admit);
 SC_INSTANTIATE(Admitted);
 SC_INSTANTIATE(LookupBlocks);
 SC_INSTANTIATE(FoundBlocks);
+SC_INSTANTIATE(GetBlocks);
+SC_INSTANTIATE(GotBlocks);
+SC_INSTANTIATE(ReleaseAll);
+SC_INSTANTIATE(BeginBlocks);
+SC_INSTANTIATE(BlockPlan);
+SC_INSTANTIATE(WriteBlocks);
+SC_INSTANTIATE(CommitBlocks);
+SC_INSTANTIATE(CommittedBlocks);
 
 }  // namespace statecache::protocol

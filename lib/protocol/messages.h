@@ -46,7 +46,19 @@ enum class MessageType : uint16_t {
   Admitted = 19,
   LookupBlocks = 20,
   FoundBlocks = 21,
+  GetBlocks = 22,
+  GotBlocks = 23,
+  ReleaseAll = 24,
+  BeginBlocks = 25,
+  BlockPlan = 26,
+  WriteBlocks = 27,
+  CommitBlocks = 28,
+  CommittedBlocks = 29,
 };
+
+constexpr bool is_write(MessageType type) {
+  return type == MessageType::Write || type == MessageType::WriteBlocks;
+}
 
 using LeaseId = std::array<uint8_t, 16>;
 
@@ -71,6 +83,9 @@ struct Done {
 
 // Bits of Hello::features and Welcome::features. Unknown ones are ignored.
 constexpr uint64_t kFeatureDescriptors = 1;  // reads may pass file descriptors
+// In a ReadBatch, consecutive blocks of one file share a descriptor, and count as one file.
+constexpr uint64_t kFeatureSharedDescriptors = 2;
+constexpr uint64_t kFeatureBlockBatches = 4;  // the messages from GetBlocks on
 
 struct Welcome {
   uint32_t version = kProtocolVersion;
@@ -140,13 +155,13 @@ struct Release {
 };
 
 enum class Delivery : uint8_t {
-  Descriptors = 0,      // a read-only descriptor for each file, sent with the frame's first byte
+  Descriptors = 0,      // read-only descriptors, sent with the frame's first byte
   WarmDescriptors = 1,  // the same, once the daemon has brought the segments into the page cache
   Inline = 2,           // the frame's payload is every item's whole segment, in order
 };
 
 struct ReadBatch {
-  std::vector<model::FileRead> files;
+  std::vector<model::FileRead> files;     // one for each block
   std::optional<model::ReadCursor> next;  // nothing after the last batch
   SC_MESSAGE(ReadBatch, files, next)
 };
@@ -230,6 +245,61 @@ struct Admit {
   uint64_t prompt_tokens = 0;
   uint64_t max_predictions = 0;
   SC_MESSAGE(Admit, manifest, manifest_json, batch, prompt_tokens, max_predictions)
+};
+
+// The frame's payload is every item's whole segment, in order.
+struct GotBlocks {
+  std::vector<Found> blocks;           // one for each key
+  std::vector<model::FileRead> reads;  // all of some of the hits
+  std::vector<uint32_t> block_of;      // for each read, ascending
+  SC_MESSAGE(GotBlocks, blocks, reads, block_of)
+};
+
+// Like LookupBlocks, and small hits come with the answer.
+struct GetBlocks {
+  using Reply = GotBlocks;
+  Digest manifest{};
+  std::vector<std::string> keys;
+  uint32_t lease_ms = 0;
+  uint32_t wait_ms = 0;
+  SC_MESSAGE(GetBlocks, manifest, keys, lease_ms, wait_ms)
+};
+
+struct ReleaseAll {
+  std::vector<LeaseId> leases;
+  SC_MESSAGE(ReleaseAll, leases)
+};
+
+struct BlockPlan {
+  std::vector<uint64_t> reused_tokens;  // for each block: all of its tokens if it is stored, or else 0
+  SC_MESSAGE(BlockPlan, reused_tokens)
+};
+
+// Begins one put of several keyed blocks, whose manifest has only append-only rows.
+struct BeginBlocks {
+  using Reply = BlockPlan;
+  Digest manifest{};
+  std::string manifest_json;  // as in BeginPut
+  std::vector<model::BlockName> blocks;
+  SC_MESSAGE(BeginBlocks, manifest, manifest_json, blocks)
+};
+
+struct WriteBlocks {
+  std::vector<model::Piece> pieces;
+  std::vector<uint32_t> blocks;  // for each piece
+  uint64_t payload_checksum = 0;
+  SC_MESSAGE(WriteBlocks, pieces, blocks, payload_checksum)
+};
+
+struct CommittedBlocks {
+  std::vector<model::PutSize> blocks;
+  SC_MESSAGE(CommittedBlocks, blocks)
+};
+
+struct CommitBlocks {
+  using Reply = CommittedBlocks;
+  bool sync = false;
+  SC_MESSAGE(CommitBlocks, sync)
 };
 
 #undef SC_MESSAGE

@@ -1,5 +1,5 @@
 add_library(statecache_remote STATIC
   ancestry.cpp clear_log.cpp clear_rules.cpp download.cpp envelope.cpp evicted_objects.cpp evictions.cpp
-  fetch.cpp fetch_queue.cpp label.cpp names.cpp parallel.cpp search.cpp sweep.cpp tier.cpp upload.cpp
-  upload_queue.cpp)
+  fetch_queue.cpp fetcher.cpp fleet_remover.cpp label.cpp names.cpp parallel.cpp search.cpp sweep.cpp tier.cpp
+  upload_queue.cpp uploader.cpp)
 target_link_libraries(statecache_remote PUBLIC statecache_s3 statecache_store)

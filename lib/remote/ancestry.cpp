@@ -8,7 +8,7 @@ namespace statecache::remote {
 
 Ancestry::Link Ancestry::link_of(const std::string& name, const ObjectHead& head) const {
   Link link{.evicted_in = view_.evictions->latest_for_children(head.generation, head.footers)};
-  const store::Footer& last = head.footers.back();
+  const store::BlockFooter& last = head.footers.back();
   const auto place = Place::parse(name);
   if (place && place->is_end) {
     const bool is_in_first_block = last.block_begin == 0 && last.parent_key == place->key;
@@ -26,27 +26,33 @@ Result<bool> Ancestry::builds_on_evicted(const std::string& name, const ObjectHe
   if (head.generation >= latest || head.footers.empty()) {
     return false;
   }
-  const std::lock_guard lock(mutex_);
+  const auto turn = turns_.claim({});
   const Link own = link_of(name, head);
   std::vector<std::pair<std::string, int64_t>> untraced;
   std::set<std::string> visited;  // keyed blocks may name each other as parents
   int64_t evicted_in = 0;
   for (std::string next = own.parent; !next.empty() && visited.insert(next).second;) {
-    if (const auto found = traced_.find(next); found != traced_.end()) {
-      evicted_in = found->second;
+    const auto known = traced_.with([&](const auto& traced) {
+      const auto found = traced.find(next);
+      return found == traced.end() ? std::nullopt : std::optional(found->second);
+    });
+    if (known) {
+      evicted_in = *known;
       break;
     }
     std::optional<ObjectHead> parent;
     if (untraced.size() < kMaxDepth) {
-      SC_ASSIGN(parent, read_head(context_, next));
+      SC_ASSIGN(parent, read_head(shared_, next));
     }
     Link link = parent ? link_of(next, *parent) : Link{.evicted_in = latest};
     untraced.emplace_back(std::exchange(next, std::move(link.parent)), link.evicted_in);
   }
-  for (auto object = untraced.rbegin(); object != untraced.rend(); ++object) {
-    traced_[object->first] = evicted_in = std::max(evicted_in, object->second);
-  }
-  traced_[name] = std::max(evicted_in, own.evicted_in);
+  traced_.with([&](auto& traced) {
+    for (auto object = untraced.rbegin(); object != untraced.rend(); ++object) {
+      traced[object->first] = evicted_in = std::max(evicted_in, object->second);
+    }
+    traced[name] = std::max(evicted_in, own.evicted_in);
+  });
   return head.generation < evicted_in;
 }
 

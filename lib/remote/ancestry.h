@@ -9,7 +9,7 @@ namespace statecache::remote {
 class Ancestry {
  public:
   // It borrows both.
-  Ancestry(Context& context, const View& view) : context_(context), view_(view) {}
+  Ancestry(SharedObjects& shared, const View& view) : shared_(shared), view_(view) {}
 
   // It sends no request for an object that is newer than every eviction of a writer. An older one counts as
   // built on evicted state unless every block before it is there, isn't void, and is no newer.
@@ -25,11 +25,11 @@ class Ancestry {
 
   Link link_of(const std::string& name, const ObjectHead& head) const;
 
-  Context& context_;
+  SharedObjects& shared_;
   const View& view_;
-  std::mutex mutex_;  // held through requests, so that no block is read twice
+  Claims turns_;  // threads trace one at a time, so that no block is read twice
   // By name. Those above a traced object are counted in its evicted_in.
-  std::unordered_map<std::string, int64_t> traced_;
+  util::Guarded<std::unordered_map<std::string, int64_t>> traced_;
 };
 
 }  // namespace statecache::remote

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <condition_variable>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <string>
+
+#include "util/mutex.h"
 
 namespace statecache::remote {
 
@@ -13,24 +13,28 @@ class Claims {
  public:
   // Holds the name for as long as the result lives. If another thread holds it, this waits for that first.
   std::shared_ptr<void> claim(const std::string& name) {
-    std::unique_lock lock(mutex_);
-    released_.wait_for(lock, kMaxWait, [&] { return !claimed_.contains(name); });
-    const auto claimed = claimed_.insert(name);
-    lock.unlock();
-    return {nullptr, [this, claimed](void*) {
-              const std::lock_guard release_lock(mutex_);
-              claimed_.erase(claimed);
-              released_.notify_all();
-            }};
+    const auto deadline = std::chrono::steady_clock::now() + kMaxWait;
+    const util::MutexLock lock(mutex_);
+    while (claimed_.contains(name) && released_.wait_until(mutex_, deadline)) {
+    }
+    return {nullptr, [this, claimed = claimed_.insert(name)](void*) { release(claimed); }};
   }
 
  private:
   // Two fetches that want keyed blocks in different orders would otherwise wait for each other.
   static constexpr std::chrono::seconds kMaxWait{5};
 
-  std::mutex mutex_;
-  std::condition_variable released_;
-  std::multiset<std::string> claimed_;
+  void release(std::multiset<std::string>::iterator claimed) {
+    {
+      const util::MutexLock lock(mutex_);
+      claimed_.erase(claimed);
+    }
+    released_.notify_all();
+  }
+
+  util::Mutex mutex_;
+  util::CondVar released_;
+  std::multiset<std::string> claimed_ SC_GUARDED_BY(mutex_);
 };
 
 }  // namespace statecache::remote

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "remote/envelope.h"
+#include "remote/parallel.h"
 #include "util/archive.h"
 #include "util/clock.h"
 #include "util/files.h"
@@ -59,8 +60,8 @@ Evictions in_generation(Evictions evictions, int64_t generation) {
 
 }  // namespace
 
-ClearLog::ClearLog(s3::Bucket& bucket, store::Store& store, std::string path, Clock::duration max_age)
-    : bucket_(bucket), control_(store), path_(std::move(path)), max_age_(max_age) {}
+ClearLog::ClearLog(s3::Bucket& bucket, store::Remover& store, std::string path, Clock::duration max_age)
+    : bucket_(bucket), store_(store), path_(std::move(path)), max_age_(max_age) {}
 
 Status ClearLog::load() {
   const std::string bucket = bucket_.location().url();
@@ -70,17 +71,20 @@ Status ClearLog::load() {
     return saved.error();
   }
   if (saved && saved->bucket == bucket) {
+    const util::MutexLock lock(mutex_);
     adopt(*saved);
     return {};
   }
   if (!saved) {
     log::warning("{} is damaged, so the bucket's clears will all be applied again", util::printable(path_));
   }
-  adopt({.bucket = bucket, .joined_us = saved ? util::now_us() : 0});
+  const State joined{.bucket = bucket, .joined_us = saved ? util::now_us() : 0};
   // A full disk mustn't keep the daemon from serving. The next change is saved, or fails.
-  if (const Status kept = save(state_); !kept) {
+  if (const Status kept = save(joined); !kept) {
     log::warning("{}", kept.error().message);
   }
+  const util::MutexLock lock(mutex_);
+  adopt(joined);
   return {};
 }
 
@@ -95,25 +99,28 @@ void ClearLog::adopt(State state) {
 }
 
 ClearLog::State ClearLog::state() const {
-  const std::lock_guard lock(mutex_);
+  const util::MutexLock lock(mutex_);
   return state_;
 }
 
 // The caller ends the block on the scopes, once the state keeps them from their old folders.
 Result<store::Removed> ClearLog::clear_store(const ModelFilter& filter) {
   {
-    const std::lock_guard lock(mutex_);
+    const util::MutexLock lock(mutex_);
     clearing_.push_back(filter);
   }
-  return control_.clear(filter);
+  return store_.clear(filter);
 }
 
 // The caller ends the block here too.
 Result<store::Removed> ClearLog::evict_store(const Evictions& evictions, int64_t joined_us) {
   {
-    const std::scoped_lock lock(place_mutex_, mutex_);
+    const util::MutexLock lock(mutex_);
     evicting_ = evictions;
     ++evictions_applied_;
+    while (!placing_.empty() && *placing_.begin() < evictions_applied_) {
+      placed_.wait(mutex_);
+    }
   }
   const auto stored_before = [&](int64_t generation) {
     return generation < joined_us ? generation : INT64_MAX;
@@ -124,10 +131,10 @@ Result<store::Removed> ClearLog::evict_store(const Evictions& evictions, int64_t
       const auto found = evictions.writers.find(writer);
       return found != evictions.writers.end() && stored_us < stored_before(found->second);
     };
-    SC_ASSIGN(all, control_.evict_matching(is_evicted));
+    SC_ASSIGN(all, store_.evict_matching(is_evicted));
   }
   for (const auto& [cut, generation] : evictions.cuts) {
-    SC_ASSIGN(const store::Removed removed, control_.evict_from(cut, stored_before(generation)));
+    SC_ASSIGN(const store::Removed removed, store_.evict_from(cut, stored_before(generation)));
     all.files += removed.files;
     all.disk_bytes += removed.disk_bytes;
   }
@@ -135,12 +142,15 @@ Result<store::Removed> ClearLog::evict_store(const Evictions& evictions, int64_t
 }
 
 Result<store::Removed> ClearLog::evict(const Evictions& evictions) {
-  const std::lock_guard change_lock(change_mutex_);
+  return change_thread_.call([&] { return evict_now(evictions); });
+}
+
+Result<store::Removed> ClearLog::evict_now(const Evictions& evictions) {
   State next = state();
   next.pending_evictions.merge(evictions);
   const auto removed = evict_store(evictions, 0);
   const Status saved = removed ? save(next) : removed.error();
-  const std::lock_guard lock(mutex_);
+  const util::MutexLock lock(mutex_);
   evicting_ = {};
   if (removed) {
     adopt(std::move(next));
@@ -150,7 +160,10 @@ Result<store::Removed> ClearLog::evict(const Evictions& evictions) {
 }
 
 Result<store::Removed> ClearLog::clear(const ModelFilter& filter) {
-  const std::lock_guard change_lock(change_mutex_);
+  return change_thread_.call([&] { return clear_now(filter); });
+}
+
+Result<store::Removed> ClearLog::clear_now(const ModelFilter& filter) {
   State next = state();
   std::erase_if(next.pending, [&](const ModelFilter& earlier) { return filter.includes(earlier); });
   if (next.pending.size() >= kMaxClearRules) {
@@ -159,7 +172,7 @@ Result<store::Removed> ClearLog::clear(const ModelFilter& filter) {
   next.pending.push_back(filter);
   const auto removed = clear_store(filter);
   const Status saved = removed ? save(next) : removed.error();
-  const std::lock_guard lock(mutex_);
+  const util::MutexLock lock(mutex_);
   clearing_.clear();
   if (removed) {
     adopt(std::move(next));
@@ -242,7 +255,7 @@ Status ClearLog::apply(const ClearRules& rules, const State& state) {
       }
       return stored_us < cleared_us[scope];
     };
-    SC_ASSIGN(const store::Removed removed, control_.evict_matching(is_cleared));
+    SC_ASSIGN(const store::Removed removed, store_.evict_matching(is_cleared));
     log::info("applied the clears from before this daemon joined: {} files", removed.files);
   }
   if (const Evictions news = state.applied.lacking(rules.evictions); !news.empty()) {
@@ -253,36 +266,43 @@ Status ClearLog::apply(const ClearRules& rules, const State& state) {
 }
 
 Status ClearLog::sync_once(Status& sent) {
-  std::unique_lock lock(mutex_);
-  const State before = state_;
-  const uint64_t clears_before = clears_;
-  lock.unlock();
+  State before;
+  uint64_t clears_before = 0;
+  {
+    const util::MutexLock lock(mutex_);
+    before = state_;
+    clears_before = clears_;
+  }
   ClearRules earlier;
   SC_ASSIGN(const ClearRules rules, exchange_rules(before, earlier, sent));
   const bool has_sent_any = sent && !(before.pending.empty() && before.pending_evictions.empty());
   if (before.joined_us == 0 && !has_sent_any && before.applied.covers(rules)) {
     return {};
   }
+  return change_thread_.call(
+      [&] { return apply_and_save(earlier, rules, before, clears_before, sent.has_value()); });
+}
 
-  const std::lock_guard change_lock(change_mutex_);
+Status ClearLog::apply_and_save(const ClearRules& earlier, const ClearRules& rules, const State& before,
+                                uint64_t clears_before, bool is_sent) {
   State next = state();
   // Also those that our own outdo, since they cover what was put here after ours.
   Status done = apply(earlier, next);
   next.applied = rules;
   next.joined_us = 0;
   // After a clear that came meanwhile, they are all sent again.
-  if (sent && clears_ == clears_before) {
+  if (const util::MutexLock lock(mutex_); is_sent && clears_ == clears_before) {
     next.pending.clear();
     next.pending_evictions = {};
   }
   done = done ? save(next) : done;
-  lock.lock();
+  const util::MutexLock lock(mutex_);
   clearing_.clear();
   evicting_ = {};
   if (done) {
     adopt(std::move(next));
   }
-  if (done && sent) {
+  if (done && is_sent) {
     sent_evictions_.merge(before.pending_evictions);
     sent_.insert(sent_.end(), before.pending.begin(), before.pending.end());
   }
@@ -295,52 +315,55 @@ Status ClearLog::sync_and_note() {
   const Status applied = sync_once(sent);
   Status synced = applied ? sent : applied;
   const std::string failure = synced ? "" : synced.error().message;
-  const std::lock_guard lock(mutex_);
-  if (!synced && failure_.empty()) {
-    log::warning("can't use the bucket: {}", failure);
-  } else if (synced && (!synced_at_ || !failure_.empty())) {
-    log::info("sharing state through {}", state_.bucket);
+  bool had_failed = false;
+  bool had_synced = false;
+  {
+    const util::MutexLock lock(mutex_);
+    had_failed = !std::exchange(failure_, failure).empty();
+    had_synced = synced_at_.has_value();
+    if (applied) {
+      synced_at_ = began;
+    } else if (synced.error().code == ErrorCode::VersionMismatch) {
+      synced_at_.reset();
+    }
   }
-  failure_ = failure;
-  if (applied) {
-    synced_at_ = began;
-  } else if (synced.error().code == ErrorCode::VersionMismatch) {
-    synced_at_.reset();
+  if (!synced && !had_failed) {
+    log::warning("can't use the bucket: {}", failure);
+  } else if (synced && (!had_synced || had_failed)) {
+    log::info("sharing state through {}", bucket_.location().url());
   }
   return synced;
 }
 
 Status ClearLog::sync() {
-  const std::lock_guard sync_lock(sync_mutex_);
-  return sync_and_note();
+  return sync_thread_.call([this] { return sync_and_note(); });
 }
 
 std::vector<ModelFilter> ClearLog::take_sent() {
-  const std::lock_guard lock(mutex_);
+  const util::MutexLock lock(mutex_);
   return std::exchange(sent_, {});
 }
 
 Evictions ClearLog::take_sent_evictions() {
-  const std::lock_guard lock(mutex_);
+  const util::MutexLock lock(mutex_);
   return std::exchange(sent_evictions_, {});
 }
 
 Status ClearLog::sync_if_out_of_date() {
   const auto is_current = [this] {
-    const std::lock_guard lock(mutex_);
+    const util::MutexLock lock(mutex_);
     return synced_at_ && Clock::now() - *synced_at_ <= max_age_;
   };
   if (is_current()) {
     return {};
   }
-  const std::lock_guard sync_lock(sync_mutex_);
-  const Status synced = is_current() ? Status() : sync_and_note();
+  const Status synced = sync_thread_.call([&] { return is_current() ? Status() : sync_and_note(); });
   return is_current() ? Status() : synced;
 }
 
 Result<View> ClearLog::view_of(const store::ModelNamespace& scope) const {
   const auto matches = [&](const ModelFilter& filter) { return filter.matches(scope); };
-  const std::lock_guard lock(mutex_);
+  const util::MutexLock lock(mutex_);
   if (std::ranges::any_of(clearing_, matches) || std::ranges::any_of(state_.pending, matches)) {
     return util::fail(ErrorCode::Busy, "a clear is under way");
   }
@@ -352,15 +375,24 @@ Result<View> ClearLog::view_of(const store::ModelNamespace& scope) const {
 }
 
 Status ClearLog::unless_evicted_since(const View& view, const std::function<Status()>& place) {
-  const std::lock_guard place_lock(place_mutex_);
-  if (const std::lock_guard lock(mutex_); evictions_applied_ != view.evictions_applied) {
-    return util::fail(ErrorCode::Refused, "an operator evicted state while this was being fetched");
+  {
+    const util::MutexLock lock(mutex_);
+    if (evictions_applied_ != view.evictions_applied) {
+      return util::fail(ErrorCode::Refused, "an operator evicted state while this was being fetched");
+    }
+    placing_.insert(view.evictions_applied);
   }
-  return place();
+  Status placed = without_exceptions(place);
+  {
+    const util::MutexLock lock(mutex_);
+    placing_.erase(placing_.find(view.evictions_applied));
+  }
+  placed_.notify_all();
+  return placed;
 }
 
 int64_t ClearLog::generation() const {
-  const std::lock_guard lock(mutex_);
+  const util::MutexLock lock(mutex_);
   return generation_;
 }
 
@@ -369,12 +401,12 @@ ClearRules ClearLog::rules() const {
 }
 
 size_t ClearLog::pending() const {
-  const std::lock_guard lock(mutex_);
+  const util::MutexLock lock(mutex_);
   return state_.pending.size() + state_.pending_evictions.size();
 }
 
 std::string ClearLog::failure() const {
-  const std::lock_guard lock(mutex_);
+  const util::MutexLock lock(mutex_);
   return failure_;
 }
 

@@ -3,14 +3,16 @@
 // A scope's objects lie in a folder named after its last clear. A daemon learns that name only by clearing
 // its own copy, so whatever it still had queued goes to a folder that nobody reads any more.
 // evictions.h says how the same holds for an eviction.
+//
+// Syncs run on one thread of its own, and changes of the store and the state file on another. So neither
+// needs a lock while it waits, and a slow bucket doesn't delay a clear.
 #pragma once
-
-#include <mutex>
 
 #include "remote/clear_rules.h"
 #include "remote/names.h"
 #include "remote/s3/bucket.h"
-#include "store/control.h"
+#include "store/admin/remover.h"
+#include "util/worker_thread.h"
 
 namespace statecache::remote {
 
@@ -28,7 +30,7 @@ class ClearLog {
   using Clock = std::chrono::steady_clock;
 
   // It borrows the bucket and the store. What it knows is out of date after `max_age`.
-  ClearLog(s3::Bucket& bucket, store::Store& store, std::string path, Clock::duration max_age);
+  ClearLog(s3::Bucket& bucket, store::Remover& store, std::string path, Clock::duration max_age);
 
   // Reads its own file, and sends no request.
   Status load();
@@ -82,31 +84,37 @@ class ClearLog {
   Result<store::Removed> clear_store(const store::ModelFilter& filter);
   Result<store::Removed> evict_store(const Evictions& evictions, int64_t joined_us);
   Status apply(const ClearRules& rules, const State& state);
-  // For the holder of mutex_.
-  void adopt(State state);
+  Status apply_and_save(const ClearRules& earlier, const ClearRules& rules, const State& before,
+                        uint64_t clears_before, bool is_sent);
+  Result<store::Removed> clear_now(const store::ModelFilter& filter);
+  Result<store::Removed> evict_now(const Evictions& evictions);
+  void adopt(State state) SC_REQUIRES(mutex_);
   Status save(const State& state) const;
   State state() const;
 
   s3::Bucket& bucket_;
-  store::Control control_;
+  store::Remover& store_;
   const std::string path_;
   const Clock::duration max_age_;
 
-  std::mutex sync_mutex_;     // held through a sync, and so through requests
-  std::mutex change_mutex_;   // held through a change of the store and the file; taken after sync_mutex_
-  std::mutex place_mutex_;    // held while a fetch adds to the store; taken after change_mutex_
-  mutable std::mutex mutex_;  // guards those below
-  State state_;
-  int64_t generation_ = 0;                      // state_'s
-  std::shared_ptr<const Evictions> evictions_;  // state_'s, for views to share
-  std::vector<store::ModelFilter> clearing_;
-  Evictions evicting_;
-  uint64_t evictions_applied_ = 0;  // calls of evict_store()
-  std::vector<store::ModelFilter> sent_;
-  Evictions sent_evictions_;
-  uint64_t clears_ = 0;  // by clear() and evict()
-  std::optional<Clock::time_point> synced_at_;
-  std::string failure_;
+  mutable util::Mutex mutex_;
+  util::CondVar placed_;
+  State state_ SC_GUARDED_BY(mutex_);
+  int64_t generation_ SC_GUARDED_BY(mutex_) = 0;                      // state_'s
+  std::shared_ptr<const Evictions> evictions_ SC_GUARDED_BY(mutex_);  // state_'s, for views to share
+  std::vector<store::ModelFilter> clearing_ SC_GUARDED_BY(mutex_);
+  Evictions evicting_ SC_GUARDED_BY(mutex_);
+  uint64_t evictions_applied_ SC_GUARDED_BY(mutex_) = 0;  // calls of evict_store()
+  // Fetches that are adding to the store, by their view's evictions_applied.
+  std::multiset<uint64_t> placing_ SC_GUARDED_BY(mutex_);
+  std::vector<store::ModelFilter> sent_ SC_GUARDED_BY(mutex_);
+  Evictions sent_evictions_ SC_GUARDED_BY(mutex_);
+  uint64_t clears_ SC_GUARDED_BY(mutex_) = 0;  // by clear() and evict()
+  std::optional<Clock::time_point> synced_at_ SC_GUARDED_BY(mutex_);
+  std::string failure_ SC_GUARDED_BY(mutex_);
+  // Last, so that they end first.
+  util::WorkerThread change_thread_;
+  util::WorkerThread sync_thread_;
 };
 
 }  // namespace statecache::remote

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "remote/evictions.h"
-#include "store/clears.h"
+#include "store/index/clears.h"
 
 namespace statecache::remote {
 

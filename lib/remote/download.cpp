@@ -18,10 +18,10 @@ class Unpacker {
   Status write(uint64_t offset, util::Bytes bytes) {
     if (offset == 0) {
       envelope_.clear();
-      arrival_.reset();
+      files_.reset();
     }
-    if (arrival_) {
-      return arrival_->write(bytes);
+    if (files_) {
+      return files_->write(bytes);
     }
     envelope_ += util::as_text(bytes);
     if (envelope_.size() < kEnvelopeHeadBytes) {
@@ -33,32 +33,33 @@ class Unpacker {
     }
     const std::string_view received = envelope_;
     SC_ASSIGN(const std::string_view record, unseal(wanted_.name, received.substr(0, size)));
-    SC_ASSIGN(auto footers,
-              util::decode<std::vector<store::Footer>>(util::as_bytes(record), ErrorCode::Damaged, "record"));
-    SC_ASSIGN(arrival_, wanted_.import->receive(std::move(footers)));
-    return arrival_->write(util::as_bytes(received.substr(size)));
+    SC_ASSIGN(auto footers, util::decode<std::vector<store::BlockFooter>>(util::as_bytes(record),
+                                                                          ErrorCode::Damaged, "record"));
+    SC_ASSIGN(files_, wanted_.import->receive(std::move(footers)));
+    return files_->write(util::as_bytes(received.substr(size)));
   }
 
-  Result<std::unique_ptr<store::Arrival>> finish() {
-    if (!arrival_ || !arrival_->is_whole()) {
+  Result<std::unique_ptr<store::IncomingFiles>> finish() {
+    if (!files_ || !files_->is_whole()) {
       return util::fail(ErrorCode::Damaged, "it is cut short");
     }
-    return std::move(arrival_);
+    return std::move(files_);
   }
 
  private:
   const Wanted& wanted_;
   std::string envelope_;
-  std::unique_ptr<store::Arrival> arrival_;
+  std::unique_ptr<store::IncomingFiles> files_;
 };
 
-Result<bool> is_evicted(const Wanted& wanted, const Label& label, std::span<const store::Footer> footers) {
+Result<bool> is_evicted(const Wanted& wanted, const Label& label,
+                        std::span<const store::BlockFooter> footers) {
   const View& view = *wanted.view;
   if (label.generation >= view.generation) {
     return false;
   }
   uint64_t tokens_before = 0;
-  for (const store::Footer& footer : footers) {
+  for (const store::BlockFooter& footer : footers) {
     tokens_before = std::max(tokens_before, footer.block_begin);
   }
   if (label.generation < view.evictions->latest_of_files(footers) ||
@@ -73,33 +74,33 @@ Result<bool> is_evicted(const Wanted& wanted, const Label& label, std::span<cons
 
 // Its name is then free for the next put.
 void Downloads::discard(const std::string& name, const Error& cause) {
-  ++context_.damaged_objects;
-  context_.seen.forget(name);
+  ++damaged_objects_;
+  shared_.forget(name);
   log::warning("deleting the damaged object {}: {}", name, cause.message);
-  (void)context_.bucket.remove(name);
+  (void)shared_.bucket().remove(name);
 }
 
 Result<Downloads::Received> Downloads::receive(const Wanted& wanted) {
   Unpacker unpacker(wanted);
-  const auto version = context_.bucket.get(wanted.name, std::bind_front(&Unpacker::write, &unpacker));
-  const auto label = version ? context_.note(*wanted.view, wanted.name, *version) : std::nullopt;
+  const auto version = shared_.bucket().get(wanted.name, std::bind_front(&Unpacker::write, &unpacker));
+  const auto label = version ? shared_.note(*wanted.view, wanted.name, *version) : std::nullopt;
   if (version && !label) {
     return Received();
   }
-  auto arrival = version ? unpacker.finish() : version.error();
-  if (!arrival && arrival.error().code == ErrorCode::Damaged) {
-    discard(wanted.name, arrival.error());
+  auto files = version ? unpacker.finish() : version.error();
+  if (!files && files.error().code == ErrorCode::Damaged) {
+    discard(wanted.name, files.error());
     return Received();
   }
-  if (!arrival) {
-    return arrival.error();
+  if (!files) {
+    return files.error();
   }
-  SC_ASSIGN(const bool is_void, label ? is_evicted(wanted, *label, (*arrival)->footers()) : true);
+  SC_ASSIGN(const bool is_void, label ? is_evicted(wanted, *label, (*files)->footers()) : true);
   if (is_void) {
     wanted.note_void();
     return Received();
   }
-  return Received{*std::move(arrival), label->expires_us == Label::kNever ? INT64_MAX : label->used_us};
+  return Received{*std::move(files), label->expires_us == Label::kNever ? INT64_MAX : label->used_us};
 }
 
 Status Downloads::run(std::span<const Wanted> objects, size_t max_absent) {
@@ -114,9 +115,26 @@ Status Downloads::run(std::span<const Wanted> objects, size_t max_absent, size_t
     Received received;
     bool is_done = false;
   };
-  std::vector<Slot> slots(objects.size());
-  std::mutex mutex;
-  size_t placed = 0;
+  struct Progress {
+    std::vector<Slot> slots;
+    size_t placed = 0;
+    bool is_placing = false;  // one thread at a time, so that the order holds
+  };
+  util::Guarded<Progress> progress({std::vector<Slot>(objects.size())});
+  // The next object that is due, with its place, unless it is yet to come or another thread is placing.
+  const auto take_next = [&](bool has_turn) {
+    return progress.with([&](Progress& now) -> std::optional<std::pair<size_t, Slot>> {
+      if (now.is_placing && !has_turn) {
+        return std::nullopt;
+      }
+      now.is_placing = now.placed < now.slots.size() && now.slots[now.placed].is_done;
+      if (!now.is_placing) {
+        return std::nullopt;
+      }
+      const size_t place = now.placed++;
+      return std::pair(place, std::move(now.slots[place]));
+    });
+  };
   std::atomic<size_t> absent = 0;
   std::atomic<size_t> last_wanted = objects.size();
   return in_parallel(objects.size(), width, [&](size_t i) -> Status {
@@ -125,21 +143,19 @@ Status Downloads::run(std::span<const Wanted> objects, size_t max_absent, size_t
       slot.claim = claims_.claim(objects[i].name);
       if (!objects[i].is_stored()) {
         SC_ASSIGN(slot.received, receive(objects[i]));
-        if (!slot.received.arrival && ++absent == max_absent) {
+        if (!slot.received.files && ++absent == max_absent) {
           last_wanted = i;
         }
       }
     }
     // Each is placed as soon as those before it are, so that a lookup which can't wait gets a part.
-    const std::lock_guard lock(mutex);
-    slots[i] = std::move(slot);
-    while (placed < slots.size() && slots[placed].is_done) {
-      const Wanted& wanted = objects[placed];
-      const Slot next = std::move(slots[placed++]);
-      if (const Received& received = next.received; received.arrival) {
-        SC_TRY(context_.clears.unless_evicted_since(
-            *wanted.view, [&] { return wanted.import->place(*received.arrival, received.last_used_us); }));
-        ++context_.fetched_objects;
+    progress.with([&](Progress& now) { now.slots[i] = std::move(slot); });
+    for (bool has_turn = false; const auto next = take_next(has_turn); has_turn = true) {
+      const Wanted& wanted = objects[next->first];
+      if (const Received& received = next->second.received; received.files) {
+        SC_TRY(shared_.clears().unless_evicted_since(
+            *wanted.view, [&] { return wanted.import->place(*received.files, received.last_used_us); }));
+        ++fetched_objects_;
       }
     }
     return {};
@@ -148,9 +164,9 @@ Status Downloads::run(std::span<const Wanted> objects, size_t max_absent, size_t
 
 Result<std::optional<Manifest>> Downloads::manifest(const Folder& folder, const Digest& id) {
   const std::string name = folder.manifest();
-  const auto object = context_.bucket.get_text(name, kMaxEnvelopeBytes);
+  const auto object = shared_.bucket().get_text(name, kMaxEnvelopeBytes);
   if (object && !*object) {
-    context_.seen.forget(name);
+    shared_.forget(name);
     return std::nullopt;
   }
   const auto json = object ? unseal(name, (*object)->content) : object.error();

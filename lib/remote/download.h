@@ -2,6 +2,7 @@
 #pragma once
 
 #include "remote/ancestry.h"
+#include "store/transfer/importer.h"
 
 namespace statecache::remote {
 
@@ -17,7 +18,7 @@ struct Wanted {
 
 class Downloads {
  public:
-  explicit Downloads(Context& context) : context_(context) {}
+  explicit Downloads(SharedObjects& shared) : shared_(shared) {}
 
   // Gives up once `max_absent` of them were absent, damaged, evicted or expired.
   Status run(std::span<const Wanted> objects, size_t max_absent);
@@ -25,18 +26,23 @@ class Downloads {
   // Nothing if it is absent or damaged.
   Result<std::optional<Manifest>> manifest(const Folder& folder, const Digest& id);
 
+  uint64_t fetched_objects() const { return fetched_objects_; }
+  uint64_t damaged_objects() const { return damaged_objects_; }
+
  private:
   struct Received {
-    std::unique_ptr<store::Arrival> arrival;  // null if the object is of no use
-    int64_t last_used_us = INT64_MAX;         // where its time to live counts from, if it has one
+    std::unique_ptr<store::IncomingFiles> files;  // null if the object is of no use
+    int64_t last_used_us = INT64_MAX;             // where its time to live counts from, if it has one
   };
 
   Status run(std::span<const Wanted> objects, size_t max_absent, size_t width);
   Result<Received> receive(const Wanted& wanted);
   void discard(const std::string& name, const Error& cause);
 
-  Context& context_;
+  SharedObjects& shared_;
   Claims claims_;
+  std::atomic<uint64_t> fetched_objects_ = 0;
+  std::atomic<uint64_t> damaged_objects_ = 0;
 };
 
 }  // namespace statecache::remote

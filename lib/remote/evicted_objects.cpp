@@ -21,12 +21,12 @@ struct Listed {
 
 // Calls `visit` in the order of their names for the objects with state that `wants` picks, while it gives
 // true.
-Status visit_heads(Context& context, const std::string& prefix,
+Status visit_heads(SharedObjects& shared, const std::string& prefix,
                    const std::function<bool(const Listed&)>& wants,
                    const std::function<Result<bool>(const Listed&, const ObjectHead&)>& visit) {
   s3::Page page;
   do {
-    SC_ASSIGN(page, context.bucket.list(prefix, s3::kMaxPageObjects, page.next));
+    SC_ASSIGN(page, shared.bucket().list(prefix, s3::kMaxPageObjects, page.next));
     std::vector<Listed> wanted;
     for (const s3::Object& object : page.objects) {
       if (const auto place = Place::parse(object.key);
@@ -35,7 +35,7 @@ Status visit_heads(Context& context, const std::string& prefix,
       }
     }
     SC_TRY(in_parallel(wanted.size(), kRequestWidth, [&](size_t i) -> Status {
-      SC_ASSIGN(wanted[i].head, read_head(context, wanted[i].object.key));
+      SC_ASSIGN(wanted[i].head, read_head(shared, wanted[i].object.key));
       return {};
     }));
     for (const Listed& listed : wanted) {
@@ -51,14 +51,14 @@ Status visit_heads(Context& context, const std::string& prefix,
 }
 
 // Gives false if it is gone, or a later put has replaced it.
-Result<bool> remove_if_of_generation(Context& context, const std::string& name, int64_t generation) {
-  const auto claim = context.uploading.claim(name);
-  SC_ASSIGN(const auto version, context.bucket.head(name));
+Result<bool> remove_if_of_generation(SharedObjects& shared, const std::string& name, int64_t generation) {
+  const auto claim = shared.claim(name);
+  SC_ASSIGN(const auto version, shared.bucket().head(name));
   if (!version || Label::of(*version, {}).generation != generation) {
     return false;
   }
-  context.seen.forget(name);
-  SC_TRY(context.bucket.remove(name));
+  shared.forget(name);
+  SC_TRY(shared.bucket().remove(name));
   return true;
 }
 
@@ -69,7 +69,7 @@ class Lineage {
 
   // What is older than `evicted_in`, and is this object or builds on it, is void.
   void add(const Listed& listed, const ObjectHead& head, int64_t evicted_in) {
-    const store::Footer& last = head.footers.back();
+    const store::BlockFooter& last = head.footers.back();
     const Digest& parent = listed.place.is_end             ? listed.place.key
                            : last.keyed_parent != Digest{} ? last.keyed_parent
                                                            : last.parent_key;
@@ -78,7 +78,7 @@ class Lineage {
                         listed.place.is_end ? Digest{} : listed.place.key, head.generation, evicted_in});
   }
 
-  Status remove_void(Context& context, Swept& swept) {
+  Status remove_void(SharedObjects& shared, Swept& swept) {
     std::vector<size_t> open;
     for (size_t i = 0; i < objects_.size(); ++i) {
       if (objects_[i].evicted_in > 0) {
@@ -101,11 +101,11 @@ class Lineage {
         doomed.push_back(&object);
       }
     }
-    std::mutex mutex;
+    util::Mutex mutex;  // guards `swept`
     return in_parallel(doomed.size(), kRequestWidth, [&](size_t i) -> Status {
       SC_ASSIGN(const bool is_removed,
-                remove_if_of_generation(context, doomed[i]->name, doomed[i]->generation));
-      const std::lock_guard lock(mutex);
+                remove_if_of_generation(shared, doomed[i]->name, doomed[i]->generation));
+      const util::MutexLock lock(mutex);
       swept.removed_objects += is_removed ? 1 : 0;
       swept.removed_bytes += is_removed ? doomed[i]->bytes : 0;
       return {};
@@ -125,7 +125,7 @@ class Lineage {
   std::multimap<Digest, size_t> children_;
 };
 
-Status remove_void(Context& context, const Evictions& evictions, const std::string& prefix,
+Status remove_void(SharedObjects& shared, const Evictions& evictions, const std::string& prefix,
                    const std::function<bool(const Listed&)>& wants, Swept& swept) {
   Lineage lineage;
   std::string folder;
@@ -138,14 +138,14 @@ Status remove_void(Context& context, const Evictions& evictions, const std::stri
                             "`clear --manifest` deletes them all",
                             folder, kMaxTracedObjects);
       }
-      SC_TRY(std::exchange(lineage, {}).remove_void(context, swept));
+      SC_TRY(std::exchange(lineage, {}).remove_void(shared, swept));
       folder = listed.place.folder;
     }
     lineage.add(listed, head, evictions.latest_for_children(head.generation, head.footers));
     return true;
   };
-  SC_TRY(visit_heads(context, prefix, wants, visit));
-  SC_TRY(lineage.remove_void(context, swept));
+  SC_TRY(visit_heads(shared, prefix, wants, visit));
+  SC_TRY(lineage.remove_void(shared, swept));
   return traced;
 }
 
@@ -168,20 +168,20 @@ bool every_object(const Listed&) {
 
 }  // namespace
 
-Result<std::optional<ObjectHead>> read_head(Context& context, const std::string& name) {
-  SC_ASSIGN(auto start, context.bucket.get_start(name, kUsualHeadBytes));
+Result<std::optional<ObjectHead>> read_head(SharedObjects& shared, const std::string& name) {
+  SC_ASSIGN(auto start, shared.bucket().get_start(name, kUsualHeadBytes));
   const auto bytes = envelope_bytes(start ? start->content : "");
   if (bytes && *bytes > kUsualHeadBytes) {
-    SC_ASSIGN(start, context.bucket.get_start(name, *bytes));
+    SC_ASSIGN(start, shared.bucket().get_start(name, *bytes));
   }
   if (!start || !bytes) {
     return std::nullopt;
   }
   const auto record = unseal(name, std::string_view(start->content).substr(0, *bytes));
-  auto footers =
-      record ? util::decode<std::vector<store::Footer>>(util::as_bytes(*record), ErrorCode::Damaged, "record")
-             : record.error();
-  const auto is_sound = [](const store::Footer& footer) {
+  auto footers = record ? util::decode<std::vector<store::BlockFooter>>(util::as_bytes(*record),
+                                                                        ErrorCode::Damaged, "record")
+                        : record.error();
+  const auto is_sound = [](const store::BlockFooter& footer) {
     return store::check_footer(footer, store::segment_bytes_of(footer)).has_value();
   };
   if (!footers || footers->empty() || !std::ranges::all_of(*footers, is_sound)) {
@@ -190,7 +190,7 @@ Result<std::optional<ObjectHead>> read_head(Context& context, const std::string&
   return std::optional(ObjectHead{Label::of(start->version, {}).generation, *std::move(footers)});
 }
 
-Result<size_t> count_unshared_nodes(Context& context, std::span<const store::NodeSpan> path) {
+Result<size_t> count_unshared_nodes(SharedObjects& shared, std::span<const store::NodeSpan> path) {
   const store::ModelNamespace& scope = path.front().first.scope;
   std::map<Digest, size_t> by_end_key;
   std::map<uint64_t, size_t> by_first_token;
@@ -199,7 +199,7 @@ Result<size_t> count_unshared_nodes(Context& context, std::span<const store::Nod
     by_first_token[path[i].first.tokens] = i;
   }
   // The lowest node of the path that a file goes through, or the path's size.
-  const auto node_of = [&](const store::Footer& footer) {
+  const auto node_of = [&](const store::BlockFooter& footer) {
     const auto parent = by_end_key.find(footer.parent_key);
     size_t lowest = parent == by_end_key.end() ? path.size() : parent->second;
     const store::Block block = footer.block();
@@ -209,7 +209,7 @@ Result<size_t> count_unshared_nodes(Context& context, std::span<const store::Nod
     }
     return lowest;
   };
-  const ClearRules rules = context.clears.rules();
+  const ClearRules rules = shared.clears().rules();
   const int64_t folder_generation = rules.generation_of(scope);
   const auto evicted = rules.evictions.cuts.find(path.front().last);
   const int64_t evicted_in = evicted == rules.evictions.cuts.end() ? INT64_MAX : evicted->second;
@@ -218,33 +218,33 @@ Result<size_t> count_unshared_nodes(Context& context, std::span<const store::Nod
     if (head.generation < rules.evictions.latest_of_files(head.footers)) {
       return true;
     }
-    for (const store::Footer& footer : head.footers) {
+    for (const store::BlockFooter& footer : head.footers) {
       const size_t node = node_of(footer);
       const bool is_own = node == 0
                               ? footer.parent_key == path.front().last.key && head.generation < evicted_in
-                              : footer.contents.kind != store::EntryKind::Checkpoint &&
-                                    by_end_key.contains(footer.contents.end_key);
+                              : footer.metadata.kind != store::ExtentKind::Checkpoint &&
+                                    by_end_key.contains(footer.metadata.end_key);
       // Only an object's last rows say which prompt it serves.
-      const bool is_last_rows = footer.contents.kind == store::EntryKind::Rows &&
-                                std::ranges::none_of(head.footers, [&](const store::Footer& other) {
-                                  return other.contents.kind == store::EntryKind::Rows && &other > &footer;
+      const bool is_last_rows = footer.metadata.kind == store::ExtentKind::Rows &&
+                                std::ranges::none_of(head.footers, [&](const store::BlockFooter& other) {
+                                  return other.metadata.kind == store::ExtentKind::Rows && &other > &footer;
                                 });
-      if (!is_own && (is_last_rows || footer.contents.kind == store::EntryKind::Checkpoint)) {
+      if (!is_own && (is_last_rows || footer.metadata.kind == store::ExtentKind::Checkpoint)) {
         unshared = std::min(unshared, std::max<size_t>(node, 1));
       }
     }
     return unshared > 1;
   };
   const auto is_current = [&](const Listed& listed) { return listed.place.generation == folder_generation; };
-  SC_TRY(visit_heads(context, common_prefix({scope.namespace_name, scope.manifest}), is_current, visit));
+  SC_TRY(visit_heads(shared, common_prefix({scope.namespace_name, scope.manifest}), is_current, visit));
   return unshared;
 }
 
-Status remove_evicted(Context& context, const Evictions& sent, Swept& swept) {
-  const Evictions evictions = context.clears.rules().evictions;
+Status remove_evicted(SharedObjects& shared, const Evictions& sent, Swept& swept) {
+  const Evictions evictions = shared.clears().rules().evictions;
   for (const auto& [prefix, unused] : prefixes_of(sent)) {
-    Status removed = remove_void(context, evictions, prefix, every_object, swept);
-    SC_TRY(remove_old_versions(context, prefix));
+    Status removed = remove_void(shared, evictions, prefix, every_object, swept);
+    SC_TRY(remove_old_versions(shared, prefix));
     if (!removed) {
       return removed;
     }
@@ -252,29 +252,20 @@ Status remove_evicted(Context& context, const Evictions& sent, Swept& swept) {
   return {};
 }
 
-Status remove_all_evicted(Context& context, Swept& swept) {
-  const Evictions evictions = context.clears.rules().evictions;
+Status remove_all_evicted(SharedObjects& shared, Swept& swept) {
+  const Evictions evictions = shared.clears().rules().evictions;
   for (const auto& [prefix, generation] : prefixes_of(evictions)) {
     // A generation is a time. A day is longer than any daemon goes on uploading without a poll.
     const int64_t last_upload_s = generation / 1'000'000 + kRenewalAgeS;
     const auto is_old = [&](const Listed& listed) { return listed.object.modified_s < last_upload_s; };
-    SC_TRY(remove_void(context, evictions, prefix, is_old, swept));
+    SC_TRY(remove_void(shared, evictions, prefix, is_old, swept));
   }
   return {};
 }
 
-Status remove_late_uploads(Context& context, std::span<const RecentUploads::Upload> uploads) {
-  const int64_t generation = context.clears.generation();
-  const auto is_gone = [&](const store::EntryRef& entry) { return !context.store.has(entry); };
-  for (const RecentUploads::Upload& upload : uploads) {
-    if (upload.generation < generation && std::ranges::any_of(upload.entries, is_gone)) {
-      SC_TRY(remove_if_of_generation(context, upload.name, upload.generation));
-      if (context.bucket.has_shown_versions()) {
-        SC_TRY(remove_old_versions(context, upload.name));
-      }
-    }
-  }
-  return {};
+Status remove_own_upload(SharedObjects& shared, const std::string& name, int64_t generation) {
+  SC_TRY(remove_if_of_generation(shared, name, generation));
+  return shared.bucket().has_shown_versions() ? remove_old_versions(shared, name) : Status();
 }
 
 }  // namespace statecache::remote

@@ -2,8 +2,8 @@
 // the block before it, so this reads the start of each. Thread-safe.
 #pragma once
 
-#include "remote/context.h"
 #include "remote/results.h"
+#include "remote/shared_objects.h"
 
 namespace statecache::remote {
 
@@ -11,23 +11,23 @@ constexpr size_t kMaxTracedObjects = 1 << 20;  // of one folder, that are kept i
 
 struct ObjectHead {
   int64_t generation = 0;  // its label's
-  std::vector<store::Footer> footers;
+  std::vector<store::BlockFooter> footers;
 };
 
 // Nothing if the object is absent, damaged or from a later release.
-Result<std::optional<ObjectHead>> read_head(Context& context, const std::string& name);
+Result<std::optional<ObjectHead>> read_head(SharedObjects& shared, const std::string& name);
 
-// Given Control::eviction_path(), whose first node has been evicted: how many of its nodes serve no other
+// Given Remover::eviction_path(), whose first node has been evicted: how many of its nodes serve no other
 // prompt in the bucket either. At least 1.
-Result<size_t> count_unshared_nodes(Context& context, std::span<const store::NodeSpan> path);
+Result<size_t> count_unshared_nodes(SharedObjects& shared, std::span<const store::NodeSpan> path);
 
 // Each deletes void objects and those that build on them, and adds to `swept` as it goes.
 // For evictions that were just sent.
-Status remove_evicted(Context& context, const Evictions& sent, Swept& swept);
+Status remove_evicted(SharedObjects& shared, const Evictions& sent, Swept& swept);
 // For all that are known, in case something was left.
-Status remove_all_evicted(Context& context, Swept& swept);
+Status remove_all_evicted(SharedObjects& shared, Swept& swept);
 
-// Deletes those that were cleared or evicted before this daemon knew.
-Status remove_late_uploads(Context& context, std::span<const RecentUploads::Upload> uploads);
+// Deletes an object that this daemon wrote in that generation, unless a later put has replaced it.
+Status remove_own_upload(SharedObjects& shared, const std::string& name, int64_t generation);
 
 }  // namespace statecache::remote

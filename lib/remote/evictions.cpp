@@ -37,12 +37,12 @@ int64_t Evictions::latest_of_writer(const std::string& writer) const {
   return found == writers.end() ? 0 : found->second;
 }
 
-int64_t Evictions::latest_of_files(std::span<const store::Footer> footers) const {
+int64_t Evictions::latest_of_files(std::span<const store::BlockFooter> footers) const {
   int64_t found = 0;
-  for (const store::Footer& footer : footers) {
-    found = std::max(found, latest_of_writer(footer.contents.writer));
+  for (const store::BlockFooter& footer : footers) {
+    found = std::max(found, latest_of_writer(footer.metadata.writer));
     const store::Block block = footer.block();
-    for (const auto& [cut, generation] : cuts_in(footer.contents.scope)) {
+    for (const auto& [cut, generation] : cuts_in(footer.metadata.scope)) {
       if (generation > found && (cut.block_node == footer.keyed_parent || cut.lies_in(block))) {
         found = generation;
       }
@@ -51,7 +51,8 @@ int64_t Evictions::latest_of_files(std::span<const store::Footer> footers) const
   return found;
 }
 
-int64_t Evictions::latest_for_children(int64_t generation, std::span<const store::Footer> footers) const {
+int64_t Evictions::latest_for_children(int64_t generation,
+                                       std::span<const store::BlockFooter> footers) const {
   return std::max(std::min(generation, latest_of_writers()), latest_of_files(footers));
 }
 

@@ -8,8 +8,8 @@
 #include <boost/range/iterator_range_core.hpp>
 #include <cereal/types/map.hpp>
 
-#include "store/control.h"
-#include "store/records.h"
+#include "store/admin/remover.h"
+#include "store/index/records.h"
 
 namespace statecache::remote {
 
@@ -34,10 +34,10 @@ struct Evictions {
   int64_t latest_of_writer(const std::string& writer) const;
   int64_t latest_of_writers() const;
   // By what the files themselves show, which leaves out the blocks before theirs.
-  int64_t latest_of_files(std::span<const store::Footer> footers) const;
+  int64_t latest_of_files(std::span<const store::BlockFooter> footers) const;
   // Of those that void what builds on an object. The object may have replaced an evicted writer's, so while a
   // writer is evicted, nothing older that builds on it is trusted.
-  int64_t latest_for_children(int64_t generation, std::span<const store::Footer> footers) const;
+  int64_t latest_for_children(int64_t generation, std::span<const store::BlockFooter> footers) const;
   // Of those within the prompt's first tokens.
   int64_t latest_of_prefix(const store::ModelNamespace& scope, const store::KeyedPrompt& prompt,
                            uint64_t tokens) const;

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <list>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -40,17 +40,19 @@ class FetchQueue {
     bool is_judged = false;  // its search has counted as late or as timely
   };
 
-  void run();
-  void judge(Fetch& fetch);
+  // Waits for one. Nothing once it is stopping.
+  std::optional<std::list<Fetch>::iterator> take();
+  void run(std::list<Fetch>::iterator fetch);
+  void judge(Fetch& fetch) SC_REQUIRES(mutex_);
 
   std::atomic<bool> has_met_newer_ = false;
-  mutable std::mutex mutex_;  // guards those below
-  std::condition_variable changed_;
-  std::list<Fetch> waiting_;
-  std::list<Fetch> running_;
-  uint64_t bytes_ = 0;
-  uint32_t late_searches_ = 0;  // in a row
-  bool stopping_ = false;
+  mutable util::Mutex mutex_;
+  util::CondVar changed_;
+  std::list<Fetch> waiting_ SC_GUARDED_BY(mutex_);
+  std::list<Fetch> running_ SC_GUARDED_BY(mutex_);
+  uint64_t bytes_ SC_GUARDED_BY(mutex_) = 0;
+  uint32_t late_searches_ SC_GUARDED_BY(mutex_) = 0;  // in a row
+  bool stopping_ SC_GUARDED_BY(mutex_) = false;
   std::vector<std::jthread> threads_;
 };
 

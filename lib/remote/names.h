@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "store/clears.h"
+#include "store/index/clears.h"
 
 namespace statecache::remote {
 

@@ -1,8 +1,10 @@
 #include "remote/parallel.h"
 
-#include <mutex>
+#include <atomic>
 #include <thread>
 #include <vector>
+
+#include "util/mutex.h"
 
 namespace statecache::remote {
 
@@ -15,18 +17,13 @@ Status without_exceptions(const std::function<Status()>& work) {
 }
 
 Status in_parallel(size_t count, size_t width, const std::function<Status(size_t)>& work) {
-  std::mutex mutex;
-  size_t next = 0;
-  Status result;
+  std::atomic<size_t> next = 0;
+  util::Guarded<Status> result;
   const auto run = [&] {
-    std::unique_lock lock(mutex);
-    while (result && next < count) {
-      const size_t index = next++;
-      lock.unlock();
-      Status status = without_exceptions([&] { return work(index); });
-      lock.lock();
-      if (result) {
-        result = std::move(status);
+    for (size_t index = next++; index < count; index = next++) {
+      if (const Status status = without_exceptions([&] { return work(index); }); !status) {
+        next = count;
+        result.with([&](Status& first) { first = first ? status : first; });
       }
     }
   };
@@ -40,7 +37,7 @@ Status in_parallel(size_t count, size_t width, const std::function<Status(size_t
   });
   run();
   helpers.clear();
-  return result;
+  return result.get();
 }
 
 }  // namespace statecache::remote

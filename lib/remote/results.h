@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "store/control.h"
+#include "store/stats.h"
 
 namespace statecache::remote {
 

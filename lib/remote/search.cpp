@@ -1,7 +1,7 @@
 #include "remote/search.h"
 
 #include "remote/parallel.h"
-#include "store/matcher.h"
+#include "store/read/prefix_matcher.h"
 #include "util/try.h"
 
 namespace statecache::remote {
@@ -12,12 +12,12 @@ constexpr uint64_t kProbesInRound = 3;
 
 class Search {
  public:
-  Search(Context& context, const Question& question)
-      : context_(context),
+  Search(SharedObjects& shared, const Question& question)
+      : shared_(shared),
         question_(question),
         block_tokens_(question.manifest.block_tokens()),
         has_windows_(!store::window_sizes(question.manifest).empty()),
-        time_to_live_(context.store.time_to_live()) {}
+        time_to_live_(shared.time_to_live()) {}
 
   Result<Plan> run() {
     const uint64_t local_blocks = question_.local.row_tokens / block_tokens_;
@@ -65,8 +65,8 @@ class Search {
       std::vector<uint8_t> exists(counts.size());
       SC_TRY(in_parallel(counts.size(), counts.size(), [&](size_t i) -> Status {
         const std::string name = question_.view.folder.block(key_of_blocks(question_.prompt, counts[i]));
-        SC_ASSIGN(const auto version, context_.bucket.head(name));
-        exists[i] = context_.note(question_.view, name, version) ? 1 : 0;
+        SC_ASSIGN(const auto version, shared_.bucket().head(name));
+        exists[i] = shared_.note(question_.view, name, version) ? 1 : 0;
         return {};
       }));
       for (size_t i = 0; i < counts.size() && counts[i] <= high; ++i) {
@@ -106,7 +106,8 @@ class Search {
     const std::string own_steps =
         base < prompt.length() ? steps_of(prompt.block_of(base), block_tokens_, prompt.length()) : "";
     for (size_t digits = 0; digits <= own_steps.size(); digits += kStepDigits) {
-      SC_ASSIGN(const s3::Page page, context_.bucket.list(folder + own_steps.substr(0, digits), kEndsInPage));
+      SC_ASSIGN(const s3::Page page,
+                shared_.bucket().list(folder + own_steps.substr(0, digits), kEndsInPage));
       for (const s3::Object& object : page.objects) {
         const auto end = End::parse(std::string_view(object.key).substr(folder.size()));
         const bool is_usable = end && !Label::of(object, time_to_live_).has_expired();
@@ -121,7 +122,7 @@ class Search {
     return {};
   }
 
-  Context& context_;
+  SharedObjects& shared_;
   const Question& question_;
   const uint32_t block_tokens_;
   const bool has_windows_;
@@ -135,8 +136,8 @@ Digest key_of_blocks(const store::KeyedPrompt& prompt, uint64_t count) {
   return count < blocks.size() ? blocks[count].parent_key() : blocks.back().key_at(prompt.length());
 }
 
-Result<Plan> search(Context& context, const Question& question) {
-  return Search(context, question).run();
+Result<Plan> search(SharedObjects& shared, const Question& question) {
+  return Search(shared, question).run();
 }
 
 }  // namespace statecache::remote

@@ -1,7 +1,8 @@
 // Finds the objects that would give a prompt its longest hit. Thread-safe.
 #pragma once
 
-#include "remote/context.h"
+#include "remote/shared_objects.h"
+#include "store/transfer/importer.h"
 
 namespace statecache::remote {
 
@@ -13,7 +14,7 @@ struct Question {
   const store::KeyedPrompt& prompt;  // not empty
   uint64_t max_tokens = 0;           // at most its length
   uint32_t align = 1;
-  store::Holding local;
+  store::LocalPrefix local;
   uint64_t max_blocks = UINT64_MAX;  // the bucket's next one is void
 };
 
@@ -24,7 +25,7 @@ struct Plan {
 };
 
 // Empty if the bucket has nothing better than the store.
-Result<Plan> search(Context& context, const Question& question);
+Result<Plan> search(SharedObjects& shared, const Question& question);
 
 // Of the prefix of that many whole blocks.
 Digest key_of_blocks(const store::KeyedPrompt& prompt, uint64_t count);

@@ -14,16 +14,16 @@ constexpr size_t kDeleteWidth = 16;
 using Judge = std::function<bool(const s3::Object&)>;
 
 // Deletes what was cleared and what `must_go` picks, and the manifest of a folder that keeps nothing else.
-Status sweep(Context& context, const std::string& prefix, const Judge& must_go, Swept& swept) {
-  const ClearRules rules = context.clears.rules();
+Status sweep(SharedObjects& shared, const std::string& prefix, const Judge& must_go, Swept& swept) {
+  const ClearRules rules = shared.clears().rules();
   std::string folder;
   bool is_cleared = false;
   bool keeps_any = false;
-  std::mutex mutex;
+  util::Mutex mutex;  // guards `swept`
   swept.objects = swept.bytes = 0;
   s3::Page page;
   do {
-    SC_ASSIGN(page, context.bucket.list(prefix, s3::kMaxPageObjects, page.next));
+    SC_ASSIGN(page, shared.bucket().list(prefix, s3::kMaxPageObjects, page.next));
     std::vector<s3::Object> doomed;
     for (const s3::Object& object : page.objects) {
       const auto place = Place::parse(object.key);
@@ -45,9 +45,9 @@ Status sweep(Context& context, const std::string& prefix, const Judge& must_go, 
       }
     }
     const auto remove = [&](size_t i) -> Status {
-      context.seen.forget(doomed[i].key);
-      SC_TRY(context.bucket.remove(doomed[i].key));
-      const std::lock_guard lock(mutex);
+      shared.forget(doomed[i].key);
+      SC_TRY(shared.bucket().remove(doomed[i].key));
+      const util::MutexLock lock(mutex);
       ++swept.removed_objects;
       swept.removed_bytes += doomed[i].bytes;
       return {};
@@ -57,14 +57,14 @@ Status sweep(Context& context, const std::string& prefix, const Judge& must_go, 
   return {};
 }
 
-Status remove_expired_and_oldest(Context& context, uint64_t max_bytes, Swept& swept) {
+Status remove_expired_and_oldest(SharedObjects& shared, uint64_t max_bytes, Swept& swept) {
   // Two passes over the names keep only a total for each time in memory: by the hour, past a day.
   const int64_t now_s = std::chrono::system_clock::now().time_since_epoch() / std::chrono::seconds(1);
   const auto time_of = [&](const s3::Object& object) {
     return object.modified_s - (now_s - object.modified_s > kRenewalAgeS ? object.modified_s % 3600 : 0);
   };
   std::map<int64_t, uint64_t> bytes_by_time;
-  const std::chrono::milliseconds time_to_live = context.store.time_to_live();
+  const std::chrono::milliseconds time_to_live = shared.time_to_live();
   const Judge count = [&](const s3::Object& object) {
     if (Label::of(object, time_to_live).has_expired()) {
       return true;
@@ -72,7 +72,7 @@ Status remove_expired_and_oldest(Context& context, uint64_t max_bytes, Swept& sw
     bytes_by_time[time_of(object)] += object.bytes;
     return false;
   };
-  SC_TRY(sweep(context, std::string(kDataFolder), count, swept));
+  SC_TRY(sweep(shared, std::string(kDataFolder), count, swept));
   if (swept.bytes <= max_bytes) {
     return {};
   }
@@ -92,35 +92,36 @@ Status remove_expired_and_oldest(Context& context, uint64_t max_bytes, Swept& sw
     excess -= std::min(excess, object.bytes);
     return true;
   };
-  return sweep(context, std::string(kDataFolder), is_among_oldest, swept);
+  return sweep(shared, std::string(kDataFolder), is_among_oldest, swept);
 }
 
-Status remove_versions(Context& context, const std::vector<s3::ObjectVersion>& versions) {
+Status remove_versions(SharedObjects& shared, const std::vector<s3::ObjectVersion>& versions) {
   return in_parallel(versions.size(), kDeleteWidth,
-                     [&](size_t i) { return context.bucket.remove_version(versions[i]); });
+                     [&](size_t i) { return shared.bucket().remove_version(versions[i]); });
 }
 
 // `page` is the first of the prefix's listing.
-Status remove_listed_versions(Context& context, const std::string& prefix, s3::VersionPage page) {
+Status remove_listed_versions(SharedObjects& shared, const std::string& prefix, s3::VersionPage page) {
   // A delete marker goes only after the versions under it, or else one of those would be current again.
   std::vector<s3::ObjectVersion> markers;
   for (bool is_last = false; !is_last;) {
     is_last = page.next_key.empty();
     // The next page starts from a version that may be about to go.
-    SC_ASSIGN(s3::VersionPage next, is_last ? s3::VersionPage() : context.bucket.list_versions(prefix, page));
+    SC_ASSIGN(s3::VersionPage next,
+              is_last ? s3::VersionPage() : shared.bucket().list_versions(prefix, page));
     std::vector<s3::ObjectVersion> doomed;
     for (const s3::ObjectVersion& version : page.versions) {
       if (Place::parse(version.key) && (version.is_delete_marker || !version.is_latest)) {
         (version.is_latest ? markers : doomed).push_back(version);
       }
     }
-    SC_TRY(remove_versions(context, doomed));
+    SC_TRY(remove_versions(shared, doomed));
     doomed.clear();
     for (s3::ObjectVersion& marker : std::exchange(markers, {})) {
       const bool goes_on = !next.versions.empty() && next.versions.front().key == marker.key;
       (goes_on ? markers : doomed).push_back(std::move(marker));
     }
-    SC_TRY(remove_versions(context, doomed));
+    SC_TRY(remove_versions(shared, doomed));
     page = std::move(next);
   }
   return {};
@@ -128,27 +129,27 @@ Status remove_listed_versions(Context& context, const std::string& prefix, s3::V
 
 }  // namespace
 
-Status remove_cleared(Context& context, const store::ModelFilter& filter, Swept& swept) {
+Status remove_cleared(SharedObjects& shared, const store::ModelFilter& filter, Swept& swept) {
   const std::string prefix = common_prefix(filter);
-  SC_TRY(sweep(context, prefix, nullptr, swept));
-  return remove_old_versions(context, prefix);
+  SC_TRY(sweep(shared, prefix, nullptr, swept));
+  return remove_old_versions(shared, prefix);
 }
 
-Status collect_garbage(Context& context, uint64_t max_bytes, Swept& swept) {
+Status collect_garbage(SharedObjects& shared, uint64_t max_bytes, Swept& swept) {
   // Its failure mustn't keep the bucket from being bounded.
-  const Status evicted = remove_all_evicted(context, swept);
-  SC_TRY(remove_expired_and_oldest(context, max_bytes, swept));
-  SC_TRY(remove_old_versions(context, std::string(kDataFolder)));
+  const Status evicted = remove_all_evicted(shared, swept);
+  SC_TRY(remove_expired_and_oldest(shared, max_bytes, swept));
+  SC_TRY(remove_old_versions(shared, std::string(kDataFolder)));
   return evicted;
 }
 
-Status remove_old_versions(Context& context, const std::string& prefix) {
-  auto page = context.bucket.list_versions(prefix, {});
+Status remove_old_versions(SharedObjects& shared, const std::string& prefix) {
+  auto page = shared.bucket().list_versions(prefix, {});
   // A bucket without versions needs neither that call nor the permission for it.
-  if (!page && !context.bucket.has_shown_versions()) {
+  if (!page && !shared.bucket().has_shown_versions()) {
     return {};
   }
-  const Status removed = page ? remove_listed_versions(context, prefix, *std::move(page)) : page.error();
+  const Status removed = page ? remove_listed_versions(shared, prefix, *std::move(page)) : page.error();
   if (!removed) {
     return util::fail(
         removed.error().code,

@@ -1,16 +1,16 @@
 // Deletes objects from the bucket, and never one whose name isn't ours. Thread-safe.
 #pragma once
 
-#include "remote/context.h"
 #include "remote/results.h"
+#include "remote/shared_objects.h"
 
 namespace statecache::remote {
 
 // Each adds to `swept` as it goes, so that a failure leaves a true count.
-Status remove_cleared(Context& context, const store::ModelFilter& filter, Swept& swept);
+Status remove_cleared(SharedObjects& shared, const store::ModelFilter& filter, Swept& swept);
 // What was cleared, evicted or has expired, and then the oldest until at most `max_bytes` are left.
-Status collect_garbage(Context& context, uint64_t max_bytes, Swept& swept);
+Status collect_garbage(SharedObjects& shared, uint64_t max_bytes, Swept& swept);
 // In a versioned bucket, deletes for good what was deleted or replaced under that prefix.
-Status remove_old_versions(Context& context, const std::string& prefix);
+Status remove_old_versions(SharedObjects& shared, const std::string& prefix);
 
 }  // namespace statecache::remote

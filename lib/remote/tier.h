@@ -4,6 +4,8 @@
 #include "remote/results.h"
 #include "remote/s3/location.h"
 #include "remote/wait.h"
+#include "store/index/clears.h"
+#include "store/store.h"
 
 namespace statecache::remote {
 
@@ -37,7 +39,7 @@ class Tier {
   // For a lookup that was answered before its fetch had ended.
   void count_late_lookup();
 
-  // As in store::Control, for the whole fleet. One that doesn't reach the bucket is kept, and sent later.
+  // As in store::Remover, for the whole fleet. One that doesn't reach the bucket is kept, and sent later.
   Result<Cleared> clear(const store::ModelFilter& filter);
   Result<Cleared> evict(const Digest& prefix);
   Result<Cleared> evict_writer(const std::string& writer);
@@ -48,10 +50,10 @@ class Tier {
   void interrupt();
 
  private:
-  struct Parts;
-  explicit Tier(std::unique_ptr<Parts> parts);
+  struct Wiring;
+  explicit Tier(std::unique_ptr<Wiring> wiring);
 
-  std::unique_ptr<Parts> parts_;
+  std::unique_ptr<Wiring> wiring_;
 };
 
 }  // namespace statecache::remote

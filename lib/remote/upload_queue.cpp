@@ -36,6 +36,7 @@ Status UploadQueue::load(const std::string& path) {
     slots.assign(slots.size(), {});
   }
   std::multimap<uint64_t, Item> by_sequence;
+  const util::MutexLock lock(mutex_);
   for (const Slot& slot : slots) {
     if (slot.checksum == slot.own_checksum()) {
       by_sequence.emplace(slot.sequence, Item{{slot.node, slot.tokens, slot.is_keyed != 0}, slots_});
@@ -55,31 +56,43 @@ void UploadQueue::write_slot(uint32_t slot, std::string_view bytes) {
   (void)file_.write_at(slot * sizeof(Slot), bytes);  // the queue in memory goes on without it
 }
 
-void UploadQueue::free_slot(uint32_t slot) {
+void UploadQueue::free_slot(uint32_t slot, bool is_dropped) {
   write_slot(slot, util::as_text(Slot().bytes()));
+  const util::MutexLock lock(mutex_);
+  dropped_ += is_dropped ? 1 : 0;
   free_slots_.insert(slot);
 }
 
 void UploadQueue::push(const store::PrefixRef& prefix) {
-  const std::lock_guard lock(mutex_);
-  if (free_slots_.empty() && slots_ < kMaxQueuedUploads) {
-    free_slots_.insert(slots_++);
-  } else if (free_slots_.empty()) {
-    free_slots_.insert(waiting_.front().slot);
-    waiting_.pop_front();
-    ++dropped_;
+  Item item{prefix};
+  Slot slot{prefix.node, prefix.tokens, prefix.is_keyed ? 1U : 0U};
+  {
+    const util::MutexLock lock(mutex_);
+    if (!free_slots_.empty()) {
+      item.slot = free_slots_.extract(free_slots_.begin()).value();
+    } else if (slots_ < kMaxQueuedUploads) {
+      item.slot = slots_++;
+    } else {
+      item.slot = waiting_.front().slot;
+      waiting_.pop_front();
+      ++dropped_;
+    }
+    slot.sequence = ++last_sequence_;
   }
-  const Item& item = waiting_.emplace_back(Item{prefix, *free_slots_.begin()});
-  free_slots_.erase(item.slot);
-  Slot slot{prefix.node, prefix.tokens, prefix.is_keyed ? 1U : 0U, ++last_sequence_};
   slot.checksum = slot.own_checksum();
   write_slot(item.slot, util::as_text(slot.bytes()));
+  {
+    const util::MutexLock lock(mutex_);
+    waiting_.push_back(item);
+  }
   pushed_.notify_one();
 }
 
 std::optional<UploadQueue::Item> UploadQueue::take() {
-  std::unique_lock lock(mutex_);
-  pushed_.wait(lock, [&] { return stopping_ || !waiting_.empty(); });
+  const util::MutexLock lock(mutex_);
+  while (!stopping_ && waiting_.empty()) {
+    pushed_.wait(mutex_);
+  }
   if (stopping_) {
     return std::nullopt;
   }
@@ -89,37 +102,38 @@ std::optional<UploadQueue::Item> UploadQueue::take() {
 }
 
 void UploadQueue::finish(const Item& item, bool is_dropped) {
-  const std::lock_guard lock(mutex_);
-  dropped_ += is_dropped ? 1 : 0;
-  free_slot(item.slot);
+  free_slot(item.slot, is_dropped);
 }
 
 void UploadQueue::retry(Item item, uint64_t written_objects) {
-  std::unique_lock lock(mutex_);
   item.failures += std::exchange(item.written_objects, written_objects) != written_objects ? 1 : 0;
   if (item.failures >= kMaxFailures) {
-    ++dropped_;
-    free_slot(item.slot);
+    free_slot(item.slot, true);
     return;
   }
-  stopped_.wait_for(lock, s3::with_jitter(kRetryPause), [&] { return stopping_; });
+  const auto pause_end = std::chrono::steady_clock::now() + s3::with_jitter(kRetryPause);
+  const util::MutexLock lock(mutex_);
+  while (!stopping_ && stopped_.wait_until(mutex_, pause_end)) {
+  }
   waiting_.push_back(item);
 }
 
 void UploadQueue::stop() {
-  const std::lock_guard lock(mutex_);
-  stopping_ = true;
+  {
+    const util::MutexLock lock(mutex_);
+    stopping_ = true;
+  }
   pushed_.notify_all();
   stopped_.notify_all();
 }
 
 size_t UploadQueue::size() const {
-  const std::lock_guard lock(mutex_);
+  const util::MutexLock lock(mutex_);
   return slots_ - free_slots_.size();
 }
 
 uint64_t UploadQueue::dropped() const {
-  const std::lock_guard lock(mutex_);
+  const util::MutexLock lock(mutex_);
   return dropped_;
 }
 

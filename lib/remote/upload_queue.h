@@ -1,14 +1,13 @@
 // The prefixes that the bucket may lack, in a file of fixed slots. It survives a kill, and isn't synced:
-// power loss may cost an upload. Thread-safe.
+// power loss may cost an upload. Thread-safe. A slot is written with no lock held, by the thread that has it.
 #pragma once
 
-#include <condition_variable>
 #include <deque>
-#include <mutex>
 #include <set>
 
-#include "store/store.h"
+#include "store/requests.h"
 #include "util/files.h"
+#include "util/mutex.h"
 
 namespace statecache::remote {
 
@@ -40,18 +39,18 @@ class UploadQueue {
 
  private:
   void write_slot(uint32_t slot, std::string_view bytes);
-  void free_slot(uint32_t slot);
+  void free_slot(uint32_t slot, bool is_dropped);
 
-  mutable std::mutex mutex_;
-  std::condition_variable pushed_;
-  std::condition_variable stopped_;
-  util::File file_;
-  std::deque<Item> waiting_;
-  std::set<uint32_t> free_slots_;  // the lowest is used first, to keep the file small
-  uint32_t slots_ = 0;
-  uint64_t last_sequence_ = 0;
-  uint64_t dropped_ = 0;
-  bool stopping_ = false;
+  util::File file_;  // constant once it is loaded
+  mutable util::Mutex mutex_;
+  util::CondVar pushed_;
+  util::CondVar stopped_;
+  std::deque<Item> waiting_ SC_GUARDED_BY(mutex_);
+  std::set<uint32_t> free_slots_ SC_GUARDED_BY(mutex_);  // the lowest is used first, to keep the file small
+  uint32_t slots_ SC_GUARDED_BY(mutex_) = 0;
+  uint64_t last_sequence_ SC_GUARDED_BY(mutex_) = 0;
+  uint64_t dropped_ SC_GUARDED_BY(mutex_) = 0;
+  bool stopping_ SC_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace statecache::remote

@@ -1,7 +1,8 @@
 #pragma once
 
 #include <functional>
-#include <mutex>
+
+#include "util/mutex.h"
 
 namespace statecache::remote {
 
@@ -11,7 +12,7 @@ class Wait {
   // `ended` is called at most once, from any thread, and must not wait. Gives false if it has ended
   // already.
   bool listen(std::function<void()> ended) {
-    const std::lock_guard lock(mutex_);
+    const util::MutexLock lock(mutex_);
     ended_ = std::move(ended);
     return !has_ended_;
   }
@@ -19,7 +20,7 @@ class Wait {
   bool leave() { return !listen(nullptr); }
 
   void end() {
-    const std::lock_guard lock(mutex_);
+    const util::MutexLock lock(mutex_);
     has_ended_ = true;
     if (ended_) {
       ended_();
@@ -27,9 +28,9 @@ class Wait {
   }
 
  private:
-  std::mutex mutex_;
-  bool has_ended_ = false;
-  std::function<void()> ended_;
+  util::Mutex mutex_;
+  bool has_ended_ SC_GUARDED_BY(mutex_) = false;
+  std::function<void()> ended_ SC_GUARDED_BY(mutex_);
 };
 
 }  // namespace statecache::remote

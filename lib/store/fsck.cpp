@@ -1,10 +1,12 @@
 #include "store/fsck.h"
 
 #include "manifest/limits.h"
-#include "store/block_file.h"
-#include "store/control.h"
-#include "store/index.h"
-#include "store/state_file.h"
+#include "store/disk/block_file.h"
+#include "store/disk/state_file.h"
+#include "store/index/clears.h"
+#include "store/index/index_reader.h"
+#include "store/store.h"
+#include "store/write/syncer.h"
 #include "util/fail.h"
 #include "util/text.h"
 
@@ -16,11 +18,15 @@ class Checker {
   explicit Checker(const DataDir& dir) : dir_(dir) {}
 
   Status run() {
-    if (const Status known = dir_.check_version(); !known) {
+    if (const auto known = dir_.version(); !known) {
       SC_TRY(note(known.error()));
     }
     SC_TRY(check_small_files());
-    SC_TRY(note(dir_.list_blocks([&](uint64_t file_id) { unclaimed_.insert(file_id); })));
+    if (const auto file_ids = dir_.list_blocks()) {
+      unclaimed_.insert(file_ids->begin(), file_ids->end());
+    } else {
+      SC_TRY(note(file_ids.error()));
+    }
     const Status indexed = check_index();
     index_is_damaged = !indexed;
     SC_TRY(note(indexed));
@@ -64,18 +70,18 @@ class Checker {
   }
 
   Status check_small_files() {
-    for (const std::string_view name : {kClearsFile, kDemandFile, kHistoryFile, kPinsFile}) {
+    for (const std::string_view name : {kClearsFile, kPolicyFile, kHistoryFile, kPinsFile}) {
       const std::string path = dir_.path_of(name);
       SC_ASSIGN(const auto content, read_state(path));
       SC_TRY(content || ::access(path.c_str(), F_OK) != 0 ? Status() : note_small_file(path));
     }
     SC_ASSIGN(clears_, load_state<Clears>(dir_.path_of(kClearsFile)));
     std::vector<std::string> names;
-    SC_TRY(note(
-        list_directory(dir_.manifests_path(), [&](std::string_view name) { names.emplace_back(name); })));
+    SC_TRY(note(util::list_directory(dir_.manifests_path(),
+                                     [&](std::string_view name) { names.emplace_back(name); })));
     for (const std::string& name : names) {
       const std::string path = dir_.manifests_path() + "/" + name;
-      const auto content = read_small_file(path, model::kMaxManifestBytes);
+      const auto content = util::read_small_file(path, model::kMaxManifestBytes);
       if (!content && content.error().code != ErrorCode::Damaged) {
         return content.error();
       }
@@ -88,30 +94,31 @@ class Checker {
   }
 
   Status check_index() {
-    Index index(dir_.index_path(), 1 << 20);
-    SC_TRY(index.database().open_for_reading());
+    Database database(dir_.index_path(), 1 << 20);
+    SC_TRY(database.open_for_reading());
+    const IndexReader index(database);
     SC_ASSIGN(const auto watermark, index.watermark());
-    SC_ASSIGN(const uint64_t witness, load_state<uint64_t>(dir_.path_of(kWitnessFile)));
-    if (!watermark || *watermark < witness) {
+    SC_ASSIGN(const uint64_t synced_sequence, read_synced_sequence(dir_));
+    if (!watermark || *watermark < synced_sequence) {
       return util::fail(ErrorCode::Damaged, "the index is incomplete, or has lost synced writes");
     }
     SC_TRY(index.journal_after(*watermark));
-    for (GroupPages pages(index);;) {
-      SC_ASSIGN(const auto groups, pages.next());
+    SC_TRY(index.high_water_marks());
+    SC_TRY(index.models());
+    for (std::optional<Digest> after;;) {
+      SC_ASSIGN(const auto groups, index.groups_after(after));
       if (groups.empty()) {
         return {};
       }
-      for (const EntryGroup& group : groups) {
-        if (group.front().contents.kind == EntryKind::Rows) {
-          SC_TRY(index.run(group.front().node));
-        }
-        for (const EntryRecord& record : group) {
-          if (!clears_.voids(record.contents.scope, record.contents.generation)) {
+      for (const ExtentGroup& group : groups) {
+        for (const ExtentRecord& record : group) {
+          if (!clears_.voids(record.metadata.scope, record.metadata.generation)) {
             unclaimed_.erase(record.file.id);
             SC_TRY(count(verify_block_file(dir_, record.file), record.file.bytes));
           }
         }
       }
+      after = groups.back().front().node;
     }
   }
 
@@ -137,18 +144,16 @@ Result<Findings> repair_store(const std::string& path) {
     SC_TRY(checker.run());
     findings = checker.findings;
     for (const std::string& damaged : checker.damaged_small_files) {
-      SC_TRY(remove_file(damaged));
+      SC_TRY(util::remove_file(damaged));
     }
     SC_TRY(checker.index_is_damaged ? Database(dir.index_path(), 1 << 20).reset() : Status());
   }
   const Settings keep_all{.capacity_bytes = uint64_t{1} << 60, .min_free_bytes = 0};
-  SC_ASSIGN(const auto store, Store::open({.data_dir = path, .settings = keep_all, .background = false}));
-  Control control(*store);
+  SC_ASSIGN(const auto store, Store::open({.data_dir = path, .settings = keep_all, .loads_all = true}));
   if (findings.blocks.damaged_files > 0) {
-    SC_TRY(control.verify([](uint64_t, uint64_t) {}));
+    SC_TRY(store->verify([](uint64_t, uint64_t) {}));
   }
-  store->maintain();
-  SC_TRY(control.flush());
+  SC_TRY(store->flush());
   return findings;
 }
 

@@ -1,33 +1,40 @@
-// What an operator can change while the store runs. A plain value.
+// What an operator can change while the store runs.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 
 #include "eviction/rank.h"
+#include "util/mutex.h"
 
 namespace statecache::store {
 
 // An empty store's directories and index take about half of this.
 constexpr uint64_t kMinCapacityBytes = 1 << 20;
+using eviction::kMaxExtentBytes;
 
 // One namespace's part of the capacity. Its block files and its puts in flight count.
 struct Quota {
-  std::optional<uint64_t> quota_bytes;  // beyond it, the namespace evicts its own entries
+  std::optional<uint64_t> quota_bytes;  // beyond it, the namespace evicts its own extents
   uint64_t reserved_bytes = 0;          // set aside for it
 
   bool operator==(const Quota&) const = default;
 };
 using Quotas = std::map<std::string, Quota, std::less<>>;
 
+// A plain value.
 struct Settings {
   // Bounds block files, those still leased after removal, puts in flight and the index.
   uint64_t capacity_bytes = uint64_t{16} << 30;
   // The store doesn't grow while the file system has less than this free. Nothing: 5% of it, at most 1 GiB.
   std::optional<uint64_t> min_free_bytes;
+  // The most that blocks may take together in one file. Nothing: see extent_bytes().
+  std::optional<uint64_t> extent_bytes;
   eviction::Policy eviction = eviction::Policy::Default;
   // What nobody has used for this long is removed. Zero: never.
   std::chrono::milliseconds time_to_live{0};
@@ -43,8 +50,28 @@ struct Settings {
   bool operator==(const Settings&) const = default;
 };
 
+// The current settings, which are replaced whole.
+using SharedSettings = util::Guarded<std::shared_ptr<const Settings>>;
+
 inline uint64_t max_pinned_bytes(const Settings& settings) {
   return static_cast<uint64_t>(static_cast<double>(settings.capacity_bytes) * settings.max_pinned_share);
+}
+
+// An extent is evicted and expires as a whole. So it is a small part of the space that a namespace may use,
+// and under a time to live it is one block: otherwise a shared opening would keep a private ending alive.
+inline uint64_t extent_bytes(const Settings& settings, std::string_view namespace_name) {
+  uint64_t space = settings.capacity_bytes;
+  if (const auto own = settings.namespaces.find(namespace_name); own != settings.namespaces.end()) {
+    space = std::min(space, own->second.quota_bytes.value_or(space));
+  }
+  const uint64_t automatic = settings.time_to_live.count() > 0 ? 0 : space / eviction::kExtentsPerStore;
+  return std::min(settings.extent_bytes.value_or(automatic), kMaxExtentBytes);
+}
+
+// Whether a namespace that has `own` of something may have no more, while all have `total`. Each keeps an
+// equal part of the limit however much the others took first, so the total stays below twice the limit.
+inline bool is_at_limit(const Settings& settings, uint64_t own, uint64_t total, uint64_t limit) {
+  return total >= limit && (settings.namespaces.empty() || own >= limit / settings.namespaces.size());
 }
 
 }  // namespace statecache::store

@@ -3,17 +3,20 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "store/encoding_counts.h"
+#include "util/mutex.h"
 
 namespace statecache::store {
 
-// Of live entries.
+// Of the extents that lookups can find.
 struct Totals {
-  uint64_t blocks = 0;
+  uint64_t extents = 0;  // files of rows
+  uint64_t blocks = 0;   // their nodes
   uint64_t windows = 0;
   uint64_t checkpoints = 0;
   uint64_t tokens = 0;
@@ -21,7 +24,32 @@ struct Totals {
   uint64_t raw_bytes = 0;     // and before
   uint64_t disk_bytes = 0;    // block files
 
-  uint64_t files() const { return blocks + windows + checkpoints; }
+  uint64_t files() const { return extents + windows + checkpoints; }
+
+  Totals& operator+=(const Totals& other) {
+    for (const auto field : fields()) {
+      this->*field += other.*field;
+    }
+    return *this;
+  }
+  // No field goes below zero.
+  Totals& operator-=(const Totals& other) {
+    for (const auto field : fields()) {
+      this->*field -= std::min(this->*field, other.*field);
+    }
+    return *this;
+  }
+
+  template <class Archive>
+  void serialize(Archive& archive) {
+    archive(extents, blocks, windows, checkpoints, tokens, stored_bytes, raw_bytes, disk_bytes);
+  }
+
+ private:
+  static constexpr std::array<uint64_t Totals::*, 8> fields() {
+    return {&Totals::extents, &Totals::blocks,       &Totals::windows,   &Totals::checkpoints,
+            &Totals::tokens,  &Totals::stored_bytes, &Totals::raw_bytes, &Totals::disk_bytes};
+  }
 };
 
 struct Verified {
@@ -29,6 +57,20 @@ struct Verified {
   uint64_t bytes = 0;
   uint64_t damaged_files = 0;
 };
+
+struct Removed {
+  uint64_t files = 0;
+  uint64_t disk_bytes = 0;
+
+  Removed& operator+=(const Removed& other) {
+    files += other.files;
+    disk_bytes += other.disk_bytes;
+    return *this;
+  }
+};
+
+// Told how many bytes of how many are done.
+using Progress = std::function<void(uint64_t done, uint64_t total)>;
 
 constexpr size_t kStopReasons = 8;
 
@@ -52,10 +94,19 @@ struct Counters {
   uint64_t evicted_bytes = 0;
   uint64_t expired_files = 0;
   uint64_t damaged_files = 0;
+  uint64_t merged_files = 0;
   uint64_t expired_leases = 0;
   uint64_t disk_errors = 0;
   uint64_t index_rebuilds = 0;
   uint64_t scrubbed_bytes = 0;
+};
+
+// Thread-safe.
+class SharedCounters : public util::Guarded<Counters> {
+ public:
+  void add(uint64_t Counters::*counter, uint64_t amount = 1) {
+    with([&](Counters& counters) { counters.*counter += amount; });
+  }
 };
 
 struct NamespaceStats {
@@ -78,7 +129,7 @@ struct Stats {
   uint64_t manifests = 0;
   uint64_t leases = 0;
   uint64_t pins = 0;
-  bool loading = false;       // the index is still being read, so `held` is incomplete and puts wait
+  bool loading = false;       // the index is still being read, so nothing is evicted yet
   std::string write_failure;  // why puts are refused just now; empty if they aren't
   Counters counters;
   std::vector<NamespaceStats> namespaces;  // those in the settings

@@ -1,319 +1,286 @@
 #include "store/store.h"
 
-#include "manifest/limits.h"
-#include "store/block_file.h"
-#include "store/budget.h"
-#include "store/parts.h"
-#include "store/put.h"
-#include "store/rating.h"
-#include "store/reader.h"
-#include "util/fail.h"
+#include "store/admin/inspector.h"
+#include "store/admin/maintenance.h"
+#include "store/admin/remover.h"
+#include "store/read/lookups.h"
+#include "store/read/read_ahead.h"
+#include "store/read/reader.h"
+#include "store/recovery/snapshot.h"
+#include "store/transfer/exporter.h"
+#include "store/transfer/importer.h"
+#include "store/write/merger.h"
+#include "store/write/puts.h"
+#include "util/text.h"
 #include "util/try.h"
 
 namespace statecache::store {
 namespace {
 
-Status check_lookup(const LookupRequest& request) {
-  if (request.manifests.empty() || request.manifests.size() > model::kMaxLookupManifests) {
-    return util::invalid("the lookup has {} manifests, expected 1 to {}", request.manifests.size(),
-                         model::kMaxLookupManifests);
-  }
-  if (request.align == 0) {
-    return util::invalid("align is 0, expected at least 1");
-  }
-  return {};
+// The index's log grows to this size, which counts against the capacity.
+uint64_t write_buffer_bytes(const Settings& settings) {
+  return std::clamp<uint64_t>(settings.capacity_bytes / 64, 256 << 10, 8 << 20);
 }
 
-// None if any of the manifests is unknown.
-Result<std::vector<Candidate>> candidates_of(const Core& core, const Caller& caller,
-                                             const LookupRequest& request) {
-  std::vector<Candidate> candidates;
-  uint64_t blocks = 0;
-  for (const Digest& id : request.manifests) {
-    const auto manifest = core.manifests.find(id);
-    if (!manifest) {
-      return std::vector<Candidate>();
-    }
-    SC_TRY(model::validate_prompt(request.prompt, manifest->batch()));
-    if ((blocks += request.prompt.length() / manifest->block_tokens()) > kMaxLookupBlocks) {
-      return util::invalid("the lookup spans more than {} blocks; raise block_tokens", kMaxLookupBlocks);
-    }
-    const ModelNamespace scope{caller.namespace_name, id};
-    candidates.push_back({scope, *manifest, KeyedPrompt(scope, *manifest, request.prompt)});
-  }
-  return candidates;
-}
-
-// Namespaces share the registry, so a tenant's lookup under a manifest that it holds nothing under must end
-// as if nobody did. For the holder of the tree's lock.
-bool is_hidden(Core& core, const Caller& caller, std::span<const Digest> manifests) {
-  return !core.settings.namespaces.empty() && !std::ranges::all_of(manifests, [&](const Digest& id) {
-    return core.tree.scopes().contains({caller.namespace_name, id});
-  });
-}
-
-std::vector<NamespaceStats> namespace_stats(const Core& core) {
-  std::vector<NamespaceStats> all;
-  for (const auto& [name, quota] : core.settings.namespaces) {
-    const Account account = core.tree.accounts().of(name);
-    all.push_back({name, account.used_bytes(), account.held_bytes, quota.quota_bytes, quota.reserved_bytes});
-  }
-  return all;
-}
-
-void count_lookup(Counters& counters, const Found& found) {
-  const Match& match = found.match;
-  ++counters.lookups;
-  counters.hits += match.tokens > 0 ? 1 : 0;
-  counters.lookup_tokens += found.wanted_tokens;
-  counters.hit_tokens += match.tokens;
-  if (match.reason != StopReason::Complete) {
-    ++(match.tokens == 0 ? counters.misses : counters.short_hits)[static_cast<size_t>(match.reason)];
-  }
-}
-
-// Completes a match that isn't a probe's. For the holder of the tree's lock.
-Status take_lease(Parts& parts, const Caller& caller, std::span<const Candidate> candidates,
-                  std::chrono::milliseconds duration, Found& found) {
-  if (found.match.tokens == 0) {
-    return {};
-  }
-  SC_ASSIGN(const LeaseId id, make_lease_id());
-  SC_ASSIGN(const Lease* lease,
-            parts.leases.take(id, caller, candidates, found.match, duration, parts.core.now_us()));
-  found.lease = id;
-  for (const Candidate& candidate : candidates) {
-    found.prefixes.push_back({candidate.path.step_of(found.match.tokens - 1).node->node, found.match.tokens});
-  }
-  for (const auto& part : lease->parts) {
-    found.omitted.push_back(part->omitted);
-    parts.read_ahead.start(part);
-  }
-  return {};
-}
-
-Result<Found> find_block(Parts& parts, const Caller& caller, const Manifest& manifest, const std::string& key,
-                         std::chrono::milliseconds lease) {
-  PrefixTree& tree = parts.core.tree;
-  const ModelNamespace scope{caller.namespace_name, manifest.id()};
-  const Entry* node = tree.find(node_of_block(scope, manifest, key));
-  if (is_hidden(parts.core, caller, {&scope.manifest, 1})) {
-    return Found{.match = {.reason = StopReason::UnknownManifest}};
-  }
-  const Prompt prompt = prompt_of_block(key, node == nullptr ? 1 : node->tokens.end);
-  Candidate candidate{scope, manifest, KeyedPrompt(scope, manifest, prompt, KeyKind::Block)};
-  candidate.path = tree.walk(candidate.prompt);
-  const auto whole = static_cast<uint32_t>(prompt.length());
-  Found found{.match = best_match(tree, {&candidate, 1}, prompt, whole, whole)};
-  found.wanted_tokens = node == nullptr ? manifest.block_tokens() : whole;
-  if (lease.count() > 0) {
-    SC_TRY(take_lease(parts, caller, {&candidate, 1}, lease, found));
-  }
-  for (PrefixRef& prefix : found.prefixes) {
-    prefix.is_keyed = true;
-  }
-  return found;
+size_t max_removals(const Settings& settings) {
+  return std::clamp<uint64_t>(settings.capacity_bytes / 4096, 1024, 262144);
 }
 
 }  // namespace
 
-Store::Store(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
+// Each part gets only those that it uses, which come before it. So they are destroyed in a safe order.
+struct Store::Wiring {
+  Wiring(DataDir directory, const Settings& initial)
+      : dir(std::move(directory)),
+        settings(std::make_shared<const Settings>(initial)),
+        database(dir.index_path(), write_buffer_bytes(initial)),
+        history(max_removals(initial)) {}
 
-Store::~Store() = default;
+  const DataDir dir;
+  SharedSettings settings;
+  SharedCounters counters;
+  std::atomic<bool> is_stopping = false;
+
+  // index/
+  Database database;
+  RemovalHistory history;
+  ManifestRegistry manifests{dir.manifests_path()};
+  ExtentMap map;
+
+  // disk/ and space/
+  DiskHealth health{counters};
+  FileIds file_ids;
+  FooterCache footers{dir};
+  SpaceBudget budget{settings.get()};
+  FileDeleter deleter{dir, std::bind_front(&SpaceBudget::note_deleted, &budget)};
+  util::Event wake_committer;
+  RefTracker refs{budget, wake_committer};
+  AccessLog accesses{wake_committer};
+
+  // write/
+  Catalog catalog{map, history, manifests, budget, refs, counters, *settings.get()};
+  Committer committer{catalog, database, wake_committer, accesses, refs, deleter, health, counters};
+  const DropDamaged drop_damaged = std::bind_front(&Committer::drop_damaged, &committer);
+  IndexLoader loader{database, committer, is_stopping};
+  StoredExtents extents{map, footers, &loader, drop_damaged};
+  Syncer syncer{dir, settings, committer, health};
+  FileAllocator allocator{dir, file_ids, budget, committer, syncer, deleter, health};
+  Publisher publisher{dir, manifests, extents, refs, committer, syncer, health};
+  Puts puts{settings, extents, budget, allocator, publisher, counters};
+  ExtentCopier copier{dir, manifests, extents, refs, allocator, committer, syncer};
+  Merger merger{settings, loader, copier, counters};
+
+  // read/
+  LeaseTable leases{settings, counters};
+  ReadAhead read_ahead{dir};
+  Reader reader{dir, footers, drop_damaged, counters};
+  Lookups lookups{settings,
+                  manifests,
+                  map,
+                  extents,
+                  history,
+                  refs,
+                  leases,
+                  accesses,
+                  counters,
+                  [this](const LeasePtr& hit) {
+                    read_ahead.start(hit);
+                    merger.consider(*hit);
+                  }};
+
+  // transfer/ and recovery/
+  Exporter exporter{dir, settings, manifests, extents, loader, committer};
+  Importer importer{manifests, map, extents, refs, allocator, publisher, committer};
+  IndexRebuilder rebuilder{dir, map, footers, file_ids, committer, health, counters, is_stopping};
+  Recovery recovery{dir, database, map, file_ids, committer, loader, rebuilder, health, counters};
+  Scrubber scrubber{dir, settings, map, committer, counters, is_stopping};
+  Snapshotter snapshotter{dir, manifests, refs, committer, is_stopping};
+
+  // admin/
+  Inspector inspector{map, manifests, loader, committer};
+  PinKeeper pins{dir, settings, map, manifests, committer, syncer};
+  Remover remover{dir, map, history, manifests, extents, loader, committer, deleter, copier, pins};
+  Maintenance maintenance{dir,    settings, database, map,    history,  manifests, budget, leases,  committer,
+                          syncer, deleter,  health,   loader, recovery, rebuilder, pins,   scrubber};
+};
+
+Store::Store(std::unique_ptr<Wiring> wiring) : wiring_(std::move(wiring)) {}
 
 Result<std::unique_ptr<Store>> Store::open(const StoreOptions& options) {
   SC_ASSIGN(DataDir dir, DataDir::open(options.data_dir));
-  auto parts = std::make_unique<Parts>(std::move(dir), options.settings);
-  SC_TRY(parts->upkeep.open(options.background));
-  return std::unique_ptr<Store>(new Store(std::move(parts)));
+  auto wiring = std::make_unique<Wiring>(std::move(dir), options.settings);
+  SC_TRY(wiring->maintenance.start(options.loads_all));
+  return std::unique_ptr<Store>(new Store(std::move(wiring)));
 }
 
-Result<Found> Store::lookup(const Caller& caller, const LookupRequest& request, uint64_t min_tokens) {
-  Core& core = parts_->core;
-  SC_TRY(check_lookup(request));
-  auto keyed = candidates_of(core, caller, request);
-
-  const TreeLock lock(core);
-  if (!keyed && !is_hidden(core, caller, request.manifests)) {
-    return keyed.error();
+Store::~Store() {
+  interrupt();
+  if (const Status flushed = flush(); !flushed) {
+    log::error("the last puts may not have reached the disk: {}", flushed.error().message);
   }
-  std::vector<Candidate> candidates = keyed ? *std::move(keyed) : std::vector<Candidate>();
-  Found found{.match = {.reason = StopReason::UnknownManifest}};
-  for (Candidate& candidate : candidates) {
-    candidate.path = core.tree.walk(candidate.prompt);
-  }
-  if (!candidates.empty() && !is_hidden(core, caller, request.manifests)) {
-    found.match = best_match(core.tree, candidates, request.prompt, request.max_tokens, request.align);
-  }
-  if (found.match.tokens < min_tokens) {
-    return found;
-  }
-  if (request.lease.count() == 0) {
-    ++core.counters.probes;
-    return found;
-  }
-  found.wanted_tokens = std::min(request.max_tokens, request.prompt.length());
-  SC_TRY(take_lease(*parts_, caller, candidates, request.lease, found));
-  for (const Candidate& candidate : candidates) {
-    rate_lookup(core, candidate, found.match.tokens);
-  }
-  count_lookup(core.counters, found);
-  return found;
 }
 
-Result<std::vector<Found>> Store::lookup_blocks(const Caller& caller, const BlockLookupRequest& request) {
-  if (request.keys.size() > model::kMaxBlockKeys) {
-    return util::invalid("the lookup has {} keys; the limit is {}", request.keys.size(),
-                         model::kMaxBlockKeys);
-  }
-  for (const std::string& key : request.keys) {
-    SC_TRY(model::validate_block_key(key));
-  }
-  Core& core = parts_->core;
-  const auto manifest = core.manifests.find(request.manifest);
-  std::vector<Found> all;
-  for (const std::string& key : request.keys) {
-    const TreeLock lock(core);
-    auto found = manifest ? find_block(*parts_, caller, *manifest, key, request.lease)
-                          : Found{.match = {.reason = StopReason::UnknownManifest}};
-    if (!found) {
-      for (const Found& earlier : all) {
-        parts_->leases.release(caller, earlier.lease);
-      }
-      return found.error();
-    }
-    if (request.lease.count() == 0) {
-      ++core.counters.probes;
-    } else {
-      count_lookup(core.counters, *found);
-    }
-    all.push_back(*std::move(found));
-  }
-  if (manifest && request.lease.count() > 0) {
-    std::vector<Digest> nodes;
-    nodes.reserve(request.keys.size());
-    for (const std::string& key : request.keys) {
-      nodes.push_back(node_of_block({caller.namespace_name, request.manifest}, *manifest, key));
-    }
-    const TreeLock lock(core);
-    rate_block_lookup(core, nodes);
-  }
-  return all;
+Result<LookupResult> Store::lookup(const Caller& caller, const LookupRequest& request, uint64_t min_tokens) {
+  return wiring_->lookups.lookup(caller, request, min_tokens);
 }
 
-Result<Found> Store::attach(const Caller& caller, const LeaseId& lease, const Digest& manifest) {
-  const TreeLock lock(parts_->core);
-  SC_ASSIGN(const Lease* found, parts_->leases.renew(caller, lease));
-  SC_ASSIGN(const auto part, part_of(*found, manifest));
-  return Found{found->match, lease, {part->omitted}};
+Result<std::optional<LookupResult>> Store::lookup_in_memory(const Caller& caller,
+                                                            const LookupRequest& request) {
+  return wiring_->lookups.lookup_in_memory(caller, request);
 }
 
-void Store::release(const Caller& caller, const LeaseId& lease) {
-  const TreeLock lock(parts_->core);
-  parts_->leases.release(caller, lease);
+Result<std::vector<LookupResult>> Store::lookup_blocks(const Caller& caller,
+                                                       const BlockLookupRequest& request) {
+  return wiring_->lookups.lookup_blocks(caller, request);
+}
+
+Result<LookupResult> Store::attach(const Caller& caller, const LeaseId& lease, const Digest& manifest) {
+  SC_ASSIGN(const LeasePtr found, wiring_->leases.renew(caller, lease));
+  SC_ASSIGN(const LeasePart* part, found->part_of(manifest));
+  return LookupResult{found->match, lease, {part->omitted()}};
+}
+
+void Store::release(const Caller& caller, std::span<const LeaseId> leases) {
+  wiring_->leases.release(caller, leases);
 }
 
 void Store::disconnect(const Caller& caller) {
-  const TreeLock lock(parts_->core);
-  parts_->leases.release_all(caller.connection);
+  wiring_->leases.release_all(caller.connection);
 }
 
 Result<ReadBatch> Store::read(const Caller& caller, const ReadRequest& request) {
-  Core& core = parts_->core;
-  std::shared_ptr<const LeasePart> part;
-  {
-    const TreeLock lock(core);
-    SC_ASSIGN(const Lease* lease, parts_->leases.renew(caller, request.lease));
-    SC_ASSIGN(part, part_of(*lease, request.manifest));
-  }
-  const LeasePart::Source* culprit = nullptr;
-  auto batch = read_batch(core.dir, *part, request, culprit);
-  {
-    const TreeLock lock(core);
-    // A lease that ended meanwhile may have taken its files with it.
-    SC_TRY(parts_->leases.renew(caller, request.lease));
-    core.counters.disk_errors += !batch && culprit != nullptr && !is_damage(batch.error()) ? 1 : 0;
-    for (size_t i = 0; batch && i < batch->files.size(); ++i) {
-      for (const auto& item : batch->files[i].items) {
-        core.counters.read_bytes += item.segment.bytes;
-      }
-    }
-  }
-  if (!batch && culprit != nullptr && is_damage(batch.error())) {
-    drop_damaged(core, culprit->entry, batch.error());
-    return util::fail(ErrorCode::Damaged, "the stored state of tokens {} to {} is damaged, and was dropped",
-                      culprit->tokens.begin, culprit->tokens.end);
-  }
+  SC_ASSIGN(const LeasePtr lease, wiring_->leases.renew(caller, request.lease));
+  SC_ASSIGN(const LeasePart* part, lease->part_of(request.manifest));
+  auto batch = wiring_->reader.read(*part, request);
+  (void)wiring_->leases.renew(caller, request.lease);  // the wait for the disk doesn't count against it
   return batch;
 }
 
+SmallBlocks Store::read_small_blocks(const Caller& caller, std::span<const LookupResult> results) {
+  std::vector<LeasePtr> leases;
+  for (const LookupResult& result : results) {
+    auto lease = result.match.tokens > 0 ? wiring_->leases.renew(caller, result.lease) : LeasePtr();
+    leases.push_back(lease ? *std::move(lease) : nullptr);
+  }
+  return wiring_->reader.read_small_blocks(leases);
+}
+
 Status Store::report_damage(const Caller& caller, const LeaseId& lease, uint64_t file_id) {
-  std::optional<LeasePart::Source> suspect;
-  {
-    const TreeLock lock(parts_->core);
-    SC_ASSIGN(const Lease* found, parts_->leases.renew(caller, lease));
-    for (const auto& part : found->parts) {
-      for (const LeasePart::Source& source : part->sources) {
-        suspect = source.file.id == file_id ? source : suspect;
-      }
-    }
-  }
-  if (!suspect) {
-    return util::invalid("the lease has no file {:016x}", file_id);
-  }
-  Status whole = verify_block_file(parts_->core.dir, suspect->file);
-  if (whole || !is_damage(whole.error())) {
-    return whole;
-  }
-  drop_damaged(parts_->core, suspect->entry, whole.error());
-  return {};
+  SC_ASSIGN(const LeasePtr found, wiring_->leases.renew(caller, lease));
+  return wiring_->reader.report_damage(*found, file_id);
 }
 
 std::optional<Manifest> Store::find_manifest(const Caller& caller, const Digest& id) {
-  const TreeLock lock(parts_->core);
-  return parts_->core.tree.scopes().contains({caller.namespace_name, id}) ? parts_->core.manifests.find(id)
-                                                                          : std::nullopt;
+  return wiring_->map.has_model({caller.namespace_name, id}) ? wiring_->importer.find_manifest(id)
+                                                             : std::nullopt;
 }
 
 Result<std::unique_ptr<Put>> Store::begin_put(const Caller& caller, const Manifest& manifest,
                                               PutSubject subject, std::span<const model::Offer> offers) {
-  return store::begin_put(parts_->core, parts_->syncer, caller, manifest, std::move(subject), offers);
+  return wiring_->puts.begin(caller, manifest, std::move(subject), offers);
+}
+
+Result<std::unique_ptr<Put>> Store::begin_blocks(const Caller& caller, const Manifest& manifest,
+                                                 std::span<const model::BlockName> blocks) {
+  return wiring_->puts.begin_blocks(caller, manifest, blocks);
 }
 
 Result<Admission> Store::admit(const Caller& caller, const Manifest& manifest,
                                const CaptureRequestShape& request) {
-  SC_ASSIGN(const PayloadSize size, manifest.peak_size(request));
-  const uint64_t tokens = request.prompt_tokens + request.max_predictions - 1;
-  if (const uint64_t max_tokens = model::kMaxPromptTokens / manifest.batch(); tokens > max_tokens) {
-    return Admission{.size = size,
-                     .reason = fmt::format("it reaches {} tokens, and the limit is {}", tokens, max_tokens)};
-  }
-  return store::admit(parts_->core, caller, manifest, tokens, size);
+  return wiring_->puts.admit(caller, manifest, request);
 }
 
 Stats Store::stats() {
-  Core& core = parts_->core;
-  const TreeLock lock(core);
-  return {.held = core.tree.totals(),
-          .capacity_bytes = core.settings.capacity_bytes,
-          .used_bytes = used_bytes(core),
-          .held_bytes = core.tree.held_bytes(),
-          .pinned_bytes = core.tree.pinned_bytes(),
-          .unsynced_bytes = parts_->syncer.unsynced_bytes(),
-          .free_bytes = core.disk.free_bytes,
-          .min_free_bytes = min_free_bytes(core.settings, core.disk),
-          .manifests = core.manifests.size(),
-          .leases = parts_->leases.size(),
-          .pins = parts_->pins.size(),
-          .loading = core.loading,
-          .write_failure = core.write_failure,
-          .counters = core.counters,
-          .namespaces = namespace_stats(core)};
+  const Committer::Summary summary = wiring_->committer.summary();
+  Stats stats{.held = summary.totals,
+              .pinned_bytes = summary.pinned_bytes,
+              .unsynced_bytes = summary.unsynced_bytes,
+              .manifests = wiring_->manifests.size(),
+              .leases = wiring_->leases.size(),
+              .pins = summary.pins,
+              .loading = wiring_->loader.is_loading(),
+              .write_failure = wiring_->health.failure(),
+              .counters = wiring_->counters.get()};
+  wiring_->budget.report(stats);
+  return stats;
 }
 
-void Store::maintain() {
-  parts_->upkeep.run_round();
-  (void)parts_->syncer.sync(false);
+Inspector& Store::inspector() {
+  return wiring_->inspector;
+}
+
+Remover& Store::remover() {
+  return wiring_->remover;
+}
+
+Result<PinRecord> Store::pin(const Digest& prefix, uint64_t max_tokens,
+                             std::optional<std::chrono::milliseconds> life) {
+  SC_TRY(wiring_->loader.wait_until_loaded());
+  return wiring_->pins.add(prefix, max_tokens, life);
+}
+
+Result<size_t> Store::unpin(const Digest& prefix) {
+  SC_TRY(wiring_->loader.wait_until_loaded());
+  return wiring_->pins.remove(prefix);
+}
+
+Result<Verified> Store::verify(const Progress& progress) {
+  SC_TRY(wiring_->loader.wait_until_loaded());
+  const uint64_t total = wiring_->committer.summary().totals.disk_bytes;
+  FileCheck check(wiring_->dir, wiring_->map, wiring_->committer);
+  while (true) {
+    SC_TRY(check_running(wiring_->is_stopping));
+    SC_ASSIGN(const bool has_more, check.next());
+    if (!has_more) {
+      return check.verified();
+    }
+    progress(check.verified().bytes, std::max(total, check.verified().bytes));
+  }
+}
+
+Status Store::flush() {
+  return wiring_->maintenance.flush();
+}
+
+Result<Totals> Store::snapshot(const std::string& directory, const Progress& progress) {
+  SC_TRY(wiring_->loader.wait_until_loaded());
+  return wiring_->snapshotter.write(directory, progress);
+}
+
+Status Store::configure(const Settings& settings) {
+  const auto shared = std::make_shared<const Settings>(settings);
+  SC_TRY(wiring_->committer.call([&](Catalog& catalog) -> Status {
+    const uint64_t pinned = catalog.pins().pinned_bytes();
+    const uint64_t allowed = max_pinned_bytes(settings);
+    if (pinned > allowed && allowed < max_pinned_bytes(*wiring_->settings.get())) {
+      return util::fail(ErrorCode::Refused,
+                        "pins hold {}, and these settings allow them {}; unpin some first",
+                        util::format_bytes(pinned), util::format_bytes(allowed));
+    }
+    wiring_->settings.exchange(shared);
+    wiring_->budget.configure(shared);
+    catalog.configure(settings);
+    return {};
+  }));
+  wiring_->syncer.start();
+  wiring_->maintenance.enforce_limits();
+  return {};
+}
+
+void Store::interrupt() {
+  wiring_->is_stopping = true;
+}
+
+Exporter& Store::exporter() {
+  return wiring_->exporter;
+}
+
+Importer& Store::importer() {
+  return wiring_->importer;
+}
+
+std::string Store::path_of(std::string_view name) const {
+  return wiring_->dir.path_of(name);
 }
 
 }  // namespace statecache::store

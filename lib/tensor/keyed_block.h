@@ -1,6 +1,7 @@
 // What names a keyed block, for the store and the wire.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 
@@ -20,6 +21,14 @@ struct BlockName {
     archive(key, parent, tokens);
   }
 };
+
+// Whether keyed blocks can be put in one batch, and so share a file: only if they hold append-only rows
+// alone.
+inline bool can_batch_blocks(const Manifest& manifest) {
+  return std::ranges::all_of(manifest.tensors(), [](const TensorSpec& tensor) {
+    return tensor.role != Role::State && tensor.window == 0;
+  });
+}
 
 inline Status validate_block_key(std::string_view key) {
   if (key.empty() || key.size() > kMaxBlockKeyBytes) {

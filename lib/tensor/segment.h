@@ -97,6 +97,17 @@ struct TensorRows {
   }
 };
 
+// What a put added for one prompt or keyed block.
+struct PutSize {
+  uint64_t stored_bytes = 0;
+  uint64_t exact_segments = 0;  // stored exact, because their type couldn't hold the values
+
+  template <class Archive>
+  void serialize(Archive& archive) {
+    archive(stored_bytes, exact_segments);
+  }
+};
+
 // Where a read goes on. All zeros at first.
 struct ReadCursor {
   uint32_t file = 0;
@@ -108,7 +119,7 @@ struct ReadCursor {
   }
 };
 
-// One block file's share of a read.
+// One block's share of a read.
 struct FileRead {
   struct Item {
     Segment segment;

@@ -96,7 +96,7 @@ TEST_P(Commands, PinUnpinAndEvict) {
   EXPECT_TRUE(holds(error({"pin", id, "--for", "soon"}), "--for is 'soon'"));
 
   store(branch(prompt_, 128, 150));
-  EXPECT_EQ(run({"evict", id}).at("removed_files"), 2);
+  EXPECT_EQ(run({"evict", id}).at("removed_files"), 1);
   EXPECT_EQ(stored_tokens(prompt_), 128U);
   error({"evict"});
 }
@@ -163,7 +163,7 @@ TEST_P(Commands, ClearIsFinal) {
   EXPECT_EQ(stored_tokens(late), 0U);
   EXPECT_EQ(must(other.probe(manifest_, prompt_)).tokens, 200U);
 
-  EXPECT_EQ(run({"clear", "--all"}).at("removed_files"), 4);
+  EXPECT_EQ(run({"clear", "--all"}).at("removed_files"), 1);
   daemon_.kill();
   daemon_.start();
   EXPECT_EQ(must(other.probe(manifest_, prompt_)).tokens, 0U);
@@ -177,7 +177,7 @@ TEST_P(Commands, FlushAndVerify) {
   run({"flush"});
   EXPECT_EQ(daemon_.stat("unsynced_bytes"), 0U);
   const Json clean = run({"verify"});
-  EXPECT_EQ(clean.at("checked_files"), 4);
+  EXPECT_EQ(clean.at("checked_files"), 1);
   EXPECT_EQ(clean.at("damaged_files"), 0);
   run({"clear", "--all"});
   ASSERT_TRUE(eventually([&] { return daemon_.block_files().empty(); }));

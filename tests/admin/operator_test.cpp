@@ -47,7 +47,7 @@ TEST_F(Operator, TheClientNameIsTheWriter) {
   const std::string input = write("in.safetensors", to_safetensors(make_state(manifest_, prompt_)));
   cli_json(Words{"put", "--input", input, "--client-name", "replica \"7\""} + naming(prompt_));
   EXPECT_EQ(cli_json({"list"}).at("prefixes").at(0).at("writer"), "replica \"7\"");
-  EXPECT_EQ(cli_json({"evict", "--writer", "replica \"7\""}).at("removed_files"), 4);
+  EXPECT_EQ(cli_json({"evict", "--writer", "replica \"7\""}).at("removed_files"), 1);
 }
 
 TEST_F(Operator, AdmitTellsWhatWouldFit) {
@@ -63,7 +63,7 @@ TEST_F(Operator, ARelativeSnapshotIsMadeInTheCurrentDirectory) {
   const Words line =
       Words{"/bin/sh", "-c", R"(cd "$0" && exec "$@")", dir_.path()} + command_line({"snapshot", "copy"});
   EXPECT_EQ(run_program(line, process_).status, 0);
-  EXPECT_EQ(files_under(dir_.path("copy/blocks")).size(), 4U);
+  EXPECT_EQ(files_under(dir_.path("copy/blocks")).size(), 1U);
 }
 
 TEST_F(Operator, FsckFindsTheDaemonBesideItselfOrOnThePath) {
@@ -90,7 +90,7 @@ TEST_F(Operator, TablesFit80ColumnsAndHoldOnlyText) {
       {{"clients"}, "nnn~"},
       {{"config"}, "256 MiB"},
       {{"stats"}, "token_hit_rate"},
-      {{"verify"}, "checked 4 files"},
+      {{"verify"}, "checked 1 file "},
       {{"top", "--interval", "100ms"}, "\\x1b[31m"},
   };
   for (const auto& [words, part] : cases) {

@@ -10,7 +10,7 @@
 
 namespace statecache::test {
 
-INSTANTIATE_TEST_SUITE_P(Release, Frozen, ::testing::Values("v1"),
+INSTANTIATE_TEST_SUITE_P(Release, Frozen, ::testing::Values("v1", "v2"),
                          [](const auto& folder) { return folder.param; });
 
 std::string sha256_hex(std::string_view bytes) {

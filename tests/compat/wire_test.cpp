@@ -73,9 +73,11 @@ void replay(const Json& recording, const Daemon& daemon) {
 
 TEST_P(Frozen, TheDaemonAnswersAsRecorded) {
   daemon_.start();
-  for (const std::string name : {"read", "leases", "put"}) {
+  for (const std::string name : {"read", "leases", "put", "batches"}) {
     SCOPED_TRACE(name);
-    replay(json_of("wire/" + name + ".json"), daemon_);
+    if (name != "batches" || GetParam() != "v1") {
+      replay(json_of("wire/" + name + ".json"), daemon_);
+    }
   }
 }
 

@@ -1,13 +1,18 @@
 # `./dev test faults` builds and runs these. They are no part of the default build, nor of ctest.
+find_package(nlohmann_json REQUIRED)
+
 add_library(fault_shim MODULE shim.cpp)
 target_include_directories(fault_shim PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(fault_shim PRIVATE -U_FORTIFY_SOURCE -fno-sanitize=all)
 
 add_library(fault_tests OBJECT
-  crash_test.cpp damage_test.cpp failing_disk_test.cpp ledger.cpp power_loss.cpp scale_test.cpp stall_test.cpp)
-target_compile_definitions(fault_tests PRIVATE FAULT_SHIM="$<TARGET_FILE:fault_shim>")
+  crash_test.cpp damage_test.cpp every_step_test.cpp failing_disk_test.cpp independence_test.cpp ledger.cpp
+  power_loss.cpp scale_test.cpp stall_test.cpp ../compat/frozen.cpp)
+target_compile_definitions(fault_tests PRIVATE
+  FAULT_SHIM="$<TARGET_FILE:fault_shim>" STATECACHE_COMPAT_DIR="${PROJECT_SOURCE_DIR}/tests/compat")
 target_compile_options(fault_tests PRIVATE -O0)
-target_link_libraries(fault_tests PUBLIC statecache_test_support statecache_protocol GTest::gtest_main)
+target_link_libraries(fault_tests PUBLIC statecache_test_support statecache_protocol nlohmann_json::nlohmann_json
+  GTest::gtest_main)
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 add_executable(faults_test)
@@ -29,7 +34,7 @@ endfunction()
 
 add_executable(statecached_without_sync ${PROJECT_SOURCE_DIR}/daemon/main.cpp)
 target_link_libraries(statecached_without_sync PRIVATE statecache_daemon)
-mutate(statecached_without_sync lib/store/syncer.cpp "file->sync()" "Status()")
+mutate(statecached_without_sync lib/store/write/syncer.cpp "file->sync()" "Status()")
 
 add_executable(faults_test_without_checksum)
 target_link_libraries(faults_test_without_checksum PRIVATE fault_tests)

@@ -163,13 +163,15 @@ TEST(CorruptIndex, IsRebuiltWhileServing) {
     must(put_state(client, dense(), make_prompt(48, seed)));
   }
   daemon.stop();
-  daemon.start();
-  // Tokens sort after entries, and are read only when a prompt parts from a block.
+  daemon.start();  // which turns the index's log into a table
+  daemon.stop();
+  // Among the extents' records, which are read after the daemon has begun to serve.
   for (const std::string& path : files_under(daemon.data_dir() + "/index")) {
     if (path.ends_with(".sst")) {
-      flip_bit(path, fs::file_size(path) * 7 / 8);
+      flip_bit(path, fs::file_size(path) / 4);
     }
   }
+  daemon.start();
   for (uint32_t seed = 1; seed <= 100; ++seed) {
     for (const uint64_t shared : {10, 26, 42}) {
       const Prompt prompt = branch(make_prompt(48, seed), shared, 48, 1000);

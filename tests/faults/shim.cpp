@@ -20,7 +20,7 @@ namespace statecache::test {
 namespace {
 
 using Kind = TraceRecord::Kind;
-enum class Effect { Reads, Grows, Syncs, Other };
+enum class Effect { Reads, Grows, Syncs, Unlinks, Lists, Other };
 
 struct Shim {
   Shim() : directory(std::getenv("FAULT_DIR")) {
@@ -72,8 +72,14 @@ void record(Kind kind, uint64_t inode, uint64_t offset = 0, std::string_view pat
 // Stalls or fails as the test has asked. Returns errno's value, or 0.
 int interfere(const std::string& path, Effect effect) {
   ShimControl& control = *shim().control;
-  while (control.stalled) {
-    ::usleep(1000);
+  if (control.stalled && path.find(control.stalled_path_part.data()) != std::string::npos &&
+      (!control.stalls_only_unlinks || effect == Effect::Unlinks) &&
+      (!control.stalls_only_listings || effect == Effect::Lists)) {
+    ++control.waiting_calls;
+    while (control.stalled) {
+      ::usleep(1000);
+    }
+    --control.waiting_calls;
   }
   const bool full = control.stays_full;
   if (full && effect != Effect::Grows && effect != Effect::Syncs) {
@@ -193,7 +199,7 @@ ssize_t shim_sendfile(int to, int from, off_t* offset, size_t size) {
 
 void* shim_opendir(const char* path) {
   static const auto real = reinterpret_cast<void* (*)(const char*)>(::dlsym(RTLD_NEXT, "opendir"));
-  if (const int error = is_watched(path) ? interfere(path, Effect::Other) : 0) {
+  if (const int error = is_watched(path) ? interfere(path, Effect::Lists) : 0) {
     errno = error;
     return nullptr;
   }
@@ -239,7 +245,7 @@ int shim_rename(const char* from, const char* to) {
 
 int shim_unlink(const char* path) {
   return static_cast<int>(intercept(
-      path, Effect::Other, [&] { return ::unlinkat(AT_FDCWD, path, 0); },
+      path, Effect::Unlinks, [&] { return ::unlinkat(AT_FDCWD, path, 0); },
       [&](long) { record(Kind::Unlink, 0, 0, path); }));
 }
 

@@ -2,6 +2,7 @@
 // is under RocksDB and the block files alike, and it touches only paths under FAULT_DIR.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 
@@ -14,7 +15,11 @@ struct ShimControl {
   std::atomic<bool> stays_full;   // ENOSPC for every write from then on, rather than one EIO
   std::atomic<bool> failed;
   std::atomic<bool> failed_on_block;  // in a read or a sync of a block file, which may cost its put
-  std::atomic<bool> stalled;          // every call waits meanwhile
+  std::atomic<bool> stalled;          // every call waits meanwhile, unless the next three narrow that
+  std::array<char, 64> stalled_path_part;
+  std::atomic<bool> stalls_only_unlinks;
+  std::atomic<bool> stalls_only_listings;
+  std::atomic<uint64_t> waiting_calls;
   std::atomic<uint64_t> trace_bytes;  // of whole records in FAULT_TRACE
 };
 

@@ -17,7 +17,8 @@ set(flags -std=c++20 -O1 -gline-tables-only -fsanitize=fuzzer,address,undefined 
   -fno-sanitize-recover=all -DCEREAL_THREAD_SAFE=1)
 foreach(source IN ITEMS ${model}
     lib/util/text.cpp lib/util/units.cpp lib/protocol/admin_line.cpp lib/protocol/frame.cpp lib/protocol/messages.cpp
-    lib/store/block_file.cpp lib/store/keys.cpp lib/store/records.cpp daemon/admin/commands.cpp
+    lib/store/disk/block_file.cpp lib/store/index/keys.cpp lib/store/index/records.cpp
+    daemon/admin/commands.cpp
     cli/safetensors.cpp cli/tokens.cpp tests/fuzz/entry.cpp tests/fuzz/targets.cpp)
   string(REPLACE / _ object ${source}.o)
   list(APPEND objects ${object})
@@ -28,7 +29,7 @@ foreach(source IN ITEMS ${model}
 endforeach()
 
 set(archives statecache_daemon statecache_remote statecache_s3 statecache_store statecache_eviction statecache_codec
-  statecache_tls statecache_protocol statecache_files statecache_log statecache_util)
+  statecache_tls statecache_protocol statecache_system statecache_log statecache_util)
 list(TRANSFORM archives REPLACE "(.+)" "$<TARGET_FILE:\\1>" OUTPUT_VARIABLE archive_files)
 add_custom_command(OUTPUT statecache-fuzz DEPENDS ${objects} ${archives}
   COMMAND ${CLANGXX} ${flags} ${objects} ${archive_files} -lrocksdb -lspdlog -lfmt -lssl -lcrypto -lxxhash

@@ -5,9 +5,9 @@
 #include "daemon/admin/commands.h"
 #include "protocol/admin_line.h"
 #include "protocol/frame.h"
-#include "store/block_file.h"
-#include "store/clears.h"
-#include "store/history.h"
+#include "store/disk/block_file.h"
+#include "store/index/clears.h"
+#include "store/index/removal_history.h"
 #include "support/must.h"
 #include "util/text.h"
 #include "util/units.h"
@@ -74,7 +74,8 @@ bool parse_frame(util::Bytes input) {
   return taken(check_header(header)) &&
          parse_any<Failure, Done, Hello, Welcome, Lookup, Found, Attach, Release, Read, ReadBatch,
                    ReportDamage, BeginPut, PutPlan, Write, Commit, Committed, Abort, Admit, Admitted,
-                   LookupBlocks, FoundBlocks>(header.type, message);
+                   LookupBlocks, FoundBlocks, GetBlocks, GotBlocks, ReleaseAll, BeginBlocks, BlockPlan,
+                   WriteBlocks, CommitBlocks, CommittedBlocks>(header.type, message);
 }
 
 Seeds frame_seeds() {
@@ -89,6 +90,9 @@ Seeds frame_seeds() {
           make_frame(BeginPut{.manifest_json = "{}", .prompt = sample_prompt(), .offers = {{}}}, 1),
           make_frame(PutPlan{.missing = {{}}}, 1),
           make_frame(Write{.pieces = {{}, {}}}, 1),
+          make_frame(GotBlocks{.blocks = {{}}, .reads = {{}}, .block_of = {0}}, 1),
+          make_frame(BeginBlocks{.blocks = {{"a", "b", 1}}}, 1),
+          make_frame(WriteBlocks{.pieces = {{}}, .blocks = {0}}, 1),
           make_frame(Admit{}, 1)};
 }
 
@@ -103,17 +107,20 @@ bool parse_as(util::Bytes input) {
 
 bool parse_record(util::Bytes input) {
   using namespace store;
-  return parse_as<EntryRecord, JournalRecord, Run, Clears, std::vector<PinRecord>, std::vector<Removal>>(
-      input);
+  const bool is_extent = taken(decode_extent_record(input));
+  return parse_as<ModelRecord, HighWaterMarks, JournalRecord, Clears, std::vector<PinRecord>,
+                  std::vector<Removal>>(input) ||
+         is_extent;
 }
 
 Seeds record_seeds() {
   using namespace store;
   Clears clears;
   clears.add({"default", Digest{}});
-  return {encode_record(EntryRecord{.contents = {.scope = {"default"}, .omitted = {1}, .writer = "writer"}}),
+  return {encode_record(ExtentRecord{.metadata = {.scope = {"default"}, .tokens = {0, 4}, .writer = "writer"},
+                                     .nodes = {{.end = 2}, {.end = 4, .block = 1}}}),
           encode_record(JournalRecord{1, {{}, {}}}),
-          encode_record(Run{{1, 2, 3}, sample_prompt().marks}),
+          encode_record(ModelRecord{.scope = {"default"}}),
           encode_record(clears),
           encode_record(std::vector<PinRecord>(2)),
           encode_record(std::vector<Removal>(2))};
@@ -125,18 +132,23 @@ bool parse_block_footer(util::Bytes input) {
   if (!taken(footer)) {
     return false;
   }
-  const store::Block block = footer->block();
-  const model::Range tokens = footer->contents.tokens;
-  block.key_at(tokens.begin + 1);
-  require(block.follow(block.run(tokens), tokens.begin) == tokens.end, "a block parts from its own tokens");
+  for (const store::BlockFooter& stored : footer->blocks) {
+    const store::Block block = stored.block();
+    const model::Range tokens = stored.metadata.tokens;
+    block.key_at(tokens.begin + 1);
+    require(block.follow(block.span(tokens), tokens.begin) == tokens.end,
+            "a block parts from its own tokens");
+  }
   return true;
 }
 
 Seeds footer_seeds() {
-  return {store::encode_record(
-      store::Footer{.contents = {.scope = {"default"}, .tokens = {1, 5}, .writer = "writer"},
-                    .run = {sample_prompt().tokens.front(), sample_prompt().marks},
-                    .segments = {{.bytes = 64}, {.offset = 64, .bytes = 64}}})};
+  const store::BlockFooter block{.metadata = {.scope = {"default"}, .tokens = {0, 5}, .writer = "writer"},
+                                 .span = {sample_prompt().tokens.front(), sample_prompt().marks},
+                                 .segments = {{.bytes = 64}, {.offset = 64, .bytes = 64}}};
+  return {store::encode_record(store::Footer{.blocks = {block}}),
+          store::encode_record(
+              store::Footer{.chaining = store::Chaining::LinkedBlocks, .blocks = {block, block}})};
 }
 
 bool parse_manifest(util::Bytes input) {

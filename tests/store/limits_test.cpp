@@ -1,4 +1,8 @@
 // Input past a limit is refused, and a stalled or idle client starves nobody.
+#include <gmock/gmock.h>
+
+#include <thread>
+
 #include "client/raw_socket.h"
 #include "store/support.h"
 
@@ -37,6 +41,23 @@ TEST(Connections, PastTheLimitAreRefusedUntilOthersHaveIdled) {
   must(first.probe(dense(), make_prompt(20)));
   EXPECT_TRUE(eventually([&] { return daemon.client().probe(dense(), make_prompt(20)).has_value(); }));
   EXPECT_TRUE(eventually([&] { return first.probe(dense(), make_prompt(20)).has_value(); }));
+}
+
+TEST(Connections, ThatSendSlowlyAreNotStalled) {
+  const Daemon daemon({.arguments = {"--stall-timeout", "1s"}});
+  const RawSocket socket = greeted(daemon);
+  constexpr size_t kPieces = 40;
+  const std::string piece(8192, '\xff');
+  const protocol::FrameHeader header{.type = protocol::MessageType::Lookup,
+                                     .request_id = 1,
+                                     .message_bytes = static_cast<uint32_t>(kPieces * piece.size())};
+  socket.send(std::string(reinterpret_cast<const char*>(&header), sizeof header));
+  for (size_t i = 0; i < kPieces; ++i) {
+    std::this_thread::sleep_for(50ms);
+    socket.send(piece);
+  }
+  // It took the whole request, which is nonsense.
+  EXPECT_THAT(socket.receive().value().as<protocol::Failure>().message, ::testing::HasSubstr("checksum"));
 }
 
 TEST(Connections, ThatNeverSpeakGiveWay) {
@@ -96,7 +117,7 @@ TEST(Leases, PastAConnectionsLimitAreRefused) {
 }
 
 TEST(Leases, OfOneConnectionLeaveRoomForOthers) {
-  const Daemon daemon;
+  const Daemon daemon(file_per_block());
   const Client client = daemon.client();
   const Manifest manifest = manifest_of(
       R"({"name": "t", "role": "rows", "dtype": "u8", "shape": ["prefix_tokens"]})", R"("block_tokens": 1,)");

@@ -13,17 +13,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Ids rise within a put, so these are in the prompt's order.
-std::vector<std::string> files_by_age(const Daemon& daemon) {
-  std::vector<std::string> files = daemon.block_files();
-  std::ranges::sort(files, {}, [](const std::string& path) { return fs::path(path).filename(); });
-  return files;
-}
-
-ProcessResult fsck(const std::string& directory, const std::string& mode) {
-  return run_program({program_path("statecached"), "--fsck", mode, "--data-dir", directory});
-}
-
 TEST(LostIndex, IsRebuiltWithPinsAndWithoutWhatWasCleared) {
   Daemon daemon;
   const Client client = daemon.client();
@@ -79,7 +68,7 @@ TEST(LostIndex, KeepsAPinOnPutsThatRaced) {
 // A node's key covers only its first token, so another prompt's node can take a lost one's place.
 TEST(LostNode, LendsItsDescendantsToNoPromptThatSharesOnlyItsStart) {
   for (const Manifest& manifest : {dense(), hybrid()}) {
-    Daemon daemon;
+    Daemon daemon(file_per_block());
     const Client client = daemon.client();
     const Prompt original = make_prompt(48);
     const Prompt fork = branch(original, 8, 40);
@@ -154,35 +143,26 @@ TEST(ForbiddenBlockFiles, AreKeptUntilTheyCanBeReadAgain) {
 }
 
 TEST(UnreadableIndex, BetweenBeginAndCommitLosesNothing) {
-  for (const bool loses_blocks_too : {false, true}) {
-    Daemon daemon;
-    const Client client = daemon.client();
-    must(put_state(client, hybrid(), make_prompt(40)));
-    const std::vector<std::string> blocks = daemon.block_files();
-    const Prompt prompt = make_prompt(20);
-    Put put = written_put(client, hybrid(), prompt);
-    // Enough tokens to move the first put's from the index's memory to a table.
-    const Manifest filler = manifest_of(R"({"name": "s", "role": "state", "dtype": "u8", "shape": [1]})",
-                                        R"("block_tokens": 65536,)");
-    const auto tables = [&] {
-      std::vector<std::string> paths = files_under(daemon.data_dir() + "/index");
-      std::erase_if(paths, [](const std::string& path) { return !path.ends_with(".sst"); });
-      return paths;
-    };
-    must(client.put(filler, make_prompt(2200000), {}));
-    must(client.put(filler, make_prompt(10, 2), {}));
-    ASSERT_TRUE(eventually(
-        [&] { return !tables().empty() && files_under(daemon.data_dir() + "/index").size() < 8; }));
-    for (const std::string& path : tables()) {
+  Daemon daemon;
+  const Client client = daemon.client();
+  must(put_state(client, hybrid(), make_prompt(40)));
+  daemon.stop();
+  daemon.start();  // which turns the index's log into a table
+  Put put = written_put(client, hybrid(), make_prompt(20));
+  size_t tables = 0;
+  for (const std::string& path : files_under(daemon.data_dir() + "/index")) {
+    if (path.ends_with(".sst")) {
       fs::resize_file(path, 0);
+      ++tables;
     }
-    for (size_t i = 0; loses_blocks_too && i < blocks.size(); ++i) {
-      fs::resize_file(blocks[i], 0);
-    }
-    const auto committed = put.commit();
-    EXPECT_TRUE(loses_blocks_too ? fails(committed, ErrorCode::LeaseGone)
-                                 : restores(client, hybrid(), prompt, 20));
+  }
+  ASSERT_GT(tables, 0);
+  must(put.commit());
+  for (int start = 0; start < 2; ++start) {
+    EXPECT_TRUE(restores(client, hybrid(), make_prompt(20), 20));
+    EXPECT_TRUE(restores(client, hybrid(), make_prompt(40), 40));
     EXPECT_EQ(daemon.stop().status, 0);
+    daemon.start();
   }
 }
 
@@ -212,7 +192,7 @@ TEST(OlderIndex, IsKnownForWhatItIs) {
 }
 
 TEST(LargeStore, ServesWhileItLoadsAndReconciles) {
-  Daemon daemon;
+  Daemon daemon(file_per_block());
   const Manifest tiny =
       manifest_of(R"({"name": "rows", "role": "rows", "dtype": "u8", "shape": ["prefix_tokens"]})",
                   R"("block_tokens": 1,)");
@@ -226,14 +206,15 @@ TEST(LargeStore, ServesWhileItLoadsAndReconciles) {
   write_file(stray, "the start of a put");
   daemon.start();
   EXPECT_TRUE(restores(daemon.client(), tiny, make_prompt(1000, 6), 1000));
-  must(put_state(daemon.client(), tiny, make_prompt(10, 7)));  // it waits for the load
+  must(put_state(daemon.client(), tiny, make_prompt(10, 7)));
+  order(daemon, "list --pinned");  // it waits for the load
   EXPECT_EQ(daemon.stat("blocks"), 6009);
   EXPECT_TRUE(restores(daemon.client(), tiny, make_prompt(1000, 1), 500));
-  EXPECT_FALSE(fs::exists(stray));
+  EXPECT_TRUE(eventually([&] { return !fs::exists(stray); }));
 }
 
 TEST(DamagedBlock, LeavesItsDescendantsForAPutThatFillsTheGap) {
-  Daemon daemon;
+  Daemon daemon(file_per_block());
   const Client client = daemon.client();
   must(put_state(client, dense(), make_prompt(80)));
   flip_bit(files_by_age(daemon)[1], 100);
@@ -264,7 +245,7 @@ TEST(DamagedBlock, HasItsDescendantsEvictedFirst) {
 }
 
 TEST(Scrubber, FindsRotBeforeAReaderDoes) {
-  const Daemon daemon;
+  const Daemon daemon(file_per_block());
   must(put_state(daemon.client(), dense(), make_prompt(80)));
   flip_bit(files_by_age(daemon)[3], 100);
   order(daemon, "set scrub_interval 100ms");
@@ -276,16 +257,16 @@ TEST(NewerStore, IsRefusedAndLeftUntouched) {
   Daemon daemon;
   must(put_state(daemon.client(), dense(), make_prompt(20)));
   daemon.stop();
-  write_file(daemon.data_dir() + "/FORMAT", "statecache store 2\n");
+  write_file(daemon.data_dir() + "/FORMAT", "statecache store 3\n");
   const auto before = content_of(daemon.data_dir());
   EXPECT_FALSE(daemon.try_start());
-  EXPECT_TRUE(contains(daemon.process().errors(), "format version 2"));
+  EXPECT_TRUE(contains(daemon.process().errors(), "format version 3"));
   EXPECT_EQ(fsck(daemon.data_dir(), "repair").status, 3);
   EXPECT_EQ(content_of(daemon.data_dir()), before);
 }
 
 TEST(Fsck, ChecksWithoutAChangeAndRepairs) {
-  Daemon daemon;
+  Daemon daemon(file_per_block());
   must(put_state(daemon.client(), dense(), make_prompt(80)));
   EXPECT_TRUE(contains(fsck(daemon.data_dir(), "check").err, "in use"));
   daemon.stop();

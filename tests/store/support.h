@@ -3,6 +3,7 @@
 
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <map>
 
@@ -16,6 +17,23 @@ inline Manifest hybrid() {
       {"name": "key", "role": "key", "dtype": "f16", "shape": ["batch", 2, "prefix_tokens", 64]},
       {"name": "near", "role": "value", "dtype": "f16", "window": 9, "shape": ["batch", "prefix_tokens", 64]},
       {"name": "recurrent", "role": "state", "dtype": "f32", "shape": ["batch", 2048]})");
+}
+
+// For tests that damage one block, or that need many files.
+inline DaemonOptions file_per_block() {
+  return {.arguments = {"--extent-size", "0"}};
+}
+
+// Ids rise within a put, so these are in the prompt's order.
+inline std::vector<std::string> files_by_age(const Daemon& daemon) {
+  std::vector<std::string> files = daemon.block_files();
+  std::ranges::sort(files, {},
+                    [](const std::string& path) { return std::filesystem::path(path).filename(); });
+  return files;
+}
+
+inline ProcessResult fsck(const std::string& directory, const std::string& mode) {
+  return run_program({program_path("statecached"), "--fsck", mode, "--data-dir", directory});
 }
 
 inline bool is_ok(const std::string& answer) {

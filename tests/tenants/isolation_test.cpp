@@ -64,7 +64,7 @@ TEST_F(Isolation, NothingIsFoundOrSharedAcrossNamespaces) {
   EXPECT_TRUE(fails(blue.attach(hit.lease_id(), manifest_), ErrorCode::LeaseGone));
   const size_t files = daemon_.block_files().size();
   EXPECT_EQ(must(put_state(blue, manifest_, prompt_)), first);
-  EXPECT_EQ(daemon_.block_files().size(), files + 3);
+  EXPECT_EQ(daemon_.block_files().size(), files + 1);
 }
 
 TEST_F(Isolation, RefusalsForSpaceQuoteNothingOfOthers) {
@@ -187,7 +187,7 @@ TEST_F(Isolation, APutThatAnothersLastFileLeavesNoRoomForEvictsNothing) {
 }
 
 TEST_F(Isolation, OneTenantCantTakeEveryLease) {
-  start(table("red") + table("blue"));
+  start("extent_size = 0\n" + table("red") + table("blue"));
   const Manifest manifest = manifest_of(
       R"({"name": "t", "role": "rows", "dtype": "u8", "shape": ["prefix_tokens"]})", R"("block_tokens": 1,)");
   const Prompt prompt = make_prompt(1024);
@@ -207,7 +207,7 @@ TEST_F(Isolation, OneTenantCantTakeEveryLease) {
 
 // On the store itself, with the manifests' files in place, since syncing each would take a minute in all.
 TEST_F(Isolation, OneTenantCantTakeEveryManifest) {
-  const store::StoreOptions options{dir_.path("store"), {.namespaces = {{"red", {}}, {"blue", {}}}}, false};
+  const store::StoreOptions options{dir_.path("store"), {.namespaces = {{"red", {}}, {"blue", {}}}}, true};
   must(store::Store::open(options));
   std::vector<Manifest> manifests;
   for (size_t i = 0; i < store::kMaxManifests + 2; ++i) {
@@ -221,18 +221,26 @@ TEST_F(Isolation, OneTenantCantTakeEveryManifest) {
   const auto put_under = [&](const std::string& name, size_t manifest, uint32_t seed = 1) {
     const auto put = must(store->begin_put({1, name, "test"}, manifests[manifest], make_prompt(1, seed),
                                            std::vector<model::Offer>{{0}}));
-    must(put->write(std::vector<model::Piece>{{.rows = 1, .values = 1}},
+    must(put->write(std::vector<model::Piece>{{.rows = 1, .values = 1}}, {},
                     util::as_bytes(std::string_view("x"))));
     return put->commit(false);
   };
-  for (size_t i = 0; i < store::kMaxManifests; ++i) {
+  const auto holds = [&](const std::string& name, size_t manifest) {
+    const store::LookupRequest request{{manifests[manifest].id()}, make_prompt(1, 1)};
+    return must(store->lookup({1, name, "test"}, request)).match.tokens == 1;
+  };
+  must(put_under("blue", store::kMaxManifests));
+  for (size_t i = 0; i + 1 < store::kMaxManifests; ++i) {
     must(put_under("red", i));
   }
-  EXPECT_TRUE(put_under("blue", store::kMaxManifests));
-  for (const size_t beyond : {store::kMaxManifests, store::kMaxManifests + 1}) {
-    EXPECT_TRUE(fails(put_under("red", beyond), ErrorCode::Busy, "the namespace holds state under 4096"));
-  }
-  EXPECT_TRUE(put_under("red", 7, 2));
+  must(put_under("red", 0, 2));
+  // Its own coldest gives way, though the other tenant's is colder.
+  must(put_under("red", store::kMaxManifests + 1));
+  EXPECT_TRUE(holds("red", store::kMaxManifests + 1));
+  EXPECT_TRUE(holds("blue", store::kMaxManifests));
+  EXPECT_TRUE(holds("red", 0));
+  EXPECT_FALSE(holds("red", 1));
+  EXPECT_TRUE(holds("red", 2));
 }
 
 TEST_F(Isolation, OperatorsSeeEachNamespacesSpace) {

@@ -76,6 +76,28 @@ class Writer:
         block = sc.KeyedBlock(key, length, state_of(manifest, given, length), parent)
         self.client("default").put_blocks(manifest, [block], sync=True)
 
+    def put_batch(self, names, are_linked):
+        """Keyed blocks that share a file. Returns their reads."""
+        manifest = sc.Manifest(MANIFESTS["plain"])
+        prompts = {key: prompt(1 + number, 1000 + number) for number, key in enumerate(names)}
+        parents = ["", *names[:-1]] if are_linked else [""] * len(names)
+        blocks = [
+            sc.KeyedBlock(key, 1 + number, state_of(manifest, prompts[key], 1 + number), parents[number])
+            for number, key in enumerate(names)
+        ]
+        self.client("default").put_blocks(manifest, blocks, sync=True)
+        return [self.read("plain", prompts[key], 1 + number, key=key) for number, key in enumerate(names)]
+
+    def put_chat(self, name, turns):
+        """A token a turn, until they are merged. Returns reads whose ids a rebuild keeps."""
+        merged = self.daemon.admin.stats()["merged_files"]
+        for length in range(1, turns + 1):
+            self.put(name, prompt(length), "chat")
+        self.settle()
+        while self.daemon.admin.stats()["merged_files"] == merged:
+            self.read(name, prompt(turns), turns, "chat")
+        return [self.read(name, prompt(length), length, "chat", only="store") for length in (9, 17)]
+
     def settle(self):
         while any(map(self.daemon.admin.stats().get, ["s3_queued_uploads", "s3_pending_clears"])):
             time.sleep(0.05)
@@ -148,6 +170,9 @@ def write_shared(writer, folder):
     writer.put("plain", prompt(5), "doomed")
     writer.put_block("first", prompt(8, 300))
     writer.put_block("second", prompt(3, 400), parent="first")
+    shared = writer.put_batch(["l1", "l2", "l3"], are_linked=True)
+    shared += writer.put_batch(["u1", "u2", "u3"], are_linked=False)
+    shared += writer.put_chat("plain", 18)
     writer.settle()
     reads = [writer.read(name, given, len(given["tokens"][0]), namespace) for name, given, namespace in whole]
     return [
@@ -162,6 +187,7 @@ def write_shared(writer, folder):
         writer.read("plain", prompt(5, 700), 0, "cleared"),
         writer.read("plain", prompt(5, 800), 5, "cleared"),
         writer.read("plain", prompt(5), 5, "doomed", only="bucket"),
+        *shared,
     ]
 
 

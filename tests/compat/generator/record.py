@@ -15,7 +15,8 @@ from spec import manifest_id, prefix_key, sha256, u32, u64, xxh3
 import statecache as sc
 
 TYPES = """Failure Done Hello Welcome Lookup Found Attach Release Read ReadBatch ReportDamage BeginPut PutPlan
-Write Commit Committed Abort Admit Admitted LookupBlocks FoundBlocks""".split()  # noqa: SIM905
+Write Commit Committed Abort Admit Admitted LookupBlocks FoundBlocks GetBlocks GotBlocks ReleaseAll
+BeginBlocks BlockPlan WriteBlocks CommitBlocks CommittedBlocks""".split()  # noqa: SIM905
 # The rest of these is wording, or an estimate.
 SETTLED_BYTES = {"Failure": 1, "Admitted": 17}
 NO_LIMIT = 2**64 - 1
@@ -42,7 +43,10 @@ def id_of(name):
 
 def lease_offsets(kind, message):
     offsets, at = [], 0 if kind == "Found" else 4
-    while kind in ("Found", "FoundBlocks") and at < len(message):
+    count = {"Found": 1}.get(kind, 0)
+    if kind in ("FoundBlocks", "GotBlocks"):
+        (count,) = struct.unpack_from("<I", message)
+    for _ in range(count):
         offsets += [at + 17] if any(message[at + 17 : at + 33]) else []
         (lists,) = struct.unpack_from("<I", message, at + 33)
         at += 37
@@ -158,6 +162,22 @@ def talk_put(daemon):
     return talk
 
 
+def talk_batches(daemon):
+    talk, payload = Talk(daemon, features=1 | 2 | 4), bytes(range(12))
+    keys = list_of([*map(string, ["u2", "unknown", "l3"])])
+    got = talk.call("GetBlocks", id_of("plain") + keys + u32(60000, 0), "GotBlocks")
+    talk.send("ReleaseAll", list_of([got[at : at + 16] for at in lease_offsets("GotBlocks", got)]))
+    talk.read(talk.lookup(["plain"], prompt(20)), "plain", 20, [0], delivery=1)
+    names = [("u2", "", 2), ("n1", "", 1), ("n2", "n1", 2)]
+    blocks = list_of([string(key) + string(parent) + u64(tokens) for key, parent, tokens in names])
+    talk.call("BeginBlocks", id_of("plain") + string("") + blocks, "BlockPlan")
+    pieces = list_of([u32(0, 0, rows) + u64(0) + u32(4) for rows in (1, 2)])
+    talk.send("WriteBlocks", pieces + list_of([u32(1), u32(2)]) + u64(xxh3(payload)), payload)
+    talk.call("CommitBlocks", b"\0", "CommittedBlocks")
+    talk.lookup_blocks("plain", ["n2", "n1"])
+    return talk
+
+
 def only_types(value):
     if isinstance(value, dict):
         return {name: only_types(item) for name, item in value.items()}
@@ -241,7 +261,8 @@ def save(path, entries):
 
 def record(folder):
     types = set()
-    for name, talk in {"read": talk_read, "leases": talk_leases, "put": talk_put}.items():
+    talks = {"read": talk_read, "leases": talk_leases, "put": talk_put, "batches": talk_batches}
+    for name, talk in talks.items():
         with daemon_on(folder) as (daemon, _):
             frames = talk(daemon).frames
         save(folder / "wire" / f"{name}.json", frames)

@@ -77,7 +77,7 @@ def test_the_command_line_evicts_a_prompt_from_the_fleet(fleet, tmp_path):
 
     share(node, PROMPT)
     status, answer = node.cli(*words, "--local", "--json")
-    assert (status, answer["removed_files"], answer["bucket"]) == (0, 5, None)
+    assert (status, answer["removed_files"], answer["bucket"]) == (0, 1, None)
     assert restore(node.client(), PROMPT) == 300
     assert node.admin.evict(writer="good", local=True)["removed_files"] == 5
     assert restore(node.client(), PROMPT) == 300
@@ -94,6 +94,17 @@ def test_blocks_that_serve_another_daemons_prompt_stay(fleet, shared):
     assert restore(new.client(), other) == len(other)
     for node in (first, new):
         assert 2 * BLOCK <= restore(node.client(), PROMPT) <= -(-shared // BLOCK) * BLOCK
+
+
+def test_fresh_uploads_stay_when_an_eviction_copies_their_file(fleet):
+    node = fleet.node(s3_poll_interval="1s")  # a poll deletes the uploads since the last one that are evicted
+    other = PROMPT[: 2 * BLOCK] + text(200, 1)
+    share(node, PROMPT)
+    share(node, other)
+    evict(node, "prefix")
+    requests = node.stat("s3_requests")
+    wait_for(lambda: node.stat("s3_requests") >= requests + 3)
+    assert restore(fleet.node().client(), other) == len(other)
 
 
 def test_a_daemon_that_cut_the_block_elsewhere_evicts_it_too(fleet):

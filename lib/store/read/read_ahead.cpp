@@ -1,0 +1,109 @@
+#include "store/read/read_ahead.h"
+
+#include "store/disk/block_file.h"
+
+namespace statecache::store {
+namespace {
+
+constexpr size_t kThreads = 8;  // each waits for the disk, so this is the depth of its queue
+constexpr size_t kMaxJobs = 64;
+constexpr uint64_t kMinHitBytes = 8 << 20;
+constexpr uint64_t kMaxHitBytes = uint64_t{4} << 30;  // more could push its own start out of memory
+// A block has its tensors in the manifest's order. So a stripe of every file, and then the next stripe,
+// brings layer 0 first.
+constexpr uint64_t kStripeBytes = 2 << 20;
+
+// A hit's start is shared by the most prompts, so its end is what goes cold first.
+bool is_cold(const DataDir& dir, const LeasePart& part) {
+  const auto is_absent = [&](const FileRange& range) {
+    const auto file = open_block_file(dir, range.extent->file.id);
+    return file && !file->is_resident(0, 1);
+  };
+  return is_absent(part.ranges.back()) || is_absent(part.ranges[part.ranges.size() / 2]);
+}
+
+}  // namespace
+
+ReadAhead::ReadAhead(const DataDir& dir) : dir_(dir) {
+  while (threads_.size() < kThreads) {
+    threads_.emplace_back([this] {
+      while (std::optional<Job> job = take()) {
+        step(*std::move(job));
+      }
+    });
+  }
+}
+
+ReadAhead::~ReadAhead() {
+  {
+    const util::MutexLock lock(mutex_);
+    is_stopping_ = true;
+  }
+  has_jobs_.notify_all();
+}
+
+void ReadAhead::start(const LeasePtr& lease) {
+  for (const LeasePart& part : lease->parts) {
+    uint64_t bytes = 0;
+    for (const FileRange& range : part.ranges) {
+      bytes += range.extent->is_batch() ? 0 : range.extent->file.bytes;
+    }
+    if (bytes >= kMinHitBytes) {
+      put_back({std::shared_ptr<const LeasePart>(lease, &part)});
+    }
+  }
+}
+
+std::optional<ReadAhead::Job> ReadAhead::take() {
+  const util::MutexLock lock(mutex_);
+  while (jobs_.empty() && !is_stopping_) {
+    has_jobs_.wait(mutex_);
+  }
+  if (is_stopping_) {
+    return std::nullopt;
+  }
+  Job job = std::move(jobs_.front());
+  jobs_.pop_front();
+  return job;
+}
+
+// At the back, so that hits take turns.
+void ReadAhead::put_back(Job job) {
+  {
+    const util::MutexLock lock(mutex_);
+    if (job.is_cold || jobs_.size() < kMaxJobs) {
+      jobs_.push_back(std::move(job));
+    }
+  }
+  has_jobs_.notify_one();
+}
+
+void ReadAhead::step(Job job) {
+  std::shared_ptr<const LeasePart> part = job.part.lock();
+  if (part == nullptr || !(job.is_cold = job.is_cold || is_cold(dir_, *part))) {
+    return;
+  }
+  const std::vector<FileRange>& ranges = part->ranges;
+  const auto reaches = [&](const FileRange& range) { return range.extent->file.bytes > job.offset; };
+  auto range = std::find_if(ranges.begin() + static_cast<ptrdiff_t>(job.next_file), ranges.end(), reaches);
+  if (range == ranges.end()) {
+    job.offset += kStripeBytes;
+    range = std::ranges::find_if(ranges, reaches);
+  }
+  if (range == ranges.end() || job.bytes >= kMaxHitBytes) {
+    return;
+  }
+  const FileInfo file = range->extent->file;
+  const uint64_t offset = job.offset;
+  const uint64_t bytes = std::min(kStripeBytes, file.bytes - offset);
+  job.next_file = range - ranges.begin() + 1;
+  job.bytes += bytes;
+  // Another thread takes the next stripe meanwhile, and a stalled disk doesn't keep the lease alive.
+  put_back(std::move(job));
+  part.reset();
+  if (const auto opened = open_block_file(dir_, file.id)) {
+    (void)opened->bring_into_cache(offset, bytes);
+  }
+}
+
+}  // namespace statecache::store

@@ -1,0 +1,264 @@
+#include "store/read/reader.h"
+
+#include <numeric>
+#include <set>
+
+#include "util/fail.h"
+#include "util/try.h"
+
+namespace statecache::store {
+namespace {
+
+// Collects the reads of one batch, within its limits.
+class BatchBuilder {
+ public:
+  BatchBuilder(const DataDir& dir, FooterCache& footers, const Manifest& manifest, const ReadRequest& request)
+      : dir_(dir),
+        footers_(footers),
+        manifest_(manifest),
+        request_(request),
+        is_wanted_(manifest.tensors().size()) {}
+
+  Status note_tensors() {
+    for (const uint32_t tensor : request_.tensors) {
+      if (tensor >= is_wanted_.size()) {
+        return util::invalid("the read has tensor number {}, and the manifest has {} tensors", tensor,
+                             is_wanted_.size());
+      }
+      is_wanted_[tensor] = true;
+      const TensorSpec& spec = manifest_.tensors()[tensor];
+      wants_state_ |= spec.role == Role::State;
+      if (spec.role != Role::State) {
+        wanted_windows_.insert(spec.window);
+      }
+    }
+    return {};
+  }
+
+  // Adds a hit's ranges from the cursor on, and sets batch().next if they don't all fit.
+  Status add(std::span<const FileRange> ranges, model::ReadCursor at) {
+    for (; at.file < ranges.size() && !batch_.next; at = {at.file + 1, 0}) {
+      if (const FileRange& range = ranges[at.file]; is_wanted(range)) {
+        culprit_ = &range;
+        SC_TRY(add_range(range, at));
+      }
+    }
+    return {};
+  }
+
+  // Calls `visit` with each run of adjoining segments, until it fails.
+  template <class Visit>
+  Status for_each_run(const Visit& visit) {
+    std::vector<std::vector<Range>> segments(files_.size());
+    for (size_t read = 0; read < batch_.reads.size(); ++read) {
+      for (const auto& [segment, rows] : batch_.reads[read].items) {
+        segments[batch_.descriptor_of[read]].push_back({segment.offset, segment.offset + segment.bytes});
+      }
+    }
+    for (size_t file = 0; file < files_.size(); ++file) {
+      culprit_ = files_[file].range;
+      std::vector<Range>& all = segments[file];
+      std::ranges::sort(all, {}, &Range::begin);
+      for (size_t i = 0; i < all.size(); ++i) {
+        if (i + 1 < all.size() && all[i + 1].begin == all[i].end) {
+          all[i + 1].begin = all[i].begin;
+        } else {
+          SC_TRY(visit(files_[file].file, all[i]));
+        }
+      }
+    }
+    return {};
+  }
+
+  ReadBatch& batch() { return batch_; }
+  ReadBatch finish() {
+    for (Opened& opened : files_) {
+      batch_.descriptors.push_back(std::move(opened.file.fd));
+    }
+    return std::move(batch_);
+  }
+  // After a failure: the range whose file caused it, if one did.
+  const FileRange* culprit() const { return culprit_; }
+
+ private:
+  struct Opened {
+    const FileRange* range = nullptr;
+    util::File file;
+  };
+
+  bool is_wanted(const FileRange& range) const {
+    const Extent& extent = *range.extent;
+    if (extent.kind == ExtentKind::Checkpoint) {
+      return wants_state_;
+    }
+    return extent.file.stored_bytes > 0 && wanted_windows_.contains(extent.window) &&
+           !range.tokens.clip(request_.tokens).empty();
+  }
+
+  bool is_full() const { return segments_ == kMaxBatchSegments || bytes_ >= kMaxBatchBytes; }
+
+  bool can_share_descriptor(const FileRange& range) const {
+    return request_.shares_descriptors && !files_.empty() && files_.back().range->extent == range.extent;
+  }
+
+  // A cursor counts a file's segments across its blocks, from the first block that the read takes.
+  Status add_range(const FileRange& range, model::ReadCursor at) {
+    if (is_full() || (files_.size() == kMaxBatchFiles && !can_share_descriptor(range))) {
+      batch_.next = at;
+      return {};
+    }
+    SC_ASSIGN(const auto footer, footers_.get(range.extent->file));
+    const bool is_rows = range.extent->kind == ExtentKind::Rows;
+    const Range tokens = is_rows ? range.tokens.clip(request_.tokens) : range.tokens;
+    SC_ASSIGN(const BlockFooter* first,
+              block_of(*footer, is_rows ? range.node_at(tokens.begin) : NodeRef{range.extent}));
+    SC_ASSIGN(const BlockFooter* last,
+              block_of(*footer, is_rows ? range.node_at(tokens.end - 1) : NodeRef{range.extent}));
+    uint32_t segments_before = 0;
+    for (const BlockFooter* block = first; block <= last && !batch_.next; ++block) {
+      SC_TRY(add_block(range, *block, at, segments_before));
+      segments_before += block->segments.size();
+    }
+    return {};
+  }
+
+  Status add_block(const FileRange& range, const BlockFooter& block, model::ReadCursor at,
+                   uint32_t segments_before) {
+    model::FileRead read{.file_id = range.extent->file.id, .key = block.metadata.end_key};
+    const bool has_descriptor = files_.size() < kMaxBatchFiles || can_share_descriptor(range);
+    const Range tokens = range.tokens.clip(request_.tokens);
+    for (uint32_t i = at.segment - std::min(at.segment, segments_before); i < block.segments.size(); ++i) {
+      const model::Segment& segment = block.segments[i];
+      if (segment.piece.tensor >= is_wanted_.size() || !is_wanted_[segment.piece.tensor]) {
+        continue;
+      }
+      const TensorSpec& spec = manifest_.tensors()[segment.piece.tensor];
+      const Range rows = segment.piece.row_range().clip(
+          spec.role == Role::State ? Range{0, 1} : model::rows_of(spec, tokens));
+      if (rows.empty()) {
+        continue;
+      }
+      if (is_full() || !has_descriptor) {
+        batch_.next = {at.file, segments_before + i};
+        break;
+      }
+      read.items.push_back({segment, rows});
+      ++segments_;
+      bytes_ += segment.bytes;
+    }
+    if (read.items.empty()) {
+      return {};
+    }
+    if (!can_share_descriptor(range)) {
+      SC_ASSIGN(util::File file, open_block_file(dir_, read.file_id));
+      files_.push_back({&range, std::move(file)});
+    }
+    batch_.reads.push_back(std::move(read));
+    batch_.descriptor_of.push_back(static_cast<uint32_t>(files_.size() - 1));
+    return {};
+  }
+
+  const DataDir& dir_;
+  FooterCache& footers_;
+  const Manifest& manifest_;
+  const ReadRequest& request_;
+  std::vector<bool> is_wanted_;
+  std::set<uint32_t> wanted_windows_;  // 0 stands for append-only rows
+  bool wants_state_ = false;
+  ReadBatch batch_;
+  std::vector<Opened> files_;
+  const FileRange* culprit_ = nullptr;
+  size_t segments_ = 0;
+  uint64_t bytes_ = 0;
+};
+
+bool is_small(const LeasePart& part) {
+  uint64_t bytes = 0;
+  for (const FileRange& range : part.ranges) {
+    bytes += range.extent->file.stored_bytes / std::max<size_t>(range.extent->nodes.size(), 1);
+  }
+  return bytes <= kMaxSmallBlockBytes;
+}
+
+}  // namespace
+
+Result<ReadBatch> Reader::read(const LeasePart& part, const ReadRequest& request) {
+  BatchBuilder builder(dir_, footers_, part.manifest, request);
+  SC_TRY(builder.note_tensors());
+  Status built = builder.add(part.ranges, request.cursor);
+  if (built && request.warm) {
+    built = builder.for_each_run(
+        [](const util::File& file, Range bytes) { return file.bring_into_cache(bytes.begin, bytes.size()); });
+  }
+  if (built) {
+    count_bytes(builder.batch());
+    return builder.finish();
+  }
+  if (!is_damage(built.error())) {
+    counters_.add(&Counters::disk_errors);
+    return built.error();
+  }
+  const FileRange& culprit = *builder.culprit();
+  drop_damaged_(culprit.extent, built.error());
+  return util::fail(ErrorCode::Damaged, "the stored state of tokens {} to {} is damaged, and was dropped",
+                    culprit.tokens.begin, culprit.tokens.end);
+}
+
+SmallBlocks Reader::read_small_blocks(std::span<const LeasePtr> leases) {
+  const auto first = std::ranges::find_if(leases, [](const LeasePtr& lease) { return lease != nullptr; });
+  if (first == leases.end()) {
+    return {};
+  }
+  const Manifest& manifest = (*first)->parts.front().manifest;
+  ReadRequest request{.tokens = {0, manifest.block_tokens()}, .shares_descriptors = true};
+  request.tensors.resize(manifest.tensors().size());
+  std::iota(request.tensors.begin(), request.tensors.end(), 0);
+  BatchBuilder builder(dir_, footers_, manifest, request);
+  ReadBatch& batch = builder.batch();
+  SmallBlocks small;
+  Status built = builder.note_tensors();
+  for (uint32_t block = 0; built && !batch.next && block < leases.size(); ++block) {
+    if (leases[block] != nullptr && is_small(leases[block]->parts.front())) {
+      built = builder.add(leases[block]->parts.front().ranges, {});
+      // A block that didn't fit as a whole is left out.
+      batch.reads.resize(batch.next ? small.block_of.size() : batch.reads.size());
+      small.block_of.resize(batch.reads.size(), block);
+    }
+  }
+  const auto check_resident = [](const util::File& file, Range bytes) {
+    return file.is_resident(bytes.begin, bytes.size()) ? Status() : Error{ErrorCode::Busy};
+  };
+  if (!built || !builder.for_each_run(check_resident)) {
+    return {};
+  }
+  count_bytes(batch);
+  small.batch = builder.finish();
+  return small;
+}
+
+void Reader::count_bytes(const ReadBatch& batch) {
+  uint64_t bytes = 0;
+  for (const model::FileRead& read : batch.reads) {
+    for (const auto& item : read.items) {
+      bytes += item.segment.bytes;
+    }
+  }
+  counters_.add(&Counters::read_bytes, bytes);
+}
+
+Status Reader::report_damage(const Lease& lease, uint64_t file_id) {
+  const std::vector<ExtentPtr>& extents = lease.refs.extents();
+  const auto suspect =
+      std::ranges::find(extents, file_id, [](const ExtentPtr& extent) { return extent->file.id; });
+  if (suspect == extents.end()) {
+    return util::invalid("the lease has no file {:016x}", file_id);
+  }
+  Status whole = verify_block_file(dir_, (*suspect)->file);
+  if (whole || !is_damage(whole.error())) {
+    return whole;
+  }
+  drop_damaged_(*suspect, whole.error());
+  return {};
+}
+
+}  // namespace statecache::store

@@ -1,0 +1,163 @@
+#include "store/recovery/index_rebuilder.h"
+
+#include "store/recovery/index_loader.h"
+#include "util/try.h"
+
+namespace statecache::store {
+
+IndexRebuilder::IndexRebuilder(const DataDir& dir, const ExtentMap& map, FooterCache& footers, FileIds& ids,
+                               Committer& committer, DiskHealth& health, SharedCounters& counters,
+                               const std::atomic<bool>& is_stopping)
+    : dir_(dir),
+      map_(map),
+      extents_(map, footers, nullptr, std::bind_front(&Committer::drop_damaged, &committer)),
+      ids_(ids),
+      committer_(committer),
+      health_(health),
+      counters_(counters),
+      is_stopping_(is_stopping) {}
+
+Status IndexRebuilder::rebuild(std::string_view why, uint64_t adopt_below) {
+  SC_ASSIGN(std::vector<uint64_t> file_ids, dir_.list_blocks());
+  const bool is_empty = file_ids.empty();
+  if (!is_empty) {
+    log::warning("rebuilding the index from {} block files: {}", file_ids.size(), why);
+    ids_.skip_to(file_ids.back());
+  }
+  SC_TRY(committer_.reset_index());
+  std::vector<uint64_t> known_ids;
+  NodesByEndKey nodes;
+  for (size_t shard = 0; shard < ExtentMap::kShards; ++shard) {
+    SC_TRY(check_running(is_stopping_));
+    const std::vector<ExtentPtr> extents = map_.extents_in(shard);
+    for (const ExtentPtr& extent : extents) {
+      known_ids.push_back(extent->file.id);
+      if (extent->kind == ExtentKind::Rows) {
+        nodes[short_key(extent->end_key)] = extent->nodes.back().key;
+      }
+    }
+    if (!extents.empty()) {
+      committer_.call([&](Catalog& catalog) { catalog.tree().save_shard(shard); });
+    }
+  }
+  std::ranges::sort(known_ids);
+  std::erase_if(file_ids,
+                [&](uint64_t id) { return id >= adopt_below || std::ranges::binary_search(known_ids, id); });
+  SC_TRY(adopt_all(std::move(file_ids), nodes));
+
+  // The journal went with the old index, so nothing may be left unsynced.
+  const Status synced = is_empty ? Status() : dir_.sync_file_system();
+  const auto end_rebuild = [](Catalog& catalog) {
+    catalog.end_rebuild();
+    return Status();
+  };
+  const Status saved = committer_.commit(end_rebuild, Committer::Sync::Yes);
+  if (!synced || !saved) {
+    health_.note_failure((synced ? saved : synced).error());
+  }
+  if (!is_empty) {
+    counters_.add(&Counters::index_rebuilds);
+    log::info("rebuilt the index with {} block files", committer_.summary().totals.files());
+  }
+  return {};
+}
+
+Status IndexRebuilder::adopt_all(std::vector<uint64_t> file_ids, NodesByEndKey& nodes) {
+  // Rows come before those that follow them, and before any attachment.
+  std::vector<std::tuple<bool, uint64_t, uint64_t>> order;
+  for (const uint64_t file_id : std::exchange(file_ids, {})) {
+    SC_ASSIGN(const auto file, open(file_id));
+    if (file) {
+      const BlockMetadata& first = file->footer->blocks.front().metadata;
+      order.emplace_back(first.kind != ExtentKind::Rows, first.tokens.begin, file_id);
+    }
+  }
+  std::ranges::sort(order);
+  for (const auto& [is_attachment, begin, file_id] : order) {
+    SC_ASSIGN(const auto file, open(file_id));
+    SC_ASSIGN(const bool is_adopted, file ? adopt(*file, nodes) : false);
+    if (!is_adopted) {
+      (void)util::remove_file(dir_.block_path(file_id));
+    }
+  }
+  return {};
+}
+
+// Nothing for a file that is unfinished or damaged, which is deleted.
+Result<std::optional<FinishedFile>> IndexRebuilder::open(uint64_t file_id) const {
+  SC_TRY(check_running(is_stopping_));
+  auto file = BlockFile::open_unindexed(dir_, file_id);
+  if (file) {
+    return FinishedFile{file->info, std::make_shared<const Footer>(std::move(file->footer))};
+  }
+  if (!is_damage(file.error())) {
+    return file.error();
+  }
+  log::warning("deleting a block file that is unfinished or damaged: {}", file.error().message);
+  (void)util::remove_file(dir_.block_path(file_id));
+  return std::nullopt;
+}
+
+Status IndexRebuilder::place(const FinishedFile& file, std::span<const Block> blocks,
+                             const NodesByEndKey& nodes, Placement& placement) const {
+  const BlockFooter& first = file.footer->blocks.front();
+  if (file.footer->chaining != Chaining::Prefix) {
+    std::vector<Digest> keys;
+    for (const Block& block : blocks) {
+      keys.push_back(block.key_at(1));
+    }
+    return placement.add_keyed_blocks(file, keys);
+  }
+  // Where the extents before it are lost, the walk starts at the file's own first token instead.
+  Path path;
+  SC_TRY(placement.walk(blocks, path));
+  const bool follows_path = !path.empty() && path.reach() >= first.metadata.tokens.begin;
+  const uint64_t end = blocks.back().range().end;
+  if (first.metadata.kind != ExtentKind::Rows) {
+    if (path.reach() == end) {
+      placement.add_attachment(file, path);
+    }
+    return {};
+  }
+  const uint64_t begin = follows_path ? path.reach() : first.metadata.tokens.begin;
+  if (begin == end) {
+    return {};
+  }
+  // The parent only orders eviction, and a lookup corrects it. Where it is lost, the prefix's key stands in.
+  Digest parent = follows_path ? path.last_key() : blocks.front().key_at(begin);
+  if (begin == 0) {
+    SC_ASSIGN(parent, placement.parent_if_stored(first.keyed_parent));
+  } else if (const auto found = nodes.find(short_key(parent)); !follows_path && found != nodes.end()) {
+    parent = found->second;
+  }
+  return placement.add_rows(file, blocks, begin, parent, path);
+}
+
+Result<bool> IndexRebuilder::adopt(const FinishedFile& file, NodesByEndKey& nodes) {
+  std::vector<Block> blocks;
+  for (const BlockFooter& footer : file.footer->blocks) {
+    if (blocks.emplace_back(footer.block()).key_at(footer.metadata.tokens.end) != footer.metadata.end_key) {
+      return false;
+    }
+  }
+  // A file's id is the time of its put, which is all that is left of its recency.
+  Placement placement(extents_, std::min(microseconds_of(file.info.id), util::now_us()));
+  SC_TRY(place(file, blocks, nodes, placement));
+  const BlockMetadata& metadata = file.footer->blocks.back().metadata;
+  SC_ASSIGN(
+      const std::vector<ExtentPtr> added,
+      committer_.call([&](Catalog& catalog) -> Result<std::vector<ExtentPtr>> {
+        if (catalog.clears().voids(metadata.scope, metadata.generation) || !catalog.can_apply(placement)) {
+          return std::vector<ExtentPtr>();
+        }
+        return catalog.apply(metadata.scope, placement);
+      }));
+  for (const ExtentPtr& extent : added) {
+    for (const Node& node : extent->nodes) {
+      nodes[short_key(file.footer->blocks[node.block].metadata.end_key)] = node.key;
+    }
+  }
+  return !added.empty();
+}
+
+}  // namespace statecache::store

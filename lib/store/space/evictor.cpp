@@ -1,0 +1,328 @@
+#include "store/space/evictor.h"
+
+#include "util/clock.h"
+
+namespace statecache::store {
+namespace {
+
+using eviction::EvictionRank;
+
+bool any_extent(const Extent&) {
+  return true;
+}
+
+const std::string& namespace_of(const Extent& extent) {
+  return extent.model->scope.namespace_name;
+}
+
+size_t cost_of(const Extent& extent) {
+  return std::max<size_t>(extent.nodes.size(), 1);
+}
+
+// Whether prompts part at the node with that position, given that one of them goes on.
+bool is_fork(const PathStep& step, uint64_t position) {
+  const NodeRef node = step.node_at(position);
+  size_t ways = node.index + 1 < node.extent->nodes.size() ? 1 : 0;
+  for (const Extent& branch : node.extent->tree.branches) {
+    if (branch.tree.parent_key == node.key() && ++ways > 1) {
+      return true;
+    }
+  }
+  return step.tokens.end < node.tokens().end;
+}
+
+}  // namespace
+
+int64_t Evictor::now_us() {
+  last_now_us_ = std::max(last_now_us_ + 1, util::now_us());
+  return last_now_us_;
+}
+
+Evictor::Queue& Evictor::queue_of(const Extent& extent) {
+  const auto found = tenant_queues_.find(namespace_of(extent));
+  return found == tenant_queues_.end() ? other_queue_ : found->second;
+}
+
+void Evictor::dequeue(Extent& extent) {
+  if (std::exchange(extent.tree.is_queued, false)) {
+    queue_of(extent).erase(extent, extent.tree.usage.rank, extent.tree.usage.last_used_us);
+  }
+}
+
+void Evictor::requeue(Extent& extent) {
+  if (extent.refs.is_removed() || !extent.is_leaf()) {
+    dequeue(extent);
+  } else if (!std::exchange(extent.tree.is_queued, true)) {
+    queue_of(extent).insert(extent, extent.tree.usage.rank, extent.tree.usage.last_used_us);
+  }
+}
+
+void Evictor::configure(const Settings& settings) {
+  settings_ = settings;
+  std::vector<Extent*> moved;
+  const auto take_all = [&](Queue& queue) {
+    while (Extent* extent = queue.longest_unused()) {
+      dequeue(*extent);
+      moved.push_back(extent);
+    }
+  };
+  for (auto queue = tenant_queues_.begin(); queue != tenant_queues_.end();) {
+    if (settings.namespaces.contains(queue->first)) {
+      ++queue;
+    } else {
+      take_all(queue->second);
+      queue = tenant_queues_.erase(queue);
+    }
+  }
+  if (tenant_queues_.size() < settings.namespaces.size()) {
+    take_all(other_queue_);
+    for (const auto& [name, quota] : settings.namespaces) {
+      tenant_queues_.try_emplace(name);
+    }
+  }
+  for (Extent* extent : moved) {
+    requeue(*extent);
+  }
+}
+
+void Evictor::on_added(Extent& extent) {
+  tracker_.catch_up(extent.tree.usage.rank.tick);
+  budget_.add_file(namespace_of(extent), extent.disk_bytes());
+  requeue(extent);
+}
+
+void Evictor::on_removed(Extent& extent) {
+  dequeue(extent);
+  free_if_unused(extent);
+}
+
+void Evictor::on_unloaded_bytes(const ModelNamespace& scope, int64_t change) {
+  budget_.adjust_files(scope.namespace_name, change);
+}
+
+void Evictor::free_if_unused(Extent& extent) {
+  if (!extent.refs.is_used() && !std::exchange(extent.tree.is_freed, true)) {
+    budget_.free_file(namespace_of(extent), extent.disk_bytes());
+    dead_files_.push_back({extent.file.id, extent.disk_bytes()});
+  }
+}
+
+void Evictor::note_released(Extent& extent) {
+  if (extent.refs.is_removed()) {
+    free_if_unused(extent);
+  } else {
+    extent.refs.stop_awaiting();
+    requeue(extent);
+  }
+}
+
+void Evictor::set_usage(Extent& extent, const Usage& usage) {
+  dequeue(extent);
+  extent.tree.usage = usage;
+  requeue(extent);
+  if (!std::exchange(extent.tree.has_unsaved_usage, true)) {
+    unsaved_.emplace_back(&extent);
+  }
+}
+
+void Evictor::set_rank(Extent& extent, EvictionRank rank) {
+  set_usage(extent, {extent.tree.usage.last_used_us, extent.tree.usage.uses, rank});
+}
+
+bool Evictor::save_usage(ExtentTree& tree) {
+  for (size_t nodes = 0; nodes < kNodesPerStep && !unsaved_.empty(); unsaved_.pop_back()) {
+    Extent& extent = *unsaved_.back();
+    extent.tree.has_unsaved_usage = false;
+    if (!extent.refs.is_removed() && !extent.model->is_detached) {
+      tree.save(extent);
+      nodes += cost_of(extent);
+    }
+  }
+  return !unsaved_.empty();
+}
+
+void Evictor::apply(const Access& access, std::span<const EvictionRank> ranks) {
+  const int64_t now = now_us();
+  for (const Access::Use& use : access.uses) {
+    Extent& extent = *use.extent;
+    if (extent.refs.is_removed()) {
+      continue;
+    }
+    Usage usage = extent.tree.usage;
+    usage.rank = {ranks[use.key].tick, ranks[use.key].access_class, use.discount_log2};
+    if (use.is_hit) {
+      usage.last_used_us = extent.model->last_used_us = now;
+      usage.uses += usage.uses < UINT32_MAX ? 1 : 0;
+    }
+    set_usage(extent, usage);
+  }
+}
+
+// The history is saved beside the index, so a small store gets a small one.
+void Evictor::fit_history(const ExtentTree& tree) {
+  tracker_.fit(tree.totals().blocks,
+               std::min<uint64_t>(settings_.capacity_bytes >> 14, eviction::ReuseTracker::kUsualHistory));
+}
+
+eviction::PolicyState Evictor::policy_state(const ExtentTree& tree) {
+  fit_history(tree);
+  return tracker_.state();
+}
+
+void Evictor::restore_policy(const ExtentTree& tree, eviction::PolicyState state) {
+  fit_history(tree);
+  tracker_.restore(std::move(state));
+}
+
+void Evictor::note_lookup(const Access& access) {
+  apply(access, tracker_.note_lookup({access.keys, access.stored, access.ends_short}));
+}
+
+void Evictor::note_put(const ExtentTree& tree, const Access& access) {
+  fit_history(tree);
+  apply(access, tracker_.note_put({access.keys, access.stored, access.ends_short}));
+  if (!access.path.empty() && access.uses.back().extent->kind == ExtentKind::Checkpoint) {
+    discount_passed_checkpoints(access.path);
+  }
+}
+
+// A conversation that has resumed from a checkpoint and saved a later one seldom comes back to the earlier
+// ones. Those at a fork, or that several have resumed from, are another matter.
+void Evictor::discount_passed_checkpoints(const Path& path) {
+  const uint64_t last_node_begin = path.steps.back().last_node().tokens().begin;
+  std::vector<std::pair<const PathStep*, Extent*>> passed;
+  for (const PathStep& step : path.steps) {
+    for (Extent& attachment : step.extent->tree.attachments) {
+      const uint64_t length = attachment.tokens.end;
+      if (attachment.kind == ExtentKind::Checkpoint && length <= std::min(step.tokens.end, last_node_begin)) {
+        passed.emplace_back(&step, &attachment);
+      }
+    }
+  }
+  std::ranges::sort(passed, std::greater(), [](const auto& each) { return each.second->tokens.end; });
+  bool has_resumed = false;
+  for (const auto& [step, checkpoint] : passed) {
+    const Usage& usage = checkpoint->tree.usage;
+    has_resumed |= usage.uses > 1;
+    if (has_resumed && usage.uses <= 2 && usage.rank.discount_log2 < eviction::kMaxDiscountLog2 &&
+        !is_fork(*step, checkpoint->tokens.end - 1)) {
+      set_rank(*checkpoint, {usage.rank.tick, usage.rank.access_class, eviction::kMaxDiscountLog2});
+    }
+  }
+}
+
+// The rows under a checkpoint can't be read without it, and so go next.
+void Evictor::discount_rows_under(const Extent& victim) {
+  Extent* rows = victim.tree.parent;
+  if (rows == nullptr || (victim.kind != ExtentKind::Checkpoint &&
+                          victim.tree.usage.rank.discount_log2 != eviction::kWorthless)) {
+    return;
+  }
+  const auto is_other = [&](const Extent& extent) {
+    return &extent != &victim && extent.kind != ExtentKind::Window;
+  };
+  const auto manifest = manifests_.find_cached(rows->model->scope.manifest);
+  if (manifest && std::ranges::none_of(rows->tree.branches, is_other) &&
+      std::ranges::none_of(rows->tree.attachments, is_other) &&
+      model::last_length_without_checkpoint(*manifest, rows->tokens.end) <= rows->tokens.begin) {
+    const EvictionRank worthless{rows->tree.usage.rank.tick, 0, eviction::kWorthless};
+    set_rank(*rows, worthless);
+    for (Extent& window : rows->tree.attachments) {
+      set_rank(window, worthless);
+    }
+  }
+}
+
+// A queue is passed over if `may_go` refuses its next extent.
+Extent* Evictor::least_valuable(eviction::Policy policy, const ExtentTree::Filter& may_go) {
+  Queue::Choice best = Queue::kNoChoice;
+  const auto consider = [&](const Queue& queue) {
+    if (const Queue::Choice choice = queue.choose(policy, tracker_);
+        choice < best && may_go(*std::get<Extent*>(choice))) {
+      best = choice;
+    }
+  };
+  consider(other_queue_);
+  for (const auto& [name, queue] : tenant_queues_) {
+    consider(queue);
+  }
+  return std::get<Extent*>(best);
+}
+
+Extent* Evictor::choose_victim(ExtentTree& tree, const Surplus& surplus) {
+  const auto next_of = [&](const ExtentTree::Filter& may_go) {
+    Extent* unreachable = tree.unreachable_leaf(may_go);
+    return unreachable != nullptr ? unreachable : least_valuable(settings_.eviction, may_go);
+  };
+  const auto is_above_share = [&](const Extent& extent) {
+    return settings_.namespaces.empty() || budget_.may_lose(namespace_of(extent), extent.disk_bytes());
+  };
+  for (const std::string& name : surplus.over_quota) {
+    if (Extent* own = next_of([&](const Extent& extent) { return namespace_of(extent) == name; })) {
+      return own;
+    }
+  }
+  if (Extent* common = surplus.is_common_overfull ? next_of(is_above_share) : nullptr) {
+    return common;
+  }
+  if (surplus.is_over_capacity) {
+    return next_of(any_extent);
+  }
+  // Evicting ahead never frees more than the headroom, and spares the latest put, which may fill the store.
+  Extent* ahead = surplus.headroom_lacking > 0 ? next_of(is_above_share) : nullptr;
+  return ahead != nullptr && ahead->disk_bytes() <= surplus.headroom_lacking &&
+                 ahead->tree.usage.rank.tick < tracker_.now()
+             ? ahead
+             : nullptr;
+}
+
+Evictor::Outcome Evictor::evict(ExtentTree& tree) {
+  if (!has_started_) {
+    return Outcome::Loading;
+  }
+  Outcome outcome = Outcome::More;
+  Removed removed;
+  for (size_t nodes = 0; nodes < kNodesPerStep;) {
+    const Surplus surplus = budget_.surplus();
+    Extent* victim = choose_victim(tree, surplus);
+    if (victim == nullptr) {
+      outcome = surplus.is_due() ? Outcome::Stuck : Outcome::Done;
+      break;
+    }
+    nodes += cost_of(*victim);
+    if (!victim->refs.remove_if_unused()) {
+      dequeue(*victim);
+    } else if (victim->model->is_detached) {
+      tree.remove(*victim, kLeaveNoTrace);
+    } else {
+      discount_rows_under(*victim);
+      removed += tree.remove(*victim, StopReason::Evicted);
+    }
+  }
+  if (removed.files > 0) {
+    counters_.add(&Counters::evicted_files, removed.files);
+    counters_.add(&Counters::evicted_bytes, removed.disk_bytes);
+  }
+  return outcome;
+}
+
+bool Evictor::expire(ExtentTree& tree) {
+  const int64_t life_us = settings_.time_to_live / std::chrono::microseconds(1);
+  const int64_t cutoff_us = now_us() - life_us;
+  for (size_t nodes = 0; nodes < kNodesPerStep;) {
+    Extent* oldest = life_us > 0 ? least_valuable(eviction::Policy::Lru, any_extent) : nullptr;
+    if (oldest == nullptr || oldest->tree.usage.last_used_us > cutoff_us) {
+      return false;
+    }
+    nodes += cost_of(*oldest);
+    if (oldest->refs.remove_if_unused()) {
+      counters_.add(&Counters::expired_files);
+      tree.remove(*oldest, StopReason::Expired);
+    } else {
+      dequeue(*oldest);
+    }
+  }
+  return true;
+}
+
+}  // namespace statecache::store

@@ -1,0 +1,89 @@
+// Chooses what to evict, and removes it from the tree. For one thread, the committer's. It does no I/O: the
+// files that it frees go to the deleter afterwards.
+//
+// It reports lookups and puts to the eviction policy, and saves the rank that the policy returns on each
+// extent. Only leaves are queued, so a prompt loses its tail first, and its checkpoints and window rows
+// before the rows under them. A lookup takes its references without telling the evictor. So a victim may turn
+// out to be in use; it then leaves the queue, and comes back when its last user lets go.
+#pragma once
+
+#include "eviction/queue.h"
+#include "store/disk/file_deleter.h"
+#include "store/index/extent_tree.h"
+#include "store/index/manifest_registry.h"
+#include "store/space/access_log.h"
+#include "store/space/space_budget.h"
+
+namespace statecache::store {
+
+class Evictor final : public ExtentTree::Observer {
+ public:
+  enum class Outcome : uint8_t {
+    Done,     // the store is within its limits
+    More,     // a step wasn't enough
+    Stuck,    // it is over a limit, and nothing more may go
+    Loading,  // it can't tell leaves yet
+  };
+
+  // It borrows them all.
+  Evictor(SpaceBudget& budget, const ManifestRegistry& manifests, SharedCounters& counters)
+      : budget_(budget), manifests_(manifests), counters_(counters) {}
+
+  void configure(const Settings& settings);
+  // Once the tree is whole and the pins are in place.
+  void start() { has_started_ = true; }
+
+  void note_lookup(const Access& access);
+  void note_put(const ExtentTree& tree, const Access& access);
+  // Its last user has let go of an extent that was removed, or was due for eviction.
+  void note_released(Extent& extent);
+
+  // Each takes one step of about kNodesPerStep. The last two return whether more is due.
+  Outcome evict(ExtentTree& tree);
+  bool expire(ExtentTree& tree);
+  bool save_usage(ExtentTree& tree);
+
+  // The files that nothing refers to any more.
+  std::vector<DeadFile> take_dead_files() { return std::exchange(dead_files_, {}); }
+
+  // Microseconds since 1970. Never the same twice, so that it orders uses.
+  int64_t now_us();
+  uint64_t policy_tick() const { return tracker_.now(); }
+  eviction::PolicyState policy_state(const ExtentTree& tree);
+  void restore_policy(const ExtentTree& tree, eviction::PolicyState state);
+
+  void on_added(Extent& extent) override;
+  void on_links_changed(Extent& extent) override { requeue(extent); }
+  void on_removed(Extent& extent) override;
+  void on_unloaded_bytes(const ModelNamespace& scope, int64_t change) override;
+
+ private:
+  using Queue = eviction::Queue<Extent>;
+
+  Queue& queue_of(const Extent& extent);
+  void dequeue(Extent& extent);
+  void requeue(Extent& extent);
+  void set_usage(Extent& extent, const Usage& usage);
+  void set_rank(Extent& extent, eviction::EvictionRank rank);
+  void apply(const Access& access, std::span<const eviction::EvictionRank> ranks);
+  void fit_history(const ExtentTree& tree);
+  void discount_passed_checkpoints(const Path& path);
+  void discount_rows_under(const Extent& victim);
+  Extent* least_valuable(eviction::Policy policy, const ExtentTree::Filter& may_go);
+  Extent* choose_victim(ExtentTree& tree, const Surplus& surplus);
+  void free_if_unused(Extent& extent);
+
+  SpaceBudget& budget_;
+  const ManifestRegistry& manifests_;
+  SharedCounters& counters_;
+  Settings settings_;
+  bool has_started_ = false;
+  eviction::ReuseTracker tracker_;
+  std::map<std::string, Queue, std::less<>> tenant_queues_;  // for the namespaces in the settings
+  Queue other_queue_;
+  std::vector<ExtentPtr> unsaved_;
+  std::vector<DeadFile> dead_files_;
+  int64_t last_now_us_ = 0;
+};
+
+}  // namespace statecache::store

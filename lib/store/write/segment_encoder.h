@@ -1,0 +1,35 @@
+// Turns pieces into segments: quantizes and checksums them. For one thread at a time.
+#pragma once
+
+#include <memory>
+
+#include "store/encoding_counts.h"
+#include "tensor/segment.h"
+
+namespace statecache::store {
+
+struct EncodedSegment {
+  model::Segment segment;  // without its offset
+  util::Bytes stored;
+  bool fell_back = false;  // exact, because its type can't hold the values
+  bool non_finite = false;
+  std::optional<double> error;  // relative RMS, where it was measured
+
+  void count_in(EncodingCounts& counts) const;
+};
+
+class SegmentEncoder {
+ public:
+  // `stored` is `raw` itself, or memory of this encoder that lasts until reset().
+  EncodedSegment encode(const TensorSpec& tensor, const Digest& key, const model::Piece& piece,
+                        util::Bytes raw);
+  // Makes room for the next pieces, whose codec::most_encoded_bytes add up to at most `bytes`.
+  void reset(size_t bytes);
+
+ private:
+  std::unique_ptr<std::byte[]> memory_;
+  size_t capacity_ = 0;
+  size_t used_ = 0;
+};
+
+}  // namespace statecache::store
