@@ -236,7 +236,7 @@ const Setting kSettings[] = {
     {"stall_timeout", "DURATION", "Close a connection that stalls this long in a call or a put", WhileRunning,
      [](Text text, Config& config) { return parse_time(text, 100ms, 1h, config.stall_timeout); },
      [](const Config& config) { return util::exact_duration(config.stall_timeout); }},
-    {"threads", "N", "Threads that quantize and write; auto is one a core, at most 16", AtStart,
+    {"threads", "N", "Threads that quantize and write; auto is one a core", AtStart,
      [](Text text, Config& config) -> Status {
        SC_ASSIGN(config.threads,
                  util::to_lower(text) == "auto" ? uint64_t{0} : util::parse_count(text, 1, 256));

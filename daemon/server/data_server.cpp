@@ -11,6 +11,7 @@
 #include "daemon/server/reactor.h"
 #include "daemon/server/servers.h"
 #include "daemon/server/session.h"
+#include "daemon/server/write_ring.h"
 #include "util/fail.h"
 #include "util/text.h"
 
@@ -28,6 +29,7 @@ constexpr auto kMaxPutTime = 1h;
 constexpr uint64_t kOwnMessageBytes = 1 << 20;
 constexpr uint64_t kSharedMessageBytes = 192 << 20;
 constexpr uint64_t kSharedWriteBytes = 32 << 20;
+constexpr uint64_t kSharedRingBytes = 256 << 20;
 constexpr size_t kMaxWritesInFlight = 4;
 constexpr uint64_t kMaxHelloBytes = 64 << 10;
 constexpr uint64_t kReservedDescriptors = 512;  // for the index, block files and the admin socket
@@ -44,7 +46,7 @@ struct WorkerPools {
         commits(2 * threads + 2) {}
 
   asio::thread_pool& pool_for(MessageType type) {
-    if (type == MessageType::Read || type == MessageType::ReportDamage) {
+    if (type == MessageType::Read || type == MessageType::ReadBlocks || type == MessageType::ReportDamage) {
       return reads;
     }
     if (type == MessageType::BeginPut || type == MessageType::BeginBlocks) {
@@ -60,6 +62,7 @@ struct WorkerPools {
   ConnectionTable table;
   ByteLimit messages{kSharedMessageBytes};
   ByteLimit extra_writes{kSharedWriteBytes};
+  ByteLimit rings{kSharedRingBytes};
   asio::thread_pool lookups;
   asio::thread_pool reads;
   asio::thread_pool begins;
@@ -144,6 +147,8 @@ class Connection {
       open = co_await refuse(valid.error(), 0);
     } else if (protocol::is_write(header.type)) {
       open = co_await take_write(header);
+    } else if (header.type == MessageType::WriteInRing) {
+      open = co_await take_write_in_ring(header);
     } else {
       open = co_await take_request(header);
     }
@@ -154,7 +159,7 @@ class Connection {
     if (Status valid = protocol::check_header(header); !valid) {
       return valid;
     }
-    const bool is_write = protocol::is_write(header.type);
+    const bool is_write = protocol::is_write(header.type) || header.type == MessageType::WriteInRing;
     const uint64_t max_bytes = !session_.is_greeted() ? kMaxHelloBytes
                                : is_write             ? kOwnMessageBytes / 4
                                                       : protocol::kMaxMessageBytes;
@@ -168,6 +173,9 @@ class Connection {
     }
     if (is_write && !session_.put_began()) {
       return util::fail(ErrorCode::Protocol, "a Write needs an open put");
+    }
+    if (header.type == MessageType::WriteInRing && !ring_) {
+      return util::fail(ErrorCode::Protocol, "a WriteInRing needs a ring");
     }
     return {};
   }
@@ -216,6 +224,9 @@ class Connection {
     // Handing a request to a pool and back takes longer than most lookups do.
     if (const Status whole = protocol::check_message(header, message); !whole) {
       reply = failure_reply(whole.error(), 0);
+    } else if (header.type == MessageType::OpenRing && session_.may_have_ring()) {
+      const std::function<void()> handle = [&] { reply = open_ring(header.request_id); };
+      co_await run_on(pools_.begins, handle);
     } else if (std::optional<Reply> quick = session_.handle_at_once(header, message)) {
       reply = *std::move(quick);
     } else {
@@ -287,11 +298,56 @@ class Connection {
         if (spare_buffers_.empty()) {
           spare_buffers_.push_back(std::move(spare));
         }
-        --writes_in_flight_;
-        write_done_.cancel();
+        note_write_done();
       });
     });
     ++writes_in_flight_;
+  }
+
+  Reply open_ring(uint32_t request_id) {
+    ring_.reset();
+    auto opened = WriteRing::open(pools_.rings);
+    if (!opened) {
+      return failure_reply(opened.error(), request_id);
+    }
+    Reply reply{.frame = protocol::make_frame(protocol::Ring{}, request_id, 0, 1), .passes_files = true};
+    reply.files.push_back(opened->take_descriptor());
+    ring_ = *std::move(opened);
+    return reply;
+  }
+
+  awaitable<bool> take_write_in_ring(const protocol::FrameHeader& header) {
+    const util::MutableBytes message = ring_->next_message().resize(header.message_bytes);
+    bool open = co_await socket_.read(message);
+    if (!open) {
+      co_return false;
+    }
+    if (const Status whole = protocol::check_message(header, message); !whole) {
+      open = co_await refuse(whole.error(), 0);
+      co_return open;
+    }
+    socket_.never_expire();
+    const uint64_t write = ring_->start_write();
+    asio::post(pools_.writes,
+               [this, home = write_done_.get_executor(), write, message, slot = ring_->slot_of(write)] {
+                 session_.write_slot(message, slot);
+                 asio::post(home, [this, write] {
+                   ring_->finish_write(write);
+                   note_write_done();
+                 });
+               });
+    ++writes_in_flight_;
+    while (!ring_->may_answer()) {
+      co_await wait_for_writes(writes_in_flight_ - 1);
+    }
+    const Reply reply{.frame = protocol::make_frame(protocol::Done{}, header.request_id)};
+    open = co_await send(reply);
+    co_return open;
+  }
+
+  void note_write_done() {
+    --writes_in_flight_;
+    write_done_.cancel();
   }
 
   awaitable<void> wait_for_writes(size_t max_left) {
@@ -328,10 +384,11 @@ class Connection {
   asio::steady_timer write_done_;  // cancelled as a signal
   size_t writes_in_flight_ = 0;
   std::vector<Buffer> spare_buffers_;
+  std::optional<WriteRing> ring_;
 };
 
 size_t thread_count(const Config& config) {
-  return config.threads > 0 ? config.threads : std::clamp<size_t>(std::thread::hardware_concurrency(), 1, 16);
+  return config.threads > 0 ? config.threads : std::max<size_t>(std::thread::hardware_concurrency(), 1);
 }
 
 // Connections must leave descriptors for the work that they ask for.

@@ -3,18 +3,21 @@
 #include "manifest/enum_names.h"
 #include "protocol/address.h"
 #include "util/fail.h"
+#include "util/scheduling.h"
 #include "util/text.h"
 #include "util/try.h"
 
 namespace statecache::daemon {
 namespace {
 
+using protocol::Delivery;
 using protocol::MessageType;
 
 constexpr std::string_view kDrainingMessage = "the daemon is draining, and takes no puts";
 
 static_assert(store::kMaxBatchFiles <= protocol::kMaxBatchFiles &&
-              store::kMaxBatchSegments <= protocol::kMaxBatchSegments);
+              store::kMaxBatchSegments <= protocol::kMaxBatchSegments &&
+              store::kMaxBatchBytes == protocol::kFullBatchBytes);
 
 uint64_t next_connection() {
   static std::atomic<uint64_t> last = 0;
@@ -40,6 +43,11 @@ Result<std::string> name_or(std::string_view fallback, std::string_view what, co
     return util::invalid("the {}: {}", what, valid.error().message);
   }
   return name.empty() ? std::string(fallback) : name;
+}
+
+// An inline payload is sent by a thread that must not wait for the disk.
+bool needs_warming(Delivery delivery) {
+  return delivery != Delivery::Descriptors;
 }
 
 Error read_only_error(const std::string& namespace_name) {
@@ -107,8 +115,8 @@ Reply Session::resume(const protocol::FrameHeader& header, const Deferral& defer
 Reply Session::conclude(const protocol::FrameHeader& header, const std::function<Result<Reply>()>& answer) {
   const Right held = right();
   // A connection that was promised descriptors can't read on without them, so its client must make another.
-  const bool needs_write =
-      header.type == MessageType::Read && (features_ & protocol::kFeatureDescriptors) != 0;
+  const bool needs_write = (header.type == MessageType::Read || header.type == MessageType::ReadBlocks) &&
+                           (features_ & protocol::kFeatureDescriptors) != 0;
   const bool is_revoked = is_greeted() && held < (needs_write ? Right::Write : Right::Read);
   auto reply = is_revoked ? refuse(held) : answer();
   if (reply) {
@@ -180,6 +188,8 @@ Result<Reply> Session::dispatch(const protocol::FrameHeader& header, util::Bytes
       return answer<protocol::Attach>(id, message);
     case MessageType::Read:
       return read(id, message);
+    case MessageType::ReadBlocks:
+      return read_blocks(id, message);
     case MessageType::ReportDamage:
       return answer<protocol::ReportDamage>(id, message);
     case MessageType::Admit:
@@ -223,7 +233,8 @@ Result<protocol::Welcome> Session::serve(const protocol::Hello& hello) {
     return refuse(held);
   }
   // Root can reopen a descriptor for writing, and can connect under any user id. So readers get none.
-  const uint64_t descriptors = peer_.is_local && held == Right::Write ? protocol::kFeatureDescriptors : 0;
+  const uint64_t descriptors =
+      peer_.is_local && held == Right::Write ? protocol::kFeatureDescriptors | protocol::kFeatureRing : 0;
   features_ =
       hello.features & (descriptors | protocol::kFeatureSharedDescriptors | protocol::kFeatureBlockBatches);
   client_ = &service_.clients().join(caller_.namespace_name, caller_.name);
@@ -235,28 +246,51 @@ Result<protocol::Found> Session::serve(const protocol::Attach& attach) {
   return to_wire(std::move(found));
 }
 
+Status Session::check_delivery(Delivery delivery) const {
+  if (delivery > Delivery::Inline ||
+      (delivery != Delivery::Inline && (features_ & protocol::kFeatureDescriptors) == 0)) {
+    return util::invalid("this connection has no delivery {}", static_cast<int>(delivery));
+  }
+  return {};
+}
+
+template <class MakeMessage>
+Reply Session::reply_with_batch(store::ReadBatch& batch, Delivery delivery, uint32_t request_id,
+                                const MakeMessage& make_message) {
+  Reply reply{.passes_files = delivery != Delivery::Inline};
+  const uint64_t bytes = attach_payload(batch, reply);
+  reply.frame = protocol::make_frame(make_message(), request_id, reply.passes_files ? 0 : bytes,
+                                     static_cast<uint16_t>(reply.passes_files ? reply.files.size() : 0));
+  service_.clients().update(*client_, [&](ClientRecord& client) { client.read_bytes += bytes; });
+  return reply;
+}
+
 Result<Reply> Session::read(uint32_t request_id, util::Bytes message) {
   const auto started = Clock::now();
   SC_ASSIGN(protocol::Read request, protocol::decode<protocol::Read>(message));
-  const bool passes_files = request.delivery != protocol::Delivery::Inline;
-  if (request.delivery > protocol::Delivery::Inline ||
-      (passes_files && (features_ & protocol::kFeatureDescriptors) == 0)) {
-    return util::invalid("this connection has no delivery {}", static_cast<int>(request.delivery));
-  }
-  // An inline payload is sent by a thread that must not wait for the disk.
-  const bool warm = request.delivery != protocol::Delivery::Descriptors;
+  SC_TRY(check_delivery(request.delivery));
   const bool shares_descriptors = (features_ & protocol::kFeatureSharedDescriptors) != 0;
   SC_ASSIGN(store::ReadBatch batch,
             store_.read(caller_, {request.lease, request.manifest, request.tokens, std::move(request.tensors),
-                                  request.cursor, warm, shares_descriptors}));
-  Reply reply{.passes_files = passes_files};
-  const uint64_t bytes = attach_payload(batch, reply);
-  reply.frame = protocol::make_frame(protocol::ReadBatch{std::move(batch.reads), batch.next}, request_id,
-                                     passes_files ? 0 : bytes,
-                                     static_cast<uint16_t>(passes_files ? reply.files.size() : 0));
+                                  request.cursor, needs_warming(request.delivery), shares_descriptors}));
   service_.latency(Call::Read).add(started);
-  service_.clients().update(*client_, [&](ClientRecord& client) { client.read_bytes += bytes; });
-  return reply;
+  return reply_with_batch(batch, request.delivery, request_id, [&] {
+    return protocol::ReadBatch{std::move(batch.reads), batch.next};
+  });
+}
+
+Result<Reply> Session::read_blocks(uint32_t request_id, util::Bytes message) {
+  const auto started = Clock::now();
+  SC_ASSIGN(protocol::ReadBlocks request, protocol::decode<protocol::ReadBlocks>(message));
+  SC_TRY(check_delivery(request.delivery));
+  SC_ASSIGN(store::WholeBlocks whole, store_.read_blocks(caller_, request.leases,
+                                                         {.manifest = request.manifest,
+                                                          .tensors = std::move(request.tensors),
+                                                          .warm = needs_warming(request.delivery)}));
+  service_.latency(Call::Read).add(started);
+  return reply_with_batch(whole.batch, request.delivery, request_id, [&] {
+    return protocol::BlockReads{whole.blocks, std::move(whole.batch.reads), std::move(whole.block_of)};
+  });
 }
 
 Result<protocol::Done> Session::serve(const protocol::ReportDamage& report) {
@@ -314,6 +348,8 @@ Status Session::begin_put(const Digest& manifest_id, const std::string& manifest
     return put.error();
   }
   put_ = *std::move(put);
+  put_is_exact_ = std::ranges::none_of(manifest.tensors(),
+                                       [](const TensorSpec& spec) { return spec.storage.type.has_value(); });
   return {};
 }
 
@@ -335,34 +371,56 @@ Result<protocol::BlockPlan> Session::serve(const protocol::BeginBlocks& begin) {
   return protocol::BlockPlan{put_->reused_tokens()};
 }
 
-Status Session::write_checked(MessageType type, util::Bytes message, util::Bytes payload) {
-  if (right() != Right::Write) {
-    return util::fail(ErrorCode::Refused, "the grant was withdrawn while the put was in flight");
-  }
-  protocol::WriteBlocks write;
-  if (type == MessageType::WriteBlocks) {
-    SC_ASSIGN(write, protocol::decode<protocol::WriteBlocks>(message));
-  } else {
-    SC_ASSIGN(auto plain, protocol::decode<protocol::Write>(message));
-    write = {.pieces = std::move(plain.pieces), .payload_checksum = plain.payload_checksum};
-  }
-  if (util::checksum(payload) != write.payload_checksum) {
-    return util::fail(ErrorCode::Protocol, "malformed Write: its payload fails its checksum");
-  }
-  return put_->write(write.pieces, write.blocks, payload);
-}
-
-void Session::write(MessageType type, util::Bytes message, util::Bytes payload) {
+void Session::attempt_write(const std::function<Status()>& write) {
+  util::yield_to_short_work();
   if (!written_.get()) {
     return;
   }
   Status status;
   try {
-    status = write_checked(type, message, payload);
+    status = right() == Right::Write
+                 ? write()
+                 : util::fail(ErrorCode::Refused, "the grant was withdrawn while the put was in flight");
   } catch (const std::exception& exception) {
     status = Error{ErrorCode::Internal, exception.what()};
   }
   written_.with([&](Status& first) { first = first ? status : first; });
+}
+
+void Session::write(MessageType type, util::Bytes message, util::Bytes payload) {
+  attempt_write([&]() -> Status {
+    protocol::WriteBlocks write;
+    if (type == MessageType::WriteBlocks) {
+      SC_ASSIGN(write, protocol::decode<protocol::WriteBlocks>(message));
+    } else {
+      SC_ASSIGN(auto plain, protocol::decode<protocol::Write>(message));
+      write = {.pieces = std::move(plain.pieces), .payload_checksum = plain.payload_checksum};
+    }
+    if (util::checksum(payload) != write.payload_checksum) {
+      return util::fail(ErrorCode::Protocol, "malformed Write: its payload fails its checksum");
+    }
+    return put_->write(write.pieces, write.blocks, payload);
+  });
+}
+
+void Session::write_slot(util::Bytes message, util::Bytes slot) {
+  attempt_write([&]() -> Status {
+    SC_ASSIGN(const auto write, protocol::decode<protocol::WriteInRing>(message));
+    if (write.payload_bytes > slot.size()) {
+      return util::fail(ErrorCode::Protocol,
+                        "malformed WriteInRing: payload_bytes is {}, expected at most {}",
+                        write.payload_bytes, slot.size());
+    }
+    util::Bytes payload = slot.first(write.payload_bytes);
+    // The codecs rely on values that stay as they checked them. Exact bytes that change only fail their
+    // checksum.
+    if (!put_is_exact_) {
+      thread_local std::vector<std::byte> copy;
+      copy.assign(payload.begin(), payload.end());
+      payload = copy;
+    }
+    return put_->write(write.pieces, write.blocks, payload);
+  });
 }
 
 Result<std::vector<model::PutSize>> Session::commit_put(bool sync) {

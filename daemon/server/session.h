@@ -1,5 +1,5 @@
 // What one data connection's messages mean. It knows nothing of sockets, and any call but handle_at_once()
-// may wait for the disk. Calls to write() may overlap each other; no other calls overlap.
+// may wait for the disk. Writes may overlap each other; no other calls overlap.
 #pragma once
 
 #include "daemon/peer.h"
@@ -58,10 +58,13 @@ class Session {
   Reply resume(const protocol::FrameHeader& header, const Deferral& deferral);
   // A fault is kept for Commit to report.
   void write(protocol::MessageType type, util::Bytes message, util::Bytes payload);
+  // The same for a WriteInRing. The client can still change the slot.
+  void write_slot(util::Bytes message, util::Bytes slot);
   // Ends the put and the leases.
   void close();
 
   bool is_greeted() const { return client_ != nullptr; }
+  bool may_have_ring() const { return (features_ & protocol::kFeatureRing) != 0; }
   // Nothing unless a put is open.
   std::optional<std::chrono::steady_clock::time_point> put_began() const {
     return put_ ? std::optional(put_began_) : std::nullopt;
@@ -84,6 +87,12 @@ class Session {
   Status begin_put(const Digest& manifest_id, const std::string& manifest_json, const BeginWith& begin);
   Result<std::vector<model::PutSize>> commit_put(bool sync);
   Result<Reply> read(uint32_t request_id, util::Bytes message);
+  Result<Reply> read_blocks(uint32_t request_id, util::Bytes message);
+  Status check_delivery(protocol::Delivery delivery) const;
+  // `make_message` is called once the batch has given up its files.
+  template <class MakeMessage>
+  Reply reply_with_batch(store::ReadBatch& batch, protocol::Delivery delivery, uint32_t request_id,
+                         const MakeMessage& make_message);
   Reply conclude(const protocol::FrameHeader& header, const std::function<Result<Reply>()>& answer);
 
   // session_lookups.cpp
@@ -106,7 +115,8 @@ class Session {
   Error refuse(Right held) const;
 
   Result<Manifest> manifest_of(const Digest& id, const std::string& json);
-  Status write_checked(protocol::MessageType type, util::Bytes message, util::Bytes payload);
+  // Does nothing after a fault, and keeps the first.
+  void attempt_write(const std::function<Status()>& write);
   void end_put();
 
   Service& service_;
@@ -120,6 +130,7 @@ class Session {
 
   std::unique_ptr<store::Put> put_;
   std::chrono::steady_clock::time_point put_began_;
+  bool put_is_exact_ = true;
   util::Guarded<Status> written_;
 };
 

@@ -135,7 +135,7 @@ Result<Reply> Session::lookup_blocks(const protocol::FrameHeader& header, util::
 }
 
 Reply Session::reply_with_small_blocks(std::vector<store::LookupResult> results, uint32_t request_id) {
-  store::SmallBlocks small = store_.read_small_blocks(caller_, results);
+  store::WholeBlocks small = store_.read_small_blocks(caller_, results);
   Reply reply;
   const uint64_t bytes = attach_payload(small.batch, reply);
   const protocol::GotBlocks got{all_to_wire(std::move(results)), std::move(small.batch.reads),

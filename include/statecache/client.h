@@ -61,7 +61,7 @@ struct ReadOptions {
   // The rows of tokens [begin_token, end_token) are read, as far as the hit has them. State is read whole.
   uint64_t begin_token = 0;
   uint64_t end_token = std::numeric_limits<uint64_t>::max();
-  uint32_t threads = 1;  // the caller's included; at most 16
+  uint32_t threads = 1;  // the caller's included; at most 256
   // If set, tensors are read in the order given, and this is called with each one's index in that order
   // as soon as it is complete and valid. Calls never overlap, but may come from any of the threads.
   std::function<void(size_t)> on_tensor;
@@ -189,6 +189,17 @@ struct BlockOptions {
   Timeout timeout;
 };
 
+// A hit, and a buffer for each tensor that is wanted of it. Both are borrowed.
+struct BlockBuffers {
+  const Hit* hit = nullptr;
+  std::span<const TensorBuffer> buffers;
+};
+
+struct BlockReadOptions {
+  uint32_t threads = 1;  // as in ReadOptions; they share the blocks
+  Timeout timeout;
+};
+
 class Client {
  public:
   // Connects on first use.
@@ -230,6 +241,9 @@ class Client {
   // For each key, a Hit to read its block from, or a miss. It takes at most 4,096 keys.
   Result<std::vector<Hit>> get_blocks(const Manifest& manifest, std::span<const std::string> keys,
                                       const BlockOptions& options = {}) const;
+  // Reads each of this client's hits whole, as Hit::read() does, but with one request for many. After a
+  // failure none of the buffers is valid.
+  Status read_blocks(std::span<const BlockBuffers> blocks, const BlockReadOptions& options = {}) const;
   // Stores the blocks in order, each atomically; a key that is stored keeps its bytes. A failure leaves the
   // earlier ones stored.
   Result<std::vector<PutResult>> put_blocks(const Manifest& manifest, std::span<const KeyedBlock> blocks,

@@ -55,7 +55,14 @@ BlockBatch::BlockBatch(const Manifest& manifest, std::span<const KeyedBlock> blo
 
 Status BlockBatch::send_rows(const Channel& channel, std::span<PutResult> results,
                              const Deadline& deadline) const {
+  uint64_t bytes = 0;
+  for (uint32_t block = 0; block < size(); ++block) {
+    for (const Source& source : sources_[block]) {
+      bytes += results[block].reused_tokens == 0 ? source.bytes_of(source.layout.rows()) : 0;
+    }
+  }
   PieceSender sender(manifest_);
+  SC_TRY(sender.start(channel, bytes, deadline));
   for (uint32_t block = 0; block < size(); ++block) {
     const PieceSender::Subject subject{names_[block].tokens, names_[block].parent.empty(), block};
     const uint64_t before = sender.added_bytes();
@@ -66,7 +73,7 @@ Status BlockBatch::send_rows(const Channel& channel, std::span<PutResult> result
     }
     results[block].sent_bytes = sender.added_bytes() - before;
   }
-  return sender.flush(channel, deadline);
+  return sender.finish(channel, deadline);
 }
 
 Result<bool> BlockBatch::put(const std::shared_ptr<Pool>& pool, bool sync, const Deadline& deadline,
@@ -74,7 +81,7 @@ Result<bool> BlockBatch::put(const std::shared_ptr<Pool>& pool, bool sync, const
   if (size() < 2) {
     return false;
   }
-  SC_ASSIGN(Channel channel, Channel::borrow(pool, deadline));
+  SC_ASSIGN(Channel channel, Channel::borrow(pool, deadline, Use::Put));
   if (!channel->takes_block_batches()) {
     return false;
   }

@@ -37,14 +37,18 @@ Result<std::unique_ptr<Connection>> Connection::open(const Route& route, protoco
 }
 
 Status Connection::send_frame(std::string_view frame, util::Bytes payload, const Deadline& deadline) {
-  if (!is_reusable()) {
+  if (!in_step_ || payload_left_bytes_ > 0) {
     return util::fail(ErrorCode::Unavailable, "the connection to the daemon broke earlier");
   }
   in_step_ = false;
   Status sent = socket_.send(util::as_bytes(frame), payload, deadline);
   if (!sent && sent.error().code == ErrorCode::Unavailable) {
     // The daemon may have said why before it closed.
-    const auto last = receive_frame(Deadline::now(), nullptr);
+    auto last = receive_frame(Deadline::now(), nullptr);
+    for (size_t left = unanswered_writes_.size();
+         left > 0 && last && last->header.type == protocol::MessageType::Done; --left) {
+      last = receive_frame(Deadline::now(), nullptr);
+    }
     if (last && last->header.type == protocol::MessageType::Failure) {
       return failure_in(last->message);
     }
@@ -63,20 +67,20 @@ Result<Connection::Frame> Connection::receive_frame(const Deadline& deadline, Pa
   return frame;
 }
 
-Result<std::string> Connection::receive_reply(protocol::MessageType expected, const Deadline& deadline,
-                                              PassedFds* passed) {
+Result<std::string> Connection::receive_reply(protocol::MessageType expected, uint32_t request_id,
+                                              const Deadline& deadline, PassedFds* passed) {
   in_step_ = false;
   SC_ASSIGN(Frame frame, receive_frame(deadline, passed));
   const protocol::FrameHeader& header = frame.header;
   if (header.type == protocol::MessageType::Failure) {
     Error error = failure_in(frame.message);
-    in_step_ = header.request_id == request_id_ && error.code != ErrorCode::Protocol;
+    in_step_ = header.request_id == request_id && error.code != ErrorCode::Protocol;
     return error;
   }
-  if (header.type != expected || header.request_id != request_id_) {
+  if (header.type != expected || header.request_id != request_id) {
     return reject(fmt::format("it has type {} and request id {}, expected {} and {}",
                               static_cast<int>(header.type), header.request_id, static_cast<int>(expected),
-                              request_id_));
+                              request_id));
   }
   const size_t received = passed == nullptr ? 0 : passed->fds.size();
   if (header.descriptors != received && (passed == nullptr || !passed->truncated)) {
@@ -84,6 +88,46 @@ Result<std::string> Connection::receive_reply(protocol::MessageType expected, co
   }
   payload_left_bytes_ = header.payload_bytes;
   return std::move(frame.message);
+}
+
+Result<bool> Connection::open_ring(const Deadline& deadline) {
+  if (ring_ || (features_ & protocol::kFeatureRing) == 0) {
+    return has_ring();
+  }
+  PassedFds passed;
+  const auto opened = call(protocol::OpenRing{}, deadline, &passed);
+  if (!opened && (opened.error().code != ErrorCode::Busy || !is_reusable())) {
+    return opened.error();
+  }
+  if (opened && passed.fds.size() == 1) {
+    if (auto ring =
+            protocol::RingMemory::map(passed.fds.front().get(), protocol::RingMemory::Access::Write)) {
+      ring_ = *std::move(ring);
+    }
+  }
+  return has_ring();
+}
+
+Result<util::MutableBytes> Connection::next_slot(const Deadline& deadline) {
+  SC_TRY(receive_answers(protocol::kRingSlots - protocol::kRingWritesUnderWay - 1, deadline));
+  return ring_->slot_of(ring_writes_);
+}
+
+Status Connection::send_slot(const protocol::WriteInRing& write, const Deadline& deadline) {
+  unanswered_writes_.reserve(protocol::kRingSlots);  // nothing may throw once it is sent
+  SC_TRY(send(write, deadline));
+  unanswered_writes_.push_back(request_id_);
+  ++ring_writes_;
+  return {};
+}
+
+Status Connection::receive_answers(size_t max_left, const Deadline& deadline) {
+  while (unanswered_writes_.size() > max_left) {
+    SC_TRY(receive_reply(protocol::MessageType::Done, unanswered_writes_.front(), deadline, nullptr));
+    unanswered_writes_.erase(unanswered_writes_.begin());
+    in_step_ = true;
+  }
+  return {};
 }
 
 Status Connection::receive_payload(util::MutableBytes bytes, const Deadline& deadline) {

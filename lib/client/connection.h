@@ -1,4 +1,4 @@
-// One connection to the data socket, with one request in flight. For one thread at a time.
+// One connection to the data socket. It has one request in flight, or a few writes. For one thread at a time.
 #pragma once
 
 #include <memory>
@@ -6,6 +6,7 @@
 #include "client/process.h"
 #include "client/route.h"
 #include "protocol/frame.h"
+#include "protocol/ring.h"
 #include "util/try.h"
 
 namespace statecache::client {
@@ -26,7 +27,7 @@ class Connection {
                                        PassedFds* passed = nullptr) {
     using Reply = typename Request::Reply;
     SC_TRY(send(request, deadline));
-    SC_ASSIGN(const std::string message, receive_reply(Reply::kType, deadline, passed));
+    SC_ASSIGN(const std::string message, receive_reply(Reply::kType, request_id_, deadline, passed));
     auto reply = protocol::decode<Reply>(util::as_bytes(message));
     in_step_ = reply.has_value();
     return reply;
@@ -38,6 +39,15 @@ class Connection {
     request_id_ = request_id_ == UINT32_MAX ? 1 : request_id_ + 1;  // 0 marks an unasked Failure
     return send_frame(protocol::make_frame(request, request_id_, payload.size()), payload, deadline);
   }
+
+  // Whether it has a ring now. One is opened if the daemon offers them and both sides have the room.
+  Result<bool> open_ring(const Deadline& deadline);
+  bool has_ring() const { return ring_.has_value(); }
+  // Waits until the daemon has finished with the slot of the next write.
+  Result<util::MutableBytes> next_slot(const Deadline& deadline);
+  Status send_slot(const protocol::WriteInRing& write, const Deadline& deadline);
+  // No other request may follow writes in the ring before this.
+  Status finish_slots(const Deadline& deadline) { return receive_answers(0, deadline); }
 
   // If that can't be sent at once the connection is spoilt, and closing it has the same effect.
   void abort_put() noexcept {
@@ -52,8 +62,8 @@ class Connection {
   void give_up() { in_step_ = false; }
   Error reject(std::string_view fault);
 
-  // Whether the next request may follow: no fault, no timeout and no reply half read.
-  bool is_reusable() const { return in_step_ && payload_left_bytes_ == 0; }
+  // Whether the next request may follow: no fault, no timeout and no reply unread or half read.
+  bool is_reusable() const { return in_step_ && payload_left_bytes_ == 0 && unanswered_writes_.empty(); }
   // Whether an idle connection still has its daemon, and belongs to this process.
   bool is_alive() const { return socket_.is_quiet(); }
 
@@ -81,12 +91,16 @@ class Connection {
 
   Status send_frame(std::string_view frame, util::Bytes payload, const Deadline& deadline);
   Result<Frame> receive_frame(const Deadline& deadline, PassedFds* passed);
-  Result<std::string> receive_reply(protocol::MessageType expected, const Deadline& deadline,
-                                    PassedFds* passed);
+  Result<std::string> receive_reply(protocol::MessageType expected, uint32_t request_id,
+                                    const Deadline& deadline, PassedFds* passed);
+  Status receive_answers(size_t max_left, const Deadline& deadline);
 
   Socket socket_;
   std::string credential_;
   std::shared_ptr<const void> lease_token_ = std::make_shared<char>();
+  std::optional<protocol::RingMemory> ring_;
+  uint64_t ring_writes_ = 0;
+  std::vector<uint32_t> unanswered_writes_;  // their request ids, oldest first
   uint64_t features_ = 0;
   uint64_t payload_left_bytes_ = 0;
   uint32_t request_id_ = 0;

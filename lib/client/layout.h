@@ -38,6 +38,7 @@ class Layout {
 
   DType dtype() const { return dtype_; }
   model::Range rows() const { return rows_; }  // of the prefix
+  uint64_t row_bytes() const;                  // packed
 
   // The region lies within rows().
   void gather(const Region& region, std::byte* packed) const;

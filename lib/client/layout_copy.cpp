@@ -3,7 +3,7 @@
 #include <cstring>
 
 #if defined(__SSE2__)
-#include <emmintrin.h>
+#include <immintrin.h>
 #endif
 
 #include "client/layout.h"
@@ -67,10 +67,43 @@ void copy_tile(std::byte* to, Steps to_steps, const std::byte* from, Steps from_
 
 #if defined(__SSE2__)
 
+constexpr int64_t kVectorBytes = sizeof(__m128i);
+constexpr int64_t kLineBytes = 64;
+
+void stream_vector(std::byte* to, const std::byte* from) {
+  _mm_stream_si128(reinterpret_cast<__m128i*>(to), _mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+}
+
+void stream_vectors(std::byte* to, int64_t to_step, const std::byte* from, int64_t from_step, int64_t rows,
+                    int64_t run_bytes) {
+  for (int64_t row = 0; row < rows; ++row) {
+#pragma GCC unroll 4
+    for (int64_t at = 0; at < run_bytes; at += kVectorBytes) {
+      stream_vector(to + row * to_step + at, from + row * from_step + at);
+    }
+  }
+}
+
+// With one store for each cache line, more lines are under way at a time.
+[[gnu::target("avx512f")]] void stream_lines(std::byte* to, int64_t to_step, const std::byte* from,
+                                             int64_t from_step, int64_t rows, int64_t run_bytes) {
+  for (int64_t row = 0; row < rows; ++row) {
+    std::byte* output = to + row * to_step;
+    const std::byte* input = from + row * from_step;
+    for (int64_t at = 0; at < run_bytes;) {
+      if (reinterpret_cast<uintptr_t>(output + at) % kLineBytes == 0 && at + kLineBytes <= run_bytes) {
+        _mm512_stream_si512(reinterpret_cast<__m512i*>(output + at), _mm512_loadu_si512(input + at));
+        at += kLineBytes;
+      } else {
+        stream_vector(output + at, input + at);
+        at += kVectorBytes;
+      }
+    }
+  }
+}
+
 // False, with nothing copied, where streaming stores can't be used or would fill few whole cache lines.
 bool stream_tile(std::byte* to, Steps to_steps, const std::byte* from, Steps from_steps, Tile tile) {
-  constexpr int64_t kVectorBytes = sizeof(__m128i);
-  constexpr int64_t kLineBytes = 64;
   constexpr int64_t kMinUnalignedBytes = 1024;
   const int64_t run_bytes = tile.values * tile.element_bytes;
   const int64_t unbroken_bytes = to_steps.row == run_bytes ? run_bytes * tile.rows : run_bytes;
@@ -80,14 +113,8 @@ bool stream_tile(std::byte* to, Steps to_steps, const std::byte* from, Steps fro
       alignment % (unbroken_bytes >= kMinUnalignedBytes ? kVectorBytes : kLineBytes) != 0) {
     return false;
   }
-  for (int64_t row = 0; row < tile.rows; ++row) {
-    auto* output = reinterpret_cast<__m128i*>(to + row * to_steps.row);
-    const auto* input = reinterpret_cast<const __m128i*>(from + row * from_steps.row);
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < run_bytes / kVectorBytes; ++i) {
-      _mm_stream_si128(output + i, _mm_loadu_si128(input + i));
-    }
-  }
+  const auto stream = __builtin_cpu_supports("avx512f") ? stream_lines : stream_vectors;
+  stream(to, to_steps.row, from, from_steps.row, tile.rows, run_bytes);
   return true;
 }
 
@@ -141,6 +168,14 @@ void Layout::for_each_tile(const Region& region, const Copy& copy) const {
     }
     value += values;
   }
+}
+
+uint64_t Layout::row_bytes() const {
+  uint64_t bytes = size_of(dtype_);
+  for (const Axis& axis : axes_) {
+    bytes *= axis.extent;
+  }
+  return bytes;
 }
 
 void Layout::gather(const Region& region, std::byte* packed) const {

@@ -10,6 +10,8 @@ namespace {
 // A piece becomes a segment, which a reader holds in its L2 cache from the read to the scatter.
 constexpr uint64_t kFrameBytes = 512 << 10;  // holds the largest piece
 constexpr size_t kMaxFramePieces = 1024;
+// Less than this gains too little from the ring to pay for its last answer.
+constexpr uint64_t kMinRingBytes = 1 << 20;
 
 }  // namespace
 
@@ -23,6 +25,23 @@ Result<std::vector<Source>> check_sources(const Manifest& manifest, uint64_t tok
   }
   std::ranges::sort(sources, {}, &Source::tensor);
   return sources;
+}
+
+Status PieceSender::start(const Channel& channel, uint64_t bytes, const Deadline& deadline) {
+  uses_ring_ = false;
+  if (bytes >= kMinRingBytes) {
+    SC_ASSIGN(uses_ring_, channel->open_ring(deadline));
+  }
+  return {};
+}
+
+Result<std::byte*> PieceSender::place_for(const Channel& channel, uint64_t bytes, const Deadline& deadline) {
+  if (payload_bytes_ + bytes > room_.size() || frame_.pieces.size() == kMaxFramePieces) {
+    SC_TRY(flush(channel, deadline));
+    SC_ASSIGN(room_, uses_ring_ ? channel->next_slot(deadline) : own_memory_.get(kFrameBytes));
+  }
+  added_bytes_ += bytes;
+  return room_.data() + std::exchange(payload_bytes_, payload_bytes_ + bytes);
 }
 
 Status PieceSender::add_rows(const Channel& channel, const Subject& subject, const Source& source,
@@ -40,12 +59,8 @@ Status PieceSender::add_rows(const Channel& channel, const Subject& subject, con
       const Region region{{row, std::min(row + step, rows.end)},
                           {value, std::min(value + piece_values, row_values)}};
       const uint64_t bytes = region.rows.size() * region.values.size() * size_of(source.layout.dtype());
-      if (payload_bytes_ + bytes > kFrameBytes || frame_.pieces.size() == kMaxFramePieces) {
-        SC_TRY(flush(channel, deadline));
-      }
-      source.layout.gather(region, payload_.get(kFrameBytes).data() + payload_bytes_);
-      payload_bytes_ += bytes;
-      added_bytes_ += bytes;
+      SC_ASSIGN(std::byte* const place, place_for(channel, bytes, deadline));
+      source.layout.gather(region, place);
       frame_.pieces.push_back({.tensor = source.tensor,
                                .first_row = static_cast<uint32_t>(region.rows.begin),
                                .rows = static_cast<uint32_t>(region.rows.size()),
@@ -64,13 +79,22 @@ Status PieceSender::flush(const Channel& channel, const Deadline& deadline) {
     return {};
   }
   SC_TRY(deadline.check("sending a put"));
-  const util::Bytes payload = payload_.get(kFrameBytes).first(std::exchange(payload_bytes_, 0));
+  const util::Bytes payload = std::exchange(room_, {}).first(std::exchange(payload_bytes_, 0));
   protocol::WriteBlocks frame = std::exchange(frame_, {});
+  if (uses_ring_) {
+    return channel->send_slot(
+        {std::move(frame.pieces), std::move(frame.blocks), static_cast<uint32_t>(payload.size())}, deadline);
+  }
   frame.payload_checksum = util::checksum(payload);
   if (frame.blocks.empty()) {
     return channel->send(protocol::Write{std::move(frame.pieces), frame.payload_checksum}, deadline, payload);
   }
   return channel->send(frame, deadline, payload);
+}
+
+Status PieceSender::finish(const Channel& channel, const Deadline& deadline) {
+  SC_TRY(flush(channel, deadline));
+  return channel->finish_slots(deadline);
 }
 
 }  // namespace statecache::client

@@ -6,8 +6,7 @@
 namespace statecache::client {
 namespace {
 
-// Connections that hold leases are kept as well.
-constexpr ptrdiff_t kMaxSpareConnections = 16;
+constexpr uint32_t kMinSpareConnections = 16;
 constexpr ptrdiff_t kMaxReleasesAtOnce = 512;  // so that the frame fits in the socket's buffer
 
 bool is_spare(const std::unique_ptr<Connection>& connection) {
@@ -16,8 +15,11 @@ bool is_spare(const std::unique_ptr<Connection>& connection) {
 
 }  // namespace
 
-Pool::Pool(ClientOptions options) : options_(std::move(options)), route_(options_) {
-  hello_.features = (route_.is_unix() ? protocol::kFeatureDescriptors : 0) |
+Pool::Pool(ClientOptions options)
+    : options_(std::move(options)),
+      route_(options_),
+      max_spare_connections_(std::max(kMinSpareConnections, std::thread::hardware_concurrency())) {
+  hello_.features = (route_.is_unix() ? protocol::kFeatureDescriptors | protocol::kFeatureRing : 0) |
                     protocol::kFeatureSharedDescriptors | protocol::kFeatureBlockBatches;
   hello_.client_name = option_or_variable(options_.name, "STATECACHE_CLIENT_NAME");
   if (hello_.client_name.empty()) {
@@ -38,7 +40,7 @@ bool Pool::is_stale(const Connection& connection, const Error& error) const {
   return token && *token != connection.credential();
 }
 
-std::unique_ptr<Connection> Pool::take_idle() {
+std::unique_ptr<Connection> Pool::take_idle(Use use) {
   while (true) {
     std::unique_ptr<Connection> connection;
     {
@@ -46,9 +48,10 @@ std::unique_ptr<Connection> Pool::take_idle() {
       if (idle_.empty()) {
         return nullptr;
       }
-      // A timeout on a spare connection costs no one a lease.
-      const auto spare = std::find_if(idle_.begin(), idle_.end(), is_spare);
-      const auto chosen = spare != idle_.end() ? spare : idle_.begin();
+      // A timeout on a spare connection costs no one a lease. Puts keep to the rings that there are.
+      const auto chosen = std::ranges::min_element(idle_, {}, [use](const auto& each) {
+        return std::pair(!is_spare(each), each->has_ring() != (use == Use::Put));
+      });
       connection = std::move(*chosen);
       idle_.erase(chosen);
     }
@@ -71,7 +74,7 @@ void Pool::give_back(std::unique_ptr<Connection> connection) noexcept {
       auto lock = lock_process();
       forget_parents_releases();
       if (releases_.empty()) {
-        if (connection->holds_leases() || std::ranges::count_if(idle_, is_spare) < kMaxSpareConnections) {
+        if (connection->holds_leases() || std::ranges::count_if(idle_, is_spare) < max_spare_connections_) {
           idle_.push_back(std::move(connection));
         }
         break;
@@ -100,15 +103,15 @@ void Pool::release_leases(std::span<const LeaseId> leases) noexcept {
       forget_parents_releases();
       releases_.insert(releases_.end(), leases.begin(), leases.end());
     }
-    give_back(take_idle());
+    give_back(take_idle(Use::Other));
     return {};
   });
 }
 
-Result<Channel> Channel::borrow(std::shared_ptr<Pool> pool, const Deadline& deadline) {
+Result<Channel> Channel::borrow(std::shared_ptr<Pool> pool, const Deadline& deadline, Use use) {
   // Starting a call that can't finish would only spoil a connection.
   SC_TRY(deadline.check("starting the call"));
-  std::unique_ptr<Connection> connection = pool->take_idle();
+  std::unique_ptr<Connection> connection = pool->take_idle(use);
   const bool was_idle = connection != nullptr;
   if (!was_idle) {
     SC_ASSIGN(connection, pool->open(deadline));

@@ -9,6 +9,8 @@
 
 namespace statecache::client {
 
+enum class Use : uint8_t { Put, Other };
+
 class Pool {
  public:
   explicit Pool(ClientOptions options);
@@ -29,7 +31,7 @@ class Pool {
   friend class Channel;
 
   Result<std::unique_ptr<Connection>> open(const Deadline& deadline) const;
-  std::unique_ptr<Connection> take_idle();  // null if none is alive
+  std::unique_ptr<Connection> take_idle(Use use);  // null if none is alive
   void give_back(std::unique_ptr<Connection> connection) noexcept;
   void forget_parents_releases();
   // Whether a new connection may succeed where this one, which lay idle, failed.
@@ -38,6 +40,7 @@ class Pool {
   ClientOptions options_;
   Route route_;
   protocol::Hello hello_;
+  const ptrdiff_t max_spare_connections_;  // those that hold leases are kept as well
 
   // Under lock_process().
   std::vector<std::unique_ptr<Connection>> idle_;
@@ -48,7 +51,7 @@ class Pool {
 // A connection on loan, for one thread at a time. It goes back to the pool unless it is spoilt.
 class Channel {
  public:
-  static Result<Channel> borrow(std::shared_ptr<Pool> pool, const Deadline& deadline);
+  static Result<Channel> borrow(std::shared_ptr<Pool> pool, const Deadline& deadline, Use use = Use::Other);
   Channel(Channel&&) noexcept = default;
   Channel& operator=(Channel&&) = delete;
   ~Channel();

@@ -38,7 +38,7 @@ class Upload {
         request.offers.push_back(offer);
       }
     }
-    SC_ASSIGN(Channel channel, Channel::borrow(pool_, deadline));
+    SC_ASSIGN(Channel channel, Channel::borrow(pool_, deadline, Use::Put));
     SC_ASSIGN(const protocol::PutPlan plan, channel.call_with_manifest(request, manifest_, deadline));
     channel_.emplace(std::move(channel));
     return take_plan(plan);
@@ -69,6 +69,11 @@ class Upload {
     for (const Source& source : sources) {
       SC_TRY(claim_rows(source, runs));
     }
+    uint64_t bytes = 0;
+    for (const Run& run : runs) {
+      bytes += run.source->bytes_of(run.rows);
+    }
+    SC_TRY(sender_.start(*channel_, bytes, deadline));
     // Block by block, so that the daemon fills one file after another.
     const auto is_sent = [](const Run& run) { return run.rows.empty(); };
     for (; !runs.empty(); std::erase_if(runs, is_sent)) {
@@ -84,7 +89,7 @@ class Upload {
         }
       }
     }
-    return sender_.flush(*channel_, deadline);
+    return sender_.finish(*channel_, deadline);
   }
 
   Result<PutResult> commit(const Deadline& deadline) {

@@ -1,4 +1,4 @@
-// Fetches the segments of a lease over one connection, and passes on none before it has checked its checksum.
+// Fetches the segments of leases over one connection, and passes on none before it has checked its checksum.
 // For one thread at a time.
 #pragma once
 
@@ -13,33 +13,57 @@ struct ReadScope {
   LeaseId lease{};
   Manifest manifest;
   model::Range tokens;
-  Deadline deadline;
+};
+
+// What a read wants of one hit, and where that goes. It borrows the first two.
+struct HitRead {
+  const ReadScope* scope = nullptr;
+  std::span<const Wanted> wanted;
+  SegmentChecker::Sink sink;
 };
 
 class SegmentReader {
  public:
-  using Sink = SegmentChecker::Sink;
+  // It borrows the deadline.
+  SegmentReader(Channel channel, const Deadline& deadline)
+      : channel_(std::move(channel)), deadline_(deadline) {}
 
-  SegmentReader(Channel channel, const ReadScope& scope) : channel_(std::move(channel)), scope_(scope) {}
-
-  // Succeeds only if every wanted value has gone to the sink exactly once.
-  Status read(std::span<const Wanted> wanted, const Sink& sink);
+  // These succeed only if every wanted value has gone to its sink.
+  Status read(const HitRead& hit);
+  // For hits whose every token is wanted. Those with the same manifest and tensors share requests.
+  Status read_whole(std::span<const HitRead> hits);
 
  private:
   enum class Outcome : uint8_t { Complete, AskAgain };
 
-  Result<std::optional<model::ReadCursor>> read_batch(protocol::Read request, const Sink& sink);
-  Status check_batch(const protocol::ReadBatch& batch, const PassedFds& passed);
+  struct Progress {
+    explicit Progress(const HitRead& read) : hit(read), checker(read.scope->manifest, read.wanted) {}
+
+    const HitRead& hit;
+    SegmentChecker checker;
+  };
+  // One block of a batch.
+  struct Entry {
+    const model::FileRead* file = nullptr;
+    Progress* progress = nullptr;
+    size_t descriptor = 0;
+  };
+
+  // How many of the first it has read.
+  Result<size_t> read_some_whole(std::span<const HitRead> hits);
+  template <class Request>
+  Result<typename Request::Reply> read_batch(Request request, std::span<Progress> hits);
+  Result<std::vector<Entry>> entries_of(const protocol::ReadBatch& batch, std::span<Progress> hits);
+  Result<std::vector<Entry>> entries_of(const protocol::BlockReads& batch, std::span<Progress> hits);
+  Status check_batch(std::span<Entry> entries, const PassedFds& passed);
   Status blame_daemon(Status status);
-  bool shares_descriptor(const protocol::ReadBatch& batch, size_t index) const;
-  Result<Outcome> take_items(const protocol::ReadBatch& batch, const PassedFds& passed,
-                             protocol::Delivery delivery, size_t& items_done, const Sink& sink);
+  Result<Outcome> take_items(std::span<const Entry> entries, const PassedFds& passed,
+                             protocol::Delivery delivery, size_t& items_done);
   bool read_resident(int fd, uint64_t offset, util::MutableBytes bytes, protocol::Delivery delivery);
-  Error report_damage(const model::FileRead& file, const model::Segment& segment);
+  Error report_damage(const Entry& entry, const model::Segment& segment);
 
   Channel channel_;
-  const ReadScope& scope_;
-  std::optional<SegmentChecker> checker_;  // of the read that is under way
+  const Deadline& deadline_;
   Scratch stored_;
   bool out_of_descriptors_ = false;
 };

@@ -40,7 +40,8 @@ Status check_header(const FrameHeader& header) {
     return util::fail(ErrorCode::Protocol, "malformed frame: descriptors is {}, expected at most {}",
                       header.descriptors, kMaxBatchFiles);
   }
-  const bool has_segments = header.type == MessageType::ReadBatch || header.type == MessageType::GotBlocks;
+  const bool has_segments = header.type == MessageType::ReadBatch || header.type == MessageType::GotBlocks ||
+                            header.type == MessageType::BlockReads;
   const uint64_t max_payload = is_write(header.type) ? kMaxWritePayloadBytes
                                : has_segments        ? kMaxBatchSegments * 4 * model::kMaxPieceBytes
                                                      : 0;

@@ -55,5 +55,10 @@ SC_INSTANTIATE(BlockPlan);
 SC_INSTANTIATE(WriteBlocks);
 SC_INSTANTIATE(CommitBlocks);
 SC_INSTANTIATE(CommittedBlocks);
+SC_INSTANTIATE(ReadBlocks);
+SC_INSTANTIATE(BlockReads);
+SC_INSTANTIATE(OpenRing);
+SC_INSTANTIATE(Ring);
+SC_INSTANTIATE(WriteInRing);
 
 }  // namespace statecache::protocol

@@ -23,6 +23,7 @@ constexpr uint32_t kProtocolVersion = 1;
 // Bounds on one ReadBatch.
 constexpr size_t kMaxBatchFiles = 32;
 constexpr size_t kMaxBatchSegments = 4096;
+constexpr uint64_t kFullBatchBytes = 64 << 20;  // no segment is added after this many
 
 enum class MessageType : uint16_t {
   Failure = 1,
@@ -54,6 +55,11 @@ enum class MessageType : uint16_t {
   WriteBlocks = 27,
   CommitBlocks = 28,
   CommittedBlocks = 29,
+  ReadBlocks = 30,
+  BlockReads = 31,
+  OpenRing = 32,
+  Ring = 33,
+  WriteInRing = 34,
 };
 
 constexpr bool is_write(MessageType type) {
@@ -85,7 +91,8 @@ struct Done {
 constexpr uint64_t kFeatureDescriptors = 1;  // reads may pass file descriptors
 // In a ReadBatch, consecutive blocks of one file share a descriptor, and count as one file.
 constexpr uint64_t kFeatureSharedDescriptors = 2;
-constexpr uint64_t kFeatureBlockBatches = 4;  // the messages from GetBlocks on
+constexpr uint64_t kFeatureBlockBatches = 4;  // the messages from GetBlocks to BlockReads
+constexpr uint64_t kFeatureRing = 8;          // writes may go through shared memory
 
 struct Welcome {
   uint32_t version = kProtocolVersion;
@@ -300,6 +307,53 @@ struct CommitBlocks {
   using Reply = CommittedBlocks;
   bool sync = false;
   SC_MESSAGE(CommitBlocks, sync)
+};
+
+struct BlockReads {
+  uint32_t blocks = 0;                 // how many of the first leases it has, each whole
+  std::vector<model::FileRead> files;  // as in a ReadBatch
+  std::vector<uint32_t> block_of;      // for each of those, its place among the leases
+  SC_MESSAGE(BlockReads, blocks, files, block_of)
+};
+
+// Reads as many whole hits as fit in a batch. It stops before one with a fault, which a Read then names.
+struct ReadBlocks {
+  using Reply = BlockReads;
+  std::vector<LeaseId> leases;
+  Digest manifest{};
+  std::vector<uint32_t> tensors;
+  Delivery delivery = Delivery::Inline;
+  SC_MESSAGE(ReadBlocks, leases, manifest, tensors, delivery)
+};
+
+// A ring is memory that a connection's two ends share. Its writes take the slots in turn, from the first.
+constexpr uint64_t kRingSlots = 4;
+constexpr uint64_t kRingSlotBytes = model::kMaxPieceBytes;
+constexpr uint64_t kRingBytes = kRingSlots * kRingSlotBytes;
+// When the daemon answers a write, it has finished with all but this many of the latest.
+constexpr uint64_t kRingWritesUnderWay = 2;
+
+// It comes with the descriptor of a memfd that can't shrink.
+struct Ring {
+  uint8_t reserved = 0;
+  SC_MESSAGE(Ring, reserved)
+};
+
+// Replaces any ring that the connection has.
+struct OpenRing {
+  using Reply = Ring;
+  uint8_t reserved = 0;
+  SC_MESSAGE(OpenRing, reserved)
+};
+
+// A Write or a WriteBlocks whose payload lies in the ring's next slot. The client needn't wait for the
+// answer.
+struct WriteInRing {
+  using Reply = Done;
+  std::vector<model::Piece> pieces;
+  std::vector<uint32_t> blocks;  // for each piece; empty unless the put is a batch
+  uint32_t payload_bytes = 0;
+  SC_MESSAGE(WriteInRing, pieces, blocks, payload_bytes)
 };
 
 #undef SC_MESSAGE

@@ -91,10 +91,11 @@ struct ReadBatch {
   std::optional<model::ReadCursor> next;
 };
 
-// The whole content of some of a lookup's keyed blocks.
-struct SmallBlocks {
+// Several hits in one batch, each whole.
+struct WholeBlocks {
   ReadBatch batch;
-  std::vector<uint32_t> block_of;  // for each read, its place among the lookup's keys
+  std::vector<uint32_t> block_of;  // for each read, its hit's place among those that were asked for
+  uint32_t blocks = 0;             // for read_blocks(): how many of the first it has
 };
 
 struct Committed {

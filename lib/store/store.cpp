@@ -151,12 +151,32 @@ void Store::disconnect(const Caller& caller) {
 Result<ReadBatch> Store::read(const Caller& caller, const ReadRequest& request) {
   SC_ASSIGN(const LeasePtr lease, wiring_->leases.renew(caller, request.lease));
   SC_ASSIGN(const LeasePart* part, lease->part_of(request.manifest));
+  wiring_->read_ahead.follow(*part, request);
   auto batch = wiring_->reader.read(*part, request);
   (void)wiring_->leases.renew(caller, request.lease);  // the wait for the disk doesn't count against it
   return batch;
 }
 
-SmallBlocks Store::read_small_blocks(const Caller& caller, std::span<const LookupResult> results) {
+Result<WholeBlocks> Store::read_blocks(const Caller& caller, std::span<const LeaseId> leases,
+                                       ReadRequest request) {
+  if (leases.size() > model::kMaxBlockKeys) {
+    return util::invalid("the read has {} leases; the limit is {}", leases.size(), model::kMaxBlockKeys);
+  }
+  std::vector<LeasePtr> held;
+  std::vector<const LeasePart*> parts;
+  for (const LeaseId& id : leases) {
+    auto lease = wiring_->leases.renew(caller, id);
+    const auto part = lease ? (*lease)->part_of(request.manifest) : lease.error();
+    if (!part) {
+      break;
+    }
+    held.push_back(*std::move(lease));
+    parts.push_back(*part);
+  }
+  return wiring_->reader.read_blocks(parts, std::move(request));
+}
+
+WholeBlocks Store::read_small_blocks(const Caller& caller, std::span<const LookupResult> results) {
   std::vector<LeasePtr> leases;
   for (const LookupResult& result : results) {
     auto lease = result.match.tokens > 0 ? wiring_->leases.renew(caller, result.lease) : LeasePtr();

@@ -46,8 +46,11 @@ class Store {
 
   // A file that turns out to be missing or cut short is dropped, and the read fails with Damaged.
   Result<ReadBatch> read(const Caller& caller, const ReadRequest& request);
+  // As many of the first leases' hits as fit in a batch, up to one with a fault. Of the request, it uses the
+  // manifest, the tensors and `warm`.
+  Result<WholeBlocks> read_blocks(const Caller& caller, std::span<const LeaseId> leases, ReadRequest request);
   // Those of lookup_blocks()'s hits that are small and in the page cache, whole.
-  SmallBlocks read_small_blocks(const Caller& caller, std::span<const LookupResult> results);
+  WholeBlocks read_small_blocks(const Caller& caller, std::span<const LookupResult> results);
   // Drops the file if it really is damaged.
   Status report_damage(const Caller& caller, const LeaseId& lease, uint64_t file_id);
 

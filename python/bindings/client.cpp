@@ -227,6 +227,17 @@ nb::list get_blocks(const Client& client, const Manifest& manifest, const nb::li
   return hits;
 }
 
+// Takes a list of (hit, buffers).
+void read_blocks(const Client& client, const nb::list& list, uint32_t threads, Milliseconds timeout) {
+  std::deque<Buffers> buffers;
+  std::vector<BlockBuffers> blocks;
+  for (const nb::handle fields : list) {
+    blocks.push_back(
+        {nb::cast<const Hit*>(fields[0]), buffers.emplace_back(nb::cast<nb::list>(fields[1])).get()});
+  }
+  unwrap(without_gil([&] { return client.read_blocks(blocks, {threads, to_timeout(timeout)}); }));
+}
+
 // Takes a list of (key, parent, tokens, sources).
 nb::list put_blocks(const Client& client, const Manifest& manifest, const nb::list& list, bool sync,
                     Milliseconds timeout) {
@@ -318,6 +329,7 @@ void bind_client(nb::module_& module) {
       .def("begin_put", begin_put)
       .def("probe_blocks", probe_blocks)
       .def("get_blocks", get_blocks)
+      .def("read_blocks", read_blocks)
       .def("put_blocks", put_blocks);
   bind_captures(module);
   module.def("admin_command", [](const std::string& line, const nb::bytes& socket, int64_t timeout) {

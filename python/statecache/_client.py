@@ -8,7 +8,7 @@ from typing import NamedTuple
 from . import _checks, _native
 from ._capture_shape import CaptureRequestShape, request_fields
 from ._exclusive import ClosedOnExit, Exclusive
-from ._hit import Hit
+from ._hit import Hit, read_whole
 from ._manifest import Manifest, PayloadSize, native_manifest
 from ._prompt import Match, Prompt, PromptLike, prompt_fields
 from ._views import Tensors, bind_sources, fields_of
@@ -253,6 +253,15 @@ class Client:
             native_manifest(manifest), _keys(keys), lease_ms, _checks.timeout(timeout)
         )
         return [Hit(hit, [manifest]) for hit in hits]
+
+    def read_blocks(
+        self, blocks: Iterable[tuple[Hit, Tensors]], *, threads: int = 1, timeout: float | None = None
+    ) -> None:
+        """Fills each hit's arrays as `Hit.read` does, but with one request for many hits.
+
+        After a failure none of the arrays is valid.
+        """
+        read_whole(self._native, blocks, threads, timeout)
 
     def put_blocks(
         self,

@@ -8,7 +8,7 @@ from . import _checks, _native
 from ._manifest import Manifest, cache_type_of
 from ._prompt import Match, StopReason
 from ._values import CacheQuantType, Transform
-from ._views import Tensors, bind_buffers, fields_of
+from ._views import BoundView, Tensors, bind_buffers, check_disjoint, fields_of
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,7 @@ class Hit:
             raise _checks.invalid("on_tensor", on_tensor, "a function")
         is_whole = options[1] == 0 and options[2] >= self.tokens
         views = bind_buffers(self._manifests[options[0]], tensors, self.tokens if is_whole else None)
+        check_disjoint(views)
         if on_tensor is None:
             self._native.read(fields_of(views), options, None)
             for view in views:
@@ -148,3 +149,22 @@ class Hit:
 
     def __repr__(self) -> str:
         return f"<Hit of {self.tokens} tokens: {self.reason}>"
+
+
+def read_whole(
+    client: _native.Client, blocks: Iterable[tuple[Hit, Tensors]], threads: int, timeout: float | None
+) -> None:
+    fields = []
+    views: list[BoundView] = []
+    for block in _checks.items("blocks", blocks):
+        match block:
+            case (Hit() as hit, tensors):
+                bound = bind_buffers(hit._manifests[0], tensors, hit.tokens or None)
+            case _:
+                raise _checks.invalid("a block", block, "a pair of a Hit and a dict from names to arrays")
+        fields.append((hit._native, fields_of(bound)))
+        views += bound
+    check_disjoint(views)
+    client.read_blocks(fields, _checks.count("threads", threads, _checks.MAX_UINT32), _checks.timeout(timeout))
+    for view in views:
+        view.copy_to_device()

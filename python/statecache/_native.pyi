@@ -119,6 +119,9 @@ class Client:
     def get_blocks(
         self, manifest: Manifest, keys: list[bytes], lease: int, timeout: int | None, /
     ) -> list[Hit]: ...
+    def read_blocks(
+        self, blocks: list[tuple[Hit, list[ViewFields]]], threads: int, timeout: int | None, /
+    ) -> None: ...
     def put_blocks(
         self,
         manifest: Manifest,

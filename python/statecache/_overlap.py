@@ -1,6 +1,6 @@
 """Refuses buffers whose elements share memory, since a read would then give wrong values."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ class Target(NamedTuple):
 
 def refuse_overlap(targets: Iterable[Target]) -> None:
     spans = sorted(
-        ((*_span(target), target) for target in targets if 0 not in target.memory.shape),
+        ((*_span(target), target) for target in _by_pool(targets) if 0 not in target.memory.shape),
         key=lambda span: span[0],
     )
     reaching: list[tuple[int, Target]] = []
@@ -30,6 +30,22 @@ def refuse_overlap(targets: Iterable[Target]) -> None:
             if _share_memory(target, other):
                 raise bad_tensor(target.name, f"its buffer overlaps that of {other.name!r}")
         reaching.append((end, target))
+
+
+def _by_pool(targets: Iterable[Target]) -> Iterator[Target]:
+    """Joins the pages of each pool, since comparing many views of one pair by pair would be slow."""
+    pools: dict[tuple[object, ...], tuple[Memory, dict[int, str]]] = {}
+    for target in targets:
+        if not target.pages or 0 in target.memory.shape:
+            if target.pages is None:
+                yield target
+            continue
+        _, names = pools.setdefault(target.memory[1:], (target.memory, {}))
+        for page in names.keys() & target.pages:
+            raise bad_tensor(target.name, f"its buffer overlaps that of {names[page]!r}")
+        names.update(dict.fromkeys(target.pages, target.name))
+    for memory, names in pools.values():
+        yield Target(next(iter(names.values())), memory, frozenset(names))
 
 
 def _span(target: Target) -> tuple[int, int]:
@@ -49,9 +65,6 @@ def _span(target: Target) -> tuple[int, int]:
 
 
 def _share_memory(left: Target, right: Target) -> bool:
-    is_one_pool = left.memory[1:] == right.memory[1:]
-    if is_one_pool and left.pages is not None and right.pages is not None:
-        return not left.pages.isdisjoint(right.pages)
     try:
         return np.shares_memory(_as_numpy(left.memory), _as_numpy(right.memory), max_work=_MAX_WORK)
     except np.exceptions.TooHardError:

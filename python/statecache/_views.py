@@ -152,9 +152,11 @@ def bind_sources(manifest: Manifest, tensors: Tensors) -> list[BoundView]:
 
 
 def bind_buffers(manifest: Manifest, tensors: Tensors, filled_tokens: int | None) -> list[BoundView]:
-    views = _bind(manifest, tensors, True, filled_tokens)
-    refuse_overlap(Target(view.name, view.memory, view.written_pages) for view in views)
-    return views
+    return _bind(manifest, tensors, True, filled_tokens)
+
+
+def check_disjoint(buffers: list[BoundView]) -> None:
+    refuse_overlap(Target(view.name, view.memory, view.written_pages) for view in buffers)
 
 
 def fields_of(views: list[BoundView]) -> list[ViewFields]:

@@ -218,7 +218,7 @@ TEST(Views, ThatAreWrongAreLeftUntouched) {
     EXPECT_TRUE(fails(hit.read(buffers), ErrorCode::InvalidArgument, message)) << message;
     EXPECT_EQ(tensors, blank(state));
   }
-  EXPECT_TRUE(fails(read_like(hit, state, {.threads = 17}), ErrorCode::InvalidArgument, "threads is 17"));
+  EXPECT_TRUE(fails(read_like(hit, state, {.threads = 257}), ErrorCode::InvalidArgument, "threads is 257"));
   EXPECT_TRUE(fails(read_like(hit, state, {.begin_token = 2, .end_token = 1}), ErrorCode::InvalidArgument,
                     "begin_token"));
   EXPECT_TRUE(

@@ -75,7 +75,8 @@ bool parse_frame(util::Bytes input) {
          parse_any<Failure, Done, Hello, Welcome, Lookup, Found, Attach, Release, Read, ReadBatch,
                    ReportDamage, BeginPut, PutPlan, Write, Commit, Committed, Abort, Admit, Admitted,
                    LookupBlocks, FoundBlocks, GetBlocks, GotBlocks, ReleaseAll, BeginBlocks, BlockPlan,
-                   WriteBlocks, CommitBlocks, CommittedBlocks>(header.type, message);
+                   WriteBlocks, CommitBlocks, CommittedBlocks, ReadBlocks, BlockReads, OpenRing, Ring,
+                   WriteInRing>(header.type, message);
 }
 
 Seeds frame_seeds() {

@@ -1,10 +1,22 @@
 #include "store/disk/file_deleter.h"
 
+#include <algorithm>
+
 #include "util/log.h"
+#include "util/scheduling.h"
 
 namespace statecache::store {
 
-void FileDeleter::remove(std::vector<DeadFile> files) {
+void FileDeleter::remove(const std::vector<DeadFile>& files) {
+  for (size_t thread = 0; thread < threads_.size(); ++thread) {
+    std::vector<DeadFile> share;
+    std::ranges::copy_if(files, std::back_inserter(share),
+                         [&](const DeadFile& file) { return file.id % threads_.size() == thread; });
+    remove_in_order(std::move(share));
+  }
+}
+
+void FileDeleter::remove_in_order(std::vector<DeadFile> files) {
   if (files.empty()) {
     return;
   }
@@ -12,7 +24,9 @@ void FileDeleter::remove(std::vector<DeadFile> files) {
     const util::MutexLock lock(mutex_);
     queued_ += files.size();
   }
-  thread_.post([this, files = std::move(files)] {
+  util::WorkerThread& thread = threads_[files.front().id % threads_.size()];
+  thread.post([this, files = std::move(files)] {
+    util::yield_to_short_work();
     for (const DeadFile& file : files) {
       delete_now(file);
     }
@@ -40,7 +54,9 @@ bool FileDeleter::wait_for_one(util::CondVar::Clock::time_point deadline) {
 }
 
 void FileDeleter::wait_for_all() {
-  thread_.call([] {});
+  for (util::WorkerThread& thread : threads_) {
+    thread.call([] {});
+  }
 }
 
 }  // namespace statecache::store

@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 
+#include "util/scheduling.h"
+
 namespace statecache::store {
 namespace {
 
@@ -16,7 +18,8 @@ void WriteBack::start(const FileInfo& file) {
     return;
   }
   ++queued_;
-  thread_.post([this, file_id = file.id] {
+  threads_[file.id % threads_.size()].post([this, file_id = file.id] {
+    util::yield_to_short_work();
     // This doesn't wait for the outcome, so a failure is left for the file's sync to report.
     if (const auto opened = util::File::open(dir_.block_path(file_id), O_RDONLY)) {
       ::sync_file_range(opened->fd.get(), 0, 0, SYNC_FILE_RANGE_WRITE);

@@ -1,6 +1,8 @@
 // Starts finished files on their way to the disk, so that a later sync has less to wait for. Thread-safe. It
-// has a thread of its own, since starting waits whenever the disk's queue is full. It is only a hint.
+// has threads of its own, since starting waits whenever the disk's queue is full. It is only a hint.
 #pragma once
+
+#include <array>
 
 #include "store/disk/data_dir.h"
 #include "store/index/records.h"
@@ -18,7 +20,7 @@ class WriteBack {
  private:
   const DataDir& dir_;
   std::atomic<size_t> queued_ = 0;
-  util::WorkerThread thread_;  // last, so that it ends first
+  std::array<util::WorkerThread, 4> threads_;  // last, so that they end first
 };
 
 }  // namespace statecache::store

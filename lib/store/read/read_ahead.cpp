@@ -49,7 +49,19 @@ void ReadAhead::start(const LeasePtr& lease) {
       bytes += range.extent->is_batch() ? 0 : range.extent->file.bytes;
     }
     if (bytes >= kMinHitBytes) {
-      put_back({std::shared_ptr<const LeasePart>(lease, &part)});
+      put_back({std::shared_ptr<const LeasePart>(lease, &part), &part});
+    }
+  }
+}
+
+void ReadAhead::follow(const LeasePart& part, const ReadRequest& read) {
+  if (!read.warm || read.tensors.size() <= std::max<size_t>(2, part.manifest.tensors().size() / 8)) {
+    return;
+  }
+  const util::MutexLock lock(mutex_);
+  for (Job& job : jobs_) {
+    if (job.id == &part && !job.is_by_file) {
+      job = {job.part, job.id, true, job.is_cold};
     }
   }
 }
@@ -86,7 +98,7 @@ void ReadAhead::step(Job job) {
   const std::vector<FileRange>& ranges = part->ranges;
   const auto reaches = [&](const FileRange& range) { return range.extent->file.bytes > job.offset; };
   auto range = std::find_if(ranges.begin() + static_cast<ptrdiff_t>(job.next_file), ranges.end(), reaches);
-  if (range == ranges.end()) {
+  if (range == ranges.end() && !job.is_by_file) {
     job.offset += kStripeBytes;
     range = std::ranges::find_if(ranges, reaches);
   }
@@ -97,6 +109,11 @@ void ReadAhead::step(Job job) {
   const uint64_t offset = job.offset;
   const uint64_t bytes = std::min(kStripeBytes, file.bytes - offset);
   job.next_file = range - ranges.begin() + 1;
+  if (job.is_by_file) {
+    const bool has_more = offset + bytes < file.bytes;
+    job.next_file -= has_more ? 1 : 0;
+    job.offset = has_more ? offset + bytes : 0;
+  }
   job.bytes += bytes;
   // Another thread takes the next stripe meanwhile, and a stalled disk doesn't keep the lease alive.
   put_back(std::move(job));

@@ -17,10 +17,15 @@ class ReadAhead {
 
   // Never waits for the disk. The work ends with the lease.
   void start(const LeasePtr& lease);
+  // It starts in the order of a reader that goes layer by layer. A read of many tensors shows that this one
+  // goes file by file.
+  void follow(const LeasePart& part, const ReadRequest& read);
 
  private:
   struct Job {
     std::weak_ptr<const LeasePart> part;
+    const LeasePart* id = nullptr;
+    bool is_by_file = false;
     bool is_cold = false;  // else that is yet to be seen
     uint64_t offset = 0;   // of the stripe that is due
     size_t next_file = 0;

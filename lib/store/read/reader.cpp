@@ -3,6 +3,7 @@
 #include <numeric>
 #include <set>
 
+#include "manifest/limits.h"
 #include "util/fail.h"
 #include "util/try.h"
 
@@ -44,6 +45,19 @@ class BatchBuilder {
       }
     }
     return {};
+  }
+
+  // Adds all of a hit, or nothing if it doesn't fit or has a fault. Nothing more may be added after that.
+  bool add_whole(std::span<const FileRange> ranges) {
+    const size_t reads = batch_.reads.size();
+    const size_t files = files_.size();
+    if (add(ranges, {}) && !batch_.next) {
+      return true;
+    }
+    batch_.reads.resize(reads);
+    batch_.descriptor_of.resize(reads);
+    files_.resize(files);
+    return false;
   }
 
   // Calls `visit` with each run of adjoining segments, until it fails.
@@ -172,6 +186,10 @@ class BatchBuilder {
   uint64_t bytes_ = 0;
 };
 
+Status bring_into_cache(const util::File& file, Range bytes) {
+  return file.bring_into_cache(bytes.begin, bytes.size());
+}
+
 bool is_small(const LeasePart& part) {
   uint64_t bytes = 0;
   for (const FileRange& range : part.ranges) {
@@ -187,8 +205,7 @@ Result<ReadBatch> Reader::read(const LeasePart& part, const ReadRequest& request
   SC_TRY(builder.note_tensors());
   Status built = builder.add(part.ranges, request.cursor);
   if (built && request.warm) {
-    built = builder.for_each_run(
-        [](const util::File& file, Range bytes) { return file.bring_into_cache(bytes.begin, bytes.size()); });
+    built = builder.for_each_run(bring_into_cache);
   }
   if (built) {
     count_bytes(builder.batch());
@@ -204,7 +221,27 @@ Result<ReadBatch> Reader::read(const LeasePart& part, const ReadRequest& request
                     culprit.tokens.begin, culprit.tokens.end);
 }
 
-SmallBlocks Reader::read_small_blocks(std::span<const LeasePtr> leases) {
+Result<WholeBlocks> Reader::read_blocks(std::span<const LeasePart* const> parts, ReadRequest request) {
+  WholeBlocks whole;
+  if (parts.empty()) {
+    return whole;
+  }
+  request.tokens = {0, model::kMaxPromptTokens};
+  request.shares_descriptors = true;
+  BatchBuilder builder(dir_, footers_, parts.front()->manifest, request);
+  SC_TRY(builder.note_tensors());
+  while (whole.blocks < parts.size() && builder.add_whole(parts[whole.blocks]->ranges)) {
+    whole.block_of.resize(builder.batch().reads.size(), whole.blocks++);
+  }
+  if (request.warm && !builder.for_each_run(bring_into_cache)) {
+    return WholeBlocks();
+  }
+  count_bytes(builder.batch());
+  whole.batch = builder.finish();
+  return whole;
+}
+
+WholeBlocks Reader::read_small_blocks(std::span<const LeasePtr> leases) {
   const auto first = std::ranges::find_if(leases, [](const LeasePtr& lease) { return lease != nullptr; });
   if (first == leases.end()) {
     return {};
@@ -215,20 +252,18 @@ SmallBlocks Reader::read_small_blocks(std::span<const LeasePtr> leases) {
   std::iota(request.tensors.begin(), request.tensors.end(), 0);
   BatchBuilder builder(dir_, footers_, manifest, request);
   ReadBatch& batch = builder.batch();
-  SmallBlocks small;
-  Status built = builder.note_tensors();
-  for (uint32_t block = 0; built && !batch.next && block < leases.size(); ++block) {
+  WholeBlocks small;
+  bool takes_more = builder.note_tensors().has_value();
+  for (uint32_t block = 0; takes_more && block < leases.size(); ++block) {
     if (leases[block] != nullptr && is_small(leases[block]->parts.front())) {
-      built = builder.add(leases[block]->parts.front().ranges, {});
-      // A block that didn't fit as a whole is left out.
-      batch.reads.resize(batch.next ? small.block_of.size() : batch.reads.size());
+      takes_more = builder.add_whole(leases[block]->parts.front().ranges);
       small.block_of.resize(batch.reads.size(), block);
     }
   }
   const auto check_resident = [](const util::File& file, Range bytes) {
     return file.is_resident(bytes.begin, bytes.size()) ? Status() : Error{ErrorCode::Busy};
   };
-  if (!built || !builder.for_each_run(check_resident)) {
+  if (!builder.for_each_run(check_resident)) {
     return {};
   }
   count_bytes(batch);

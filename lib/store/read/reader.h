@@ -19,9 +19,11 @@ class Reader {
 
   // A file that turns out to be missing or cut short is dropped, and the read fails with Damaged.
   Result<ReadBatch> read(const LeasePart& part, const ReadRequest& request);
+  // As many of the first hits as fit. It leaves any fault for read() to find.
+  Result<WholeBlocks> read_blocks(std::span<const LeasePart* const> parts, ReadRequest request);
   // Those of the hits that are small and in the page cache. `leases` has null for a miss. It leaves any fault
   // for read() to find.
-  SmallBlocks read_small_blocks(std::span<const LeasePtr> leases);
+  WholeBlocks read_small_blocks(std::span<const LeasePtr> leases);
   // Drops the file if it really is damaged.
   Status report_damage(const Lease& lease, uint64_t file_id);
 

@@ -41,7 +41,7 @@ NewFiles::~NewFiles() {
     allocator_.budget_.note_deleted(bytes);
   } else {
     dead.back().disk_bytes = bytes;
-    allocator_.deleter_.remove(std::move(dead));
+    allocator_.deleter_.remove_in_order(std::move(dead));
   }
 }
 

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "store/disk/state_file.h"
+#include "util/scheduling.h"
 
 namespace statecache::store {
 namespace {
@@ -60,6 +61,7 @@ Status Syncer::sync_and_note_failure() {
 }
 
 Status Syncer::sync_now() {
+  util::yield_to_short_work();
   const std::vector<JournalRecord> puts = committer_.call(&unsynced_puts);
   SC_TRY(sync_files(puts));
   const uint64_t watermark = puts.back().sequence;

@@ -22,7 +22,7 @@ from ._layout import SEGMENT_FIELDS, Layout, suits_kernels
 from ._placement import ALIGNMENT, Piece, Placement, Placer, pieces_of, tokens_in_row
 from ._streams import Stream, start_thread_on, work_so_far
 
-_MAX_THREADS = 16
+_MAX_THREADS = 256
 _MAX_BUFFER_BYTES = 1 << 30  # the kernels count a segment's values in 32 bits
 _USUAL_THREADS = 8  # one reads and verifies about an eighth of what PCIe 5 carries
 _DEVICE_BUFFERS = 2

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import numpy as np
@@ -80,11 +81,21 @@ class ChunkStore:
                 batch = chunks[start : start + _MAX_KEYS_IN_CALL]
                 hits = self._client.get_blocks(self._manifest, [chunk.key for chunk in batch])
                 try:
-                    for chunk, hit in zip(batch, hits, strict=True):
-                        if not hit.tokens:
-                            return
-                        hit.read({"chunk": self._pool[chunk.slot]})
-                        filled += 1
+                    found = takewhile(lambda hit: hit.tokens > 0, hits)
+                    buffers = ({"chunk": self._pool[chunk.slot]} for chunk in batch)
+                    reads = list(zip(found, buffers, strict=False))
+                    try:
+                        self._client.read_blocks(reads)
+                        filled += len(reads)
+                    except statecache.Error as error:
+                        if error.code != statecache.ErrorCode.DAMAGED:
+                            raise
+                        # The chunks before the damaged one are still a hit.
+                        for hit, buffer in reads:
+                            hit.read(buffer)
+                            filled += 1
+                    if len(reads) < len(batch):
+                        return
                 finally:
                     for hit in hits:
                         hit.release()

@@ -111,6 +111,30 @@ def test_bad_arguments(client, message):
         BAD_CALLS[message](client)
 
 
+def test_many_blocks_are_read_in_one_call(client):
+    values = [rows(256, seed) for seed in range(3)]
+    client.put_blocks(DENSE, [sc.KeyedBlock(str(key), 256, {"k": each}) for key, each in enumerate(values)])
+    hits = client.get_blocks(DENSE, ["0", "1", "2"])
+    pool = np.zeros_like(values)
+    client.read_blocks(((hit, {"k": page}) for hit, page in zip(hits, pool, strict=True)), threads=2)
+    np.testing.assert_array_equal(pool, values)
+
+    def read_into(*pages):
+        views = [{"k": sc.TensorView(pool, pages=[page])} for page in pages]
+        client.read_blocks(zip(hits, views, strict=True))
+
+    read_into(2, 1, 0)
+    np.testing.assert_array_equal(pool[::-1], values)
+    with invalid("overlaps"):
+        read_into(2, 1, 2)
+    with invalid("overlaps"):
+        client.read_blocks((hit, {"k": pool[0]}) for hit in hits)
+    with invalid("a pair of a Hit"):
+        client.read_blocks(hits)
+    with invalid("block 0: the lookup was a miss"):
+        client.read_blocks([(client.get_blocks(DENSE, ["absent"])[0], {"k": pool[0]})])
+
+
 def test_keyed_blocks(client):
     blocks = [sc.KeyedBlock("a", 256, {"k": rows(256)}), sc.KeyedBlock(b"\xff", 9, {"k": rows(9, 1)}, "a")]
     assert [result.tokens for result in client.put_blocks(DENSE, blocks)] == [256, 9]

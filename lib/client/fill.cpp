@@ -1,0 +1,63 @@
+#include "client/fill.h"
+
+#include <algorithm>
+
+#include "codec/codec.h"
+#include "codec/transform.h"
+
+namespace statecache::client {
+namespace {
+
+constexpr uint64_t kDecodeChunkBytes = 64 << 10;
+
+// The dtype of a segment's bytes, unless they are quantized groups.
+std::optional<DType> plain_dtype(const StoredSegment& segment, DType manifest_dtype) {
+  if (!segment.type) {
+    return manifest_dtype;
+  }
+  switch (*segment.type) {
+    case CacheQuantType::F32:
+      return DType::F32;
+    case CacheQuantType::F16:
+      return DType::F16;
+    case CacheQuantType::BF16:
+      return DType::BF16;
+    default:
+      return std::nullopt;
+  }
+}
+
+}  // namespace
+
+void fill(const Layout& layout, const StoredSegment& segment, DType manifest_dtype, Stores stores,
+          Scratch& scratch) {
+  const model::Range values{segment.first_value, segment.first_value + segment.values};
+  const uint64_t end_row = segment.first_row + segment.rows;
+  if (plain_dtype(segment, manifest_dtype) == layout.dtype()) {
+    layout.scatter({{segment.first_row, end_row}, values}, segment.bytes.data(), stores);
+    return;
+  }
+  // A few rows at a time, so that the decoded values stay in the cache until they are scattered.
+  const uint64_t stored_row_bytes = segment.bytes.size() / segment.rows;
+  const uint64_t row_bytes = segment.values * size_of(layout.dtype());
+  const uint64_t step = std::clamp<uint64_t>(kDecodeChunkBytes / row_bytes, 1, segment.rows);
+  std::byte* decoded = scratch.get(step * row_bytes).data();
+  std::optional<codec::ChannelTransform> transform;
+  if (segment.transform != Transform::None) {
+    transform.emplace(segment.values, segment.parameters);
+  }
+  for (uint64_t row = segment.first_row; row < end_row; row += step) {
+    const uint64_t rows = std::min(step, end_row - row);
+    const std::byte* stored = segment.bytes.data() + (row - segment.first_row) * stored_row_bytes;
+    if (transform) {
+      transform->decode(*segment.type, stored, rows, layout.dtype(), decoded);
+    } else if (segment.type) {
+      codec::decode(*segment.type, stored, {rows, segment.values}, layout.dtype(), decoded);
+    } else {
+      codec::convert(manifest_dtype, stored, rows * segment.values, layout.dtype(), decoded);
+    }
+    layout.scatter({{row, row + rows}, values}, decoded, stores);
+  }
+}
+
+}  // namespace statecache::client
