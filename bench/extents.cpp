@@ -72,12 +72,6 @@ class KeyedBlocks {
   const Manifest manifest_;
 };
 
-void order(const test::Daemon& daemon, const std::string& command) {
-  if (daemon.admin(command).find(R"("ok":true)") == std::string::npos) {
-    throw std::runtime_error("the daemon failed at " + command);
-  }
-}
-
 uint64_t allocated_bytes(const std::string& directory) {
   uint64_t bytes = 0;
   for (const std::string& path : test::files_under(directory)) {
@@ -93,14 +87,12 @@ void measure_full_store(Report& report, Workload& workload) {
   const KeyedBlocks blocks(kBlockBytes, 16);
   const auto values = workload.values(kBlockBytes);
   test::Daemon empty({.arguments = {"--capacity", "2GiB"}});
-  test::Daemon full({.arguments = {"--capacity", "2GiB"}});
+  test::Daemon full(full_store_options(2));
   uint64_t first_key = 0;
   const auto put = [&](test::Daemon& daemon) {
     blocks.put(daemon.client(), first_key += values.size(), values);
   };
-  for (int gibibyte = 0; gibibyte < 3; ++gibibyte) {
-    put(full);
-  }
+  fill_store(full, [&] { put(full); });
   const auto side = [&](const char* label, const char* ratio, test::Daemon& daemon) {
     const auto verify = [&] {
       workload.clear_buffers();
@@ -111,8 +103,6 @@ void measure_full_store(Report& report, Workload& workload) {
     };
     return Side{label, ratio, &daemon, 0, settle_disk, [&] { put(daemon); }, verify};
   };
-  // Nothing is ever read twice, so the default policy might keep the old blocks and give up the new.
-  order(full, "set eviction lru");
   report.compare("1 GiB of 2 MiB blocks", Workload::kBytes,
                  [&] { return side("into an empty store", "", empty); },
                  {side("into a full one", "put_full_empty", full)});

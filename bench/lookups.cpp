@@ -27,12 +27,19 @@ void append_chain(std::string& text, const Prompt& prompt, bool stores) {
 
 }  // namespace
 
+Prompt parted(const Prompt& stored) {
+  return test::branch(stored, stored.length() - kOwnTokens, stored.length());
+}
+
 Side lookup_side(std::string label, test::Daemon& daemon, const Manifest& manifest,
                  std::vector<Prompt> prompts) {
+  for (Prompt& prompt : prompts) {
+    prompt = parted(prompt);
+  }
   const auto run = [client = daemon.client(), manifest, prompts = std::move(prompts)] {
     for (uint64_t count = 0; count < kLookupsPerRun; ++count) {
       const Prompt& prompt = prompts[count % prompts.size()];
-      if (test::must(client.lookup(manifest, prompt)).tokens() != prompt.length()) {
+      if (test::must(client.lookup(manifest, prompt)).tokens() != prompt.length() - kOwnTokens) {
         throw std::runtime_error("a lookup fell short");
       }
     }

@@ -5,6 +5,11 @@
 
 namespace statecache::bench {
 
+// Real prompts part from what is stored inside a block. This one has other tokens in its last kOwnTokens
+// places.
+constexpr uint64_t kOwnTokens = 7;
+Prompt parted(const Prompt& stored);
+
 constexpr uint64_t kLookupsPerRun = 2000;
 
 // Takes and releases a lease on each of the prompts in turn, which are stored whole.

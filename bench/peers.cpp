@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <filesystem>
 
 #include "util/text.h"
@@ -40,12 +41,20 @@ util::UniqueFd open_file(const std::string& path, int flags) {
   return fd;
 }
 
-void write_durably(const std::string& path, const Pieces& pieces, uint32_t times) {
-  const util::UniqueFd file = open_file(path, O_WRONLY | O_CREAT | O_TRUNC);
-  for (size_t index = 0; index < times * pieces.size(); ++index) {
+enum class Writing : uint8_t { Buffered, WithWriteBack, Direct };
+
+// The thread with that index takes every `threads`th piece, for a file of its own.
+void write_durably(const std::string& path, const Pieces& pieces, uint32_t times,
+                   Writing writing = Writing::Buffered, uint32_t thread = 0, uint32_t threads = 1) {
+  const util::UniqueFd file =
+      open_file(path, O_WRONLY | O_CREAT | O_TRUNC | (writing == Writing::Direct ? O_DIRECT : 0));
+  for (size_t index = thread; index < times * pieces.size(); index += threads) {
     const util::Bytes piece = pieces[index % pieces.size()];
     if (::write(file.get(), piece.data(), piece.size()) != static_cast<ssize_t>(piece.size())) {
       throw std::runtime_error("can't write " + path);
+    }
+    if (writing == Writing::WithWriteBack) {
+      ::sync_file_range(file.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
     }
   }
   if (::fsync(file.get()) != 0) {
@@ -87,13 +96,14 @@ Side valkey_set(const Valkey& valkey, Workload& workload) {
       workload.verify_buffers(Stored::Exact);
       valkey.clear();
     };
+    const auto set = [&, each, pieces = workload.values(each.value_bytes)] {
+      transfer(valkey, false, pieces, each.depth, &ValkeyConnection::set);
+    };
+    // It is as good as full: each new value takes the memory of an old one.
     sides.push_back({.label = each.label("SET"),
                      .peer = valkey.pid(),
-                     .prepare = settle_disk,
-                     .run =
-                         [&, each, pieces = workload.values(each.value_bytes)] {
-                           transfer(valkey, false, pieces, each.depth, &ValkeyConnection::set);
-                         },
+                     .prepare = [set] { set(), settle_disk(); },
+                     .run = set,
                      .verify = verify});
   }
   return fastest(sides);
@@ -129,11 +139,35 @@ Side plain_cold_read(const std::string& path, Workload& workload) {
 }
 
 Side plain_durable_write(const std::string& path, Workload& workload, uint32_t gibibytes) {
-  return {
-      .label = "write and fsync",
-      .prepare = settle_disk,
-      .run = [path, gibibytes, pieces = workload.values(4 << 20)] { write_durably(path, pieces, gibibytes); },
-      .verify = [path] { std::filesystem::remove(path); }};
+  const auto side = [&](const char* label, Writing writing, uint32_t threads, uint32_t times) {
+    const auto path_of = [path](uint32_t thread) { return path + std::to_string(thread); };
+    const auto write_share = [=, pieces = workload.values(4 << 20)](uint32_t thread) {
+      write_durably(path_of(thread), pieces, times, writing, thread, threads);
+    };
+    return Side{.label = fmt::format("{} x {}", label, threads),
+                .prepare = settle_disk,
+                .run = [=] { in_parallel(threads, write_share); },
+                .verify =
+                    [=] {
+                      in_parallel(threads,
+                                  [&](uint32_t thread) { std::filesystem::remove(path_of(thread)); });
+                    }};
+  };
+  const bool has_direct =
+      static_cast<bool>(util::UniqueFd(::open(path.c_str(), O_WRONLY | O_CREAT | O_DIRECT, 0600)));
+  std::vector<Side> trials;
+  std::vector<Side> sides;
+  for (const auto& [label, writing] :
+       {std::pair("write", Writing::Buffered), std::pair("write, early write-back", Writing::WithWriteBack),
+        std::pair("write, O_DIRECT", Writing::Direct)}) {
+    for (const uint32_t threads : {1, 2, 4}) {
+      if (has_direct || writing != Writing::Direct) {
+        trials.push_back(side(label, writing, threads, 1));
+        sides.push_back(side(label, writing, threads, gibibytes));
+      }
+    }
+  }
+  return *std::ranges::find(sides, fastest(trials).label, &Side::label);
 }
 
 void drop_from_cache(const std::string& path) {

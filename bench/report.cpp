@@ -101,6 +101,22 @@ Side fastest(const std::vector<Side>& sides) {
   return sides[std::ranges::min_element(best_s) - best_s.begin()];
 }
 
+void order(const test::Daemon& daemon, const std::string& command) {
+  if (daemon.admin(command).find(R"("ok":true)") == std::string::npos) {
+    throw std::runtime_error("the daemon failed at " + command);
+  }
+}
+
+test::DaemonOptions full_store_options(uint32_t capacity_gibibytes) {
+  return {.arguments = {"--capacity", fmt::format("{}GiB", capacity_gibibytes), "--eviction", "lru"}};
+}
+
+void fill_store(const test::Daemon& daemon, const std::function<void()>& put) {
+  while (daemon.stat("evicted_files") == 0) {
+    put();
+  }
+}
+
 uint64_t disk_written_bytes(test::Daemon& daemon) {
   return process_figure(daemon, "io", "\nwrite_bytes:");
 }

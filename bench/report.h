@@ -38,6 +38,13 @@ void in_parallel(uint32_t threads, const std::function<void(uint32_t)>& run);
 // By the better of two runs of each.
 Side fastest(const std::vector<Side>& sides);
 
+// Runs an admin command, and throws if it fails.
+void order(const test::Daemon& daemon, const std::string& command);
+// With LRU, since where nothing is read twice the default policy may give up a run's own puts.
+test::DaemonOptions full_store_options(uint32_t capacity_gibibytes);
+// Calls `put` until the store evicts.
+void fill_store(const test::Daemon& daemon, const std::function<void()>& put);
+
 uint64_t disk_written_bytes(test::Daemon& daemon);
 double median(std::vector<double> values);
 uint64_t rss_bytes(test::Daemon& daemon);

@@ -69,7 +69,24 @@ bench_s3() {
   python "$root/bench/engines/bench_s3.py" "$@"
 }
 
-parts=(store s3 transformers)
+use_mooncake() {
+  use_python "$root/scripts/requirements-mooncake.txt" --no-deps
+}
+
+# Parts of Mooncake listen on every address, so it gets a network with nothing but loopback.
+bench_mooncake() {
+  local isolated=(unshare --net --map-root-user)
+  if ! "${isolated[@]}" true || ! (use_mooncake && python -c 'import mooncake'); then
+    echo "Mooncake, or a network namespace for it, can't be had, so its ratios are left out."
+    return
+  fi
+  install_packages iproute2 libibverbs1
+  use_statecache_python use_mooncake
+  PATH=$PATH:/usr/sbin:/sbin "${isolated[@]}" sh -c 'ip link set lo up && exec "$@"' - \
+    python "$root/bench/engines/bench_mooncake.py" "$@"
+}
+
+parts=(store mooncake s3 transformers)
 only=()
 json=false
 while [[ $# -gt 0 ]]; do
@@ -80,7 +97,10 @@ while [[ $# -gt 0 ]]; do
       [[ $# -gt 1 ]] || refuse "expected a name after --only"
       shift
       case $1 in
-        store | s3 | transformers | llama | vllm | gpu) parts=("$1") only=() ;;
+        store | mooncake | s3 | transformers | llama | vllm | gpu) parts=("$1") only=() ;;
+        put_mooncake | put_disk_mooncake | get_mooncake | get_disk_mooncake | tcp_mooncake)
+          parts=(mooncake) only=(--only "$1")
+          ;;
         s3_read | s3_fetch | s3_local | s3_local_search | s3_local_lookup) parts=(s3) only=(--only "$1") ;;
         gpu_restore_exact | gpu_restore_q8 | gpu_restore_small | gpu_ttft_hit) parts=(gpu) only=(--only "$1") ;;
         vllm_*ttft_hit | vllm_*ttft_short_hit | vllm_*ttft_miss) parts=(vllm) only=(--only "$1") ;;
@@ -92,6 +112,7 @@ while [[ $# -gt 0 ]]; do
     -h | --help)
       bench_store --help
       echo "./dev bench also takes --only store for all of those, and:"
+      echo "    mooncake: put_mooncake, put_disk_mooncake, get_mooncake, get_disk_mooncake, tcp_mooncake"
       echo "    s3: s3_read, s3_fetch, s3_local, s3_local_search, s3_local_lookup"
       echo "    transformers: ttft_hit, ttft_short_hit, ttft_miss, miss_throughput"
       echo "    llama, which runs only on request: llama_worst_bare, llama_users_bare, llama_ttft_hit, llama_disk"
