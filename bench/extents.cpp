@@ -163,7 +163,7 @@ void measure_small_blocks(Report& report, Workload& workload, const std::string&
   const auto values = workload.values(kBlockBytes);
   const auto buffers = workload.buffers(kBlockBytes);
   const Work work = Work::calls(values.size());
-  test::Daemon daemon(Workload::daemon_options());
+  test::Daemon daemon(full_store_options(2));
   const Client client = daemon.client();
   const Valkey valkey(valkey_program, true);
   using Transfer = void (ValkeyConnection::*)(uint64_t, std::span<const util::MutableBytes>, size_t);
@@ -178,22 +178,24 @@ void measure_small_blocks(Report& report, Workload& workload, const std::string&
   };
   const auto clear_buffers = [&] { workload.clear_buffers(); };
   const auto verify_buffers = [&] { workload.verify_buffers(Stored::Exact); };
-  const auto put = [&] { blocks.put(client, 0, values); };
-  const auto get = [&] { blocks.get(client, 0, buffers); };
+  uint64_t first_key = 0;
+  const auto put = [&] { blocks.put(client, first_key += values.size(), values); };
+  const auto get = [&] { blocks.get(client, first_key, buffers); };
 
   const auto set_side = [&](const char* label, Transfer set) {
+    const auto run = through_valkey(set, values);
     return Side{
-        label, "", nullptr, valkey.pid(), settle_disk, through_valkey(set, values), [&] { valkey.clear(); }};
+        label, "", nullptr, valkey.pid(), [run] { run(), settle_disk(); }, run, [&] { valkey.clear(); }};
   };
   const auto check_puts = [&] {
     order(daemon, "flush");
     clear_buffers();
     get();
     verify_buffers();
-    order(daemon, "clear --all");
   };
   report.compare("Puts of 4 KiB, 128 a batch", work,
                  [&] {
+                   fill_store(daemon, put);
                    return fastest({set_side("Valkey SET, streamed", &ValkeyConnection::set),
                                    set_side("Valkey SET, batched", &ValkeyConnection::set_in_batches)});
                  },
@@ -201,6 +203,7 @@ void measure_small_blocks(Report& report, Workload& workload, const std::string&
 
   daemon.stop();
   std::filesystem::remove_all(daemon.data_dir());
+  daemon.options().arguments = Workload::daemon_options().arguments;
   daemon.start();
   put();
   order(daemon, "flush");

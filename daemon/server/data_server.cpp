@@ -7,6 +7,7 @@
 #include <boost/asio/use_awaitable.hpp>
 
 #include "daemon/server/connection_table.h"
+#include "daemon/server/cores.h"
 #include "daemon/server/frame_memory.h"
 #include "daemon/server/reactor.h"
 #include "daemon/server/servers.h"
@@ -33,6 +34,7 @@ constexpr uint64_t kSharedRingBytes = 256 << 20;
 constexpr size_t kMaxWritesInFlight = 4;
 constexpr uint64_t kMaxHelloBytes = 64 << 10;
 constexpr uint64_t kReservedDescriptors = 512;  // for the index, block files and the admin socket
+constexpr uint64_t kReactorDescriptors = 3;
 
 // Each kind of work has its own pool, so that a slow disk or a burst of puts doesn't hold up lookups.
 struct WorkerPools {
@@ -226,7 +228,7 @@ class Connection {
       reply = failure_reply(whole.error(), 0);
     } else if (header.type == MessageType::OpenRing && session_.may_have_ring()) {
       const std::function<void()> handle = [&] { reply = open_ring(header.request_id); };
-      co_await run_on(pools_.begins, handle);
+      co_await run_on(pools_.lookups, handle);
     } else if (std::optional<Reply> quick = session_.handle_at_once(header, message)) {
       reply = *std::move(quick);
     } else {
@@ -388,14 +390,15 @@ class Connection {
 };
 
 size_t thread_count(const Config& config) {
-  return config.threads > 0 ? config.threads : std::max<size_t>(std::thread::hardware_concurrency(), 1);
+  return config.threads > 0 ? config.threads : usable_cores();
 }
 
 // Connections must leave descriptors for the work that they ask for.
-uint64_t connections_that_fit() {
+uint64_t connections_that_fit(size_t reactors) {
   rlimit limit{};
   ::getrlimit(RLIMIT_NOFILE, &limit);
-  return limit.rlim_cur - std::min<uint64_t>(kReservedDescriptors, limit.rlim_cur * 3 / 4);
+  return limit.rlim_cur -
+         std::min<uint64_t>(kReservedDescriptors + reactors * kReactorDescriptors, limit.rlim_cur * 3 / 4);
 }
 
 class DataServer final : public Server {
@@ -434,7 +437,8 @@ class DataServer final : public Server {
   }
 
   void accept(util::UniqueFd fd, bool is_local) {
-    const uint64_t limit = std::min(pools_.service.config()->max_connections, connections_that_fit());
+    const uint64_t limit =
+        std::min(pools_.service.config()->max_connections, connections_that_fit(reactors_.size()));
     auto slot = pools_.table.admit(fd.get(), limit, Clock::now() + kHelloGrace);
     if (slot == nullptr) {
       ++pools_.service.refused_connections;

@@ -216,6 +216,11 @@ Result<Reply> Session::dispatch(const protocol::FrameHeader& header, util::Bytes
       SC_TRY(protocol::decode<protocol::Abort>(message));
       end_put();
       return Reply{};
+    case MessageType::OpenRing:  // it comes here only without may_have_ring()
+      if ((features_ & protocol::kFeatureRing) != 0) {
+        return refuse(right());
+      }
+      [[fallthrough]];
     default:
       return util::fail(ErrorCode::Protocol, "malformed frame: its type is {}, expected a request",
                         static_cast<int>(header.type));

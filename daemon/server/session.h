@@ -64,7 +64,7 @@ class Session {
   void close();
 
   bool is_greeted() const { return client_ != nullptr; }
-  bool may_have_ring() const { return (features_ & protocol::kFeatureRing) != 0; }
+  bool may_have_ring() const { return (features_ & protocol::kFeatureRing) != 0 && right() == Right::Write; }
   // Nothing unless a put is open.
   std::optional<std::chrono::steady_clock::time_point> put_began() const {
     return put_ ? std::optional(put_began_) : std::nullopt;

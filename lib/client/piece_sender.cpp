@@ -29,8 +29,9 @@ Result<std::vector<Source>> check_sources(const Manifest& manifest, uint64_t tok
 
 Status PieceSender::start(const Channel& channel, uint64_t bytes, const Deadline& deadline) {
   uses_ring_ = false;
-  if (bytes >= kMinRingBytes) {
+  if (bytes >= kMinRingBytes && may_have_ring_) {
     SC_ASSIGN(uses_ring_, channel->open_ring(deadline));
+    may_have_ring_ = uses_ring_;
   }
   return {};
 }

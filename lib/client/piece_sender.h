@@ -46,6 +46,7 @@ class PieceSender {
   Status flush(const Channel& channel, const Deadline& deadline);
 
   const Manifest& manifest_;
+  bool may_have_ring_ = true;  // it asks once
   bool uses_ring_ = false;
   Scratch own_memory_;
   util::MutableBytes room_;  // for the payload of the next frame; empty until it has a piece

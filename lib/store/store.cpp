@@ -173,7 +173,12 @@ Result<WholeBlocks> Store::read_blocks(const Caller& caller, std::span<const Lea
     held.push_back(*std::move(lease));
     parts.push_back(*part);
   }
-  return wiring_->reader.read_blocks(parts, std::move(request));
+  const bool may_wait = request.warm;
+  auto blocks = wiring_->reader.read_blocks(parts, std::move(request));
+  for (const LeaseId& id : leases.first(may_wait ? held.size() : 0)) {
+    (void)wiring_->leases.renew(caller, id);
+  }
+  return blocks;
 }
 
 WholeBlocks Store::read_small_blocks(const Caller& caller, std::span<const LookupResult> results) {

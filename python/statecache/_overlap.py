@@ -1,5 +1,7 @@
 """Refuses buffers whose elements share memory, since a read would then give wrong values."""
 
+import itertools
+import math
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -18,11 +20,28 @@ class Target(NamedTuple):
     pages: frozenset[int] | None  # the indexes of its first axis that are written; None for all
 
 
+_Span = tuple[int, int, Target]  # the addresses that it lies between
+
+
 def refuse_overlap(targets: Iterable[Target]) -> None:
     spans = sorted(
         ((*_span(target), target) for target in _by_pool(targets) if 0 not in target.memory.shape),
         key=lambda span: span[0],
     )
+    group: list[_Span] = []
+    group_end = 0
+    for span in spans:
+        if span[0] >= group_end:
+            _refuse_within(group)
+            group = []
+        group.append(span)
+        group_end = max(group_end, span[1])
+    _refuse_within(group)
+
+
+def _refuse_within(spans: list[_Span]) -> None:
+    if len(spans) < 2 or _take_turns(spans):
+        return
     reaching: list[tuple[int, Target]] = []
     for begin, end, target in spans:
         reaching = [(other_end, other) for other_end, other in reaching if other_end > begin]
@@ -30,6 +49,28 @@ def refuse_overlap(targets: Iterable[Target]) -> None:
             if _share_memory(target, other):
                 raise bad_tensor(target.name, f"its buffer overlaps that of {other.name!r}")
         reaching.append((end, target))
+
+
+def _take_turns(spans: list[_Span]) -> bool:
+    """Whether each keeps to its own part of a common period, as slices of an array's inner axis do.
+
+    That proves them apart without comparing each pair.
+    """
+    period = 0
+    runs = []
+    for begin, _, target in spans:
+        run = size = target.memory.element_bytes
+        for step, extent in sorted(zip(map(abs, target.memory.strides), target.memory.shape, strict=True)):
+            if step * size == run:
+                run *= extent
+            elif extent > 1:
+                period = math.gcd(period, step * size)
+        runs.append((begin, run))
+    if period == 0:
+        return False
+    parts = sorted((begin % period, run) for begin, run in runs)
+    parts.append((parts[0][0] + period, 0))
+    return all(begin + run <= following for (begin, run), (following, _) in itertools.pairwise(parts))
 
 
 def _by_pool(targets: Iterable[Target]) -> Iterator[Target]:

@@ -61,7 +61,8 @@ class Blocks {
 
 std::vector<std::string> files_in_order(const Daemon& daemon) {
   std::vector<std::string> files = daemon.block_files();
-  std::ranges::sort(files, {}, [](const std::string& path) { return std::filesystem::path(path).filename(); });
+  std::ranges::sort(files, {},
+                    [](const std::string& path) { return std::filesystem::path(path).filename(); });
   return files;
 }
 
@@ -131,6 +132,17 @@ TEST_P(ReadBlocks, NamesEachFault) {
   EXPECT_TRUE(fails(blocks.read(), ErrorCode::InvalidArgument, "block 2: the lookup was a miss"));
   blocks.hits[1] = must(new_client().lookup(paged(), make_prompt(5)));
   EXPECT_TRUE(fails(blocks.read(), ErrorCode::InvalidArgument, "block 1 has no hit of this client"));
+}
+
+TEST_P(ReadBlocks, DropsAFileThatWasCutShortAtTheFirstRequest) {
+  Blocks blocks(client_);
+  blocks.add_many(4);
+  must(blocks.read());
+  std::filesystem::resize_file(files_in_order(daemon_).back(), 100);
+  const uint64_t before = daemon_.stat("read_bytes");
+  EXPECT_TRUE(fails(blocks.read(), ErrorCode::Damaged, "dropped"));
+  EXPECT_LE(daemon_.stat("read_bytes") - before, 4 * 128 * kDenseTokenBytes);
+  EXPECT_EQ(daemon_.stat("damaged_files"), 1);
 }
 
 TEST(ReadBlocksWithFewDescriptors, AChildGetsTheBytesInline) {

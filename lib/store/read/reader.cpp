@@ -211,14 +211,17 @@ Result<ReadBatch> Reader::read(const LeasePart& part, const ReadRequest& request
     count_bytes(builder.batch());
     return builder.finish();
   }
-  if (!is_damage(built.error())) {
+  return note_failure(built.error(), builder.culprit());
+}
+
+Error Reader::note_failure(const Error& error, const FileRange* culprit) {
+  if (!is_damage(error)) {
     counters_.add(&Counters::disk_errors);
-    return built.error();
+    return error;
   }
-  const FileRange& culprit = *builder.culprit();
-  drop_damaged_(culprit.extent, built.error());
+  drop_damaged_(culprit->extent, error);
   return util::fail(ErrorCode::Damaged, "the stored state of tokens {} to {} is damaged, and was dropped",
-                    culprit.tokens.begin, culprit.tokens.end);
+                    culprit->tokens.begin, culprit->tokens.end);
 }
 
 Result<WholeBlocks> Reader::read_blocks(std::span<const LeasePart* const> parts, ReadRequest request) {
@@ -233,8 +236,8 @@ Result<WholeBlocks> Reader::read_blocks(std::span<const LeasePart* const> parts,
   while (whole.blocks < parts.size() && builder.add_whole(parts[whole.blocks]->ranges)) {
     whole.block_of.resize(builder.batch().reads.size(), whole.blocks++);
   }
-  if (request.warm && !builder.for_each_run(bring_into_cache)) {
-    return WholeBlocks();
+  if (const Status warm = request.warm ? builder.for_each_run(bring_into_cache) : Status(); !warm) {
+    return note_failure(warm.error(), builder.culprit());
   }
   count_bytes(builder.batch());
   whole.batch = builder.finish();

@@ -19,7 +19,7 @@ class Reader {
 
   // A file that turns out to be missing or cut short is dropped, and the read fails with Damaged.
   Result<ReadBatch> read(const LeasePart& part, const ReadRequest& request);
-  // As many of the first hits as fit. It leaves any fault for read() to find.
+  // As many of the first hits as fit, up to one whose file can't be opened. It fails as read() does.
   Result<WholeBlocks> read_blocks(std::span<const LeasePart* const> parts, ReadRequest request);
   // Those of the hits that are small and in the page cache. `leases` has null for a miss. It leaves any fault
   // for read() to find.
@@ -28,6 +28,7 @@ class Reader {
   Status report_damage(const Lease& lease, uint64_t file_id);
 
  private:
+  Error note_failure(const Error& error, const FileRange* culprit);
   void count_bytes(const ReadBatch& batch);
 
   const DataDir& dir_;

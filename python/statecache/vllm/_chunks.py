@@ -19,6 +19,7 @@ from .._options import Options
 _Value = TypeVar("_Value")
 
 _MAX_KEYS_IN_CALL = 1024
+_MAX_BYTES_IN_READ = 64 << 20  # what one timeout covers, and what a fault can cost of the chunks before it
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,9 @@ class ChunkStore:
 
         def fill() -> None:
             nonlocal filled
-            for start in range(0, len(chunks), _MAX_KEYS_IN_CALL):
-                batch = chunks[start : start + _MAX_KEYS_IN_CALL]
+            count = min(max(_MAX_BYTES_IN_READ // self._pool[0].nbytes, 1), _MAX_KEYS_IN_CALL)
+            for start in range(0, len(chunks), count):
+                batch = chunks[start : start + count]
                 hits = self._client.get_blocks(self._manifest, [chunk.key for chunk in batch])
                 try:
                     found = takewhile(lambda hit: hit.tokens > 0, hits)

@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import pickle
 
 import numpy as np
@@ -6,6 +8,7 @@ import torch
 from support import DENSE, HYBRID, PAIR, fails, invalid, manifest_of, restore, rows, run_script
 
 import statecache as sc
+from statecache import _arrays, _overlap
 
 
 def test_import_leaves_torch_alone():
@@ -133,6 +136,26 @@ def test_many_blocks_are_read_in_one_call(client):
         client.read_blocks(hits)
     with invalid("block 0: the lookup was a miss"):
         client.read_blocks([(client.get_blocks(DENSE, ["absent"])[0], {"k": pool[0]})])
+
+
+def test_slices_of_one_array_are_told_apart_without_comparing_each_pair(monkeypatch):
+    def check(arrays):
+        _overlap.refuse_overlap(_overlap.Target("k", _arrays.memory_of("k", each), None) for each in arrays)
+
+    random = np.random.default_rng(1)
+    cache = np.zeros((2, 4, 64, 8), "f2")
+
+    def some(extent):
+        begin = random.integers(extent)
+        return slice(begin, begin + random.integers(1, 9), random.choice([1, 1, 2]))
+
+    for _ in range(2000):
+        arrays = [cache[:, some(4), some(64), :: random.choice([1, 1, -1, 2])] for _ in range(3)]
+        overlaps = any(np.shares_memory(*pair) for pair in itertools.combinations(arrays, 2))
+        with invalid("overlaps") if overlaps else contextlib.nullcontext():
+            check(arrays)
+    monkeypatch.delattr(_overlap, "_share_memory")
+    check(np.split(cache, 16, axis=2))
 
 
 def test_keyed_blocks(client):
