@@ -24,7 +24,9 @@ MANIFEST = statecache.Manifest(
         "version": 1,
         "identity": {"weights": "bench"},
         "block_tokens": PAGE_TOKENS,
-        "tensors": [{"name": "page", "role": "rows", "dtype": "f16", "shape": ["prefix_tokens", TOKEN_VALUES]}],
+        "tensors": [
+            {"name": "page", "role": "rows", "dtype": "f16", "shape": ["prefix_tokens", TOKEN_VALUES]}
+        ],
     }
 )
 TCP_ADDRESS = "127.0.0.1:7420"  # the network namespace is ours alone
@@ -71,7 +73,9 @@ class Mooncake:
 
     def _call(self, call: Any, keys: list[str], pages: Any) -> None:
         address, size = pages.ctypes.data, pages[0].nbytes
-        if (status := min(call(keys, list(range(address, address + pages.nbytes, size)), [size] * len(keys)))) < 0:
+        if (
+            status := min(call(keys, list(range(address, address + pages.nbytes, size)), [size] * len(keys)))
+        ) < 0:
             raise RuntimeError(f"Mooncake failed with {status}")
 
 
@@ -86,7 +90,9 @@ class Statecache:
 
     def put(self, keys: list[str], pages: Any) -> None:
         chain = zip(keys, pages, ["", *keys], strict=False)
-        blocks = [statecache.KeyedBlock(key, PAGE_TOKENS, {"page": page}, parent) for key, page, parent in chain]
+        blocks = [
+            statecache.KeyedBlock(key, PAGE_TOKENS, {"page": page}, parent) for key, page, parent in chain
+        ]
         self._client.put_blocks(MANIFEST, blocks)
 
     def get(self, keys: list[str], pages: Any) -> None:
@@ -130,7 +136,9 @@ class Side:
         starts = range(0, PAGES, size)
         with ThreadPoolExecutor(threads) as pool:
             started = time.perf_counter()
-            list(pool.map(lambda first: call(keys[first : first + size], array[first : first + size]), starts))
+            list(
+                pool.map(lambda first: call(keys[first : first + size], array[first : first + size]), starts)
+            )
             return time.perf_counter() - started
 
 
@@ -159,7 +167,9 @@ def measure(only: str | None) -> dict[str, float]:
         def full_store(label: str, parent: str | None, **settings: str) -> tuple[statecache.Daemon, Side]:
             directory = stack.enter_context(tempfile.TemporaryDirectory(dir=parent))
             # Nothing is read twice, so the default policy might give up a run's own puts.
-            daemon = stack.enter_context(statecache.Daemon(directory, capacity="2GiB", eviction="lru", start_timeout=60, **settings))
+            daemon = stack.enter_context(
+                statecache.Daemon(directory, capacity="2GiB", eviction="lru", start_timeout=60, **settings)
+            )
             side = Side(label, Statecache(daemon, daemon.address), pages)
             while not daemon.admin.stats()["evicted_files"]:
                 side.put_s(BATCHINGS[0])

@@ -24,11 +24,13 @@ SETTINGS = {"MC_TCP_ENABLE_CONNECTION_POOL": "1", "MC_TCP_SLICE_SIZE": str(1 << 
 
 
 def _connect(port: int, segment_bytes: int) -> Any:
-    from mooncake.store import MooncakeDistributedStore  # noqa: PLC0415  # it reads the settings
+    from mooncake.store import MooncakeDistributedStore  # it reads the settings
 
     store = MooncakeDistributedStore()
     master = f"127.0.0.1:{MASTER_PORT}"
-    if status := store.setup(f"127.0.0.1:{port}", "P2PHANDSHAKE", segment_bytes, BUFFER_BYTES, "tcp", "", master):
+    if status := store.setup(
+        f"127.0.0.1:{port}", "P2PHANDSHAKE", segment_bytes, BUFFER_BYTES, "tcp", "", master
+    ):
         raise RuntimeError(f"Mooncake's setup failed with {status}")
     return store
 
@@ -45,7 +47,9 @@ def _wait_for_master() -> None:
 
 @contextlib.contextmanager
 def _running(*command: str | Path) -> Iterator[subprocess.Popen[bytes]]:
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as process:
         try:
             yield process
         finally:
@@ -56,7 +60,7 @@ def _running(*command: str | Path) -> Iterator[subprocess.Popen[bytes]]:
 def started() -> Iterator[Any]:
     """Gives a client that has no segment of its own."""
     if len(Path("/proc/net/route").read_text().splitlines()) > 1:
-        raise RuntimeError("Mooncake must run in a network namespace of its own; use ./dev bench --only mooncake")
+        raise RuntimeError("Mooncake needs a network namespace of its own; run it through ./dev bench")
     os.environ.update(SETTINGS | dict(os.environ))
     master = Path(mooncake.__file__).with_name("mooncake_master")
     master.chmod(0o755)

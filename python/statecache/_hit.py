@@ -165,6 +165,8 @@ def read_whole(
         fields.append((hit._native, fields_of(bound)))
         views += bound
     check_disjoint(views)
-    client.read_blocks(fields, _checks.count("threads", threads, _checks.MAX_UINT32), _checks.timeout(timeout))
+    client.read_blocks(
+        fields, _checks.count("threads", threads, _checks.MAX_UINT32), _checks.timeout(timeout)
+    )
     for view in views:
         view.copy_to_device()
