@@ -75,15 +75,18 @@ use_mooncake() {
 
 # Parts of Mooncake listen on every address, so it gets a network with nothing but loopback.
 bench_mooncake() {
-  local isolated=(unshare --net --map-root-user)
-  if ! "${isolated[@]}" true || ! (use_mooncake && python -c 'import mooncake'); then
+  if ! on_loopback true || ! (use_mooncake && python -c 'import mooncake'); then
     echo "Mooncake, or a network namespace for it, can't be had, so its ratios are left out."
     return
   fi
-  install_packages iproute2 libibverbs1
+  install_packages libibverbs1
   use_statecache_python use_mooncake
-  PATH=$PATH:/usr/sbin:/sbin "${isolated[@]}" sh -c 'ip link set lo up && exec "$@"' - \
-    python "$root/bench/engines/bench_mooncake.py" "$@"
+  on_loopback python "$root/bench/engines/bench_mooncake.py" "$@"
+}
+
+bench_sglang() {
+  use_statecache_python use_sglang
+  on_loopback python "$root/bench/engines/bench_sglang.py" "$@"
 }
 
 parts=(store mooncake s3 transformers)
@@ -97,13 +100,14 @@ while [[ $# -gt 0 ]]; do
       [[ $# -gt 1 ]] || refuse "expected a name after --only"
       shift
       case $1 in
-        store | mooncake | s3 | transformers | llama | vllm | gpu) parts=("$1") only=() ;;
+        store | mooncake | s3 | transformers | llama | vllm | sglang | gpu) parts=("$1") only=() ;;
         put_mooncake | put_disk_mooncake | get_mooncake | get_disk_mooncake | tcp_mooncake)
           parts=(mooncake) only=(--only "$1")
           ;;
         s3_read | s3_fetch | s3_local | s3_local_search | s3_local_lookup) parts=(s3) only=(--only "$1") ;;
         gpu_restore_exact | gpu_restore_q8 | gpu_restore_small | gpu_ttft_hit) parts=(gpu) only=(--only "$1") ;;
         vllm_*ttft_hit | vllm_*ttft_short_hit | vllm_*ttft_miss) parts=(vllm) only=(--only "$1") ;;
+        sglang_get_file | sglang_set_file) parts=(sglang) only=(--only "$1") ;;
         ttft_hit | ttft_short_hit | ttft_miss | miss_throughput) parts=(transformers) only=(--only "$1") ;;
         llama_worst_bare | llama_users_bare | llama_ttft_hit | llama_disk) parts=(llama) only=(--only "$1") ;;
         *) parts=(store) only=(--only "$1") ;;
@@ -117,6 +121,7 @@ while [[ $# -gt 0 ]]; do
       echo "    transformers: ttft_hit, ttft_short_hit, ttft_miss, miss_throughput"
       echo "    llama, which runs only on request: llama_worst_bare, llama_users_bare, llama_ttft_hit, llama_disk"
       echo "    vllm, which runs only on request: vllm_ttft_hit, vllm_ttft_short_hit, vllm_ttft_miss"
+      echo "    sglang, which runs only on request: sglang_get_file, sglang_set_file"
       echo "    gpu, which runs only on request: gpu_restore_exact, gpu_restore_q8, gpu_restore_small, gpu_ttft_hit"
       echo "./dev bench --quality measures what each cache type does to two models' predictions."
       exit

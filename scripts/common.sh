@@ -163,13 +163,26 @@ use_vllm_current() {
   export VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=
 }
 
+# SGLang compiles its page hash at first use.
+use_sglang() {
+  install_packages libnuma1
+  use_python "$root/scripts/requirements-sglang.txt" --no-deps
+  export HF_HUB_OFFLINE=1 GLOO_SOCKET_IFNAME=lo SGLANG_HOST_IP=127.0.0.1 TORCH_EXTENSIONS_DIR=$cache_dir/extensions
+}
+
+# on_loopback COMMAND...: runs it in a network that has nothing else, for programs that listen on every address.
+on_loopback() {
+  install_packages iproute2
+  PATH=$PATH:/usr/sbin:/sbin unshare --net --map-root-user sh -c 'ip link set lo up && exec "$@"' - "$@"
+}
+
 use_triton() {
   use_torch
   add_python_packages "${STATECACHE_TRITON_REQUIREMENTS:-$root/scripts/requirements-triton.txt}"
 }
 
-# use_statecache_python [use_torch | use_triton | use_vllm | use_vllm_current]: puts that python first on PATH, and has it
-# import statecache from this checkout. The package is a directory of links beside the native module, so edits to
+# use_statecache_python [use_torch | use_triton | use_vllm | use_vllm_current | use_sglang]: puts that python first on
+# PATH, and has it import statecache from this checkout. The package is a directory of links beside the native module, so edits to
 # its files need no build.
 # shellcheck disable=SC2120
 use_statecache_python() {

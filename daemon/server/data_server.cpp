@@ -54,6 +54,9 @@ struct WorkerPools {
     if (type == MessageType::BeginPut || type == MessageType::BeginBlocks) {
       return begins;  // it may wait for a sync
     }
+    if (type == MessageType::ReadFeed || type == MessageType::Hint) {
+      return advice;
+    }
     const bool ends_put =
         type == MessageType::Commit || type == MessageType::CommitBlocks || type == MessageType::Abort;
     return ends_put ? commits : lookups;
@@ -70,6 +73,7 @@ struct WorkerPools {
   asio::thread_pool begins;
   asio::thread_pool writes;
   asio::thread_pool commits;
+  asio::thread_pool advice{4};  // feeds and hints, which no request of an engine waits for
   asio::thread_pool tls_files{1};
 };
 

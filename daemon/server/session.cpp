@@ -202,6 +202,10 @@ Result<Reply> Session::dispatch(const protocol::FrameHeader& header, util::Bytes
       return answer<protocol::BeginBlocks>(id, message);
     case MessageType::CommitBlocks:
       return answer<protocol::CommitBlocks>(id, message);
+    case MessageType::ReadFeed:
+      return answer<protocol::ReadFeed>(id, message);
+    case MessageType::Hint:
+      return answer<protocol::Hint>(id, message);
     case MessageType::ReleaseAll: {
       SC_ASSIGN(const auto release, protocol::decode<protocol::ReleaseAll>(message));
       store_.release(caller_, release.leases);
@@ -240,8 +244,8 @@ Result<protocol::Welcome> Session::serve(const protocol::Hello& hello) {
   // Root can reopen a descriptor for writing, and can connect under any user id. So readers get none.
   const uint64_t descriptors =
       peer_.is_local && held == Right::Write ? protocol::kFeatureDescriptors | protocol::kFeatureRing : 0;
-  features_ =
-      hello.features & (descriptors | protocol::kFeatureSharedDescriptors | protocol::kFeatureBlockBatches);
+  features_ = hello.features & (descriptors | protocol::kFeatureSharedDescriptors |
+                                protocol::kFeatureBlockBatches | protocol::kFeatureFeedsAndHints);
   client_ = &service_.clients().join(caller_.namespace_name, caller_.name);
   return protocol::Welcome{.features = features_};
 }
@@ -249,6 +253,18 @@ Result<protocol::Welcome> Session::serve(const protocol::Hello& hello) {
 Result<protocol::Found> Session::serve(const protocol::Attach& attach) {
   SC_ASSIGN(store::LookupResult found, store_.attach(caller_, attach.lease, attach.manifest));
   return to_wire(std::move(found));
+}
+
+Result<protocol::Changes> Session::serve(protocol::ReadFeed&& request) {
+  std::unique_ptr<store::Feed> feed = std::move(feed_);  // a failure ends it
+  if (feed == nullptr || request.manifests != feed_request_.manifests || request.salt != feed_request_.salt) {
+    feed.reset();
+    SC_ASSIGN(feed, store_.open_feed(caller_, request.manifests, request.salt));
+    feed_request_ = std::move(request);
+  }
+  SC_ASSIGN(store::FeedBatch batch, feed->read());
+  feed_ = std::move(feed);
+  return protocol::Changes{std::move(batch.changes), batch.is_current};
 }
 
 Status Session::check_delivery(Delivery delivery) const {
@@ -480,6 +496,7 @@ void Session::end_put() {
 }
 
 void Session::close() {
+  feed_.reset();
   end_put();
   if (is_greeted()) {
     store_.disconnect(caller_);

@@ -60,7 +60,7 @@ class Session {
   void write(protocol::MessageType type, util::Bytes message, util::Bytes payload);
   // The same for a WriteInRing. The client can still change the slot.
   void write_slot(util::Bytes message, util::Bytes slot);
-  // Ends the put and the leases.
+  // Ends the put, the feed and the leases.
   void close();
 
   bool is_greeted() const { return client_ != nullptr; }
@@ -83,6 +83,7 @@ class Session {
   Result<protocol::BlockPlan> serve(const protocol::BeginBlocks& begin);
   Result<protocol::Committed> serve(const protocol::Commit& commit);
   Result<protocol::CommittedBlocks> serve(const protocol::CommitBlocks& commit);
+  Result<protocol::Changes> serve(protocol::ReadFeed&& request);
   using BeginWith = std::function<Result<std::unique_ptr<store::Put>>(const Manifest&)>;
   Status begin_put(const Digest& manifest_id, const std::string& manifest_json, const BeginWith& begin);
   Result<std::vector<model::PutSize>> commit_put(bool sync);
@@ -105,6 +106,8 @@ class Session {
                    Clock::time_point started);
   Result<Reply> answer_or_defer(std::shared_ptr<remote::Wait> wait, Clock::time_point started,
                                 uint32_t wait_ms, std::function<Result<Reply>()> answer);
+  Result<protocol::Hinted> serve(protocol::Hint&& hint);
+  Result<uint64_t> prefetch(const store::HintSubject& subject);
   // Null unless lookups may go there.
   remote::Tier* usable_tier() const;
   void count_lookups(std::span<const store::LookupResult> results);
@@ -127,6 +130,9 @@ class Session {
   uint64_t features_ = 0;
   ClientRecord* client_ = nullptr;
   std::optional<Manifest> last_manifest_;
+
+  std::unique_ptr<store::Feed> feed_;
+  protocol::ReadFeed feed_request_;  // what it was opened for
 
   std::unique_ptr<store::Put> put_;
   std::chrono::steady_clock::time_point put_began_;

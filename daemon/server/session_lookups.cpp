@@ -1,4 +1,4 @@
-// A session's lookups, which may wait for the shared tier.
+// A session's lookups and hints, which may go to the shared tier.
 #include "daemon/server/session.h"
 #include "manifest/limits.h"
 #include "util/try.h"
@@ -143,6 +143,47 @@ Reply Session::reply_with_small_blocks(std::vector<store::LookupResult> results,
   reply.frame = protocol::make_frame(got, request_id, bytes);
   service_.clients().update(*client_, [&](ClientRecord& client) { client.read_bytes += bytes; });
   return reply;
+}
+
+Result<protocol::Hinted> Session::serve(protocol::Hint&& hint) {
+  using protocol::HintAction;
+  if (hint.action > HintAction::Release || (!hint.keys.empty() && hint.manifests.size() != 1)) {
+    return util::invalid("the hint's action is unknown, or it has keys without exactly one manifest");
+  }
+  if (const Right held = right(); hint.action != HintAction::Prefetch && held != Right::Write) {
+    return refuse(held);
+  }
+  if (hint.action == HintAction::Release) {
+    SC_TRY(store_.end_retention(caller_, hint.name));
+    return protocol::Hinted{};
+  }
+  const store::HintSubject subject =
+      hint.keys.empty()
+          ? store::HintSubject(store::LookupRequest{std::move(hint.manifests), std::move(hint.prompt)})
+          : store::BlockLookupRequest{hint.manifests.front(), std::move(hint.keys)};
+  SC_ASSIGN(const uint64_t tokens,
+            hint.action == HintAction::Prefetch
+                ? prefetch(subject)
+                : store_.retain(caller_, subject, hint.name, milliseconds(hint.duration_ms)));
+  return protocol::Hinted{tokens};
+}
+
+// A fetch goes on with nobody waiting for it.
+Result<uint64_t> Session::prefetch(const store::HintSubject& subject) {
+  SC_ASSIGN(const uint64_t tokens, store_.prefetch(caller_, subject));
+  remote::Tier* tier = usable_tier();
+  if (tier == nullptr) {
+    return tokens;
+  }
+  const auto config = service_.config();
+  if (const auto* blocks = std::get_if<store::BlockLookupRequest>(&subject)) {
+    tier->fetch_blocks(caller_.namespace_name, *blocks, config->tier.lookup_timeout);
+  } else if (const auto& request = std::get<store::LookupRequest>(subject);
+             tokens < enough_tokens(request, config->tier.min_tokens)) {
+    tier->fetch(caller_.namespace_name, std::make_shared<const store::LookupRequest>(request),
+                config->tier.lookup_timeout);
+  }
+  return tokens;
 }
 
 void Session::count_lookups(std::span<const store::LookupResult> results) {

@@ -19,6 +19,7 @@
 #include <vector>
 
 #include "statecache/admission.h"
+#include "statecache/change.h"
 #include "statecache/error.h"
 #include "statecache/manifest.h"
 #include "statecache/prompt.h"
@@ -200,6 +201,33 @@ struct BlockReadOptions {
   Timeout timeout;
 };
 
+// What a namespace holds under some manifests: a snapshot, and then each change. It has a connection of its
+// own. For one thread at a time.
+class Feed {
+ public:
+  Feed(Feed&&) noexcept;
+  Feed& operator=(Feed&&) noexcept;
+  ~Feed();
+
+  // The next changes, without waiting for any. The first is a Reset, and so is the first after a failure,
+  // after a restart of the daemon, or for a reader that has fallen behind.
+  Result<std::vector<Change>> read(Timeout timeout = {});
+  // Whether the last read() brought the reader up to date.
+  bool is_current() const;
+
+ private:
+  friend class Client;
+  struct State;
+  explicit Feed(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+struct RetainOptions {
+  std::chrono::milliseconds duration{300'000};  // at most an hour
+  Timeout timeout;
+};
+
 class Client {
  public:
   // Connects on first use.
@@ -248,6 +276,26 @@ class Client {
   // earlier ones stored.
   Result<std::vector<PutResult>> put_blocks(const Manifest& manifest, std::span<const KeyedBlock> blocks,
                                             const PutOptions& options = {}) const;
+
+  // Follows those manifests. It gives the token ids only of the prompts with that salt.
+  Feed watch(std::span<const Manifest> manifests, std::string salt = {}) const;
+
+  // Hints. Each gives the tokens that it applied to, counts as no lookup, and leaves recency alone.
+  //
+  // Has what is stored of the prompt evicted only after all that isn't retained. A name, of 1 to 256 bytes,
+  // stands for one retention in the namespace: using it again adds to that, and never shortens it. It fails
+  // with NoSpace once the namespace retains its share.
+  Result<uint64_t> retain(std::string_view name, std::span<const Manifest> manifests, const Prompt& prompt,
+                          const RetainOptions& options = {}) const;
+  Result<uint64_t> retain_blocks(std::string_view name, const Manifest& manifest,
+                                 std::span<const std::string> keys, const RetainOptions& options = {}) const;
+  // Ends a retention, if there is one.
+  Status release(std::string_view name, Timeout timeout = {}) const;
+  // Starts to bring the prompt's state into the page cache, and from the shared tier. It doesn't wait.
+  Result<uint64_t> prefetch(std::span<const Manifest> manifests, const Prompt& prompt,
+                            Timeout timeout = {}) const;
+  Result<uint64_t> prefetch_blocks(const Manifest& manifest, std::span<const std::string> keys,
+                                   Timeout timeout = {}) const;
 
   // The socket's path or host:port that it connects to, whether that was given or is the default.
   std::string address() const;

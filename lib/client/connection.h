@@ -77,6 +77,12 @@ class Connection {
   bool passes_descriptors() const { return (features_ & protocol::kFeatureDescriptors) != 0; }
   bool shares_descriptors() const { return (features_ & protocol::kFeatureSharedDescriptors) != 0; }
   bool takes_block_batches() const { return (features_ & protocol::kFeatureBlockBatches) != 0; }
+  Status check_feeds_and_hints() const {
+    if ((features_ & protocol::kFeatureFeedsAndHints) == 0) {
+      return util::fail(ErrorCode::VersionMismatch, "this daemon has neither feeds nor hints; upgrade it");
+    }
+    return {};
+  }
   // Whether the daemon's file system takes RWF_NOWAIT, as far as is known.
   bool has_nowait() const { return has_nowait_; }
   void note_no_nowait() { has_nowait_ = false; }

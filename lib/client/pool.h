@@ -24,13 +24,15 @@ class Pool {
 
   const std::string& address() const { return route_.address(); }
 
+  // A new connection, which the pool doesn't keep.
+  Result<std::unique_ptr<Connection>> open(const Deadline& deadline) const;
+
   // Never waits. If every connection is in use, the next one to come back carries the message.
   void release_leases(std::span<const LeaseId> leases) noexcept;
 
  private:
   friend class Channel;
 
-  Result<std::unique_ptr<Connection>> open(const Deadline& deadline) const;
   std::unique_ptr<Connection> take_idle(Use use);  // null if none is alive
   void give_back(std::unique_ptr<Connection> connection) noexcept;
   void forget_parents_releases();

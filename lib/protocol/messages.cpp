@@ -60,5 +60,9 @@ SC_INSTANTIATE(BlockReads);
 SC_INSTANTIATE(OpenRing);
 SC_INSTANTIATE(Ring);
 SC_INSTANTIATE(WriteInRing);
+SC_INSTANTIATE(ReadFeed);
+SC_INSTANTIATE(Changes);
+SC_INSTANTIATE(Hint);
+SC_INSTANTIATE(Hinted);
 
 }  // namespace statecache::protocol

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "statecache/change.h"
 #include "statecache/error.h"
 #include "statecache/manifest.h"
 #include "statecache/prompt.h"
@@ -60,6 +61,10 @@ enum class MessageType : uint16_t {
   OpenRing = 32,
   Ring = 33,
   WriteInRing = 34,
+  ReadFeed = 35,
+  Changes = 36,
+  Hint = 37,
+  Hinted = 38,
 };
 
 constexpr bool is_write(MessageType type) {
@@ -91,8 +96,9 @@ struct Done {
 constexpr uint64_t kFeatureDescriptors = 1;  // reads may pass file descriptors
 // In a ReadBatch, consecutive blocks of one file share a descriptor, and count as one file.
 constexpr uint64_t kFeatureSharedDescriptors = 2;
-constexpr uint64_t kFeatureBlockBatches = 4;  // the messages from GetBlocks to BlockReads
-constexpr uint64_t kFeatureRing = 8;          // writes may go through shared memory
+constexpr uint64_t kFeatureBlockBatches = 4;    // the messages from GetBlocks to BlockReads
+constexpr uint64_t kFeatureRing = 8;            // writes may go through shared memory
+constexpr uint64_t kFeatureFeedsAndHints = 16;  // the messages from ReadFeed to Hinted
 
 struct Welcome {
   uint32_t version = kProtocolVersion;
@@ -354,6 +360,38 @@ struct WriteInRing {
   std::vector<uint32_t> blocks;  // for each piece; empty unless the put is a batch
   uint32_t payload_bytes = 0;
   SC_MESSAGE(WriteInRing, pieces, blocks, payload_bytes)
+};
+
+struct Changes {
+  std::vector<Change> changes;
+  bool is_current = false;  // no more are waiting
+  SC_MESSAGE(Changes, changes, is_current)
+};
+
+// A connection has one feed. A request for other manifests or another salt starts it again.
+struct ReadFeed {
+  using Reply = Changes;
+  std::vector<Digest> manifests;
+  std::string salt;
+  SC_MESSAGE(ReadFeed, manifests, salt)
+};
+
+enum class HintAction : uint8_t { Prefetch = 0, Retain = 1, Release = 2 };
+
+struct Hinted {
+  uint64_t tokens = 0;  // of what is stored here
+  SC_MESSAGE(Hinted, tokens)
+};
+
+struct Hint {
+  using Reply = Hinted;
+  HintAction action = HintAction::Prefetch;
+  std::string name;  // of the retention
+  uint32_t duration_ms = 0;
+  std::vector<Digest> manifests;
+  Prompt prompt;
+  std::vector<std::string> keys;  // with any, there is one manifest, and the prompt is ignored
+  SC_MESSAGE(Hint, action, name, duration_ms, manifests, prompt, keys)
 };
 
 #undef SC_MESSAGE

@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "statecache/change.h"
 #include "statecache/manifest.h"
 #include "statecache/prompt.h"
 #include "tensor/keyed_block.h"
@@ -33,6 +34,11 @@ constexpr size_t kMaxOpenSegments = 1 << 21;  // of one put, in files that aren'
 constexpr size_t kMaxBatchFiles = 32;
 constexpr size_t kMaxBatchSegments = 4096;
 constexpr uint64_t kMaxBatchBytes = 64 << 20;
+constexpr size_t kMaxFeeds = 256;
+constexpr size_t kMaxRetentions = 16384;
+constexpr size_t kMaxRetainedFiles = 1 << 20;  // counted once for each retention
+constexpr size_t kMaxRetentionNameBytes = 256;
+constexpr std::chrono::milliseconds kMaxRetentionTime = std::chrono::hours(1);
 // For a put that needs room and sees no progress, and for an operator's command while the index loads.
 constexpr std::chrono::seconds kMaxWait{20};
 
@@ -54,6 +60,23 @@ struct BlockLookupRequest {
   Digest manifest{};
   std::vector<std::string> keys;
   std::chrono::milliseconds lease{0};  // zero: a probe
+};
+
+// What a hint is about. The requests' `lease` is ignored.
+using HintSubject = std::variant<LookupRequest, BlockLookupRequest>;
+
+struct FeedBatch {
+  std::vector<Change> changes;
+  bool is_current = false;  // no more are waiting
+};
+
+// A reader's place in the changes to some manifests. For one thread at a time.
+class Feed {
+ public:
+  virtual ~Feed() = default;
+
+  // After a failure it can only be destroyed.
+  virtual Result<FeedBatch> read() = 0;
 };
 
 // What a put stores the state of.

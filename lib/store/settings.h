@@ -57,6 +57,16 @@ inline uint64_t max_pinned_bytes(const Settings& settings) {
   return static_cast<uint64_t>(static_cast<double>(settings.capacity_bytes) * settings.max_pinned_share);
 }
 
+// Retentions come from clients, so a namespace's may hold half of what pins may, of its own space.
+inline uint64_t max_retained_bytes(const Settings& settings, std::string_view namespace_name) {
+  uint64_t space = settings.capacity_bytes;
+  if (const auto own = settings.namespaces.find(namespace_name); own != settings.namespaces.end()) {
+    const uint64_t equal_part = std::max(own->second.reserved_bytes, space / settings.namespaces.size());
+    space = std::min(space, own->second.quota_bytes.value_or(equal_part));
+  }
+  return static_cast<uint64_t>(static_cast<double>(space) * settings.max_pinned_share / 2);
+}
+
 // An extent is evicted and expires as a whole. So it is a small part of the space that a namespace may use,
 // and under a time to live it is one block: otherwise a shared opening would keep a private ending alive.
 inline uint64_t extent_bytes(const Settings& settings, std::string_view namespace_name) {

@@ -8,7 +8,9 @@
 #include "store/read/reader.h"
 #include "store/recovery/snapshot.h"
 #include "store/transfer/exporter.h"
+#include "store/transfer/feeds.h"
 #include "store/transfer/importer.h"
+#include "store/write/hints.h"
 #include "store/write/merger.h"
 #include "store/write/puts.h"
 #include "util/text.h"
@@ -87,8 +89,10 @@ struct Store::Wiring {
                     read_ahead.start(hit);
                     merger.consider(*hit);
                   }};
+  Hints hints{settings, lookups, read_ahead, committer};
 
   // transfer/ and recovery/
+  Feeds feeds{dir, settings, map, manifests, extents, refs, loader, committer};
   Exporter exporter{dir, settings, manifests, extents, loader, committer};
   Importer importer{manifests, map, extents, refs, allocator, publisher, committer};
   IndexRebuilder rebuilder{dir, map, footers, file_ids, committer, health, counters, is_stopping};
@@ -213,6 +217,24 @@ Result<std::unique_ptr<Put>> Store::begin_blocks(const Caller& caller, const Man
 Result<Admission> Store::admit(const Caller& caller, const Manifest& manifest,
                                const CaptureRequestShape& request) {
   return wiring_->puts.admit(caller, manifest, request);
+}
+
+Result<std::unique_ptr<Feed>> Store::open_feed(const Caller& caller, std::span<const Digest> manifests,
+                                               std::string salt) {
+  return wiring_->feeds.open(caller, manifests, std::move(salt));
+}
+
+Result<uint64_t> Store::prefetch(const Caller& caller, const HintSubject& subject) {
+  return wiring_->hints.prefetch(caller, subject);
+}
+
+Result<uint64_t> Store::retain(const Caller& caller, const HintSubject& subject, const std::string& name,
+                               std::chrono::milliseconds duration) {
+  return wiring_->hints.retain(caller, subject, name, duration);
+}
+
+Status Store::end_retention(const Caller& caller, const std::string& name) {
+  return wiring_->hints.release(caller, name);
 }
 
 Stats Store::stats() {

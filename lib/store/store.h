@@ -1,7 +1,7 @@
 // The store, as the daemon sees it. It only creates the store's parts and connects them; docs/architecture.md
 // shows what each one owns. Thread-safe. Unless it says otherwise, a call may wait for the disk, and so
-// doesn't belong on a thread that moves messages. Puts, imports and ReadBatches must be destroyed before
-// their Store.
+// doesn't belong on a thread that moves messages. Puts, feeds, imports and ReadBatches must be destroyed
+// before their Store.
 #pragma once
 
 #include <memory>
@@ -64,6 +64,15 @@ class Store {
                                             std::span<const model::BlockName> blocks);
   // Whether the state of such a request would be taken now. It evicts and reserves nothing.
   Result<Admission> admit(const Caller& caller, const Manifest& manifest, const CaptureRequestShape& request);
+
+  // Follows the caller's namespace under those manifests. Only prompts with that salt show their tokens.
+  Result<std::unique_ptr<Feed>> open_feed(const Caller& caller, std::span<const Digest> manifests,
+                                          std::string salt);
+  // Hints. The first two give the tokens of the hits that they applied to.
+  Result<uint64_t> prefetch(const Caller& caller, const HintSubject& subject);
+  Result<uint64_t> retain(const Caller& caller, const HintSubject& subject, const std::string& name,
+                          std::chrono::milliseconds duration);
+  Status end_retention(const Caller& caller, const std::string& name);
 
   // It never waits.
   Stats stats();

@@ -257,6 +257,63 @@ nb::list put_blocks(const Client& client, const Manifest& manifest, const nb::li
   return results;
 }
 
+nb::list read_feed(Feed& feed, Milliseconds timeout) {
+  const auto to_bytes = [](const auto& values) {
+    return nb::bytes(values.data(), values.size() * sizeof values[0]);
+  };
+  nb::list changes;
+  for (const Change& change : unwrap(without_gil([&] { return feed.read(to_timeout(timeout)); }))) {
+    nb::list marks;
+    for (const MediaMark& mark : change.marks) {
+      marks.append(nb::make_tuple(mark.position, mark.length, to_bytes(mark.digest)));
+    }
+    changes.append(nb::make_tuple(static_cast<int>(change.kind), change.part, to_hex(change.id),
+                                  to_hex(change.parent), change.begin_token, change.end_token,
+                                  to_bytes(change.token_ids), marks, to_bytes(change.note)));
+  }
+  return changes;
+}
+
+void bind_feeds_and_hints(nb::module_& module, nb::class_<Client>& client) {
+  nb::class_<Feed>(module, "Feed")
+      .def("read", read_feed)
+      .def("is_current", [](const Feed& self) { return self.is_current(); })
+      .def("close", [](Feed& self) { without_gil([&] { const Feed ended = std::move(self); }); });
+  client
+      .def("watch", [](const Client& self, const std::vector<Manifest>& manifests,
+                       const nb::bytes& salt) { return self.watch(manifests, from_bytes(salt)); })
+      .def("retain",
+           [](const Client& self, const std::string& name, const std::vector<Manifest>& manifests,
+              const nb::tuple& prompt_fields, int64_t duration, Milliseconds timeout) {
+             const Prompt prompt = to_prompt(prompt_fields);
+             const RetainOptions options{milliseconds(duration), to_timeout(timeout)};
+             return unwrap(without_gil([&] { return self.retain(name, manifests, prompt, options); }));
+           })
+      .def("retain_blocks",
+           [](const Client& self, const std::string& name, const Manifest& manifest, const nb::list& list,
+              int64_t duration, Milliseconds timeout) {
+             const std::vector<std::string> keys = to_keys(list);
+             const RetainOptions options{milliseconds(duration), to_timeout(timeout)};
+             return unwrap(without_gil([&] { return self.retain_blocks(name, manifest, keys, options); }));
+           })
+      .def("release",
+           [](const Client& self, const std::string& name, Milliseconds timeout) {
+             unwrap(without_gil([&] { return self.release(name, to_timeout(timeout)); }));
+           })
+      .def(
+          "prefetch",
+          [](const Client& self, const std::vector<Manifest>& manifests, const nb::tuple& prompt_fields,
+             Milliseconds timeout) {
+            const Prompt prompt = to_prompt(prompt_fields);
+            return unwrap(without_gil([&] { return self.prefetch(manifests, prompt, to_timeout(timeout)); }));
+          })
+      .def("prefetch_blocks", [](const Client& self, const Manifest& manifest, const nb::list& list,
+                                 Milliseconds timeout) {
+        const std::vector<std::string> keys = to_keys(list);
+        return unwrap(without_gil([&] { return self.prefetch_blocks(manifest, keys, to_timeout(timeout)); }));
+      });
+}
+
 void bind_captures(nb::module_& module) {
   nb::class_<Capture>(module, "Capture")
       .def("step",
@@ -307,7 +364,8 @@ ReadOptions to_read_options(const nb::tuple& fields) {
 void bind_client(nb::module_& module) {
   bind_hit(module);
   bind_put(module);
-  nb::class_<Client>(module, "Client")
+  nb::class_<Client> client_class(module, "Client");
+  client_class
       .def_static("make",
                   [](const nb::bytes& address, const std::string& namespace_name, const std::string& name,
                      int64_t lookup_timeout, int64_t transfer_timeout, const nb::bytes& token_file,
@@ -331,6 +389,7 @@ void bind_client(nb::module_& module) {
       .def("get_blocks", get_blocks)
       .def("read_blocks", read_blocks)
       .def("put_blocks", put_blocks);
+  bind_feeds_and_hints(module, client_class);
   bind_captures(module);
   module.def("admin_command", [](const std::string& line, const nb::bytes& socket, int64_t timeout) {
     const AdminOptions options{from_bytes(socket), milliseconds(timeout)};

@@ -11,6 +11,7 @@ from ._capture_shape import CapturePhase, CaptureRequestShape, ObservationAxis, 
 from ._client import Admission, Client, KeyedBlock, MissingRows, Put, PutResult
 from ._daemon import Daemon
 from ._errors import CaptureError, CaptureErrorKind, Error, ErrorCode, InvalidArgumentError
+from ._feed import Change, ChangeKind, Feed
 from ._hit import Hit, StoredSegment
 from ._manifest import (
     Manifest,
@@ -47,11 +48,14 @@ __all__ = [
     "CaptureQueue",
     "CaptureRequestShape",
     "CaptureStats",
+    "Change",
+    "ChangeKind",
     "Client",
     "DType",
     "Daemon",
     "Error",
     "ErrorCode",
+    "Feed",
     "Hit",
     "InvalidArgumentError",
     "KeyedBlock",

@@ -1,4 +1,4 @@
-"""The client of statecached: lookups, admission and puts."""
+"""The client of statecached: lookups, admission, puts, feeds and hints."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import NamedTuple
 from . import _checks, _native
 from ._capture_shape import CaptureRequestShape, request_fields
 from ._exclusive import ClosedOnExit, Exclusive
+from ._feed import Feed
 from ._hit import Hit, read_whole
 from ._manifest import Manifest, PayloadSize, native_manifest
 from ._prompt import Match, Prompt, PromptLike, prompt_fields
@@ -286,6 +287,71 @@ class Client:
         ]
         results = self._native.put_blocks(native, fields, bool(sync), _checks.timeout(timeout))
         return [PutResult(*result) for result in results]
+
+    def watch(self, manifests: Manifest | Sequence[Manifest], *, salt: str | bytes = "") -> Feed:
+        """Follows what is stored under the manifests. Only prompts with that salt show their tokens."""
+        parts = [*map(native_manifest, _parts(manifests))]
+        return Feed(self._native.watch(parts, _checks.octets("salt", salt)))
+
+    def retain(
+        self,
+        name: str,
+        manifests: Manifest | Sequence[Manifest],
+        prompt: PromptLike,
+        *,
+        duration: float = 300.0,
+        timeout: float | None = None,
+    ) -> int:
+        """Has what is stored of the prompt evicted only after all that isn't retained, and gives its tokens.
+
+        A name stands for one retention in the namespace: using it again adds to that, and never shortens it.
+        `duration` is at most an hour. It fails with NO_SPACE once the namespace retains its share.
+        """
+        return self._native.retain(
+            _checks.text("name", name),
+            [*map(native_manifest, _parts(manifests))],
+            prompt_fields(prompt),
+            _checks.milliseconds("duration", duration),
+            _checks.timeout(timeout),
+        )
+
+    def retain_blocks(
+        self,
+        name: str,
+        manifest: Manifest,
+        keys: Iterable[str | bytes],
+        *,
+        duration: float = 300.0,
+        timeout: float | None = None,
+    ) -> int:
+        """As `retain`, for keyed blocks."""
+        return self._native.retain_blocks(
+            _checks.text("name", name),
+            native_manifest(manifest),
+            _keys(keys),
+            _checks.milliseconds("duration", duration),
+            _checks.timeout(timeout),
+        )
+
+    def release(self, name: str, *, timeout: float | None = None) -> None:
+        """Ends a retention, if there is one."""
+        self._native.release(_checks.text("name", name), _checks.timeout(timeout))
+
+    def prefetch(
+        self, manifests: Manifest | Sequence[Manifest], prompt: PromptLike, *, timeout: float | None = None
+    ) -> int:
+        """Starts to bring the prompt's state into the page cache, and from the shared tier.
+
+        It takes no lease and doesn't wait. It gives the tokens that the daemon has on its own disk.
+        """
+        parts = [*map(native_manifest, _parts(manifests))]
+        return self._native.prefetch(parts, prompt_fields(prompt), _checks.timeout(timeout))
+
+    def prefetch_blocks(
+        self, manifest: Manifest, keys: Iterable[str | bytes], *, timeout: float | None = None
+    ) -> int:
+        """As `prefetch`, for keyed blocks."""
+        return self._native.prefetch_blocks(native_manifest(manifest), _keys(keys), _checks.timeout(timeout))
 
 
 def _keys(keys: Iterable[str | bytes]) -> list[bytes]:

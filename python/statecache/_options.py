@@ -49,3 +49,14 @@ class Options:
             tls_certificate=self.tls_certificate,
             tls_key=self.tls_key,
         )
+
+
+@dataclass(frozen=True)
+class ServerOptions(Options):
+    """For an engine that a router may send requests to."""
+
+    events: bool = False  # announce what the daemon holds through the engine's KV events
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.events, bool):
+            raise _checks.invalid("events", self.events, "true or false")

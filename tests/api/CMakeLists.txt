@@ -27,4 +27,5 @@ foreach(release IN LISTS releases)
   add_dependencies(api_test api_${release})
 endforeach()
 target_compile_definitions(api_test PRIVATE
-  STATECACHE_API_PROGRAMS="${programs}" STATECACHE_LIBRARY="$<TARGET_FILE:statecache_shared>" STATECACHE_NM="${CMAKE_NM}")
+  STATECACHE_API_PROGRAMS="${programs}" STATECACHE_LIBRARY="$<TARGET_FILE:statecache_shared>" STATECACHE_NM="${CMAKE_NM}"
+  STATECACHE_CLIENT_HEADER="${PROJECT_SOURCE_DIR}/include/statecache/client.h")

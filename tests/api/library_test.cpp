@@ -1,5 +1,6 @@
 // The shared library and the public headers, against the releases' programs.
 #include <regex>
+#include <sstream>
 
 #include "api/releases.h"
 #include "support/daemon.h"
@@ -28,6 +29,26 @@ TEST(Library, ExportsNoInternalsAndNoDependency) {
   for (const std::string& symbol : distinct_lines(listed.out)) {
     EXPECT_TRUE(std::regex_search(symbol, ours) && !std::regex_search(symbol, internal)) << symbol;
   }
+}
+
+TEST(Library, ExportsEveryMethodOfTheClient) {
+  const std::string exported =
+      run_program({STATECACHE_NM, "--dynamic", "--demangle", "--defined-only", STATECACHE_LIBRARY}).out;
+  const std::regex opening(R"(^class (\w+) \{)");
+  const std::regex method(R"(^  (?:Result<.*>|Status|Feed|bool|void|std::string) (\w+)\()");
+  std::istringstream header(read_file(STATECACHE_CLIENT_HEADER));
+  std::string owner;
+  size_t methods = 0;
+  std::smatch found;
+  for (std::string line; std::getline(header, line);) {
+    if (std::regex_search(line, found, opening)) {
+      owner = found[1];
+    } else if (std::regex_search(line, found, method)) {
+      EXPECT_NE(exported.find("statecache::" + owner + "::" + found[1].str()), std::string::npos) << line;
+      ++methods;
+    }
+  }
+  EXPECT_GT(methods, 20);
 }
 
 }  // namespace

@@ -76,7 +76,7 @@ bool parse_frame(util::Bytes input) {
                    ReportDamage, BeginPut, PutPlan, Write, Commit, Committed, Abort, Admit, Admitted,
                    LookupBlocks, FoundBlocks, GetBlocks, GotBlocks, ReleaseAll, BeginBlocks, BlockPlan,
                    WriteBlocks, CommitBlocks, CommittedBlocks, ReadBlocks, BlockReads, OpenRing, Ring,
-                   WriteInRing>(header.type, message);
+                   WriteInRing, ReadFeed, Changes, Hint, Hinted>(header.type, message);
 }
 
 Seeds frame_seeds() {

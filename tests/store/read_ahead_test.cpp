@@ -44,5 +44,28 @@ TEST(ReadAhead, AHitBringsItsColdFilesIntoMemoryBeforeAnyRead) {
   EXPECT_TRUE(restores(client, manifest, prompt, prompt.length()));
 }
 
+TEST(ReadAhead, APrefetchBringsColdFilesIntoMemoryWithoutALease) {
+  const Daemon daemon;
+  const Client client = daemon.client();
+  const std::vector<Manifest> manifests = {manifest_of(kDenseTensors, R"("block_tokens": 5000,)")};
+  const Prompt prompt = make_prompt(5100);
+  must(put_state(client, manifests[0], prompt));
+  const Tensors state = make_state(manifests[0], make_prompt(100));
+  const auto sources = sources_of(state);
+  const KeyedBlock block{"key", "", 100, sources};
+  must(client.put_blocks(manifests[0], {&block, 1}, {.sync = true}));
+  daemon.admin("flush");
+  for (const std::string& path : daemon.block_files()) {
+    ::posix_fadvise(util::UniqueFd(::open(path.c_str(), O_RDONLY)).get(), 0, 0, POSIX_FADV_DONTNEED);
+  }
+  if (resident_share(daemon.block_files()) > 0) {
+    GTEST_SKIP() << "this file system keeps its files in memory";
+  }
+  EXPECT_EQ(must(client.prefetch(manifests, make_prompt(6000))), 5100);
+  EXPECT_EQ(must(client.prefetch_blocks(manifests[0], {&block.key, 1})), 100);
+  EXPECT_EQ(daemon.stat("leases") + daemon.stat("lookups"), 0);
+  EXPECT_TRUE(eventually([&] { return resident_share(daemon.block_files()) == 1; }));
+}
+
 }  // namespace
 }  // namespace statecache::test

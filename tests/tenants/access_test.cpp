@@ -66,6 +66,23 @@ TEST_F(Tokens, TheDaemonsOwnUserNeedsAGrantOnTheUnixSocket) {
 }
 
 // Root could reopen one for writing.
+TEST_F(Tokens, AReaderMayWatchAndPrefetchAndOnlyAWriterMayRetainItsOwnShare) {
+  start(table("red", "read = 'token-file:reader'\nquota = '2MiB'") + table("blue"));
+  const std::vector<Manifest> manifests = {manifest_};
+  must(put_state(client("red"), manifest_, make_prompt(1000)));
+  const Client reader = client("red", "reader");
+  EXPECT_EQ(must(reader.prefetch(manifests, prompt_)), 40);
+  EXPECT_GT(must(reader.watch(manifests).read()).size(), 1);
+  EXPECT_EQ(reader.retain("a", manifests, prompt_).error().code, ErrorCode::Refused);
+  EXPECT_EQ(reader.release("a").error().code, ErrorCode::Refused);
+  EXPECT_EQ(client("red", "stranger").watch(manifests).read().error().code, ErrorCode::Refused);
+  EXPECT_EQ(must(client("blue").watch(manifests).read()).size(), 1);
+  EXPECT_EQ(must(client("blue").retain("a", manifests, prompt_)), 0);
+
+  EXPECT_EQ(must(client("red").retain("a", manifests, prompt_)), 40);
+  EXPECT_EQ(client("red").retain("a", manifests, make_prompt(1000)).error().code, ErrorCode::NoSpace);
+}
+
 TEST_F(Tokens, OnlyAWriterGetsDescriptors) {
   start(table("red", "read = 'token-file:reader'"));
   must(put_state(client("red"), manifest_, prompt_));

@@ -229,15 +229,15 @@ Status Database::scan(std::string_view begin, std::string_view end, const Visit&
   return check(cursor->status(), "read");
 }
 
-Status Database::write(std::span<const Change> changes, bool sync) {
+Status Database::write(std::span<const IndexChange> changes, bool sync) {
   if (!writable_) {
     return closed();
   }
   rocksdb::WriteBatch batch;
   for (const auto& [kind, key, value] : changes) {
-    SC_TRY(check(kind == Change::Put      ? batch.Put(key, value)
-                 : kind == Change::Delete ? batch.Delete(key)
-                                          : batch.DeleteRange(key, value),
+    SC_TRY(check(kind == IndexChange::Put      ? batch.Put(key, value)
+                 : kind == IndexChange::Delete ? batch.Delete(key)
+                                               : batch.DeleteRange(key, value),
                  "write"));
   }
   if (!changes.empty()) {

@@ -20,7 +20,7 @@ class Status;
 
 namespace statecache::store {
 
-struct Change {
+struct IndexChange {
   enum Kind : uint8_t { Put, Delete, DeleteUpToValue };
 
   Kind kind = Put;
@@ -52,7 +52,7 @@ class Database {
   // Visits the keys in [begin, end) in order.
   Status scan(std::string_view begin, std::string_view end, const Visit& visit) const;
   // Atomic. With `sync`, this and all earlier writes survive power loss.
-  Status write(std::span<const Change> changes, bool sync);
+  Status write(std::span<const IndexChange> changes, bool sync);
   // Gives back the room of what was deleted.
   void compact();
 

@@ -114,6 +114,7 @@ struct Extent : SiblingHook, boost::intrusive_ref_counter<Extent> {
     ExtentList attachments;
     Usage usage;
     uint32_t pins = 0;
+    uint32_t retentions = 0;
     bool is_queued = false;  // for eviction
     bool has_unsaved_usage = false;
     bool is_freed = false;  // its file has gone to the deleter

@@ -186,6 +186,7 @@ Removed ExtentTree::take_out(Extent& extent, StopReason reason) {
     totals_ -= own;
     changed_models_.insert(model.scope);
   }
+  changes_.note_removed(extent);
   observer_.on_removed(extent);
   return {1, extent.disk_bytes()};
 }
@@ -291,6 +292,7 @@ void ExtentTree::relink(const Path& path) {
         &extent == above.extent.get()) {
       continue;
     }
+    changes_.restart(extent.model->scope);
     unlink(extent);
     extent.model->cursor = nullptr;
     extent.tree.parent_key = above.last_node().key();
@@ -325,6 +327,10 @@ Removed ExtentTree::replace(std::span<const ExtentPtr> originals, const ExtentPt
   }
 
   const Extent& first = *originals.front();
+  // A merge keeps every node, so a feed's readers needn't know of it.
+  if (originals.size() == 1) {
+    changes_.restart(first.model->scope);
+  }
   copy->tree.parent_key = first.tree.parent_key;
   take_in(first.model, *copy, Origin::New);
   link(*copy, first.tree.parent);
@@ -367,6 +373,9 @@ Removed ExtentTree::remove(Extent& extent, StopReason reason) {
     batch_.remove_extent(attachment.id(), {});
     removed += take_out(attachment, reason);
   }
+  if (!extent.tree.branches.empty() && !extent.model->is_detached) {
+    changes_.restart(extent.model->scope);
+  }
   while (!extent.tree.branches.empty()) {
     Extent& branch = extent.tree.branches.front();
     unlink(branch);
@@ -401,6 +410,7 @@ Removed ExtentTree::detach(const ModelNamespace& scope) {
   const std::shared_ptr<ModelTree> model = models_.at(scope);
   const Totals totals = totals_of(*model);
   model->is_detached = true;
+  changes_.restart(scope);
   model->unreachable.splice(model->unreachable.end(), model->roots);
   totals_ -= totals;
   observer_.on_unloaded_bytes(model->scope, -static_cast<int64_t>(model->unloaded.disk_bytes));

@@ -9,6 +9,7 @@
 #include <functional>
 #include <set>
 
+#include "store/index/change_log.h"
 #include "store/index/clears.h"
 #include "store/index/extent_map.h"
 #include "store/index/index_batch.h"
@@ -48,6 +49,8 @@ class ExtentTree {
   const ExtentMap& map() const { return map_; }
   const Models& models() const { return models_; }
   const Totals& totals() const { return totals_; }
+  // The tree tells it of all but new extents, since a put adds those tail first.
+  ChangeLog& changes() { return changes_; }
   size_t manifest_count() const { return models_of_manifest_.size(); }
   bool has_manifest(const Digest& id) const { return models_of_manifest_.contains(id); }
 
@@ -112,6 +115,7 @@ class ExtentTree {
   RemovalHistory& history_;
   Observer& observer_;
   Models models_;
+  ChangeLog changes_;
   std::map<Digest, size_t> models_of_manifest_;
   std::set<ModelNamespace> changed_models_;
   std::set<std::shared_ptr<ModelTree>> models_with_orphans_;  // or that lately had some

@@ -66,7 +66,7 @@ void IndexBatch::set_high_water_marks(const HighWaterMarks& marks) {
 }
 
 void IndexBatch::remove_version_1_tokens() {
-  changes_.push_back({Change::DeleteUpToValue, {kVersion1TokensTag}, {kVersion1TokensTag + 1}});
+  changes_.push_back({IndexChange::DeleteUpToValue, {kVersion1TokensTag}, {kVersion1TokensTag + 1}});
 }
 
 void IndexBatch::add_journal(const JournalRecord& record) {

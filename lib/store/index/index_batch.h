@@ -39,16 +39,16 @@ class IndexBatch {
   // Puts up to `sequence` are on the disk, so their journal records go.
   void set_watermark(uint64_t previous, uint64_t sequence);
 
-  const std::vector<Change>& changes() const { return changes_; }
+  const std::vector<IndexChange>& changes() const { return changes_; }
   void clear() { changes_.clear(); }
 
  private:
   void put(std::string key, std::string value) {
-    changes_.push_back({Change::Put, std::move(key), std::move(value)});
+    changes_.push_back({IndexChange::Put, std::move(key), std::move(value)});
   }
-  void remove(std::string key) { changes_.push_back({Change::Delete, std::move(key)}); }
+  void remove(std::string key) { changes_.push_back({IndexChange::Delete, std::move(key)}); }
 
-  std::vector<Change> changes_;
+  std::vector<IndexChange> changes_;
 };
 
 }  // namespace statecache::store

@@ -22,6 +22,17 @@ Status check_lookup(const LookupRequest& request) {
   return {};
 }
 
+Status check_lookup(const BlockLookupRequest& request) {
+  if (request.keys.size() > model::kMaxBlockKeys) {
+    return util::invalid("the lookup has {} keys; the limit is {}", request.keys.size(),
+                         model::kMaxBlockKeys);
+  }
+  for (const std::string& key : request.keys) {
+    SC_TRY(model::validate_block_key(key));
+  }
+  return {};
+}
+
 // None if `find_manifest` lacks any of them.
 template <class FindManifest>
 Result<std::vector<Candidate>> candidates_of(const Caller& caller, const LookupRequest& request,
@@ -79,7 +90,7 @@ std::optional<Manifest> Lookups::manifest_of(const Digest& id) {
 }
 
 Lookups::Hit Lookups::find_hit(ExtentSource& source, std::span<Candidate> candidates,
-                               const LookupRequest& request, uint64_t min_tokens) {
+                               const LookupRequest& request, uint64_t min_tokens, bool takes_lease) {
   if (candidates.empty()) {
     return {};
   }
@@ -93,7 +104,7 @@ Lookups::Hit Lookups::find_hit(ExtentSource& source, std::span<Candidate> candid
                             [](const Candidate& each) { return each.path.has_lost_an_extent(); })) {
       continue;
     }
-    if (request.lease.count() == 0 || hit.match.tokens < std::max<uint64_t>(min_tokens, 1)) {
+    if (!takes_lease || hit.match.tokens < std::max<uint64_t>(min_tokens, 1)) {
       return hit;
     }
     std::vector<LeasePart> parts;
@@ -134,7 +145,7 @@ Result<LookupResult> Lookups::lookup(const Caller& caller, const LookupRequest& 
   if (!is_hidden(caller, request.manifests)) {
     SC_ASSIGN(candidates, candidates_of(caller, request, [&](const Digest& id) { return manifest_of(id); }));
   }
-  const Hit hit = find_hit(extents_, candidates, request, min_tokens);
+  const Hit hit = find_hit(extents_, candidates, request, min_tokens, request.lease.count() > 0);
   if (hit.match.tokens < min_tokens) {
     return LookupResult{.match = hit.match};
   }
@@ -150,7 +161,7 @@ Result<std::optional<LookupResult>> Lookups::lookup_in_memory(const Caller& call
   SC_ASSIGN(auto candidates,
             candidates_of(caller, request, [&](const Digest& id) { return manifests_.find_cached(id); }));
   CachedExtents source(extents_);
-  const Hit hit = find_hit(source, candidates, request, 0);
+  const Hit hit = find_hit(source, candidates, request, 0, request.lease.count() > 0);
   if (candidates.empty() || source.needed_the_disk()) {
     return std::nullopt;
   }
@@ -189,13 +200,7 @@ Lookups::Hit Lookups::find_block(const ModelNamespace& scope, const Manifest& ma
 
 Result<std::vector<LookupResult>> Lookups::lookup_blocks(const Caller& caller,
                                                          const BlockLookupRequest& request) {
-  if (request.keys.size() > model::kMaxBlockKeys) {
-    return util::invalid("the lookup has {} keys; the limit is {}", request.keys.size(),
-                         model::kMaxBlockKeys);
-  }
-  for (const std::string& key : request.keys) {
-    SC_TRY(model::validate_block_key(key));
-  }
+  SC_TRY(check_lookup(request));
   const ModelNamespace scope{caller.namespace_name, request.manifest};
   const auto manifest =
       is_hidden(caller, {&request.manifest, 1}) ? std::nullopt : manifest_of(request.manifest);
@@ -227,6 +232,35 @@ Result<std::vector<LookupResult>> Lookups::lookup_blocks(const Caller& caller,
   }
   count(results, !takes_leases);
   return results;
+}
+
+Result<std::vector<LeasePtr>> Lookups::peek(const Caller& caller, const LookupRequest& request) {
+  SC_TRY(check_lookup(request));
+  std::vector<LeasePtr> hits;
+  if (!is_hidden(caller, request.manifests)) {
+    SC_ASSIGN(auto candidates,
+              candidates_of(caller, request, [&](const Digest& id) { return manifest_of(id); }));
+    if (Hit hit = find_hit(extents_, candidates, request, 0, true); hit.lease) {
+      hits.push_back(std::move(hit.lease));
+    }
+  }
+  return hits;
+}
+
+Result<std::vector<LeasePtr>> Lookups::peek(const Caller& caller, const BlockLookupRequest& request) {
+  SC_TRY(check_lookup(request));
+  const ModelNamespace scope{caller.namespace_name, request.manifest};
+  const auto manifest =
+      is_hidden(caller, {&request.manifest, 1}) ? std::nullopt : manifest_of(request.manifest);
+  std::vector<LeasePtr> hits;
+  Access unreported;
+  for (size_t i = 0; manifest && i < request.keys.size(); ++i) {
+    const Digest node = node_of_block(scope, *manifest, request.keys[i]);
+    if (Hit hit = find_block(scope, *manifest, node, true, unreported); hit.lease) {
+      hits.push_back(std::move(hit.lease));
+    }
+  }
+  return hits;
 }
 
 void Lookups::count(std::span<const LookupResult> results, bool are_probes) {

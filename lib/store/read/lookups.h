@@ -33,6 +33,9 @@ class Lookups {
   Result<LookupResult> lookup(const Caller& caller, const LookupRequest& request, uint64_t min_tokens);
   Result<std::optional<LookupResult>> lookup_in_memory(const Caller& caller, const LookupRequest& request);
   Result<std::vector<LookupResult>> lookup_blocks(const Caller& caller, const BlockLookupRequest& request);
+  // The hits that a lookup would give. It counts nothing, and leaves recency alone.
+  Result<std::vector<LeasePtr>> peek(const Caller& caller, const LookupRequest& request);
+  Result<std::vector<LeasePtr>> peek(const Caller& caller, const BlockLookupRequest& request);
 
  private:
   struct Hit {
@@ -43,7 +46,7 @@ class Lookups {
   bool is_hidden(const Caller& caller, std::span<const Digest> manifests) const;
   std::optional<Manifest> manifest_of(const Digest& id);
   Hit find_hit(ExtentSource& source, std::span<Candidate> candidates, const LookupRequest& request,
-               uint64_t min_tokens);
+               uint64_t min_tokens, bool takes_lease);
   Hit find_block(const ModelNamespace& scope, const Manifest& manifest, const Digest& node, bool takes_lease,
                  Access& access);
   Result<LookupResult> conclude(const Caller& caller, const LookupRequest& request,

@@ -54,6 +54,11 @@ void ReadAhead::start(const LeasePtr& lease) {
   }
 }
 
+void ReadAhead::prefetch(LeasePart files) {
+  const auto part = std::make_shared<const LeasePart>(std::move(files));
+  put_back({.part = part, .is_by_file = true, .own_part = part});
+}
+
 void ReadAhead::follow(const LeasePart& part, const ReadRequest& read) {
   if (!read.warm || read.tensors.size() <= std::max<size_t>(2, part.manifest.tensors().size() / 8)) {
     return;
@@ -83,7 +88,7 @@ std::optional<ReadAhead::Job> ReadAhead::take() {
 void ReadAhead::put_back(Job job) {
   {
     const util::MutexLock lock(mutex_);
-    if (job.is_cold || jobs_.size() < kMaxJobs) {
+    if (job.is_cold || jobs_.size() < (job.own_part ? kMaxJobs / 2 : kMaxJobs)) {
       jobs_.push_back(std::move(job));
     }
   }
@@ -92,7 +97,7 @@ void ReadAhead::put_back(Job job) {
 
 void ReadAhead::step(Job job) {
   std::shared_ptr<const LeasePart> part = job.part.lock();
-  if (part == nullptr || !(job.is_cold = job.is_cold || is_cold(dir_, *part))) {
+  if (part == nullptr || !(job.is_cold = job.is_cold || job.own_part || is_cold(dir_, *part))) {
     return;
   }
   const std::vector<FileRange>& ranges = part->ranges;

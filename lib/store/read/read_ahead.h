@@ -17,6 +17,8 @@ class ReadAhead {
 
   // Never waits for the disk. The work ends with the lease.
   void start(const LeasePtr& lease);
+  // For files that nobody holds. It leaves half of its room to hits.
+  void prefetch(LeasePart files);
   // It starts in the order of a reader that goes layer by layer. A read of many tensors shows that this one
   // goes file by file.
   void follow(const LeasePart& part, const ReadRequest& read);
@@ -30,6 +32,7 @@ class ReadAhead {
     uint64_t offset = 0;   // of the stripe that is due
     size_t next_file = 0;
     uint64_t bytes = 0;
+    std::shared_ptr<const LeasePart> own_part;  // of a prefetch
   };
 
   // Waits for one. Nothing once it is stopping.

@@ -40,7 +40,8 @@ int64_t Evictor::now_us() {
 
 Evictor::Queue& Evictor::queue_of(const Extent& extent) {
   const auto found = tenant_queues_.find(namespace_of(extent));
-  return found == tenant_queues_.end() ? other_queue_ : found->second;
+  Queues& queues = found == tenant_queues_.end() ? other_queues_ : found->second;
+  return extent.tree.retentions > 0 ? queues.retained : queues.ordinary;
 }
 
 void Evictor::dequeue(Extent& extent) {
@@ -60,10 +61,12 @@ void Evictor::requeue(Extent& extent) {
 void Evictor::configure(const Settings& settings) {
   settings_ = settings;
   std::vector<Extent*> moved;
-  const auto take_all = [&](Queue& queue) {
-    while (Extent* extent = queue.longest_unused()) {
-      dequeue(*extent);
-      moved.push_back(extent);
+  const auto take_all = [&](const Queues& queues) {
+    for (const Queue* queue : {&queues.ordinary, &queues.retained}) {
+      while (Extent* extent = queue->longest_unused()) {
+        dequeue(*extent);
+        moved.push_back(extent);
+      }
     }
   };
   for (auto queue = tenant_queues_.begin(); queue != tenant_queues_.end();) {
@@ -75,7 +78,7 @@ void Evictor::configure(const Settings& settings) {
     }
   }
   if (tenant_queues_.size() < settings.namespaces.size()) {
-    take_all(other_queue_);
+    take_all(other_queues_);
     for (const auto& [name, quota] : settings.namespaces) {
       tenant_queues_.try_emplace(name);
     }
@@ -93,7 +96,32 @@ void Evictor::on_added(Extent& extent) {
 
 void Evictor::on_removed(Extent& extent) {
   dequeue(extent);
+  if (extent.tree.retentions > 0) {
+    count_retained(extent, false);
+  }
   free_if_unused(extent);
+}
+
+uint64_t Evictor::retained_bytes(const std::string& namespace_name) const {
+  const auto found = retained_bytes_.find(namespace_name);
+  return found == retained_bytes_.end() ? 0 : found->second;
+}
+
+void Evictor::count_retained(const Extent& extent, bool is_added) {
+  uint64_t& bytes = retained_bytes_[namespace_of(extent)];
+  bytes = is_added ? bytes + extent.disk_bytes() : bytes - extent.disk_bytes();
+  if (bytes == 0) {
+    retained_bytes_.erase(namespace_of(extent));
+  }
+}
+
+void Evictor::set_retentions(Extent& extent, uint32_t retentions) {
+  if (!extent.refs.is_removed() && (retentions > 0) != (extent.tree.retentions > 0)) {
+    count_retained(extent, retentions > 0);
+  }
+  dequeue(extent);
+  extent.tree.retentions = retentions;
+  requeue(extent);
 }
 
 void Evictor::on_unloaded_bytes(const ModelNamespace& scope, int64_t change) {
@@ -234,7 +262,8 @@ void Evictor::discount_rows_under(const Extent& victim) {
 }
 
 // A queue is passed over if `may_go` refuses its next extent.
-Extent* Evictor::least_valuable(eviction::Policy policy, const ExtentTree::Filter& may_go) {
+Extent* Evictor::least_valuable(Queue Queues::*kind, eviction::Policy policy,
+                                const ExtentTree::Filter& may_go) {
   Queue::Choice best = Queue::kNoChoice;
   const auto consider = [&](const Queue& queue) {
     if (const Queue::Choice choice = queue.choose(policy, tracker_);
@@ -242,17 +271,22 @@ Extent* Evictor::least_valuable(eviction::Policy policy, const ExtentTree::Filte
       best = choice;
     }
   };
-  consider(other_queue_);
-  for (const auto& [name, queue] : tenant_queues_) {
-    consider(queue);
+  consider(other_queues_.*kind);
+  for (const auto& [name, queues] : tenant_queues_) {
+    consider(queues.*kind);
   }
   return std::get<Extent*>(best);
 }
 
 Extent* Evictor::choose_victim(ExtentTree& tree, const Surplus& surplus) {
-  const auto next_of = [&](const ExtentTree::Filter& may_go) {
+  const auto next_unretained = [&](const ExtentTree::Filter& may_go) {
     Extent* unreachable = tree.unreachable_leaf(may_go);
-    return unreachable != nullptr ? unreachable : least_valuable(settings_.eviction, may_go);
+    return unreachable != nullptr ? unreachable
+                                  : least_valuable(&Queues::ordinary, settings_.eviction, may_go);
+  };
+  const auto next_of = [&](const ExtentTree::Filter& may_go) {
+    Extent* unretained = next_unretained(may_go);
+    return unretained != nullptr ? unretained : least_valuable(&Queues::retained, settings_.eviction, may_go);
   };
   const auto is_above_share = [&](const Extent& extent) {
     return settings_.namespaces.empty() || budget_.may_lose(namespace_of(extent), extent.disk_bytes());
@@ -269,7 +303,7 @@ Extent* Evictor::choose_victim(ExtentTree& tree, const Surplus& surplus) {
     return next_of(any_extent);
   }
   // Evicting ahead never frees more than the headroom, and spares the latest put, which may fill the store.
-  Extent* ahead = surplus.headroom_lacking > 0 ? next_of(is_above_share) : nullptr;
+  Extent* ahead = surplus.headroom_lacking > 0 ? next_unretained(is_above_share) : nullptr;
   return ahead != nullptr && ahead->disk_bytes() <= surplus.headroom_lacking &&
                  ahead->tree.usage.rank.tick < tracker_.now()
              ? ahead
@@ -309,9 +343,15 @@ Evictor::Outcome Evictor::evict(ExtentTree& tree) {
 bool Evictor::expire(ExtentTree& tree) {
   const int64_t life_us = settings_.time_to_live / std::chrono::microseconds(1);
   const int64_t cutoff_us = now_us() - life_us;
+  const auto has_expired = [&](const Extent& extent) {
+    return life_us > 0 && extent.tree.usage.last_used_us <= cutoff_us;
+  };
   for (size_t nodes = 0; nodes < kNodesPerStep;) {
-    Extent* oldest = life_us > 0 ? least_valuable(eviction::Policy::Lru, any_extent) : nullptr;
-    if (oldest == nullptr || oldest->tree.usage.last_used_us > cutoff_us) {
+    Extent* oldest = least_valuable(&Queues::ordinary, eviction::Policy::Lru, has_expired);
+    // A time to live is the operator's promise, which no client may lengthen.
+    oldest =
+        oldest != nullptr ? oldest : least_valuable(&Queues::retained, eviction::Policy::Lru, has_expired);
+    if (oldest == nullptr) {
       return false;
     }
     nodes += cost_of(*oldest);

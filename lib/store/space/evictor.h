@@ -4,7 +4,8 @@
 // It reports lookups and puts to the eviction policy, and saves the rank that the policy returns on each
 // extent. Only leaves are queued, so a prompt loses its tail first, and its checkpoints and window rows
 // before the rows under them. A lookup takes its references without telling the evictor. So a victim may turn
-// out to be in use; it then leaves the queue, and comes back when its last user lets go.
+// out to be in use; it then leaves the queue, and comes back when its last user lets go. Retained extents
+// have queues of their own, which it turns to only when nothing else can go.
 #pragma once
 
 #include "eviction/queue.h"
@@ -38,6 +39,11 @@ class Evictor final : public ExtentTree::Observer {
   // Its last user has let go of an extent that was removed, or was due for eviction.
   void note_released(Extent& extent);
 
+  // For each retention that gains or loses the extent.
+  void retain(Extent& extent) { set_retentions(extent, extent.tree.retentions + 1); }
+  void stop_retaining(Extent& extent) { set_retentions(extent, extent.tree.retentions - 1); }
+  uint64_t retained_bytes(const std::string& namespace_name) const;
+
   // Each takes one step of about kNodesPerStep. The last two return whether more is due.
   Outcome evict(ExtentTree& tree);
   bool expire(ExtentTree& tree);
@@ -60,16 +66,23 @@ class Evictor final : public ExtentTree::Observer {
  private:
   using Queue = eviction::Queue<Extent>;
 
+  struct Queues {
+    Queue ordinary;
+    Queue retained;
+  };
+
   Queue& queue_of(const Extent& extent);
   void dequeue(Extent& extent);
   void requeue(Extent& extent);
+  void set_retentions(Extent& extent, uint32_t retentions);
+  void count_retained(const Extent& extent, bool is_added);
   void set_usage(Extent& extent, const Usage& usage);
   void set_rank(Extent& extent, eviction::EvictionRank rank);
   void apply(const Access& access, std::span<const eviction::EvictionRank> ranks);
   void fit_history(const ExtentTree& tree);
   void discount_passed_checkpoints(const Path& path);
   void discount_rows_under(const Extent& victim);
-  Extent* least_valuable(eviction::Policy policy, const ExtentTree::Filter& may_go);
+  Extent* least_valuable(Queue Queues::*kind, eviction::Policy policy, const ExtentTree::Filter& may_go);
   Extent* choose_victim(ExtentTree& tree, const Surplus& surplus);
   void free_if_unused(Extent& extent);
 
@@ -79,8 +92,9 @@ class Evictor final : public ExtentTree::Observer {
   Settings settings_;
   bool has_started_ = false;
   eviction::ReuseTracker tracker_;
-  std::map<std::string, Queue, std::less<>> tenant_queues_;  // for the namespaces in the settings
-  Queue other_queue_;
+  std::map<std::string, Queues, std::less<>> tenant_queues_;  // for the namespaces in the settings
+  Queues other_queues_;
+  std::map<std::string, uint64_t> retained_bytes_;  // by namespace
   std::vector<ExtentPtr> unsaved_;
   std::vector<DeadFile> dead_files_;
   int64_t last_now_us_ = 0;

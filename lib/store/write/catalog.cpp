@@ -20,6 +20,13 @@ bool has_equivalent(const Extent& owner, const Extent& attachment) {
   });
 }
 
+bool adopts_orphans(const ExtentTree& tree, const Placement& placement) {
+  const auto is_awaited = [&](const Node& node) { return !tree.orphans_of(node.key).empty(); };
+  return std::ranges::any_of(placement.groups(), [&](const auto& group) {
+    return group.is_new && std::ranges::any_of(group.rows->nodes, is_awaited);
+  });
+}
+
 }  // namespace
 
 Catalog::Catalog(ExtentMap& map, RemovalHistory& history, const ManifestRegistry& manifests,
@@ -72,6 +79,9 @@ Result<std::vector<ExtentPtr>> Catalog::apply(const ModelNamespace& scope, const
   if (!placement.groups().empty()) {
     SC_TRY(make_room_for(scope));
   }
+  if (tree_.changes().is_watched(scope) && adopts_orphans(tree_, placement)) {
+    tree_.changes().restart(scope);
+  }
   std::vector<ExtentPtr> added;
   // Tail first, so that a lookup finds all of the new rows or none.
   for (auto group = placement.groups().rbegin(); group != placement.groups().rend(); ++group) {
@@ -88,6 +98,7 @@ Result<std::vector<ExtentPtr>> Catalog::apply(const ModelNamespace& scope, const
     }
   }
   std::ranges::reverse(added);
+  tree_.changes().note_added(added);
   uint64_t index_bytes = 0;
   for (const ExtentPtr& extent : added) {
     note_extent(*extent);
@@ -161,6 +172,7 @@ Removed Catalog::replace(std::span<const ExtentPtr> originals, const ExtentPtr& 
   ++copies_;
   const Removed removed = tree_.replace(originals, copy);
   pins_moved_ |= pins_.replace(originals, copy);
+  retentions_.replace(originals, copy);
   if (originals.front()->refs.is_merged()) {
     merges_.push_back({{originals.begin(), originals.end()}, ExtentRefs(refs_)});
     merges_.back().copy.add(copy);

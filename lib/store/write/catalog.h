@@ -1,10 +1,11 @@
-// All the state that only the committer's thread touches: the tree, the evictor, the pins, the clears, the
-// journal, and the changes that the index has yet to get. It does no I/O and takes no lock of its own, so a
-// test can step it with no thread.
+// All the state that only the committer's thread touches: the tree, the evictor, the pins, the retentions,
+// the clears, the journal, and the changes that the index has yet to get. It does no I/O and takes no lock of
+// its own, so a test can step it with no thread.
 #pragma once
 
 #include "store/space/evictor.h"
 #include "store/space/pin_table.h"
+#include "store/space/retention_table.h"
 #include "store/write/journal.h"
 #include "store/write/placement.h"
 
@@ -20,6 +21,7 @@ class Catalog {
   ExtentTree& tree() { return tree_; }
   Evictor& evictor() { return evictor_; }
   PinTable& pins() { return pins_; }
+  RetentionTable& retentions() { return retentions_; }
   Journal& journal() { return journal_; }
   const Clears& clears() const { return clears_; }
 
@@ -29,8 +31,8 @@ class Catalog {
   bool can_apply(const Placement& placement) const;
   // Returns the extents that it added. At the limit of manifests, a new one drops the coldest, or fails.
   Result<std::vector<ExtentPtr>> apply(const ModelNamespace& scope, const Placement& placement);
-  // As in ExtentTree, with the pins. The originals' files stay until the index has been synced, since power
-  // loss would otherwise leave it with records of files that are gone.
+  // As in ExtentTree, with the pins and retentions. The originals' files stay until the index has been
+  // synced, since power loss would otherwise leave it with records of files that are gone.
   Removed replace(std::span<const ExtentPtr> originals, const ExtentPtr& copy);
   // How many times replace() has run.
   uint64_t copies() const { return copies_; }
@@ -79,6 +81,7 @@ class Catalog {
   Evictor evictor_;
   ExtentTree tree_;
   PinTable pins_;
+  RetentionTable retentions_{evictor_};
   Journal journal_{batch_};
   Clears clears_;
   ExtentRefs replaced_;

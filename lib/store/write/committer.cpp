@@ -1,5 +1,6 @@
 #include "store/write/committer.h"
 
+#include "util/clock.h"
 #include "util/try.h"
 
 namespace statecache::store {
@@ -65,6 +66,7 @@ bool Committer::run_round() {
   for (const ExtentPtr& extent : refs_.take_released()) {
     evictor.note_released(*extent);
   }
+  catalog_.retentions().remove_expired(util::now_us());
   bool has_more = tree.remove_detached();
   has_more |= evictor.evict(tree) == Evictor::Outcome::More;
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from .._digests import digest_of_files, stamp_of_files
 from .._guard import log
-from ._files import changed_since, directory_of, is_local, stamp_of_links
+from .._model_files import changed_since, directory_of, is_local, stamp_of_links
 
 _MAX_REMEMBERED = 65536
 

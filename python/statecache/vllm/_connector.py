@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.v1.worker.worker_base import WorkerBase
 
-from ._engine import caller_of_class, log_as_vllm_does, with_replica_name
+from .._engines import caller_of_class, log_as_vllm_does, with_replica_name
 from ._groups import groups_of
 from ._messages import Orders, Report
 from ._metrics import Metrics, Stats
@@ -27,7 +27,7 @@ class StatecacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         log_as_vllm_does()
         transfer = vllm_config.kv_transfer_config
         options = EngineOptions.parse(transfer.kv_connector_extra_config)
-        self._options = with_replica_name(options, transfer.engine_id)
+        self._options = with_replica_name(options, "vllm", transfer.engine_id)
         self._groups = groups_of(vllm_config, kv_cache_config)
         outer = caller_of_class(MultiConnector)
         self._is_alone = outer is None

@@ -2,16 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
+from .._engines import refuse
 from ._releases import CacheGroup, cache_group
 
 MAX_PARTS = 64  # the manifests of one lookup
 _USE_THE_TIER = "StatecacheTier serves whatever vLLM itself can offload"
-
-
-def refuse(what: str, advice: str = "") -> NoReturn:
-    raise ValueError(f"statecache doesn't support {what}" + (f"; {advice}" if advice else ""))
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,16 @@
 """Everything about an engine that changes the state that it computes."""
 
-import json
-from collections.abc import Mapping
 from typing import Any
 
 import vllm
 from vllm.platforms import current_platform
 
 from .._digests import digest_of
+from .._engines import refuse
+from .._model_config import DTYPES, has_length_dependent_rope, settings_of
 from .._quantization import precision_of
-from ._groups import refuse
 from ._weights import digest_of_weights
 
-DTYPES = {"torch.float32": "f32", "torch.float16": "f16", "torch.bfloat16": "bf16"}
-
-_IDLE_SETTINGS = ("_name_or_path", "_commit_hash", "transformers_version")
 _MODEL_FIELDS = ("disable_sliding_window", "quantization_config", "code_revision", "model_class_overrides")
 _MEDIA_FIELDS = (
     "mm_processor_kwargs",
@@ -40,14 +36,6 @@ _CACHE_FIELDS = (
 )
 
 
-def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: _settings(value) if isinstance(value, Mapping) else value
-        for key, value in config.items()
-        if key not in _IDLE_SETTINGS
-    }
-
-
 def _fields(config: Any, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: getattr(config, name, None) for name in names}  # an older release lacks some
 
@@ -71,7 +59,7 @@ def _draft(config: Any, weights: str | None) -> str | None:
         return ""
     digest = weights or digest_of_weights(config, draft)
     return digest and digest_of(
-        [digest, drafts.method, _settings(draft.hf_config.to_dict()), draft.quantization]
+        [digest, drafts.method, settings_of(draft.hf_config.to_dict()), draft.quantization]
     )
 
 
@@ -87,7 +75,7 @@ def identity_of(config: Any, weights: str | None) -> dict[str, Any] | None:
     if weights is None or draft is None:
         return None
     model = config.model_config
-    settings = _settings(model.hf_config.to_dict())
+    settings = settings_of(model.hf_config.to_dict())
     dtype = DTYPES.get(str(model.dtype), str(model.dtype))
     quantization = settings.get("quantization_config") or (
         model.quantization and {"quant_method": model.quantization}
@@ -101,8 +89,7 @@ def identity_of(config: Any, weights: str | None) -> dict[str, Any] | None:
         # Kernels of different platforms have the same names, and "fp8" is not the same type on all.
         "platform": f"{current_platform.device_name} {current_platform.fp8_dtype()}",
     }
-    # These kinds of rope choose their frequencies by the longest length served.
-    if any(f'"{kind}"' in json.dumps(settings, default=str) for kind in ("longrope", "su", "dynamic")):
+    if has_length_dependent_rope(settings):
         extra["max_model_len"] = str(model.max_model_len)
     if (media := model.multimodal_config) is not None:
         extra["media"] = digest_of(_fields(media, _MEDIA_FIELDS))

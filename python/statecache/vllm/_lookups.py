@@ -51,19 +51,19 @@ class Lookup:
 
 
 class Lookups:
-    """For the scheduler's thread. The workers' manifests come with the engine's first step, since a
+    """For the scheduler's thread. The workers report their manifests when they are asked, since a
     MultiConnector gives its start-up handshake to only one of its connectors."""
 
-    def __init__(self, options: Options, align: int, ranks: int) -> None:
+    def __init__(self, client: statecache.Client, options: Options, align: int, ranks: int) -> None:
         self.is_off = False  # a rank can't be sure of its weights
         self.is_lossy = False
         self._options = options
         self._align = align
         self._ranks = ranks
         self._by_rank: dict[tuple[int, int], list[str] | None] = {}
-        self._manifests: list[statecache.Manifest] = []
+        self.manifests: list[statecache.Manifest] = []
         self._has_heard_all = threading.Event()
-        self._client = options.client()
+        self._client = client
         self._guard = Guard()
         self._threads = ThreadPoolExecutor(_THREADS, "statecache-lookup")
 
@@ -82,9 +82,9 @@ class Lookups:
         if len(self._by_rank) == self._ranks:
             self.is_off = None in self._by_rank.values()
             texts = (text for rank in sorted(self._by_rank) for text in self._by_rank[rank] or ())
-            self._manifests = [] if self.is_off else [*map(statecache.Manifest, texts)]
+            self.manifests = [] if self.is_off else [*map(statecache.Manifest, texts)]
             self.is_lossy = any(
-                tensor.store is not None for each in self._manifests for tensor in each.tensors
+                tensor.store is not None for each in self.manifests for tensor in each.tensors
             )
             self._has_heard_all.set()
 
@@ -102,7 +102,7 @@ class Lookups:
             # The last token is always computed, for its logits.
             return self._guard.attempt(
                 lambda: self._client.lookup(
-                    self._manifests, prompt, max_tokens=len(prompt) - 1, align=self._align, lease=_LEASE_S
+                    self.manifests, prompt, max_tokens=len(prompt) - 1, align=self._align, lease=_LEASE_S
                 )
             )
         except Exception:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
-from ._groups import Group, refuse
-from ._identity import DTYPES
+from .._engines import refuse
+from .._model_config import DTYPES
+from ._groups import Group
 from ._releases import cache_group
 
 

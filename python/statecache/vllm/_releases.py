@@ -2,13 +2,14 @@
 
 import functools
 import importlib
-import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import vllm
+
+from .._engines import first_lack
 
 OLDEST, NEWEST = (0, 32), (0, 36)  # pyproject.toml's extra has the same range
 RELEASE = tuple(int(number) for number in re.findall(r"\d+", vllm.__version__)[:2])
@@ -31,6 +32,7 @@ _NAMES = {
     ),
     f"{_CONNECTOR}.v1.metrics": "KVConnectorPromMetrics KVConnectorStats",
     f"{_CONNECTOR}.v1.multi_connector": "MultiConnector",
+    "distributed.kv_events": "AllBlocksCleared BlockRemoved BlockStored KVEventBatch",
     "lora.request:LoRARequest": "load_inplace lora_int_id lora_name lora_path",
     "lora.worker_manager:WorkerLoRAManager": "_load_adapter",
     "model_executor.model_loader.weight_checksum": "_weights",
@@ -39,25 +41,32 @@ _NAMES = {
     "multimodal.inputs:MultiModalKwargsItem": "get_data",
     "multimodal.inputs:PlaceholderRange": "is_embed length offset",
     "platforms": "current_platform",
+    "utils.hashing": "get_hash_fn_by_name",
     "v1.core.block_pool:BlockPool": (
         "blocks free_blocks get_num_free_blocks null_block num_gpu_blocks reset_prefix_cache touch "
         "unpin_blocks"
     ),
     "v1.core.kv_cache_manager:KVCacheBlocks": "get_block_ids",
     "v1.core.kv_cache_manager:KVCacheManager": "allocate_slots block_pool free",
+    "v1.core.kv_cache_utils": "hash_block_tokens maybe_convert_block_hash",
     "v1.core.kv_cache_utils:KVCacheBlock": "block_id ref_cnt",
     "v1.core.sched.interface": "SchedulerInterface",
     "v1.core.sched.scheduler:Scheduler": (
-        "failed_recving_kv_req_ids finished_recving_kv_req_ids requests running"
+        "failed_recving_kv_req_ids finished_recving_kv_req_ids hash_block_size kv_cache_config "
+        "kv_event_publisher requests running"
     ),
     "v1.core.sched.output:KVConnectorBlockState": "boundary_state_offloads get_block_ids req_ids",
     "v1.core.sched.output:SchedulerOutput": "kv_connector_block_state num_scheduled_tokens preempted_req_ids",
     "v1.engine.core": "EngineCoreProc",
-    "v1.engine.core:EngineCore": "_reset_caches model_executor preprocess_add_request reset_prefix_cache",
+    "v1.engine.core:EngineCore": (
+        "_reset_caches model_executor preprocess_add_request request_block_hasher reset_prefix_cache"
+    ),
     "v1.executor.abstract:Executor": "collective_rpc is_sleeping",
     "v1.kv_cache_interface:AttentionSpec": "head_size head_size_v kv_quant_mode num_head_slots num_kv_heads",
     "v1.kv_cache_interface:MambaSpec": "dtypes shapes",
-    "v1.kv_offload.base": "LookupResult Medium RequestOffloadingContext get_offload_group_idx",
+    "v1.kv_offload.base": (
+        "LookupResult Medium RequestOffloadingContext get_offload_group_idx make_offload_key"
+    ),
     "v1.kv_offload.base:ReqContext": "get_offload_key_position req_id",
     "v1.kv_offload.tiering.base:JobResult": "successful_keys transfer_time",
     "v1.kv_offload.tiering.base:SecondaryTierManager": (
@@ -70,20 +79,13 @@ _NAMES = {
     ),
     "v1.outputs:KVConnectorOutput": "failed_recving finished_recving kv_connector_worker_meta",
     "v1.request:Request": (
-        "all_token_ids block_hashes cache_salt kv_transfer_params lora_request mm_features "
+        "all_token_ids block_hashes cache_salt kv_hints kv_transfer_params lora_request mm_features "
         "num_computed_tokens num_preemptions num_prompt_tokens num_tokens prompt_embeds resumable "
-        "shared_prefix_boundary update_block_hashes "
+        "session_id shared_prefix_boundary update_block_hashes "
         + ("skip_reading_external_kv" if RELEASE >= (0, 34) else "skip_reading_prefix_cache")
     ),
     "v1.worker.worker_base": "WorkerBase",
 }
-
-
-def _has(owner: Any, name: str) -> bool:
-    """Also for an attribute that a dataclass declares, or that a constructor sets."""
-    if hasattr(owner, name) or name in getattr(owner, "__dataclass_fields__", ()):
-        return True
-    return inspect.isclass(owner) and name in inspect.unwrap(owner.__init__).__code__.co_names
 
 
 def check() -> None:
@@ -92,18 +94,8 @@ def check() -> None:
     advice = "pip install 'statecache[vllm]' installs one of those"
     if not OLDEST <= RELEASE <= NEWEST:
         raise ImportError(f"{served}, and this is {vllm.__version__}; {advice}")
-    for place, names in _NAMES.items():
-        module, _, class_name = place.partition(":")
-        try:
-            owner = importlib.import_module(f"vllm.{module}")
-            owner = getattr(owner, class_name) if class_name else owner
-            missing = ", ".join(name for name in names.split() if not _has(owner, name))
-        except (ImportError, AttributeError) as error:
-            missing = f"what it needs ({error})"
-        if missing:
-            raise ImportError(
-                f"{served}, but vllm.{place} of this {vllm.__version__} lacks {missing}; {advice}"
-            )
+    if lack := first_lack("vllm", _NAMES):
+        raise ImportError(f"{served}, but {lack[0]} of this {vllm.__version__} lacks {lack[1]}; {advice}")
 
 
 def skips_loading(request: Any) -> bool:

@@ -21,6 +21,7 @@ class _Waiting:
     request_id: str
     continues_a_hit: bool
     ranks_left: int
+    on_stored: Callable[[], None]
     is_sent: bool = False
     has_failed: bool = False
 
@@ -47,12 +48,20 @@ class Saves:
     def has_unsent(self) -> bool:
         return bool(self._waiting) and not next(reversed(self._waiting.values())).is_sent
 
-    def add(self, request_id: str, prefix: Prefix, hold: Hold, *, continues_a_hit: bool) -> None:
+    def add(
+        self,
+        request_id: str,
+        prefix: Prefix,
+        hold: Hold,
+        on_stored: Callable[[], None],
+        *,
+        continues_a_hit: bool,
+    ) -> None:
         """Takes over the hold."""
         number = next(self._numbers)
         hold.on_lost = lambda: self._drop(number)
         save = Save(number, prefix, hold.pages)
-        self._waiting[number] = _Waiting(save, hold, request_id, continues_a_hit, self._ranks)
+        self._waiting[number] = _Waiting(save, hold, request_id, continues_a_hit, self._ranks, on_stored)
 
     def trim(self) -> None:
         """Drops the least valuable saves while they keep too many pages that no request uses.
@@ -95,6 +104,8 @@ class Saves:
                 if waiting.has_failed:
                     self._counts["saves_failed"] += 1
                     self._on_gap(waiting.request_id)
+                else:
+                    waiting.on_stored()
 
     def _drop(self, number: int) -> None:
         if (dropped := self._waiting.get(number)) is None:

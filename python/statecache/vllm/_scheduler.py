@@ -1,6 +1,7 @@
 """The connector in the scheduler's process: it decides what is loaded and saved."""
 
 import array
+import functools
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,7 +11,9 @@ from typing import Any
 import numpy as np
 from vllm.v1.core.sched.interface import SchedulerInterface
 
-from ._engine import caller_of_class, intercept
+from .._engines import caller_of_class, intercept
+from .._kv_hints import Hints, Wish
+from ._events import PromptEvents
 from ._groups import Group, alignment_of
 from ._holds import Holds
 from ._lookups import Lookup, Lookups
@@ -21,7 +24,7 @@ from ._releases import skips_loading
 from ._saves import Saves
 from ._unsaved import Due, Tables, Unsaved
 from ._watch import Inputs, Watch
-from ._worker import drain_saves
+from ._worker import drain_saves, report_manifests
 
 _MAX_FAILED_LOADS = 3
 # Each lookup holds a lease, so a long queue isn't looked up all at once.
@@ -37,6 +40,7 @@ class _Progress:
     token_ids: "array.array[int]" = field(default_factory=lambda: array.array("I"))
     preemptions: int = 0
     failed_loads: int = 0
+    wish: Wish | None = None
     # The rest starts again when the request is preempted.
     lookup: Lookup | None = None
     has_loaded: bool = False
@@ -63,7 +67,9 @@ class Scheduler:
         self._is_alone = is_alone
         self._watch = Watch(config)
         self._epoch: str | None = ""
-        self._lookups = Lookups(options, self._align, self._ranks)
+        client = options.client()
+        self._hints = Hints(client)
+        self._lookups = Lookups(client, options, self._align, self._ranks)
         self._counts: Counts = defaultdict(float)
         self._reported_up: bool | None = None
         self._holds = Holds(pool)
@@ -79,6 +85,11 @@ class Scheduler:
         self._theirs = caller_of_class(SchedulerInterface)
         intercept(cache_manager, "allocate_slots", self._around_allocation)
         intercept(pool, "reset_prefix_cache", self._around_reset)
+        for report in self._watch.call_workers(report_manifests):
+            self._note_report(report)
+        self._events = PromptEvents(config, lambda: self._epoch == "") if options.events else None
+        if self._events is not None and self._loads_wanted and self._lookups.manifests:
+            self._events.start(client, self._lookups.manifests)
 
     @property
     def is_transferring(self) -> bool:
@@ -86,8 +97,15 @@ class Scheduler:
 
     def arrived(self, request: Any) -> None:
         """Its lookup starts now, so that the answer is there when its turn comes."""
-        if (progress := self._progress_of(request)) and len(self._requests) <= _MAX_EARLY_LOOKUPS:
+        if (progress := self._progress_of(request)) is None:
+            return
+        if len(self._requests) <= _MAX_EARLY_LOOKUPS:
             self._look_up(progress)
+        progress.wish = self._hints.take(request.kv_hints, request.session_id, progress.inputs.cache_salt)
+        if progress.wish is not None and (prefix := self._prefix(progress, request.num_tokens)):
+            if progress.wish.prefetches:
+                self._hints.prefetch(self._lookups.manifests, prefix.prompt)
+            self._retain(progress.wish, prefix)
 
     def match(self, request: Any, computed: int) -> int | None:
         """The tokens that can be loaded after the first `computed`, or None until the daemon has answered."""
@@ -188,6 +206,13 @@ class Scheduler:
 
     def close(self) -> None:
         self._lookups.close()
+        self._hints.close()
+        if self._events is not None:
+            self._events.close()
+
+    def _retain(self, wish: Wish | None, prefix: Prefix) -> None:
+        if wish is not None:
+            self._hints.retain(wish, self._lookups.manifests, prefix.prompt)
 
     def _progress_of(self, request: Any) -> _Progress | None:
         """None if the request isn't cached."""
@@ -313,4 +338,7 @@ class Scheduler:
             if (prefix := self._prefix(progress, tokens + self._lookahead)) is None:
                 self._holds.release(hold)
             else:
-                self._saves.add(progress.request.request_id, prefix, hold, continues_a_hit=progress.has_hit)
+                retain = functools.partial(self._retain, progress.wish, prefix)
+                self._saves.add(
+                    progress.request.request_id, prefix, hold, retain, continues_a_hit=progress.has_hit
+                )

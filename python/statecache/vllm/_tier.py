@@ -10,14 +10,16 @@ from typing import Any
 
 import torch
 from vllm.v1.engine.core import EngineCore
-from vllm.v1.kv_offload.base import LookupResult, Medium, get_offload_group_idx
+from vllm.v1.kv_offload.base import LookupResult, Medium, get_offload_group_idx, make_offload_key
 from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager
 
 from .._digests import digest_of
+from .._engines import caller_of_class, log_as_vllm_does, refuse, with_replica_name
 from .._errors import InvalidArgumentError
-from ._chunks import Chunk, ChunkStore, manifest_of
-from ._engine import caller_of_class, log_as_vllm_does, with_replica_name
-from ._groups import check_engine, refuse
+from .._kv_hints import Hints, Wish
+from ._chunks import Chunk, ChunkStore, manifest_of, rows_of
+from ._events import ChunkEvents
+from ._groups import check_engine
 from ._identity import identity_of, kernels_of
 from ._options import EngineOptions
 from ._pools import fp8_dtype_of
@@ -42,14 +44,16 @@ def _floats_of(config: Any) -> torch.dtype | None:
 
 @dataclass
 class _Request:
+    theirs: Any
     inputs: Inputs
     generation: int  # of the engine's weights, when it arrived
     salt: str | None = None
     keys: dict[bytes, str] = field(default_factory=dict)  # ours, by vLLM's
-    keys_by_end: dict[tuple[int, int], str] = field(default_factory=dict)  # by group and position
+    keys_by_end: dict[tuple[int, int | None], str] = field(default_factory=dict)  # by group and position
     unasked: list[str] = field(default_factory=list)
     probes: dict[str, tuple[Future[set[str]], float] | None] = field(default_factory=dict)  # with deadlines
     has_failed_load: bool = False
+    wish: Wish | None = None
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,9 @@ class StatecacheTier(SecondaryTierManager):
         super().__init__(**{name: given.pop(name) for name in list(given) if name in theirs})
         log_as_vllm_does()
         offloading = self._offloading_spec.config
-        options = with_replica_name(EngineOptions.parse(given, "the tier's config"), offloading.engine_id)
+        options = with_replica_name(
+            EngineOptions.parse(given, "the tier's config"), "vllm", offloading.engine_id
+        )
         if options.storage:
             raise InvalidArgumentError(
                 "the tier stores vLLM's chunks as they are; only the connector takes storage"
@@ -81,15 +87,18 @@ class StatecacheTier(SecondaryTierManager):
         if not config.cache_config.prefix_caching_hash_algo.startswith("sha256"):
             refuse("a --prefix-caching-hash-algo under which two prompts can have one key", "use sha256")
         self._watch = Watch(config, has_host_pool=True)
-        self._store = self._open_store(config, options)
+        self._client = options.client()
+        self._hints = Hints(self._client)
+        self._epoch: str | None = ""
+        self._events = ChunkEvents(config, lambda: self._epoch == "") if options.events else None
         self._floats = _floats_of(config)
         self._chunk_tokens = {
             group.group_id: group.tokens_per_block * offloading.cache.blocks_per_chunk
             for group in offloading.groups
         }
+        self._store = self._open_store(config, options)
         self._lookup_timeout = options.lookup_timeout
         self._max_stored_chunks = int(len(self._primary_kv_view) * options.max_save_share)
-        self._epoch: str | None = ""
         self._generation = 0
         self._requests: dict[str, _Request] = {}
         self._jobs: dict[int, _Job] = {}
@@ -102,7 +111,8 @@ class StatecacheTier(SecondaryTierManager):
         request = self._watch.requests.get(req_context.req_id)
         if self._store is not None and request is not None and (inputs := self._watch.inputs_of(request)):
             self._follow_epoch()
-            self._requests[req_context.req_id] = _Request(inputs, self._generation)
+            self._requests[req_context.req_id] = _Request(request, inputs, self._generation)
+            self._follow_hints(req_context, self._store)
         return tier_request_context()
 
     def on_request_finished(self, req_context: Any) -> None:
@@ -112,7 +122,7 @@ class StatecacheTier(SecondaryTierManager):
         request = self._certain(req_context, checks_adapter=False)
         if request is None or request.has_failed_load:
             return LookupResult.MISS
-        ours = self._key(request, key, req_context)
+        ours = self._key(request, key, req_context.get_offload_key_position(key))
         if ours not in request.probes:
             request.probes[ours] = None
             request.unasked.append(ours)
@@ -147,8 +157,14 @@ class StatecacheTier(SecondaryTierManager):
             self._end(JobResult(job.job_id, success=False))
             return
         chunks = [*self._chunks(request, job).values()]
-        result = self._saver.submit(self._timed, lambda: JobResult(job.job_id, store.write(chunks)))
-        self._jobs[job.job_id] = _Job(result, stored_chunks=len(chunks))
+
+        def save() -> JobResult:
+            is_stored = store.write(chunks)
+            if request.wish is not None:
+                self._hints.retain_blocks(request.wish, store.manifest, [chunk.key for chunk in chunks])
+            return JobResult(job.job_id, is_stored)
+
+        self._jobs[job.job_id] = _Job(self._saver.submit(self._timed, save), stored_chunks=len(chunks))
 
     def submit_load(self, job_metadata: Any) -> None:
         job, store = job_metadata, self._store
@@ -191,6 +207,9 @@ class StatecacheTier(SecondaryTierManager):
         self.drain_jobs()
         for threads in (self._lookups, self._loaders, self._saver):
             threads.shutdown(cancel_futures=True)
+        self._hints.close()
+        if self._events is not None:
+            self._events.close()
         if self._store is not None:
             self._store.close()
             self._store = None
@@ -205,13 +224,39 @@ class StatecacheTier(SecondaryTierManager):
         if None in identities:
             return None
         ranks = {"kernels": ", ".join(sorted(set(kernels))), "ranks": digest_of(identities)}
+        offloading, events, notes = self._offloading_spec.config, self._events, None
+        if events is not None:
+            ranks["hashes"] = events.identity(config)
+            notes = events.notes(rows_of(offloading, self.block_size_bytes), self._chunk_tokens[events.group])
         manifest = manifest_of(
             identities[0] | {"extra": identities[0]["extra"] | ranks},
             f"{config.model_config.served_model_name} on vLLM's tier",
-            self._offloading_spec.config,
+            offloading,
             self.block_size_bytes,
+            notes,
         )
-        return ChunkStore(options, manifest, self._primary_kv_view)
+        if events is not None:
+            events.start(self._client, [manifest])
+        return ChunkStore(self._client, manifest, self._primary_kv_view, notes)
+
+    def _follow_hints(self, context: Any, store: ChunkStore) -> None:
+        theirs = self._requests[context.req_id].theirs
+        wish = self._hints.take(
+            theirs.kv_hints, theirs.session_id, self._requests[context.req_id].inputs.cache_salt
+        )
+        if wish is None or (request := self._certain(context, checks_adapter=True)) is None:
+            return
+        request.wish = wish
+        # vLLM asks a tier only about the chunks that it lacks itself.
+        hashes, hash_tokens = theirs.block_hashes, self._offloading_spec.config.cache.tokens_per_hash
+        keys = [
+            self._key(request, make_offload_key(hashes[end // hash_tokens - 1], group), end)
+            for group, tokens in self._chunk_tokens.items()
+            for end in range(tokens, len(hashes) * hash_tokens + 1, tokens)
+        ]
+        if wish.prefetches:
+            self._hints.prefetch_blocks(store.manifest, keys)
+        self._hints.retain_blocks(wish, store.manifest, keys)
 
     def _follow_epoch(self) -> None:
         if self._watch.is_awake and (epoch := self._watch.epoch()) != self._epoch:
@@ -231,10 +276,9 @@ class StatecacheTier(SecondaryTierManager):
             request.salt = request.inputs.salt(digest, self._epoch)
         return request
 
-    def _key(self, request: _Request, key: bytes, context: Any) -> str:
+    def _key(self, request: _Request, key: bytes, end: int | None) -> str:
         """vLLM's key knows an adapter and media only by their names."""
         if key not in request.keys:
-            end = context.get_offload_key_position(key)
             media = [each for each in request.inputs.media if end is None or each[0] <= end]
             request.keys[key] = digest_of([key.hex(), request.salt, media])
             request.keys_by_end[get_offload_group_idx(key), end] = request.keys[key]
@@ -249,8 +293,17 @@ class StatecacheTier(SecondaryTierManager):
         ):
             group = get_offload_group_idx(key)
             parent = request.keys_by_end.get((group, end - self._chunk_tokens[group]), "")
-            chunks[key] = Chunk(self._key(request, key, context), int(slot), parent, self._floats)
+            ours = self._key(request, key, context.get_offload_key_position(key))
+            chunks[key] = Chunk(ours, int(slot), parent, self._floats, self._note(request, group, end))
         return chunks
+
+    def _note(self, request: _Request, group: int, end: int) -> object:
+        tokens = self._chunk_tokens[group]
+        if self._events is None or group != self._events.group or end == 0 or end % tokens:
+            return None
+        # The engine's own salt is set too where vLLM's hashes had to be kept from another adapter's.
+        is_public = request.inputs.may_be_announced and not request.theirs.cache_salt and self._epoch == ""
+        return self._events.note_of(request.theirs, end - tokens, end) if is_public else None
 
     def _end(self, result: JobResult) -> None:
         ended: Future[JobResult] = Future()

@@ -14,12 +14,11 @@ from typing import Any
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
 from .._digests import digest_of
+from .._engines import caller_of_class, intercept
 from .._guard import Guard, log
 from ._adapters import Adapter, Adapters
-from ._engine import caller_of_class, intercept
-from ._files import started_ns
 from ._media import Media
-from ._weights import Loads, fingerprint
+from ._weights import Loads, fingerprint, started_ns
 
 _MAX_SALT_BYTES = 1024
 
@@ -47,6 +46,11 @@ class Inputs:
     cache_salt: str
     adapter: Adapter | None
     media: tuple[tuple[int, int, str], ...]  # position, length and the content's digest
+
+    @property
+    def may_be_announced(self) -> bool:
+        """A salt keeps a prompt from the namespace's other clients, and tokens don't tell media apart."""
+        return not (self.cache_salt or self.media)
 
     def salt(self, adapter_digest: str, epoch: str) -> str:
         """A request's own salt where nothing else counts, so that `statecache explain --salt` finds it."""

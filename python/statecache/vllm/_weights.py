@@ -4,7 +4,6 @@ All of it runs in a worker's process, on the thread that runs the model.
 """
 
 import secrets
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,52 +11,26 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import weight_checksum
 
 from .._checksum import checksum
-from .._digests import digest_of, digest_of_files
+from .._digests import digest_of
+from .._engines import intercept
 from .._guard import log
-from ._engine import intercept
-from ._files import changed_since, directory_of, is_local, started_ns, weight_files
-from ._groups import refuse
-
-_FILE_LOADERS = ("auto", "hf", "safetensors", "fastsafetensors", "mistral", "pt", "gguf", "bitsandbytes")
-_ADVICE = 'name the weights with "weights" in kv_connector_extra_config'
+from .._model_files import Checkpoint
 
 
-def _source_of(model_config: Any) -> tuple[str, str | None]:
-    return model_config.model_weights or model_config.model, model_config.revision
+def started_ns(config: Any) -> int:
+    """When vLLM made its config, which is before it read any weights."""
+    return int(config.instance_id.partition("_")[0])  # Ray's data-parallel ranks add a suffix
 
 
-def _files_of(config: Any, name: str, revision: str | None) -> tuple[Path, list[Path]]:
-    place = directory_of(name, revision, config.load_config.download_dir)
-    return place, weight_files(place, config.load_config.load_format)
-
-
-def _replaced(name: str, files: list[Path], since_ns: int) -> Path | None:
-    # vLLM settles on one commit of a hub's repository before it loads, and a commit never changes.
-    return changed_since(files, since_ns) if is_local(name) else None
+def _checkpoint_of(config: Any, model_config: Any) -> Checkpoint:
+    name, loading = model_config.model_weights or model_config.model, config.load_config
+    return Checkpoint(name, model_config.revision, loading.download_dir, loading.load_format)
 
 
 def digest_of_weights(config: Any, model_config: Any) -> str | None:
-    """Of the files that vLLM loaded. None, with a warning, if they may not be the ones there now."""
-    if (load_format := config.load_config.load_format) not in _FILE_LOADERS:
-        refuse(f"--load-format {load_format} by itself", _ADVICE)
-    name, revision = _source_of(model_config)
-    try:
-        place, files = _files_of(config, name, revision)
-        if not files:
-            raise FileNotFoundError(f"{str(place)!r} has none")
-        digest = digest_of_files(files, place.parent if place.is_file() else place)
-        replaced = _replaced(name, files, started_ns(config))
-    except (OSError, ValueError) as error:
-        refuse(f"weights whose files can't be read ({error})", _ADVICE)
-    if replaced is None:
-        return digest
-    log.warning(
-        "statecache: nothing is stored or restored, because %r changed while the engine started, "
-        "and it isn't certain which weights vLLM read; start it again, or %s",
-        str(replaced),
-        _ADVICE,
-    )
-    return None
+    """None, with a warning, if it isn't certain which files vLLM read."""
+    advice = 'name the weights with "weights" in kv_connector_extra_config'
+    return _checkpoint_of(config, model_config).digest(started_ns(config), advice)
 
 
 def _models(worker: Any) -> list[torch.nn.Module]:
@@ -74,7 +47,7 @@ class Loads:
         self.origin = ""  # empty while the weights are those of the start
         self._config = worker.vllm_config
         self._started_ns = started_ns(self._config)
-        self._first_source = _source_of(self._config.model_config)
+        self._first = _checkpoint_of(self._config, self._config.model_config)
         for module in {module for model in _models(worker) for module in model.modules()}:
             if hasattr(module, "load_weights"):
                 intercept(module, "load_weights", self._load)
@@ -99,14 +72,8 @@ class Loads:
             self.origin = ""
 
     def _reads_first_files(self) -> bool:
-        name, revision = self._first_source
-        try:
-            return (
-                _source_of(self._config.model_config) == self._first_source
-                and _replaced(name, _files_of(self._config, name, revision)[1], self._started_ns) is None
-            )
-        except (OSError, ValueError):
-            return False
+        now = _checkpoint_of(self._config, self._config.model_config)
+        return now == self._first and now.is_unchanged_since(self._started_ns)
 
 
 def fingerprint(worker: Any) -> str:

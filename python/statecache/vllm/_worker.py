@@ -31,6 +31,12 @@ _DRAIN_S = 5.0
 _workers: "weakref.WeakValueDictionary[int, Worker]" = weakref.WeakValueDictionary()
 
 
+def report_manifests(vllm_worker: Any) -> Report:
+    worker = _workers[id(vllm_worker.vllm_config.model_config)]
+    worker.start_loads(Orders(wants_manifests=True))
+    return worker.report() or Report()
+
+
 def drain_saves(vllm_worker: Any, orders: Orders) -> Report:
     worker = _workers[id(vllm_worker.vllm_config.model_config)]
     worker.cancel_saves(orders)

@@ -5,7 +5,7 @@ import itertools
 import os
 from unittest import mock
 
-from engine import PAGE, Askable, Reply, connector_config
+from engine import PAGE, PATIENT, Askable, Reply, connector_config, wait_until
 from prometheus_client import REGISTRY
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
@@ -76,7 +76,7 @@ class Local(Askable):
         ensure_kv_transfer_shutdown()
         cleanup_dist_env_and_memory()
 
-    def add(self, prompt, max_tokens=3, cache_salt=None, lora=None):
+    def add(self, prompt, max_tokens=3, cache_salt=None, lora=None, **more):
         request_id = str(next(self._ids))
         sampling = SamplingParams(
             max_tokens=max_tokens,
@@ -87,7 +87,9 @@ class Local(Askable):
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
         salt = {"cache_salt": cache_salt} if cache_salt else {}
-        self.engine.add_request(request_id, {"prompt_token_ids": prompt} | salt, sampling, lora_request=lora)
+        self.engine.add_request(
+            request_id, {"prompt_token_ids": prompt} | salt, sampling, lora_request=lora, **more
+        )
         return request_id
 
     def run(self, before_step=lambda: None):
@@ -122,3 +124,22 @@ class Local(Askable):
         self.engine.step()  # figures travel with a step
         samples = (sample for family in REGISTRY.collect() for sample in family.samples)
         return sum(each.value for each in samples if each.name in (f"vllm:{name}", f"vllm:{name}_total"))
+
+
+class Offloading(Local):
+    def __init__(self, daemon, model, options=None, **settings):
+        tier = {"type": "StatecacheTier", "module_path": "statecache.vllm", "address": daemon.address}
+        spec = {"spec_name": "TieringOnHost", "spec_module_path": "peers", "cpu_bytes_to_use": 32 << 20}
+        extra = spec | {"secondary_tiers": [tier | PATIENT | (options or {})]}
+        transfer = {
+            "kv_connector": "OffloadingConnector",
+            "kv_role": "kv_both",
+            "kv_connector_extra_config": extra,
+        }
+        super().__init__(model, transfer, **settings)
+
+    def forget(self):
+        """Also empties the host pool, as a sleep does."""
+        wait_until(lambda: self.engine.step() or not self.core.scheduler.has_requests())
+        self.llm.sleep(1)
+        self.llm.wake_up()

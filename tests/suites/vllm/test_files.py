@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from models import repoint
 
-from statecache.vllm._files import changed_since
+from statecache._model_files import changed_since
 from statecache.vllm._weights import digest_of_weights
 
 

@@ -3,31 +3,12 @@
 import contextlib
 
 import pytest
-from engine import PATIENT, stalled, text, wait_until
-from local import Local
+from engine import stalled, text
+from local import Offloading
 from models import WINDOW, repoint, write_adapter, write_model
 from vllm.lora.request import LoRARequest
 
 PROMPT = text(300, 0)
-
-
-class Offloading(Local):
-    def __init__(self, daemon, model, options=None, **settings):
-        tier = {"type": "StatecacheTier", "module_path": "statecache.vllm", "address": daemon.address}
-        spec = {"spec_name": "TieringOnHost", "spec_module_path": "peers", "cpu_bytes_to_use": 32 << 20}
-        extra = spec | {"secondary_tiers": [tier | PATIENT | (options or {})]}
-        transfer = {
-            "kv_connector": "OffloadingConnector",
-            "kv_role": "kv_both",
-            "kv_connector_extra_config": extra,
-        }
-        super().__init__(model, transfer, **settings)
-
-    def forget(self):
-        """Also empties the host pool, as a sleep does."""
-        wait_until(lambda: self.engine.step() or not self.core.scheduler.has_requests())
-        self.llm.sleep(1)
-        self.llm.wake_up()
 
 
 @pytest.fixture(scope="module")

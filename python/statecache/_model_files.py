@@ -1,16 +1,21 @@
-"""The files that vLLM read weights from, and whether they can have changed since."""
+"""The files that an engine read weights from, and whether they can have changed since."""
 
 import os
 import stat
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import snapshot_download
 
+from ._digests import digest_of_files
+from ._engines import refuse
+from ._guard import log
+
+_FILE_LOADERS = ("auto", "hf", "safetensors", "fastsafetensors", "mistral", "pt", "gguf", "bitsandbytes")
 _MAX_LINKS = 40
 _MAX_DEPTH = 4
-# vLLM reads the first of these kinds that a folder has.
+# An engine reads the first of these kinds that a folder has.
 _WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
 
 
@@ -22,7 +27,7 @@ def directory_of(name: str, revision: str | None = None, cache: str | None = Non
     """For a path or a hub's repository. It contacts no hub."""
     if is_local(name):
         return Path(name).expanduser().absolute()
-    # vLLM has fetched what it needs by now, which is seldom the whole repository.
+    # The engine has fetched what it needs by now, which is seldom the whole repository.
     return Path(
         snapshot_download(
             name, revision=revision, cache_dir=cache, local_files_only=True, allow_patterns=["*config.json"]
@@ -39,15 +44,10 @@ def weight_files(place: Path, load_format: str, depth: int = _MAX_DEPTH) -> list
     if files:
         files += sorted(place.glob("*.index.json"))
     for folder in sorted(place.iterdir()) if depth else ():
-        # Publishers keep a second copy in "original", which vLLM doesn't even download.
+        # Publishers keep a second copy in "original", which engines don't even download.
         if folder.is_dir() and folder.name != "original" and not folder.name.startswith("."):
             files += weight_files(folder, load_format, depth - 1)
     return files
-
-
-def started_ns(config: Any) -> int:
-    """When vLLM made its config, which is before it read any weights."""
-    return int(config.instance_id.partition("_")[0])  # Ray's data-parallel ranks add a suffix
 
 
 def _route(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
@@ -89,3 +89,54 @@ def changed_since(files: Iterable[Path], time_ns: int) -> Path | None:
             if not is_routine and path.parent.stat().st_mtime_ns >= time_ns:
                 return path
     return None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Where an engine was told to load weights from."""
+
+    name: str  # a path, or a hub's repository
+    revision: str | None
+    download_dir: str | None
+    load_format: str
+
+    @property
+    def holds_weights(self) -> bool:
+        """Other formats make weights up, or get them from elsewhere."""
+        return self.load_format in _FILE_LOADERS
+
+    def digest(self, started_ns: int, advice: str) -> str | None:
+        """Of the files that were loaded. None, with a warning, if they may not be the ones there now."""
+        if not self.holds_weights:
+            refuse(f"--load-format {self.load_format} by itself", advice)
+        try:
+            place, files = self._files()
+            if not files:
+                raise FileNotFoundError(f"{str(place)!r} has none")
+            digest = digest_of_files(files, place.parent if place.is_file() else place)
+            replaced = self._replaced(files, started_ns)
+        except (OSError, ValueError) as error:
+            refuse(f"weights whose files can't be read ({error})", advice)
+        if replaced is None:
+            return digest
+        log.warning(
+            "statecache: nothing is stored or restored, because %r changed while the engine started, "
+            "and it isn't certain which weights it read; start it again, or %s",
+            str(replaced),
+            advice,
+        )
+        return None
+
+    def is_unchanged_since(self, time_ns: int) -> bool:
+        try:
+            return self._replaced(self._files()[1], time_ns) is None
+        except (OSError, ValueError):
+            return False
+
+    def _files(self) -> tuple[Path, list[Path]]:
+        place = directory_of(self.name, self.revision, self.download_dir)
+        return place, weight_files(place, self.load_format)
+
+    def _replaced(self, files: list[Path], since_ns: int) -> Path | None:
+        # An engine settles on one commit of a hub's repository before it loads, and a commit never changes.
+        return changed_since(files, since_ns) if is_local(self.name) else None

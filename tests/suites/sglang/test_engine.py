@@ -1,0 +1,200 @@
+"""Whole SGLang engines on the CPU, with a random two-layer Llama."""
+
+import os
+import shutil
+import signal
+
+import pytest
+import torch
+from server import PAGE, Server, text, wait_until, write_adapter, write_model
+
+import statecache
+
+PROMPT = text(200, 0)
+WHOLE_PAGES = 192
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("files")
+    for seed in (1, 2):
+        write_model(directory / f"model-{seed}", seed)
+    shutil.copytree(directory / "model-1", directory / "copy")
+    return directory
+
+
+def hints(*actions):
+    return {
+        "protocol_version": "0.1",
+        "message_id": "m",
+        "actions": [
+            {"action_id": str(number), "action_type": kind, "action_version": "1", "payload": payload}
+            for number, (kind, payload) in enumerate(actions)
+        ],
+    }
+
+
+def flood(daemon):
+    """Twice the capacity, which under LRU leaves nothing older."""
+    tensor = {"name": "rows", "role": "rows", "dtype": "u8", "shape": ["prefix_tokens", 1 << 16]}
+    manifest = statecache.Manifest({"version": 1, "identity": {"weights": "flood"}, "tensors": [tensor]})
+    rows = {"rows": torch.zeros(16, 1 << 16, dtype=torch.uint8)}
+    for _ in range(64):
+        daemon.client().put_blocks(manifest, [statecache.KeyedBlock(os.urandom(8), 16, rows)])
+
+
+class TestOneEngine:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def started(cls, files, tmp_path_factory):
+        directory = tmp_path_factory.mktemp("engine")
+        lora = ["--enable-lora", "--lora-backend", "torch_native", "--lora-paths", f"a={files / 'adapter'}"]
+        with statecache.Daemon(directory / "store", capacity="32MiB", eviction="lru") as daemon:
+            write_adapter(files / "adapter", 1)
+            with Server(daemon, files / "model-1", directory / "first.log", *lora) as first:
+                replies = {None: first.fresh(PROMPT), "a": first.fresh(PROMPT, lora_path="a")}
+            os.kill(daemon.pid, signal.SIGKILL)
+            daemon.stop()
+            daemon.start()
+            shutil.copytree(files / "adapter", files / "first-adapter")
+            write_adapter(files / "adapter", 2)
+            with Server(daemon, files / "copy", directory / "second.log", *lora) as second:
+                yield second, replies
+
+    def test_a_new_engine_restores_after_both_were_killed(self, started):
+        server, first = started
+        reply = server.fresh(PROMPT)
+        assert (first[None].restored, reply.restored) == (0, WHOLE_PAGES)
+        reply.assert_like(first[None])
+        branch = PROMPT[:100] + text(50, 1)
+        reply = server.fresh(branch)
+        assert reply.restored == 96
+        reply.assert_like(server.uncached(branch))
+
+    def test_an_adapter_is_known_by_its_content(self, started, files):
+        server, first = started
+        assert first["a"].restored == 0
+        assert first["a"].logprobs != first[None].logprobs
+        assert [server.fresh(PROMPT, lora_path="a").restored for _ in range(2)] == [0, WHOLE_PAGES]
+        server.post("/unload_lora_adapter", lora_name="a")
+        server.post("/load_lora_adapter", lora_name="a", lora_path=str(files / "first-adapter"))
+        reply = server.fresh(PROMPT, lora_path="a")
+        assert reply.restored == WHOLE_PAGES
+        reply.assert_like(first["a"])
+
+    def test_a_planted_wrong_byte_would_show(self, started):
+        """The other tests mean something only if the comparison notices wrong state."""
+        from sglang.srt.mem_cache.utils import get_hash_str
+
+        server, _ = started
+        daemon, prompt = server.daemon, text(PAGE + 1, 2)
+        right = server.fresh(prompt)
+        (listed,) = daemon.admin.manifests()["manifests"]
+        manifest = statecache.Manifest.load(daemon.directory / "manifests" / f"{listed['id']}.json")
+        (key,) = get_hash_str(prompt[:PAGE], page_size=PAGE)
+        page = {
+            name: torch.empty(manifest.shape(name, PAGE), dtype=torch.bfloat16) for name in ("key", "value")
+        }
+        client = daemon.client()
+        with client.get_blocks(manifest, [key])[0] as hit:
+            hit.read(page)
+        daemon.admin.evict(hit.prefix_id)
+        page["value"].view(torch.uint8).view(-1)[1] = 0x47
+        client.put_blocks(manifest, [statecache.KeyedBlock(key, PAGE, page)])
+        reply = server.fresh(prompt)
+        assert reply.restored == PAGE
+        with pytest.raises(AssertionError):
+            reply.assert_like(right)
+
+    def test_a_damaged_file_ends_the_hit(self, started):
+        server, _ = started
+        prompt, before = text(200, 3), set(server.daemon.directory.glob("blocks/*/*"))
+        right = server.fresh(prompt)
+        max(set(server.daemon.directory.glob("blocks/*/*")) - before, key=lambda path: path.name).write_bytes(
+            b"rot"
+        )
+        short, mended = server.fresh(prompt), server.fresh(prompt)
+        assert short.restored < mended.restored == WHOLE_PAGES
+        short.assert_like(right)
+        mended.assert_like(right)
+
+    def test_other_weights_share_nothing(self, started, files):
+        server, first = started
+        blocks = server.daemon.admin.stats()["blocks"]
+        server.post("/update_weights_from_disk", model_path=str(files / "model-2"))
+        other = server.fresh(PROMPT)
+        assert other.restored == server.fresh(PROMPT).restored == 0
+        assert other.tokens != first[None].tokens
+        assert server.daemon.admin.stats()["blocks"] == blocks
+
+        server.post("/hicache/storage-backend/clear")
+        replies = [server.fresh(PROMPT) for _ in range(2)]
+        assert [reply.restored for reply in replies] == [0, WHOLE_PAGES]
+        replies[1].assert_like(other)
+
+        # SGLang's own cache still has the other weights' pages then.
+        prompt = text(200, 4)
+        server.ask(prompt[:100])
+        wait_until(lambda: server.daemon.admin.stats()["blocks"] == blocks + 12 + 6)
+        server.post("/update_weights_from_disk", model_path=str(files / "copy"), flush_cache=False)
+        server.ask(prompt)
+        assert server.fresh(prompt).restored == 0
+        reply = server.fresh(PROMPT)
+        assert reply.restored == WHOLE_PAGES
+        reply.assert_like(first[None])
+
+    def test_hints_retain_and_release(self, started):
+        server, _ = started
+        kept, other = text(200, 5), text(200, 6)
+        nonsense = [
+            ("storage.retain", {"lease_id": 7}),
+            ("storage.retain", {"lease_id": "x", "ttl_s": "long"}),
+        ]
+        server.fresh(
+            kept, kv_hints=hints(("storage.retain", {"lease_id": "agent"}), ("storage.prefetch", {}))
+        )
+        server.fresh(other, kv_hints=hints(*nonsense, ("no.such", {})))
+        server.fresh(
+            text(5, 7), kv_hints=hints(("storage.release", {"lease_id": "agent"})), cache_salt="another"
+        )
+        flood(server.daemon)
+        assert [server.fresh(prompt).restored for prompt in (kept, other)] == [WHOLE_PAGES, 0]
+        server.fresh(text(5, 7), kv_hints=hints(("storage.release", {"lease_id": "agent"})))
+        flood(server.daemon)
+        assert server.fresh(kept).restored == 0
+
+    def test_a_full_dead_or_stalled_daemon_costs_hits_only(self, started):
+        server, first = started
+        daemon = server.daemon
+
+        def assert_misses():
+            reply = server.fresh(PROMPT)
+            assert reply.restored == 0
+            reply.assert_like(first[None])
+
+        daemon.admin.clear(all=True)
+        daemon.admin.set("min_free", "1000TiB")
+        assert_misses()
+        assert_misses()
+        daemon.stop()
+        assert_misses()
+        daemon.start()
+        assert [server.fresh(PROMPT).restored for _ in range(2)] == [0, WHOLE_PAGES]
+        os.kill(daemon.pid, signal.SIGSTOP)
+        try:
+            assert_misses()
+        finally:
+            os.kill(daemon.pid, signal.SIGCONT)
+        wait_until(lambda: server.fresh(PROMPT).restored == WHOLE_PAGES)
+
+
+def test_two_ranks_with_quantized_pages_and_no_host_cache(daemon, files, tmp_path):
+    flags = ["--tp-size", 2, "--hicache-host-memory-mode", "buffer_only"]
+    storage = 'storage={"cache_type_k": "q8_0", "cache_type_v": "q8_0"}'
+    with Server(daemon, files / "model-1", tmp_path / "log", *flags, options=[storage]) as server:
+        first, second = server.fresh(PROMPT), server.fresh(PROMPT)
+    assert (first.restored, second.restored) == (0, WHOLE_PAGES)
+    second.assert_like(first, 0.1)
+    stats = daemon.admin.stats()
+    assert stats["manifests"] == 2
+    assert stats["stored_bytes"] / stats["raw_bytes"] == 34 / 64
