@@ -1,5 +1,6 @@
 """NVIDIA Dynamo's real indexer, and what every adapter's events must tell it."""
 
+import collections
 import contextlib
 import os
 import random
@@ -48,6 +49,7 @@ class Indexer(contextlib.AbstractContextManager):
         self._listener = zmq.Context.instance().socket(zmq.SUB)
         self._listener.subscribe(b"")
         self._listener.connect(endpoint)
+        self._held = collections.defaultdict(set)
         self._worker = {
             "instance_id": 1,
             "endpoint": endpoint,
@@ -80,15 +82,18 @@ class Indexer(contextlib.AbstractContextManager):
         worker = answer.json()["instances"].get("1", {})
         return worker.get("gpu", 0), worker.get("disk", 0)
 
-    def stored_hashes(self):
-        """Of the events since the last call: those on the GPU, and those on the disk."""
-        on_gpu, on_disk = set(), set()
+    def hashes(self):
+        """What a router has that forgets everything when it is told to: those on the GPU, and on the disk."""
         while self._listener.poll(0):
             for event in msgspec.msgpack.decode(self._listener.recv_multipart()[-1])[1]:
-                if event["type"] == "BlockStored":
-                    hashes = {"GPU": on_gpu, "STORAGE": on_disk, "DISK": on_disk}.get(event["medium"], set())
-                    hashes.update(event["block_hashes"])
-        return on_gpu, on_disk
+                held = self._held["DISK" if event.get("medium") == "STORAGE" else event.get("medium")]
+                if event["type"] == "AllBlocksCleared":
+                    self._held.clear()
+                elif event["type"] == "BlockStored":
+                    held.update(event["block_hashes"])
+                else:
+                    held.difference_update(event["block_hashes"])
+        return set(self._held["GPU"]), set(self._held["DISK"])
 
 
 def flood(daemon):
@@ -100,6 +105,11 @@ def flood(daemon):
         daemon.client().put_blocks(manifest, [statecache.KeyedBlock(os.urandom(8), 16, rows)])
 
 
+def forget(engine):
+    engine.forget()
+    engine.ask(text(3, 4))  # vLLM publishes its own events only after a step
+
+
 def check_events(daemon, start, page):
     """`start` gives an engine that publishes on a port, and has `ask` and `forget`."""
     prompt, salted = text(20 * page + 5, 1), text(4 * page + 5, 2)
@@ -109,21 +119,20 @@ def check_events(daemon, start, page):
         time.sleep(2)  # ZeroMQ doesn't say when a subscription has arrived
         engine.ask(prompt)
         wait_for(lambda: indexer.matched(prompt), (whole, whole))
-        on_gpu, _ = indexer.stored_hashes()
-        # That makes routers forget everything, so what the daemon holds must be announced again.
-        engine.forget()
+        wait_for(lambda: [*map(len, indexer.hashes())], [20, 20])
+        on_gpu, _ = indexer.hashes()
+        forget(engine)
         wait_for(lambda: indexer.matched(prompt), (0, whole))
-        assert indexer.stored_hashes()[1] == on_gpu
-        assert len(on_gpu) == 20
+        wait_for(indexer.hashes, (set(), on_gpu), 10)
 
         flood(daemon)
         wait_for(lambda: indexer.matched(prompt), (0, 0))
         engine.ask(salted, cache_salt="secret")
         for each in (prompt, branch):
             engine.ask(each)
-        engine.forget()
+        forget(engine)
         wait_for(lambda: indexer.matched(branch), (0, 13 * page))
-        assert len(indexer.stored_hashes()[1]) == 22
+        wait_for(lambda: len(indexer.hashes()[1]), 22)
 
     os.kill(daemon.pid, signal.SIGKILL)
     daemon.stop()

@@ -7,6 +7,11 @@ from models import write_model
 from router import check_events
 
 
+class WithoutTokenizer(Engine):
+    def ask(self, prompt, **fields):
+        return super().ask(prompt, logprobs=None, **fields)
+
+
 @pytest.fixture
 def model(tmp_path):
     return write_model(tmp_path / "model", "llama", {"num_hidden_layers": 2})
@@ -19,7 +24,7 @@ def publishing_on(port):
 def test_the_connector(daemon, model, tmp_path):
     def start(port):
         flags = ["--kv-events-config", json.dumps(publishing_on(port)), "--skip-tokenizer-init"]
-        return Engine(daemon, model, tmp_path / f"{port}.log", *flags, events=True)
+        return WithoutTokenizer(daemon, model, tmp_path / f"{port}.log", *flags, events=True)
 
     check_events(daemon, start, PAGE)
 

@@ -1,4 +1,4 @@
-"""Stands in for the CUDA calls of SGLang's HiCache. SGLang loads it into each of its processes as a plug-in."""
+"""Stands in for the CUDA calls of SGLang's HiCache. It is a plug-in, so that every process gets it."""
 
 import functools
 
@@ -26,6 +26,7 @@ def _unpinned(make):
 
 
 def install():
+    from sglang.srt.distributed import parallel_state
     from sglang.srt.layers.rotary_embedding import base
     from sglang.srt.mem_cache.pool_host import common, mha
 
@@ -39,4 +40,9 @@ def install():
     common._cuda_host_register = _nothing
     mha.transfer_kv_per_layer_direct_pf_lf = _to_device
     mha.transfer_kv_all_layer_direct_lf_pf = _to_host
+    # Ranks then talk through gloo.
+    make_group, gpu_only = parallel_state.GroupCoordinator.__init__, ("use_pynccl", "use_custom_allreduce")
+    parallel_state.GroupCoordinator.__init__ = lambda *arguments, **more: make_group(
+        *arguments, **more | dict.fromkeys(gpu_only, False)
+    )
     base._is_cpu = True  # or it imports vLLM's kernel
