@@ -23,7 +23,7 @@ from states import (
     state_of,
     text,
 )
-from support import free_port
+from support import free_port, wait_for
 
 import statecache as sc
 
@@ -248,3 +248,14 @@ def test_a_fetch_stays_within_a_quota_and_needs_a_grant(fleet, tmp_path):
     assert 14 * BLOCK <= restore(client, text(32 * BLOCK), manifest) <= 16 * BLOCK
     reader.settle()
     assert reader.stat("stored_bytes") <= 16 << 20
+
+
+def test_a_prefetch_brings_state_from_the_bucket_without_a_lookup(fleet):
+    writer, reader, prompt = fleet.node(), fleet.node(), text(10 * BLOCK, 1)
+    put(writer.client(), prompt)
+    put_blocks(writer.client(), [1, 2])
+    writer.settle()
+    assert reader.client().prefetch(DENSE, prompt) == 0
+    assert reader.client().prefetch_blocks(DENSE, block_keys([1, 2])) == 0
+    wait_for(lambda: reader.stat("blocks") == 12)
+    assert reader.stat("lookups") == 0

@@ -24,7 +24,11 @@ def test_a_releases_program_still_runs(release, tmp_path, monkeypatch):
 
 def test_dir_shows_no_other_public_name():
     for package in PACKAGES:
-        shown = {name for name in dir(package) if not name.startswith("_")} - {"gpu", "transformers"}
+        shown = {name for name in dir(package) if not name.startswith("_")} - {
+            "gpu",
+            "sglang",
+            "transformers",
+        }
         assert shown == set(package.__all__)
 
 
