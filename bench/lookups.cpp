@@ -28,7 +28,8 @@ void append_chain(std::string& text, const Prompt& prompt, bool stores) {
 }  // namespace
 
 Prompt parted(const Prompt& stored) {
-  return test::branch(stored, stored.length() - kOwnTokens, stored.length());
+  // No stored prompt has that seed.
+  return test::branch(stored, stored.length() - kOwnTokens, stored.length(), UINT32_MAX);
 }
 
 Side lookup_side(std::string label, test::Daemon& daemon, const Manifest& manifest,

@@ -36,7 +36,7 @@ constexpr size_t kMaxBatchSegments = 4096;
 constexpr uint64_t kMaxBatchBytes = 64 << 20;
 constexpr size_t kMaxFeeds = 256;
 constexpr size_t kMaxRetentions = 16384;
-constexpr size_t kMaxRetainedFiles = 1 << 20;  // counted once for each retention
+constexpr size_t kMaxRetainedFiles = 1 << 18;  // counted once for each retention
 constexpr size_t kMaxRetentionNameBytes = 256;
 constexpr std::chrono::milliseconds kMaxRetentionTime = std::chrono::hours(1);
 // For a put that needs room and sees no progress, and for an operator's command while the index loads.

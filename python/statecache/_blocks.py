@@ -13,7 +13,7 @@ from ._views import Tensors
 _Value = TypeVar("_Value")
 
 _MAX_KEYS_IN_CALL = 1024
-_MAX_BYTES_IN_CALL = 64 << 20  # what one timeout covers, and what a fault can cost of the blocks before it
+_MAX_BYTES_IN_CALL = 512 << 20  # what one timeout covers; a read's threads idle between calls
 
 
 class BlockStore:

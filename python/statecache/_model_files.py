@@ -133,10 +133,19 @@ class Checkpoint:
         except (OSError, ValueError):
             return False
 
+    def commit(self) -> str | None:
+        """The one that a hub's repository stands for now. Empty for a path, and None if there is none."""
+        try:
+            return (
+                "" if is_local(self.name) else directory_of(self.name, self.revision, self.download_dir).name
+            )
+        except (OSError, ValueError):
+            return None
+
     def _files(self) -> tuple[Path, list[Path]]:
         place = directory_of(self.name, self.revision, self.download_dir)
         return place, weight_files(place, self.load_format)
 
     def _replaced(self, files: list[Path], since_ns: int) -> Path | None:
-        # An engine settles on one commit of a hub's repository before it loads, and a commit never changes.
+        # The files of a hub's commit never change.
         return changed_since(files, since_ns) if is_local(self.name) else None

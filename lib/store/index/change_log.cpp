@@ -97,9 +97,11 @@ std::optional<ChangeLog::Entry> ChangeLog::walk_on(Reader& reader, const Models&
       return std::nullopt;
     }
     if (const auto model = models.find(reader.scopes_[reader.begun_parts_++]); model != models.end()) {
+      // Oldest first, since a keyed block is a root if it was put while its parent was absent.
       for (Extent& root : model->second->roots) {
         reader.unvisited_.push_back({&root, &root});
       }
+      std::ranges::reverse(reader.unvisited_);
     }
   }
   Reader::Unvisited next = std::move(reader.unvisited_.back());

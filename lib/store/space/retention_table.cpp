@@ -62,7 +62,10 @@ Status RetentionTable::add(const Settings& settings, const Key& key, std::span<c
   const auto [found, is_new] = retentions_.try_emplace(key);
   Retention& retention = found->second;
   namespaces_[key.first].retentions += is_new ? 1 : 0;
-  erase_where(key, retention, is_removed);
+  if (retention.extents.size() > 2 * retention.pruned_size) {
+    erase_where(key, retention, is_removed);
+    retention.pruned_size = retention.extents.size();
+  }
   for (const ExtentPtr& extent : added) {
     insert(key, retention, extent);
   }
@@ -85,10 +88,14 @@ void RetentionTable::remove(const Key& key) {
   retentions_.erase(found);
 }
 
-void RetentionTable::remove_expired(int64_t now_us) {
-  while (!by_expiry_.empty() && by_expiry_.begin()->first <= now_us) {
+bool RetentionTable::remove_expired(int64_t now_us) {
+  for (const uint64_t before = files_; !by_expiry_.empty() && by_expiry_.begin()->first <= now_us;) {
+    if (before - files_ >= kNodesPerStep) {
+      return true;
+    }
     remove(Key(by_expiry_.begin()->second));
   }
+  return false;
 }
 
 void RetentionTable::replace(std::span<const ExtentPtr> originals, const ExtentPtr& copy) {

@@ -16,7 +16,8 @@ class RetentionTable {
   Status add(const Settings& settings, const Key& key, std::span<const ExtentPtr> extents,
              int64_t expires_us);
   void remove(const Key& key);
-  void remove_expired(int64_t now_us);
+  // One step. Returns whether more are due.
+  bool remove_expired(int64_t now_us);
   // Gives a copy the retentions of its originals.
   void replace(std::span<const ExtentPtr> originals, const ExtentPtr& copy);
 
@@ -26,6 +27,7 @@ class RetentionTable {
   struct Retention {
     int64_t expires_us = 0;
     std::set<ExtentPtr> extents;
+    size_t pruned_size = 0;  // when the removed ones were last taken out
   };
   struct Count {
     uint64_t retentions = 0;

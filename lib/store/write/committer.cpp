@@ -66,8 +66,8 @@ bool Committer::run_round() {
   for (const ExtentPtr& extent : refs_.take_released()) {
     evictor.note_released(*extent);
   }
-  catalog_.retentions().remove_expired(util::now_us());
-  bool has_more = tree.remove_detached();
+  bool has_more = catalog_.retentions().remove_expired(util::now_us());
+  has_more |= tree.remove_detached();
   has_more |= evictor.evict(tree) == Evictor::Outcome::More;
 
   Sync sync = Sync::No;

@@ -10,6 +10,7 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, 
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.utils import get_storage_hash_str
+from sglang.srt.runtime_context import get_disagg
 
 import statecache
 
@@ -31,6 +32,8 @@ _MAX_OPEN_WISHES = 256
 
 
 def _check(config: Any, scheduler: Any, has_events: bool) -> None:
+    if get_disagg().disaggregation_decode_enable_offload_kvcache:
+        refuse("--disaggregation-decode-enable-offload-kvcache")
     if hasattr(scheduler, "_request_dispatcher"):
         refuse(
             "being attached to an engine that runs", "its weights may have changed; pass the flags at launch"
@@ -63,6 +66,8 @@ class StatecacheStorage(HiCacheStorage):
         self._client = self._options.client()
         self._guard = Guard()
         self._watch = Watch(scheduler, identity.run, self._follow_hints, self._announce_again)
+        # A decode engine's pages come from prefill engines, and it isn't certain what computed those.
+        self._may_write = get_disagg().disaggregation_mode != "decode"
         self._pools: dict[str, PoolStore] = {}
         self._hints = Hints(self._client)
         self._wishes: collections.deque[tuple[Wish, frozenset[str]]] = collections.deque(
@@ -83,7 +88,8 @@ class StatecacheStorage(HiCacheStorage):
         # SGLang ends the model's name with the dtype that it means, where a pool may have bytes.
         dtype = self._config.model_name.rpartition("dtype_")[2]
         pages = pages_of(host_pool, getattr(torch, dtype) if dtype.startswith("float8") else None)
-        notes = Notes(pages.tokens, pages.slots + 1) if self.publishes_kv_events and name == _KV else None
+        # With EAGLE, an event has a pair of ids for each token.
+        notes = Notes(pages.tokens, 3 * pages.slots) if self.publishes_kv_events and name == _KV else None
         manifest = self._manifest_of(self._identity, name, host_pool, pages, dtype, notes)
         self._pools[name] = PoolStore(pages, BlockStore(self._client, manifest, self._guard), notes)
         address = self._client.address
@@ -168,7 +174,13 @@ class StatecacheStorage(HiCacheStorage):
             "pipeline": {"size": config.pp_size, "rank": config.pp_rank},
             "context": {"size": config.attn_cp_size, "rank": config.attn_cp_rank},
         }
-        layout = [type(pool).__name__, pool.layout, getattr(pool, "storage_format_tag", None), pages.slots]
+        layout = [
+            type(pool).__name__,
+            pool.layout,
+            getattr(pool, "dtype", None),
+            getattr(pool, "storage_format_tag", None),
+            pages.slots,
+        ]
         extra = {
             "cache_dtype": dtype,
             "layers": f"{getattr(pool, 'start_layer', None)} to {getattr(pool, 'end_layer', None)}",
@@ -207,7 +219,7 @@ class StatecacheStorage(HiCacheStorage):
     ) -> list[bool]:
         before = ((extra_info and extra_info.prefix_keys) or [])[-1:]
         pool, own = self._own_keys(name, [*before, *keys])
-        if pool is None:
+        if pool is None or not self._may_write:
             # SGLang would log a failure for every page.
             return [True] * len(keys)
         parents = ["", *own][len(before) :] if is_chain else [""] * len(keys)
@@ -231,7 +243,7 @@ class StatecacheStorage(HiCacheStorage):
             return
         cache = self._scheduler.tree_cache
         prompt = RadixKey(
-            request.origin_input_ids,
+            request.cache_key_token_ids(request.origin_input_ids),
             extra_key=request.extra_key,
             is_bigram=cache.tree_core.is_eagle,
             cache_salt=request.cache_salt,

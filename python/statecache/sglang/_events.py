@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from sglang.srt import runtime_context as context
 from sglang.srt.disaggregation import kv_events
+from sglang.srt.mem_cache.utils import hash_str_to_int64
 
 import statecache
 
@@ -29,10 +30,23 @@ def format_of_events() -> str:
 def notes_of(extra_info: Any) -> Mapping[str, Any]:
     """By SGLang's key, the events of those pages of a write that may be announced."""
     described = ((extra_info and extra_info.extra_info) or {}).get("kv_event_metadata") or {}
-    # A salt keeps a prompt from the namespace's other clients, who can read the notes.
-    return {
-        key: event for key, event in described.items() if not (event.cache_salt or event.request_cache_salt)
-    }
+    return {key: event for key, event in described.items() if _is_public(key, event)}
+
+
+def _is_public(key: str, event: Any) -> bool:
+    """A salt or an `extra_key` keeps a prompt from the namespace's other clients, who can read the notes."""
+    has_plain_key = event.block_hashes == [hash_str_to_int64(key)]
+    return not (event.cache_salt or event.request_cache_salt) and (has_plain_key or bool(event.lora_name))
+
+
+class _Note(msgspec.Struct):
+    """Those fields of a BlockStored that a public page has."""
+
+    block_hashes: tuple[int]
+    parent_block_hash: int | None
+    token_ids: list[int | tuple[int, int]]
+    block_size: int
+    lora_name: str | None = None
 
 
 class Events:
@@ -64,12 +78,14 @@ class Events:
         return self._is_restoring()
 
     def describe(self, change: statecache.Change, parent: Block | None) -> Description | None:
-        event = unpack(change.note, kv_events.BlockStored)
-        if event is None or len(event.block_hashes) != 1:
+        note: _Note | None = unpack(change.note, _Note)
+        # SGLang's scheduler would raise an exception for pages whose parents form a ring.
+        if note is None or note.parent_block_hash not in (None, *(parent.hashes if parent else ())):
             return None
         # With no owner, though SGLang suggests one: routers skip the events of an owner that they don't know.
-        stored = msgspec.structs.replace(event, medium=_MEDIUM, ownership=None)
-        return Description(event.block_hashes, lambda first, end: stored)
+        fields = msgspec.structs.asdict(note) | {"block_hashes": [*note.block_hashes]}
+        stored = kv_events.BlockStored(**fields, lora_id=None, medium=_MEDIUM)
+        return Description(note.block_hashes, lambda first, end: stored)
 
     def removed(self, hashes: list[int]) -> Any:
         return kv_events.BlockRemoved(block_hashes=hashes, medium=_MEDIUM)

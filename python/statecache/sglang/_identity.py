@@ -35,7 +35,10 @@ _DRAFT_FIELDS = (
 )
 # A page's inside is its kernel's affair. So every choice of a kernel counts, but for these.
 _IDLE_KERNEL_FIELDS = re.compile("sampling|grammar|autotune|max_states|ckpt_size|checkpoints_level")
-_STATE_VARIABLES = re.compile("SGLANG_.*(AITER|DSA|DSV4|FP4|FP8|INDEXER|KVCACHE|KV_CACHE|MLA|ROPE)")
+_STATE_VARIABLES = re.compile(
+    "SGLANG_.*(AITER|DSA|DSV4|FP4|FP8|INDEXER|KVCACHE|KV_CACHE|MAMBA|MLA|QUANT|ROPE"
+    "|SIMULATE|SKIP_SOFTMAX|SPARSE|TOPK)"
+)
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,19 @@ def _weights_of(runner: Any) -> str | None:
     for flag, is_set in elsewhere.items():
         if is_set:
             refuse(f"{flag} by itself", _ADVICE)
-    return checkpoint_of(runner).digest(started_ns(), _ADVICE)
+    checkpoint = checkpoint_of(runner)
+    digest = checkpoint.digest(started_ns(), _ADVICE)
+    # SGLang looks a repository's commit up for its config, and again for its weights.
+    if checkpoint.commit() not in (
+        "",
+        getattr(runner.model_config.hf_config, "_commit_hash", None) or checkpoint.commit(),
+    ):
+        log.warning(
+            "statecache: nothing is stored or restored, because the model got a new commit "
+            "while the engine started"
+        )
+        return None
+    return digest
 
 
 def _media(runner: Any) -> str:

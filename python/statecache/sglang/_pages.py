@@ -104,7 +104,7 @@ class _Recurrent(Pages):
 
     def buffers(self, index: int) -> Arrays:
         states = enumerate(self._states(index))
-        return {f"state.{number}": _bytes_in_one_row(state) for number, state in states}
+        return {f"state.{number}.{state.dtype}": _bytes_in_one_row(state) for number, state in states}
 
     def sources(self, index: int) -> Arrays | None:
         is_sound = not any(state.is_floating_point() and has_nan(state) for state in self._states(index))

@@ -11,8 +11,11 @@ RELEASE = (1, 0)  # pyproject.toml's extra has the same range
 # By module or class, the attributes that are used, and the methods that are overridden or intercepted.
 _NAMES = {
     "disaggregation.kv_events": "BlockRemoved BlockStored StorageMedium uses_dynamo_format",
+    "distributed.communication_op": "control_request_all_gather_object",
     "lora.lora:LoRAAdapter": "added_tokens_embeddings config embedding_layers layers scaling",
-    "managers.req:Req": "_user_cache_salt extra_key kv_hints lora_id media_prefix_identity session_id",
+    "managers.req:Req": (
+        "_user_cache_salt cache_key_token_ids extra_key kv_hints lora_id media_prefix_identity session_id"
+    ),
     "managers.scheduler:Scheduler": (
         "_add_request_to_queue _process_input_request _record_kv_event_lora_name flush_cache "
         "init_request_dispatcher record_weight_version_change"
@@ -28,8 +31,10 @@ _NAMES = {
     "mem_cache.pool_host.mha": "AsymmetricMHATokenToKVPoolHost MHATokenToKVPoolHost",
     "mem_cache.pool_host.mla": "MLATokenToKVPoolHost",
     "mem_cache.radix_cache:RadixKey": "page_aligned",
-    "mem_cache.utils": "get_storage_hash_str",
-    "runtime_context": "get_exec get_lora get_mm get_model get_observability get_parallel get_spec",
+    "mem_cache.utils": "get_storage_hash_str hash_str_to_int64",
+    "runtime_context": (
+        "get_disagg get_exec get_lora get_mm get_model get_observability get_parallel get_spec"
+    ),
 }
 
 

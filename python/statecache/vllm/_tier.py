@@ -49,7 +49,6 @@ class _Request:
     generation: int  # of the engine's weights, when it arrived
     salt: str | None = None
     keys: dict[bytes, str] = field(default_factory=dict)  # ours, by vLLM's
-    keys_by_end: dict[tuple[int, int | None], str] = field(default_factory=dict)  # by group and position
     unasked: list[str] = field(default_factory=list)
     probes: dict[str, tuple[Future[set[str]], float] | None] = field(default_factory=dict)  # with deadlines
     has_failed_load: bool = False
@@ -248,11 +247,11 @@ class StatecacheTier(SecondaryTierManager):
             return
         request.wish = wish
         # vLLM asks a tier only about the chunks that it lacks itself.
-        hashes, hash_tokens = theirs.block_hashes, self._offloading_spec.config.cache.tokens_per_hash
         keys = [
-            self._key(request, make_offload_key(hashes[end // hash_tokens - 1], group), end)
+            key
             for group, tokens in self._chunk_tokens.items()
-            for end in range(tokens, len(hashes) * hash_tokens + 1, tokens)
+            for end in range(tokens, theirs.num_tokens + 1, tokens)
+            if (key := self._key_at(request, group, end))
         ]
         if wish.prefetches:
             self._hints.prefetch_blocks(store.manifest, keys)
@@ -281,8 +280,15 @@ class StatecacheTier(SecondaryTierManager):
         if key not in request.keys:
             media = [each for each in request.inputs.media if end is None or each[0] <= end]
             request.keys[key] = digest_of([key.hex(), request.salt, media])
-            request.keys_by_end[get_offload_group_idx(key), end] = request.keys[key]
         return request.keys[key]
+
+    def _key_at(self, request: _Request, group: int, end: int) -> str:
+        """Of the chunk that ends there, whether or not vLLM has asked about it. Empty for none."""
+        hashes = request.theirs.block_hashes
+        count = end // self._offloading_spec.config.cache.tokens_per_hash
+        if end % self._chunk_tokens[group] or not 0 < count <= len(hashes):
+            return ""
+        return self._key(request, make_offload_key(hashes[count - 1], group), end)
 
     def _chunks(self, request: _Request, job: Any) -> dict[bytes, Chunk]:
         """By vLLM's key, in the prompt's order. A job's own order is arbitrary."""
@@ -292,7 +298,7 @@ class StatecacheTier(SecondaryTierManager):
             (context.get_offload_key_position(key) or 0, key, slot) for key, slot in placed
         ):
             group = get_offload_group_idx(key)
-            parent = request.keys_by_end.get((group, end - self._chunk_tokens[group]), "")
+            parent = self._key_at(request, group, end - self._chunk_tokens[group])
             ours = self._key(request, key, context.get_offload_key_position(key))
             chunks[key] = Chunk(ours, int(slot), parent, self._floats, self._note(request, group, end))
         return chunks

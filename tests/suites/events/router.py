@@ -49,6 +49,7 @@ class Indexer(contextlib.AbstractContextManager):
         self._listener = zmq.Context.instance().socket(zmq.SUB)
         self._listener.subscribe(b"")
         self._listener.connect(endpoint)
+        self.checks_parents = False
         self._held = collections.defaultdict(set)
         self._worker = {
             "instance_id": 1,
@@ -90,6 +91,8 @@ class Indexer(contextlib.AbstractContextManager):
                 if event["type"] == "AllBlocksCleared":
                     self._held.clear()
                 elif event["type"] == "BlockStored":
+                    if event["medium"] in ("STORAGE", "DISK") and self.checks_parents:
+                        assert event["parent_block_hash"] in (None, *held)
                     held.update(event["block_hashes"])
                 else:
                     held.difference_update(event["block_hashes"])
@@ -128,7 +131,7 @@ def check_events(daemon, start, page):
         flood(daemon)
         wait_for(lambda: indexer.matched(prompt), (0, 0))
         engine.ask(salted, cache_salt="secret")
-        for each in (prompt, branch):
+        for each in (prompt[: 6 * page + 1], prompt, branch):  # as a chat's turns are
             engine.ask(each)
         forget(engine)
         wait_for(lambda: indexer.matched(branch), (0, 13 * page))
@@ -144,7 +147,10 @@ def check_events(daemon, start, page):
         wait_for(lambda: indexer.matched(branch), (0, 13 * page))
         daemon.stop()
         wait_for(lambda: indexer.matched(prompt), (0, 0))
+        wait_for(indexer.hashes, (set(), set()))
+        indexer.checks_parents = True
         daemon.start()
         wait_for(lambda: indexer.matched(prompt), (0, whole))
+        wait_for(lambda: len(indexer.hashes()[1]), 22)
         daemon.admin.clear(all=True)
         wait_for(lambda: indexer.matched(prompt), (0, 0))

@@ -188,13 +188,32 @@ class TestOneEngine:
         wait_until(lambda: server.fresh(PROMPT).restored == WHOLE_PAGES)
 
 
+def test_a_hubs_model_is_known_by_its_commit(daemon, files, tmp_path, monkeypatch):
+    repository = tmp_path / "hub" / "models--team--model"
+    (repository / "refs").mkdir(parents=True)
+    for seed in (1, 2):
+        shutil.copytree(files / f"model-{seed}", repository / "snapshots" / (str(seed) * 40))
+    monkeypatch.setenv("HF_HUB_CACHE", str(repository.parent))
+    (repository / "refs/main").write_text("1" * 40)
+    with Server(daemon, "team/model", tmp_path / "log") as server:
+        restored = [server.fresh(PROMPT).restored]
+        for seed in (2, 1):
+            (repository / "refs/main").write_text(str(seed) * 40)
+            server.post("/update_weights_from_disk", model_path="team/model")
+            restored.append(server.fresh(PROMPT).restored)
+    assert restored == [0, 0, WHOLE_PAGES]
+    daemon.admin.clear(all=True)
+
+
 def test_two_ranks_with_quantized_pages_and_no_host_cache(daemon, files, tmp_path):
     flags = ["--tp-size", 2, "--hicache-host-memory-mode", "buffer_only"]
     storage = 'storage={"cache_type_k": "q8_0", "cache_type_v": "q8_0"}'
     with Server(daemon, files / "model-1", tmp_path / "log", *flags, options=[storage]) as server:
-        first, second = server.fresh(PROMPT), server.fresh(PROMPT)
+        first = server.fresh(PROMPT)
+        server.post("/update_weights_from_disk", model_path=str(files / "model-1"))
+        second = server.fresh(PROMPT)
     assert (first.restored, second.restored) == (0, WHOLE_PAGES)
     second.assert_like(first, 0.1)
     stats = daemon.admin.stats()
-    assert stats["manifests"] == 2
+    assert len(daemon.admin.manifests()["manifests"]) == 2
     assert stats["stored_bytes"] / stats["raw_bytes"] == 34 / 64

@@ -6,7 +6,8 @@ import pytest
 import sglang
 import stacks
 import torch
-from server import text
+from server import text, wait_until
+from sglang.srt.disaggregation.kv_events import BlockStored
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.hicache_storage import (
     HiCacheStorageExtraInfo,
@@ -14,7 +15,7 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolName,
     PoolTransfer,
 )
-from sglang.srt.runtime_context import get_context, get_parallel
+from sglang.srt.runtime_context import get_context, get_disagg, get_parallel
 from sglang_pools import storage_config
 from stacks import PAGE, Controller, content, fill, slots_of
 
@@ -206,3 +207,42 @@ def test_another_release_or_a_missing_name_is_refused(monkeypatch):
     monkeypatch.delattr(Scheduler, "flush_cache")
     with pytest.raises(ImportError, match=r"Scheduler of this .* lacks flush_cache"):
         _releases.check()
+
+
+def test_a_decode_engine_stores_nothing(daemon):
+    _, pool = stacks.dense("page_first")
+    with get_disagg().override(disaggregation_mode="decode"):
+        backend = backend_of(daemon, pool)
+    stored(backend, pool)
+    assert backend.batch_exists(KEYS) == 0
+    stored(backend_of(daemon, pool), pool)
+    assert backend.batch_exists(KEYS) == 3
+
+
+def test_only_sound_and_public_pages_are_announced(daemon):
+    _, pool = stacks.dense("page_first")
+    backend = backend_of(daemon, pool, {"events": True})
+
+    def store(number, parent=None, own_hash=None, **fields):
+        key, pairs = f"{number:016x}", [(1 << 31, 1 << 31)] * PAGE  # as EAGLE's pages have
+        event = BlockStored([own_hash or number], parent, pairs, PAGE, None, **fields)
+        before = [] if parent is None else [f"{parent:016x}"]
+        extra_info = HiCacheStorageExtraInfo(before, {"kv_event_metadata": {key: event}})
+        assert backend.batch_set_v1([key], slots_of(pool, [0]), extra_info) == [True]
+
+    store(2, parent=2)
+    store(3, cache_salt="secret")
+    store(4, own_hash=40)  # it has an extra_key
+    store(5, own_hash=50, lora_name="adapter")
+    store(1)
+    store(6, parent=1)
+    events = []
+    wait_until(
+        lambda: events.extend(backend.take_kv_events()) or [6] in [each.block_hashes for each in events]
+    )
+    backend.close()
+    assert sorted((each.block_hashes[0], each.lora_name) for each in events) == [
+        (1, None),
+        (6, None),
+        (50, "adapter"),
+    ]
