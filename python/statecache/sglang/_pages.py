@@ -131,11 +131,10 @@ class _Addressed(Pages):
         self.tokens = math.gcd(self.slots, *(size for _, size in self._pieces(0)))
 
     def buffers(self, index: int) -> Arrays:
+        pieces = ((ctypes.c_uint8 * size).from_address(address) for address, size in self._pieces(index))
         return {
-            f"piece.{number}": np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8).reshape(
-                self.tokens, -1
-            )
-            for number, (address, size) in enumerate(self._pieces(index))
+            f"piece.{number}": np.asarray(piece).reshape(self.tokens, -1)
+            for number, piece in enumerate(pieces)
         }
 
     def _pieces(self, index: int) -> list[tuple[int, int]]:

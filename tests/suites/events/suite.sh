@@ -1,5 +1,5 @@
 # KV events of vLLM and SGLang, against NVIDIA Dynamo's indexer (downloads all three, and torch; not in .ci/run)
-STATECACHE_INDEXER_PYTHON=$(use_python "$root/scripts/requirements-dynamo.txt" --no-deps && command -v python)
+STATECACHE_INDEXER_PYTHON=$(use_python "$PWD/scripts/requirements-dynamo.txt" --no-deps && command -v python)
 export STATECACHE_INDEXER_PYTHON
 for engine in vllm sglang; do
   (
