@@ -54,7 +54,7 @@ Status RetentionTable::add(const Settings& settings, const Key& key, std::span<c
   std::vector<ExtentPtr> added(extents.begin(), extents.end());
   std::erase_if(added, [&](const ExtentPtr& extent) { return is_removed(*extent); });
   std::ranges::sort(added, std::less<>(), &ExtentPtr::get);
-  added.erase(std::ranges::unique(added).begin(), added.end());
+  added.erase(std::unique(added.begin(), added.end()), added.end());
   if (added.empty() && !retentions_.contains(key)) {
     return {};
   }

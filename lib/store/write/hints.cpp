@@ -29,7 +29,7 @@ std::vector<ExtentPtr> files_of(std::span<const LeasePtr> hits) {
   for (const LeasePtr& hit : hits) {
     std::ranges::copy(hit->refs.extents(), std::back_inserter(files));
   }
-  files.erase(std::ranges::unique(files).begin(), files.end());
+  files.erase(std::unique(files.begin(), files.end()), files.end());
   return files;
 }
 

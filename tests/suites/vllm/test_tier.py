@@ -48,6 +48,7 @@ class TestOneEngine:
 
     def test_a_damaged_chunk_ends_the_hit(self, started, daemon):
         engine, _ = started
+        daemon.admin.set("extent_size", 0)  # a file for each chunk
         prompt, before = text(200, 2), set(daemon.directory.glob("blocks/*/*"))
         right = engine.fresh(prompt)
         chunks = sorted(set(daemon.directory.glob("blocks/*/*")) - before, key=lambda path: path.name)
