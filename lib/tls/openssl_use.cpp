@@ -16,8 +16,15 @@ constinit pthread_rwlock_t uses = kUnlocked;
 constinit bool has_ended = false;  // under `uses`
 constinit thread_local int depth = 0;
 
+void enter_child() {
+#ifdef __SANITIZE_THREAD__
+  ::pthread_rwlock_unlock(&uses);  // or it takes the lock to be held for good
+#endif
+  uses = kUnlocked;
+}
+
 [[maybe_unused]] const int kForkHandlers = ::pthread_atfork(
-    [] { ::pthread_rwlock_wrlock(&uses); }, [] { ::pthread_rwlock_unlock(&uses); }, [] { uses = kUnlocked; });
+    [] { ::pthread_rwlock_wrlock(&uses); }, [] { ::pthread_rwlock_unlock(&uses); }, enter_child);
 
 void end_uses() {
   // exit() may come from a signal handler that interrupted a use.

@@ -146,6 +146,9 @@ TEST_P(ReadBlocks, DropsAFileThatWasCutShortAtTheFirstRequest) {
 }
 
 TEST(ReadBlocksWithFewDescriptors, AChildGetsTheBytesInline) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "UBSan opens a pipe to check a pointer";
+#endif
   const Daemon daemon;
   const int status = run_in_child([&] {
     Blocks blocks(daemon.client());

@@ -108,6 +108,9 @@ TEST(Ring, PutsGoThroughTheSocketWhileTheDaemonHasNoRoomForOne) {
 }
 
 TEST(Ring, AChildWithNoDescriptorToSpareStillPuts) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "UBSan opens a pipe to check a pointer";
+#endif
   const Daemon daemon;
   const Prompt prompt = make_prompt(2 * kTokensInSlot);
   const int status = run_in_child([&] {

@@ -123,7 +123,7 @@ TEST(Capacity, CountsSegmentsThatFallBackToExact) {
   const std::vector<float> row(4096, INFINITY);
   const TensorSource source{"rows", row.data(), DType::F32, {512, 4096}, {0, 1}};
   EXPECT_TRUE(fails(daemon.client().put(manifest, make_prompt(512), {&source, 1}), ErrorCode::NoSpace));
-  EXPECT_TRUE(daemon.block_files().empty());
+  EXPECT_TRUE(eventually([&] { return daemon.block_files().empty(); }));
 }
 
 TEST(Eviction, TakesTheLeastRecentlyUsedTailFirstAndRemembersAcrossARestart) {

@@ -261,6 +261,7 @@ TEST(Feed, AgreesWithLookupsThroughPutsMergesAndEvictions) {
     std::this_thread::sleep_for(std::chrono::milliseconds(30));
   }
   writer.join();
+  order(daemon, "set capacity 1GiB");  // or the index's growth could evict more
   EXPECT_GT(daemon.stat("merged_files"), 0);
   EXPECT_GT(daemon.stat("evicted_files"), 0);
   for (Mirror& mirror : mirrors) {

@@ -69,9 +69,17 @@ system_calls() {
     fi
   done
 }
-read -ra allowed <<<"$(unit_value "$service" SystemCallFilter | grep -v '^~')"
-read -ra denied <<<"$(unit_value "$service" SystemCallFilter | sed -n 's/^~//p')"
-comm -23 <(system_calls "${allowed[@]}" | sort -u) <(system_calls "${denied[@]}" | sort -u) >"$work/allowed"
+# Each line adds to the filter, or with ~ takes from it.
+: >"$work/allowed"
+while read -r line; do
+  read -ra names <<<"${line#\~}"
+  if [[ $line == \~* ]]; then
+    comm -23 "$work/allowed" <(system_calls "${names[@]}" | sort -u)
+  else
+    sort -u "$work/allowed" <(system_calls "${names[@]}")
+  fi >"$work/next"
+  mv "$work/next" "$work/allowed"
+done < <(unit_value "$service" SystemCallFilter)
 sed -n '/execve(.*statecached", /,$p' "$work/calls" | tail -n +2 | sed -nE 's/^[0-9]+ +(\w+)\(.*/\1/p' >"$work/used"
 expect syncfs cat "$work/used"
 # Only a TCP connection uses sendfile.
