@@ -56,7 +56,9 @@ faults_tsan() {
   build tsan client_test store_test faults_test
   export TSAN_OPTIONS=halt_on_error=1:exitcode=99:suppressions=$root/tests/suites/faults/tsan.supp
   # It can't follow threads that a forked child starts.
-  run_ctest tsan -R '^(client|store)\.' -E 'Fork|AChild'
+  local left_out='Fork|AChild'
+  [[ -n ${FAULTS_LONG:-} ]] || left_out+='|FallsBehind|/tcp|/tls|Oracle.*/[1-9]|Retentions\.(Last|End|Give|Cover)'
+  run_ctest tsan -R '^(client|store)\.' -E "$left_out"
   FAULTS_LONG='' "$root/build/tsan/tests/faults_test" '--gtest_filter=Crashes.Kills:Daemon.*:Soak.*:CorruptIndex.*'
 }
 
