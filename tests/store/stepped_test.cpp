@@ -5,6 +5,7 @@
 #include "store/index/extent_tree.h"
 #include "store/read/prefix_matcher.h"
 #include "store/space/space_budget.h"
+#include "store/write/catalog.h"
 #include "store/write/placement.h"
 #include "util/sha256.h"
 
@@ -178,6 +179,45 @@ TEST(Placement, NeverDisplacesWhatARacingPutStoredAfterItsWalk) {
   EXPECT_FALSE(placement.may_displace(racer.extent(), 0, 0));
   // Without that first node it would be out of reach.
   EXPECT_TRUE(placement.may_displace(racer.extent(), 0, 1));
+}
+
+TEST(RacingPuts, KeepTheFirstOfTwoCheckpointsThatWerePlacedAtOnce) {
+  const Settings settings{.capacity_bytes = 1000 * kMiB};
+  SpaceBudget budget(std::make_shared<const Settings>(settings));
+  util::Event committer;
+  RefTracker refs(budget, committer);
+  SharedCounters counters;
+  ExtentMap map;
+  RemovalHistory history(16);
+  const ManifestRegistry manifests("");
+  Catalog catalog(map, history, manifests, budget, refs, counters, settings);
+
+  const Manifest manifest = test::dense();
+  const ModelNamespace scope{"a", manifest.id()};
+  const Prompt prompt = test::make_prompt(100);
+  const KeyedPrompt keyed(scope, manifest, prompt);
+  OneExtent source(keyed);
+  catalog.tree().add(scope, must(source.find(source.extent().nodes[0].key)).extent, {},
+                     ExtentTree::Origin::New);
+
+  const auto footer = std::make_shared<Footer>();
+  footer->blocks.push_back({.metadata = {.kind = ExtentKind::Checkpoint, .tokens = {0, 100}}});
+  const auto place = [&](Placement& placement, uint64_t file_id) {
+    Path path;
+    must(placement.walk(keyed.blocks(), path));
+    placement.add_attachment({.info = {.id = file_id, .bytes = 4096}, .footer = footer}, path);
+    placement.access = {
+        .keys = {1}, .uses = {{placement.groups().at(0).new_attachments.at(0)}}, .path = path};
+  };
+  Placement first(source, 0);
+  Placement second(source, 0);
+  place(first, 1);
+  place(second, 2);
+  EXPECT_EQ(must(catalog.apply(scope, first)).size(), 1);
+  ASSERT_TRUE(catalog.can_apply(second));
+  EXPECT_EQ(must(catalog.apply(scope, second)).size(), 0);
+  EXPECT_EQ(catalog.tree().totals().files(), 2);
+  EXPECT_FALSE(second.access.value().uses[0].extent->tree.is_queued);
 }
 
 class FullBudget : public ::testing::Test {

@@ -20,6 +20,16 @@ bool has_equivalent(const Extent& owner, const Extent& attachment) {
   });
 }
 
+// They count as removed, since the put's access still names them.
+void drop_duplicates(const Extent& owner, std::vector<ExtentPtr>& attachments) {
+  for (const ExtentPtr& attachment : attachments) {
+    if (has_equivalent(owner, *attachment)) {
+      attachment->refs.mark_removed();
+    }
+  }
+  std::erase_if(attachments, [](const ExtentPtr& each) { return each->refs.is_removed(); });
+}
+
 bool adopts_orphans(const ExtentTree& tree, const Placement& placement) {
   const auto is_awaited = [&](const Node& node) { return !tree.orphans_of(node.key).empty(); };
   return std::ranges::any_of(placement.groups(), [&](const auto& group) {
@@ -89,7 +99,7 @@ Result<std::vector<ExtentPtr>> Catalog::apply(const ModelNamespace& scope, const
     if (group->is_new) {
       tree_.add(scope, group->rows, attachments, ExtentTree::Origin::New);
     } else {
-      std::erase_if(attachments, [&](const ExtentPtr& each) { return has_equivalent(*group->rows, *each); });
+      drop_duplicates(*group->rows, attachments);
       tree_.attach(*group->rows, attachments);
     }
     added.insert(added.end(), attachments.rbegin(), attachments.rend());
