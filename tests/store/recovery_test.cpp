@@ -317,7 +317,8 @@ TEST(Fsck, RepairsAsTheStoresOwner) {
 }
 
 TEST(Snapshot, TakenUnderLoadOpensAsItIs) {
-  Daemon source({.arguments = {"--capacity", "8M"}});
+  // The writer fills the store, and only LRU is sure to keep the latest puts.
+  Daemon source({.arguments = {"--capacity", "8M", "--eviction", "lru"}});
   const Client client = source.client();
   must(put_state(client, hybrid(), make_prompt(50)));
   order(source, "pin " + id_of(client, hybrid(), make_prompt(50)));
