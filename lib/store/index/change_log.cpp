@@ -106,9 +106,7 @@ std::optional<ChangeLog::Entry> ChangeLog::walk_on(Reader& reader, const Models&
   }
   Reader::Unvisited next = std::move(reader.unvisited_.back());
   reader.unvisited_.pop_back();
-  if (const NodeRef copy = next.extent->refs.is_merged() ? map.find(next.extent->nodes[0].key) : NodeRef()) {
-    next.extent = copy.extent;
-  }
+  next.extent = map.follow_merge(next.extent);
   for (Extent& branch : next.extent->tree.branches) {
     reader.unvisited_.push_back({&branch, next.root});
   }

@@ -20,6 +20,11 @@ class ExtentMap {
   // Nothing if its model is detached.
   NodeRef find(const Digest& key) const;
   NodeRef find_even_if_detached(const Digest& key) const;
+  // The copy that the extent was merged into, if that is still there, or else the extent itself.
+  ExtentPtr follow_merge(const ExtentPtr& extent) const {
+    const NodeRef copy = extent->refs.is_merged() ? find(extent->nodes[0].key) : NodeRef();
+    return copy ? copy.extent : extent;
+  }
   Attachments attachments_of(const Extent& extent) const;
 
   // These two leave out what is detached.

@@ -65,10 +65,7 @@ Result<uint64_t> Hints::retain(const Caller& caller, const HintSubject& subject,
   SC_TRY(committer_.call([&](Catalog& catalog) {
     for (ExtentPtr& file : files) {
       // A reference keeps an extent from eviction, but not from a merge.
-      if (const NodeRef copy =
-              file->refs.is_merged() ? catalog.tree().map().find(file->nodes[0].key) : NodeRef()) {
-        file = copy.extent;
-      }
+      file = catalog.tree().map().follow_merge(file);
     }
     return catalog.retentions().add(*settings, {caller.namespace_name, name}, files, expires_us);
   }));
