@@ -18,6 +18,11 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def quantization_of(settings: Mapping[str, Any], method: str | None) -> Any:
+    """The checkpoint's own, or else that of the method that the engine was told to apply."""
+    return settings.get("quantization_config") or (method and {"quant_method": method})
+
+
 def has_length_dependent_rope(settings: Mapping[str, Any]) -> bool:
     """These kinds choose their frequencies by the longest length served."""
     text = json.dumps(settings, default=str)

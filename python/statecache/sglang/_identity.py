@@ -15,7 +15,7 @@ from sglang.srt.arg_groups.fields import exec_
 from .._digests import digest_of, digest_of_files
 from .._engines import refuse
 from .._guard import log
-from .._model_config import DTYPES, has_length_dependent_rope, settings_of
+from .._model_config import DTYPES, has_length_dependent_rope, quantization_of, settings_of
 from .._model_files import Checkpoint, directory_of
 from .._quantization import precision_of
 
@@ -94,10 +94,8 @@ def _weights_of(runner: Any) -> str | None:
     checkpoint = checkpoint_of(runner)
     digest = checkpoint.digest(started_ns(), _ADVICE)
     # SGLang looks a repository's commit up for its config, and again for its weights.
-    if checkpoint.commit() not in (
-        "",
-        getattr(runner.model_config.hf_config, "_commit_hash", None) or checkpoint.commit(),
-    ):
+    commit = checkpoint.commit()
+    if commit not in ("", getattr(runner.model_config.hf_config, "_commit_hash", None) or commit):
         log.warning(
             "statecache: nothing is stored or restored, because the model got a new commit "
             "while the engine started"
@@ -122,9 +120,6 @@ def _own_fields(scheduler: Any, weights: str | None) -> dict[str, Any] | None:
     model = runner.model_config
     settings = settings_of(model.hf_config.to_dict())
     dtype = DTYPES.get(str(model.dtype), str(model.dtype))
-    quantization = settings.get("quantization_config") or (
-        model.quantization and {"quant_method": model.quantization}
-    )
     extra = {
         "class": type(runner.model).__name__,
         "config": digest_of([settings, _fields(context.get_model(), _MODEL_FIELDS)]),
@@ -149,7 +144,7 @@ def _own_fields(scheduler: Any, weights: str | None) -> dict[str, Any] | None:
     return {
         "weights": digests[0],
         "engine": f"sglang {sglang.__version__}",
-        "precision": precision_of(quantization, dtype),
+        "precision": precision_of(quantization_of(settings, model.quantization), dtype),
         "extra": extra,
     }
 

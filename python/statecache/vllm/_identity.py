@@ -7,7 +7,7 @@ from vllm.platforms import current_platform
 
 from .._digests import digest_of
 from .._engines import refuse
-from .._model_config import DTYPES, has_length_dependent_rope, settings_of
+from .._model_config import DTYPES, has_length_dependent_rope, quantization_of, settings_of
 from .._quantization import precision_of
 from ._weights import digest_of_weights
 
@@ -77,9 +77,6 @@ def identity_of(config: Any, weights: str | None) -> dict[str, Any] | None:
     model = config.model_config
     settings = settings_of(model.hf_config.to_dict())
     dtype = DTYPES.get(str(model.dtype), str(model.dtype))
-    quantization = settings.get("quantization_config") or (
-        model.quantization and {"quant_method": model.quantization}
-    )
     extra = {
         "cache_dtype": config.cache_config.cache_dtype,
         "cache": digest_of(_fields(config.cache_config, _CACHE_FIELDS)),
@@ -100,6 +97,6 @@ def identity_of(config: Any, weights: str | None) -> dict[str, Any] | None:
     return {
         "weights": weights,
         "engine": f"vllm {vllm.__version__}",
-        "precision": precision_of(quantization, dtype),
+        "precision": precision_of(quantization_of(settings, model.quantization), dtype),
         "extra": extra,
     }
