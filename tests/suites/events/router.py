@@ -3,28 +3,15 @@
 import collections
 import contextlib
 import os
-import random
 import signal
 import socket
 import subprocess
 import time
 
 import msgspec
-import numpy as np
 import requests
 import zmq
-
-import statecache
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
-
-
-def text(length, seed):
-    numbers = random.Random(seed)
-    return [10 + seed, *(numbers.randrange(10, 200) for _ in range(length - 1))]
+from engine_support import flood, free_port, text
 
 
 def wait_for(value_of, expected, seconds=90):
@@ -99,15 +86,6 @@ class Indexer(contextlib.AbstractContextManager):
         return set(self._held["GPU"]), set(self._held["DISK"])
 
 
-def flood(daemon):
-    """Twice the capacity, which under LRU leaves nothing older."""
-    tensor = {"name": "rows", "role": "rows", "dtype": "u8", "shape": ["prefix_tokens", 1 << 16]}
-    manifest = statecache.Manifest({"version": 1, "identity": {"weights": "flood"}, "tensors": [tensor]})
-    rows = {"rows": np.zeros((16, 1 << 16), np.uint8)}
-    for _ in range(128):
-        daemon.client().put_blocks(manifest, [statecache.KeyedBlock(os.urandom(8), 16, rows)])
-
-
 def forget(engine):
     engine.forget()
     engine.ask(text(3, 4))  # vLLM publishes its own events only after a step
@@ -128,7 +106,7 @@ def check_events(daemon, start, page):
         wait_for(lambda: indexer.matched(prompt), (0, whole))
         wait_for(indexer.hashes, (set(), on_gpu), 10)
 
-        flood(daemon)
+        flood(daemon, 128)
         wait_for(lambda: indexer.matched(prompt), (0, 0))
         engine.ask(salted, cache_salt="secret")
         for each in (prompt[: 6 * page + 1], prompt, branch):  # as a chat's turns are

@@ -4,7 +4,7 @@ export STATECACHE_INDEXER_PYTHON
 for engine in vllm sglang; do
   (
     use_statecache_python "use_${engine/vllm/vllm_current}"
-    export PYTHONPATH=$PYTHONPATH:$PWD/tests/suites/$engine
+    export PYTHONPATH=$PYTHONPATH:$PWD/tests/engines:$PWD/tests/suites/$engine
     on_loopback python -m pytest "tests/suites/events/test_$engine.py" "$@"
   )
 done

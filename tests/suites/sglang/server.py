@@ -3,18 +3,16 @@
 import contextlib
 import json
 import os
-import random
 import signal
-import socket
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import requests
 import torch
+from engine_support import Askable, free_port, wait_until
 from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -25,23 +23,6 @@ ON_A_CPU = (
     "--hicache-io-backend direct --hicache-mem-layout page_first_direct --skip-server-warmup --sleep-on-idle "
     "--hicache-storage-prefetch-policy wait_complete --dtype bfloat16 --admin-api-key test"
 )
-
-
-def text(length, seed):
-    numbers = random.Random(seed)
-    return [10 + seed, *(numbers.randrange(10, 200) for _ in range(length - 1))]
-
-
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it didn't happen"
-        time.sleep(0.05)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
 
 
 def write_model(directory, seed):
@@ -68,7 +49,7 @@ def write_adapter(directory, seed):
 
 @dataclass
 class Reply:
-    restored: int  # tokens, from the storage back end
+    cached: int  # tokens, from the storage back end
     tokens: list
     logprobs: list
 
@@ -77,7 +58,7 @@ class Reply:
         assert self.logprobs == pytest.approx(other.logprobs, abs=tolerance)
 
 
-class Server:
+class Server(Askable):
     def __init__(self, daemon, model, log, *flags, options=()):
         options = [f"address={daemon.address}", "lookup_timeout=5", f"prefetch_threshold={PAGE}", *options]
         ours = subprocess.check_output([sys.executable, "-m", "statecache.sglang", *options], text=True)
@@ -136,15 +117,3 @@ class Server:
     def forget(self):
         """Empties SGLang's own caches, which it does only once its writes to the back end have ended."""
         wait_until(lambda: self._http.post(f"{self._url}/flush_cache", timeout=60).ok)
-
-    def fresh(self, prompt, **fields):
-        """The reply of an engine that has nothing in memory, with all of it stored afterwards."""
-        self.forget()
-        reply = self.ask(prompt, **fields)
-        self.forget()
-        return reply
-
-    def uncached(self, prompt, **fields):
-        reply = self.fresh(prompt, cache_salt=os.urandom(8).hex(), **fields)
-        assert reply.restored == 0
-        return reply

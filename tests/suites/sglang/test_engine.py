@@ -6,7 +6,8 @@ import signal
 
 import pytest
 import torch
-from server import PAGE, Server, text, wait_until, write_adapter, write_model
+from engine_support import text, wait_until
+from server import PAGE, Server, write_adapter, write_model
 
 import statecache
 
@@ -64,22 +65,22 @@ class TestOneEngine:
     def test_a_new_engine_restores_after_both_were_killed(self, started):
         server, first = started
         reply = server.fresh(PROMPT)
-        assert (first[None].restored, reply.restored) == (0, WHOLE_PAGES)
+        assert (first[None].cached, reply.cached) == (0, WHOLE_PAGES)
         reply.assert_like(first[None])
         branch = PROMPT[:100] + text(50, 1)
         reply = server.fresh(branch)
-        assert reply.restored == 96
+        assert reply.cached == 96
         reply.assert_like(server.uncached(branch))
 
     def test_an_adapter_is_known_by_its_content(self, started, files):
         server, first = started
-        assert first["a"].restored == 0
+        assert first["a"].cached == 0
         assert first["a"].logprobs != first[None].logprobs
-        assert [server.fresh(PROMPT, lora_path="a").restored for _ in range(2)] == [0, WHOLE_PAGES]
+        assert [server.fresh(PROMPT, lora_path="a").cached for _ in range(2)] == [0, WHOLE_PAGES]
         server.post("/unload_lora_adapter", lora_name="a")
         server.post("/load_lora_adapter", lora_name="a", lora_path=str(files / "first-adapter"))
         reply = server.fresh(PROMPT, lora_path="a")
-        assert reply.restored == WHOLE_PAGES
+        assert reply.cached == WHOLE_PAGES
         reply.assert_like(first["a"])
 
     def test_a_planted_wrong_byte_would_show(self, started):
@@ -102,7 +103,7 @@ class TestOneEngine:
         page["value"].view(torch.uint8).view(-1)[1] = 0x47
         client.put_blocks(manifest, [statecache.KeyedBlock(key, PAGE, page)])
         reply = server.fresh(prompt)
-        assert reply.restored == PAGE
+        assert reply.cached == PAGE
         with pytest.raises(AssertionError):
             reply.assert_like(right)
 
@@ -114,7 +115,7 @@ class TestOneEngine:
             b"rot"
         )
         short, mended = server.fresh(prompt), server.fresh(prompt)
-        assert short.restored < mended.restored == WHOLE_PAGES
+        assert short.cached < mended.cached == WHOLE_PAGES
         short.assert_like(right)
         mended.assert_like(right)
 
@@ -123,13 +124,13 @@ class TestOneEngine:
         blocks = server.daemon.admin.stats()["blocks"]
         server.post("/update_weights_from_disk", model_path=str(files / "model-2"))
         other = server.fresh(PROMPT)
-        assert other.restored == server.fresh(PROMPT).restored == 0
+        assert other.cached == server.fresh(PROMPT).cached == 0
         assert other.tokens != first[None].tokens
         assert server.daemon.admin.stats()["blocks"] == blocks
 
         server.post("/hicache/storage-backend/clear")
         replies = [server.fresh(PROMPT) for _ in range(2)]
-        assert [reply.restored for reply in replies] == [0, WHOLE_PAGES]
+        assert [reply.cached for reply in replies] == [0, WHOLE_PAGES]
         replies[1].assert_like(other)
 
         # SGLang's own cache still has the other weights' pages then.
@@ -138,9 +139,9 @@ class TestOneEngine:
         wait_until(lambda: server.daemon.admin.stats()["blocks"] == blocks + 12 + 6)
         server.post("/update_weights_from_disk", model_path=str(files / "copy"), flush_cache=False)
         server.ask(prompt)
-        assert server.fresh(prompt).restored == 0
+        assert server.fresh(prompt).cached == 0
         reply = server.fresh(PROMPT)
-        assert reply.restored == WHOLE_PAGES
+        assert reply.cached == WHOLE_PAGES
         reply.assert_like(first[None])
 
     def test_hints_retain_and_release(self, started):
@@ -158,10 +159,10 @@ class TestOneEngine:
             text(5, 7), kv_hints=hints(("storage.release", {"lease_id": "agent"})), cache_salt="another"
         )
         flood(server.daemon)
-        assert [server.fresh(prompt).restored for prompt in (kept, other)] == [WHOLE_PAGES, 0]
+        assert [server.fresh(prompt).cached for prompt in (kept, other)] == [WHOLE_PAGES, 0]
         server.fresh(text(5, 7), kv_hints=hints(("storage.release", {"lease_id": "agent"})))
         flood(server.daemon)
-        assert server.fresh(kept).restored == 0
+        assert server.fresh(kept).cached == 0
 
     def test_a_full_dead_or_stalled_daemon_costs_hits_only(self, started):
         server, first = started
@@ -169,7 +170,7 @@ class TestOneEngine:
 
         def assert_misses():
             reply = server.fresh(PROMPT)
-            assert reply.restored == 0
+            assert reply.cached == 0
             reply.assert_like(first[None])
 
         daemon.admin.clear(all=True)
@@ -179,13 +180,13 @@ class TestOneEngine:
         daemon.stop()
         assert_misses()
         daemon.start()
-        assert [server.fresh(PROMPT).restored for _ in range(2)] == [0, WHOLE_PAGES]
+        assert [server.fresh(PROMPT).cached for _ in range(2)] == [0, WHOLE_PAGES]
         os.kill(daemon.pid, signal.SIGSTOP)
         try:
             assert_misses()
         finally:
             os.kill(daemon.pid, signal.SIGCONT)
-        wait_until(lambda: server.fresh(PROMPT).restored == WHOLE_PAGES)
+        wait_until(lambda: server.fresh(PROMPT).cached == WHOLE_PAGES)
 
 
 def test_a_hubs_model_is_known_by_its_commit(daemon, files, tmp_path, monkeypatch):
@@ -196,11 +197,11 @@ def test_a_hubs_model_is_known_by_its_commit(daemon, files, tmp_path, monkeypatc
     monkeypatch.setenv("HF_HUB_CACHE", str(repository.parent))
     (repository / "refs/main").write_text("1" * 40)
     with Server(daemon, "team/model", tmp_path / "log") as server:
-        restored = [server.fresh(PROMPT).restored]
+        restored = [server.fresh(PROMPT).cached]
         for seed in (2, 1):
             (repository / "refs/main").write_text(str(seed) * 40)
             server.post("/update_weights_from_disk", model_path="team/model")
-            restored.append(server.fresh(PROMPT).restored)
+            restored.append(server.fresh(PROMPT).cached)
     assert restored == [0, 0, WHOLE_PAGES]
     daemon.admin.clear(all=True)
 
@@ -212,7 +213,7 @@ def test_two_ranks_with_quantized_pages_and_no_host_cache(daemon, files, tmp_pat
         first = server.fresh(PROMPT)
         server.post("/update_weights_from_disk", model_path=str(files / "model-1"))
         second = server.fresh(PROMPT)
-    assert (first.restored, second.restored) == (0, WHOLE_PAGES)
+    assert (first.cached, second.cached) == (0, WHOLE_PAGES)
     second.assert_like(first, 0.1)
     stats = daemon.admin.stats()
     assert len(daemon.admin.manifests()["manifests"]) == 2

@@ -6,7 +6,7 @@ import pytest
 import sglang
 import stacks
 import torch
-from server import text, wait_until
+from engine_support import text, wait_until
 from sglang.srt.disaggregation.kv_events import BlockStored
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.hicache_storage import (

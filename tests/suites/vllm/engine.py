@@ -3,17 +3,15 @@
 import contextlib
 import json
 import os
-import random
 import signal
-import socket
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 import pytest
+from engine_support import Askable, free_port, wait_until
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE = 32
@@ -26,18 +24,6 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_SERVER_DEV_MODE": "1",
 }
-
-
-def text(length, seed):
-    numbers = random.Random(seed)
-    return [10 + seed, *(numbers.randrange(10, 200) for _ in range(length - 1))]
-
-
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it didn't happen"
-        time.sleep(0.05)
 
 
 @contextlib.contextmanager
@@ -69,26 +55,9 @@ class Reply:
         assert self.logprobs == pytest.approx(other.logprobs, abs=tolerance)
 
 
-class Askable:
-    """What tests do with any engine that has `ask` and `forget`."""
-
-    def fresh(self, prompt, **fields):
-        """The reply of an engine that has nothing in memory, with all of it stored afterwards."""
-        self.forget()
-        reply = self.ask(prompt, **fields)
-        self.forget()
-        return reply
-
-    def uncached(self, prompt, **fields):
-        reply = self.fresh(prompt, cache_salt=os.urandom(8).hex(), **fields)
-        assert reply.cached == 0
-        return reply
-
-
 class Engine(Askable):
     def __init__(self, daemon, model, log, *flags, **options):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         connector = connector_config(daemon, **options)
         # What `vllm serve` runs. That command looks for a distribution named vllm, which the CPU build isn't.
         command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", str(model)]

@@ -5,7 +5,8 @@ import itertools
 import os
 from unittest import mock
 
-from engine import PAGE, PATIENT, Askable, Reply, connector_config, wait_until
+from engine import PAGE, PATIENT, Reply, connector_config
+from engine_support import Askable, wait_until
 from prometheus_client import REGISTRY
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory

@@ -4,7 +4,7 @@ import itertools
 import json
 
 import pytest
-from engine import text
+from engine_support import text
 from local import Local
 from models import LATENT, LATENT_COMPILATION, RECURRENT, WINDOW, write_model
 

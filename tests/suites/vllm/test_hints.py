@@ -1,10 +1,7 @@
 """A request's kv_hints, through the connector and through the tier."""
 
-import os
-
-import numpy as np
 import pytest
-from engine import text
+from engine_support import flood, text
 from local import Local, Offloading
 from models import write_model
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
@@ -14,15 +11,6 @@ import statecache
 
 def hints(kind, **payload):
     return {"kv_hints": KvHintsEnvelope("0.1", "message", [KvHintAction("action", kind, "1.0", payload)])}
-
-
-def flood(daemon):
-    """Twice the capacity, which under LRU leaves nothing older."""
-    tensor = {"name": "rows", "role": "rows", "dtype": "u8", "shape": ["prefix_tokens", 1 << 16]}
-    manifest = statecache.Manifest({"version": 1, "identity": {"weights": "flood"}, "tensors": [tensor]})
-    rows = {"rows": np.zeros((16, 1 << 16), np.uint8)}
-    for _ in range(64):
-        daemon.client().put_blocks(manifest, [statecache.KeyedBlock(os.urandom(8), 16, rows)])
 
 
 @pytest.mark.parametrize("start", [Local.connected, Offloading], ids=["connector", "tier"])
@@ -41,8 +29,8 @@ def test_a_retained_prompt_outlasts_others_until_it_is_released(tmp_path, start)
         engine.fresh(other, **hints("storage.prefetch"))
         engine.fresh(other, **hints("storage.retain", lease_id="agent", ttl_s=float("nan")))
         engine.fresh(text(9, 4), **hints("storage.release", lease_id="agent"), cache_salt="another user")
-        flood(daemon)
+        flood(daemon, 64)
         assert [engine.fresh(prompt).cached for prompt in prompts] == [192, 192, 0]
         engine.fresh(text(9, 4), **hints("cpu.release", lease_id="agent"))
-        flood(daemon)
+        flood(daemon, 64)
         assert [engine.fresh(prompt).cached for prompt in prompts] == [0, 0, 0]

@@ -6,7 +6,8 @@ import shutil
 
 import numpy as np
 import pytest
-from engine import ENVIRONMENT, REAL, Reply, text
+from engine import ENVIRONMENT, REAL, Reply
+from engine_support import text
 from models import repoint, write_adapter, write_model, write_vision_model
 from PIL import Image
 

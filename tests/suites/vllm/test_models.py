@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from engine import text
+from engine_support import text
 from local import Local
 from models import (
     CHUNKED,

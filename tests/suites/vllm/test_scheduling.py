@@ -5,7 +5,8 @@ import random
 import time
 
 import pytest
-from engine import connector_config, text, wait_until
+from engine import connector_config
+from engine_support import text, wait_until
 from local import SCHEDULERS, Local
 from models import write_model
 from relay import Relay

@@ -4,7 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
-from engine import text
+from engine_support import text
 from models import write_model
 
 import statecache

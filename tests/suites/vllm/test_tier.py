@@ -3,7 +3,8 @@
 import contextlib
 
 import pytest
-from engine import stalled, text
+from engine import stalled
+from engine_support import text
 from local import Offloading
 from models import WINDOW, repoint, write_adapter, write_model
 from vllm.lora.request import LoRARequest
