@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from vllm.v1.core.sched.interface import SchedulerInterface
+from vllm.v1.request import RequestStatus
 
 from .._engines import caller_of_class, intercept
 from .._kv_hints import Hints, Wish
@@ -24,7 +25,7 @@ from ._releases import skips_loading
 from ._saves import Saves
 from ._unsaved import Due, Tables, Unsaved
 from ._watch import Inputs, Watch
-from ._worker import drain_saves, report_manifests
+from ._worker import await_loads, drain_saves, report_manifests
 
 _MAX_FAILED_LOADS = 3
 # Each lookup holds a lease, so a long queue isn't looked up all at once.
@@ -80,6 +81,7 @@ class Scheduler:
         self._awaited_in_step = 0
         self._requests: dict[str, _Progress] = {}
         self._loads: list[Load] = []
+        self._loads_ordered = 0
         self._loading: dict[str, int] = {}  # tokens, by request
         self._cache_manager = cache_manager
         self._theirs = caller_of_class(SchedulerInterface)
@@ -156,6 +158,7 @@ class Scheduler:
             assert self._holds.null_page not in pages[-1].ids
         self._loading[request.request_id], progress.supplied = tokens, hit.tokens
         self._loads.append(Load(request.request_id, hit.lease_id, pages))
+        self._loads_ordered += 1
 
     def orders(self, step: Any) -> Orders:
         self._step_began, self._awaited_in_step = 0.0, 0
@@ -238,7 +241,11 @@ class Scheduler:
             for progress in self._requests.values():
                 self._follow_preemption(progress)
                 if progress.has_loaded:
-                    self._unload(progress)
+                    self._unload(progress.request)
+            # An executor with several channels may bring this call to a worker before an earlier order.
+            if self._loading and set(self._watch.call_workers(await_loads)) == {self._loads_ordered}:
+                for request_id in self._loading:
+                    self._unload(self._theirs.requests[request_id])
         if self._holds.are_all_that_is_used():
             if self._saves.is_busy:
                 orders = Orders(saves=self._saves.take_unsent(), cancelled=self._saves.take_cancelled())
@@ -247,14 +254,15 @@ class Scheduler:
             self._holds.lose_all()
         return reset()
 
-    def _unload(self, progress: _Progress) -> None:
-        """vLLM preempts only requests that run. One that waits with our pages loses them as in a failure."""
-        request = progress.request
+    def _unload(self, request: Any) -> None:
+        """vLLM preempts only requests that run. One that waits with our pages loses them as in a failure,
+        and so does one that was aborted while it loaded."""
         request.num_computed_tokens = 0
         self._cache_manager.free(request)
-        if request.request_id in self._theirs.finished_recving_kv_req_ids:
+        if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
             self._theirs.failed_recving_kv_req_ids.add(request.request_id)
-        self._start_again(progress)
+        if progress := self._requests.get(request.request_id):
+            self._start_again(progress)
 
     def _note_report(self, report: Report) -> None:
         self._lookups.add_manifests(report.manifests)

@@ -37,6 +37,10 @@ def report_manifests(vllm_worker: Any) -> Report:
     return worker.report() or Report()
 
 
+def await_loads(vllm_worker: Any) -> int:
+    return _workers[id(vllm_worker.vllm_config.model_config)].await_loads()
+
+
 def drain_saves(vllm_worker: Any, orders: Orders) -> Report:
     worker = _workers[id(vllm_worker.vllm_config.model_config)]
     worker.cancel_saves(orders)
@@ -72,6 +76,7 @@ class Worker:
         # One thread, since each of a request's saves builds on the one before.
         self._saver = ThreadPoolExecutor(1, "statecache-save", start_thread_on, (self._device,))
         self._loads: dict[str, Future[float | None]] = {}
+        self._loads_started = 0
         self._saves: dict[int, _Saving] = {}
         self._report = Report()
         _workers[id(config.model_config)] = self
@@ -89,6 +94,7 @@ class Worker:
         if orders.wants_manifests:
             saved = [part.manifest.to_json() for part in self._parts or () if part.is_saved_here]
             self._report.manifests[self._rank] = None if self._parts is None else saved
+        self._loads_started += len(orders.loads)
         for load in orders.loads:
             self._loads[load.request_id] = self._submit(self._loaders, self._load, load)
 
@@ -104,6 +110,11 @@ class Worker:
         ended = {key: self._loads.pop(key).result() for key, load in list(self._loads.items()) if load.done()}
         self._report.load_seconds += sum(filter(None, ended.values()))
         return {key: seconds is not None for key, seconds in ended.items()}
+
+    def await_loads(self) -> int:
+        """How many loads have ever ended. The next step still reports the latest."""
+        wait(self._loads.values())  # their calls to the daemon have timeouts
+        return self._loads_started
 
     def report(self) -> Report | None:
         # Saves end in order.

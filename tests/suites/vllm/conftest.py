@@ -2,7 +2,7 @@ import pytest
 
 import statecache
 
-pytest.register_assert_rewrite("engine")
+pytest.register_assert_rewrite("engine", "engine_support", "local")
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import threading
 import time
 
 import pytest
@@ -80,11 +81,13 @@ class TestOneEngine:
         logging.getLogger("statecache").addHandler(caplog.handler)
         try:
             daemon.stop()
-            for seed in (20, 21):
-                engine.fresh(text(100, seed))
-            assert engine.metric("statecache_daemon_up") == 0
-            assert engine.metric("statecache_saves_failed") >= 2
-            daemon.start()
+            try:
+                for seed in (20, 21):
+                    engine.fresh(text(100, seed))
+                assert engine.metric("statecache_daemon_up") == 0
+                assert engine.metric("statecache_saves_failed") >= 2
+            finally:
+                daemon.start()
             for seed in (22, 23):
                 engine.fresh(text(100, seed))
         finally:
@@ -102,6 +105,30 @@ class TestOneEngine:
         engine.llm.sleep(1, mode="keep")
         engine.llm.wake_up()
         engine.run()[request_id].assert_like(right)
+
+    @pytest.mark.parametrize("is_aborted", [False, True])
+    def test_a_load_that_still_runs_lets_a_reset_through(self, engine, monkeypatch, is_aborted):
+        prompt = text(200, 25)
+        right = engine.fresh(prompt)
+        load, has_begun = _worker.Worker._load, threading.Event()
+
+        def load_late(*arguments):
+            has_begun.set()
+            time.sleep(0.5)
+            return load(*arguments)
+
+        monkeypatch.setattr(_worker.Worker, "_load", load_late)
+        request_id = engine.add(prompt)
+        wait_until(lambda: engine.engine.step() or has_begun.is_set())
+        if is_aborted:
+            engine.engine.abort_request([request_id])
+        assert engine.llm.reset_prefix_cache()
+        other_id = engine.add(text(200, 26))  # it takes the pages that the load wrote to
+        replies = engine.run()
+        replies[other_id].assert_like(engine.uncached(text(200, 26)))
+        if not is_aborted:
+            replies[request_id].assert_like(right)
+        wait_until(lambda: engine.engine.step() or not engine.core.scheduler.requests)
 
     def test_weights_written_in_the_users_process_are_noticed_without_a_reset(self, engine):
         prompt = text(100, 30)
