@@ -61,7 +61,11 @@ Status add_line(Trace& trace, std::string_view line) {
   if (trace.id_count() + ids.size() > kMaxIds) {
     return util::invalid("the trace has more than the limit of {} hash_ids", kMaxIds);
   }
-  if (!trace.add(tokens, ids)) {
+  // Only a write budget needs the time, so a line may lack it.
+  const nlohmann::json* timestamp = field_of(request, "timestamp");
+  const double before = trace.requests().empty() ? 0 : trace.requests().back().seconds;
+  if (!trace.add(tokens, ids,
+                 timestamp != nullptr && timestamp->is_number() ? timestamp->get<double>() / 1000 : before)) {
     return util::invalid("the trace has more than the limit of {} different blocks", Trace::kMaxBlocks);
   }
   return {};

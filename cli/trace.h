@@ -1,7 +1,7 @@
 // Traces in Mooncake's format: a JSON object a line, with `input_length` and `hash_ids`. It does no I/O.
 #pragma once
 
-#include "eviction/simulator.h"
+#include "eviction/trace.h"
 #include "statecache/error.h"
 
 namespace statecache::cli {

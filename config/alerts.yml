@@ -16,6 +16,13 @@ groups:
         annotations:
           summary: A disk error stops puts. `statecache status` gives the cause.
 
+      - alert: StatecacheDirectoryFailed
+        expr: statecache_directory_failed == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: One of the store's disks is full, stalled or gone. `statecache status` names it.
+
       - alert: StatecacheDiskBelowFloor
         expr: statecache_disk_free_bytes < statecache_min_free_bytes / 2
         for: 10m

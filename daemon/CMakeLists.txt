@@ -11,7 +11,7 @@ add_library(statecache_daemon STATIC
   access.cpp fsck.cpp logging.cpp peer.cpp serve.cpp service.cpp
   admin/change.cpp admin/commands.cpp admin/inspect.cpp
   config/command_line.cpp config/config.cpp config/config_file.cpp config/listen_policy.cpp
-  config/namespace_config.cpp config/settings.cpp
+  config/disks.cpp config/namespace_config.cpp config/settings.cpp
   metrics/activity.cpp metrics/metrics.cpp metrics/stats.cpp metrics/trace_recorder.cpp
   server/admin_server.cpp server/connection_table.cpp server/cores.cpp server/data_server.cpp
   server/http_server.cpp server/listener.cpp server/reactor.cpp server/session.cpp server/session_lookups.cpp

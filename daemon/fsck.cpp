@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include "daemon/admin/commands.h"
@@ -51,17 +52,18 @@ Status become_owner(const std::string& data_dir) {
   return {};
 }
 
-Result<store::Findings> examine(const std::string& data_dir, bool repair) {
-  SC_TRY(repair ? become_owner(data_dir) : Status());
-  return repair ? store::repair_store(data_dir) : store::check_store(data_dir);
+Result<store::Findings> examine(const Config& config, bool repair) {
+  SC_TRY(repair ? become_owner(config.directories.disks.front()) : Status());
+  return (repair ? store::repair_store : store::check_store)(config.directories,
+                                                             config.store.memory_bytes > 0);
 }
 
 }  // namespace
 
-int run_fsck(const std::string& data_dir, bool repair, bool as_json) {
+int run_fsck(const Config& config, bool repair, bool as_json) {
   ::umask(0077);
   log::set_level(log::Level::Error);  // the report says it all
-  const auto found = examine(data_dir, repair);
+  const auto found = examine(config, repair);
   if (!found) {
     fmt::print(as_json ? stdout : stderr, "{}",
                as_json ? admin::error_answer(found.error())
@@ -80,7 +82,7 @@ int run_fsck(const std::string& data_dir, bool repair, bool as_json) {
                                            {"faults", found->faults}};
     fmt::print("{}\n", fields.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace));
   } else {
-    print_for_people(data_dir, *found, repair);
+    print_for_people(fmt::to_string(fmt::join(config.directories.disks, ", ")), *found, repair);
   }
   return found->fault_count == 0 || repair ? 0 : 1;
 }

@@ -23,8 +23,16 @@ int refuse(const Error& error) {
 void print_settings(const Config& config) {
   for (const Setting& setting : settings()) {
     const auto origin = config.origins.find(setting.key);
-    fmt::print("{:<56} # {}\n",
-               fmt::format("{} = \"{}\"", setting.key, util::printable(setting.print(config))),
+    std::string value = fmt::format("\"{}\"", util::printable(setting.print(config)));
+    if (const std::vector<std::string>& disks = config.directories.disks;
+        setting.key == "data_dir" && disks.size() > 1) {
+      value.clear();
+      for (const std::string& disk : disks) {
+        value += fmt::format("{}\"{}\"", value.empty() ? "[" : ", ", util::printable(disk));
+      }
+      value += "]";
+    }
+    fmt::print("{:<56} # {}\n", fmt::format("{} = {}", setting.key, value),
                origin == config.origins.end() ? "default" : origin->second);
   }
   fmt::print("{}", print_namespaces(config));
@@ -54,8 +62,7 @@ int run(std::span<const std::string> words) {
     return 0;
   }
   if (invocation->action != Invocation::Action::Serve) {
-    return run_fsck(config->data_dir, invocation->action == Invocation::Action::RepairStore,
-                    invocation->as_json);
+    return run_fsck(*config, invocation->action == Invocation::Action::RepairStore, invocation->as_json);
   }
   configure_logging(*config);
   const Status served = serve(invocation->sources, *config);

@@ -1,5 +1,6 @@
 #include "daemon/serve.h"
 
+#include <fmt/ranges.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <systemd/sd-daemon.h>
@@ -50,11 +51,11 @@ void raise_descriptor_limit() {
 
 // Rebuilding an index can take minutes. The service manager hears that it goes on, and it can be stopped.
 Result<std::unique_ptr<store::Store>> open_store(const Config& config, const Signals& signals) {
-  if (config.data_dir.starts_with(fallback_data_parent() + "/")) {
+  if (config.directories.disks.front().starts_with(fallback_data_parent() + "/")) {
     SC_TRY(make_private_dir(fallback_data_parent()));
   }
   auto opening = std::async(std::launch::async, [&] {
-    return store::Store::open({config.data_dir, config.store});
+    return store::Store::open({config.directories, config.store});
   });
   while (opening.wait_for(250ms) != std::future_status::ready) {
     ::sd_notify(0, "EXTEND_TIMEOUT_USEC=10000000\nSTATUS=Opening the store");
@@ -124,7 +125,16 @@ Status serve(const ConfigSources& sources, const Config& config) {
   opened = &*service;
 
   log::info("statecached {} is serving {} with a capacity of {}", STATECACHE_VERSION,
-            util::printable(config.data_dir), util::format_bytes(config.store.capacity_bytes));
+            util::printable(fmt::to_string(fmt::join(config.directories.disks, ", "))),
+            util::format_bytes(config.store.capacity_bytes));
+  if (const store::VolumeStats last = service->store().stats().volumes.back(); last.is_memory) {
+    log::info("puts land in {} of memory, at {}", util::format_bytes(last.capacity_bytes),
+              util::printable(last.path));
+    if (last.used_bytes + last.free_bytes < last.capacity_bytes) {
+      log::warning("that tmpfs has only {} free, so the memory tier stays smaller",
+                   util::format_bytes(last.free_bytes));
+    }
+  }
   log::info("engines connect to {}{}, and operators to {}", util::printable(addresses.socket),
             addresses.listen.empty() ? "" : (tls ? " or tls://" : " or ") + addresses.listen,
             util::printable(addresses.admin_socket));
@@ -136,6 +146,10 @@ Status serve(const ConfigSources& sources, const Config& config) {
 
   log::info("stopping");
   ::sd_notify(0, "STOPPING=1");
+  if (config.store.memory_bytes > 0) {
+    const std::chrono::microseconds needed = service->config()->store.memory_save_time + 1min;
+    ::sd_notify(0, fmt::format("EXTEND_TIMEOUT_USEC={}", needed.count()).c_str());
+  }
   service->store().interrupt();
   if (service->tier() != nullptr) {
     service->tier()->interrupt();

@@ -40,7 +40,7 @@ Status Service::follow_trace_file(const Config& config) {
 
 Status Service::adopt(Config config) {
   const std::shared_ptr<const Config> old = this->config();
-  SC_TRY(check_config(config));
+  SC_TRY(complete_config(config));
   SC_TRY(addresses_.exposed.empty() ? Status() : check_listen_policy(config, addresses_.exposed));
   SC_TRY(store_->configure(config.store));
   if (const Status followed = config.trace_file == old->trace_file ? Status() : follow_trace_file(config);

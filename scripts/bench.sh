@@ -69,6 +69,12 @@ bench_s3() {
   python "$root/bench/engines/bench_s3.py" "$@"
 }
 
+bench_packed() {
+  use_conda weed seaweedfs=4.18
+  use_statecache_python
+  python "$root/bench/engines/bench_packed.py" "$@"
+}
+
 use_mooncake() {
   use_python "$root/scripts/requirements-mooncake.txt" --no-deps
 }
@@ -100,13 +106,14 @@ while [[ $# -gt 0 ]]; do
       [[ $# -gt 1 ]] || refuse "expected a name after --only"
       shift
       case $1 in
-        store | mooncake | s3 | transformers | llama | vllm | sglang | gpu) parts=("$1") only=() ;;
+        store | mooncake | s3 | packed | transformers | llama | vllm | sglang | gpu) parts=("$1") only=() ;;
         put_mooncake | put_disk_mooncake | get_mooncake | get_disk_mooncake | tcp_mooncake)
           parts=(mooncake) only=(--only "$1")
           ;;
         s3_read | s3_fetch | s3_local | s3_local_search | s3_local_lookup) parts=(s3) only=(--only "$1") ;;
         gpu_restore_exact | gpu_restore_q8 | gpu_restore_small | gpu_ttft_hit) parts=(gpu) only=(--only "$1") ;;
         vllm_*ttft_hit | vllm_*ttft_short_hit | vllm_*ttft_miss) parts=(vllm) only=(--only "$1") ;;
+        packed_size | packed_read | packed_put | packed_bucket_size) parts=(packed) only=(--only "$1") ;;
         sglang_get_file | sglang_set_file) parts=(sglang) only=(--only "$1") ;;
         ttft_hit | ttft_short_hit | ttft_miss | miss_throughput) parts=(transformers) only=(--only "$1") ;;
         llama_worst_bare | llama_users_bare | llama_ttft_hit | llama_disk) parts=(llama) only=(--only "$1") ;;
@@ -119,6 +126,7 @@ while [[ $# -gt 0 ]]; do
       echo "    mooncake: put_mooncake, put_disk_mooncake, get_mooncake, get_disk_mooncake, tcp_mooncake"
       echo "    s3: s3_read, s3_fetch, s3_local, s3_local_search, s3_local_lookup"
       echo "    transformers: ttft_hit, ttft_short_hit, ttft_miss, miss_throughput"
+      echo "    packed, which runs only on request: packed_size, packed_read, packed_put, packed_bucket_size"
       echo "    llama, which runs only on request: llama_worst_bare, llama_users_bare, llama_ttft_hit, llama_disk"
       echo "    vllm, which runs only on request: vllm_ttft_hit, vllm_ttft_short_hit, vllm_ttft_miss"
       echo "    sglang, which runs only on request: sglang_get_file, sglang_set_file"

@@ -63,7 +63,7 @@ install_build_packages() {
   fi
   install_packages g++ cmake ninja-build ccache pkgconf "$boost" \
     libcereal-dev libcli11-dev libcurl4-openssl-dev libexpat1-dev libfmt-dev libgmock-dev libgtest-dev \
-    librocksdb-dev libspdlog-dev libssl-dev libsystemd-dev libtomlplusplus-dev libxxhash-dev \
+    librocksdb-dev libspdlog-dev libssl-dev libsystemd-dev libtomlplusplus-dev libxxhash-dev libzstd-dev \
     nlohmann-json3-dev prometheus-cpp-dev "$@"
 }
 

@@ -31,7 +31,7 @@ statecache_test(model
 target_compile_definitions(model_test PRIVATE STATECACHE_CONFIG_DIR="${PROJECT_SOURCE_DIR}/config")
 
 statecache_test(codec
-  SOURCES codec/contract_test.cpp codec/transform_test.cpp codec/vector_test.cpp
+  SOURCES codec/contract_test.cpp codec/packing_test.cpp codec/transform_test.cpp codec/vector_test.cpp
   LIBRARIES statecache_codec)
 target_compile_definitions(codec_test PRIVATE
   STATECACHE_GGML_VECTORS="${CMAKE_CURRENT_SOURCE_DIR}/codec/ggml-blocks.safetensors")

@@ -75,6 +75,10 @@ def new_daemon(directory: Path, server: S3Server | None) -> statecache.Daemon:
 
 def store(daemon: statecache.Daemon, state: State) -> None:
     daemon.client().put(MANIFEST, PROMPT, state.values, sync=True)
+    wait_for_uploads(daemon)
+
+
+def wait_for_uploads(daemon: statecache.Daemon) -> None:
     deadline = time.monotonic() + WAIT_SECONDS
     while daemon.admin.stats().get("s3_queued_uploads"):
         if time.monotonic() > deadline:

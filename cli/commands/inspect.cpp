@@ -43,7 +43,24 @@ Result<Report> run_status(const Arguments& arguments) {
                            percent(used, capacity)));
   add("engines", fmt::format("{}, {} in flight", count_of(status["connections"].number(), "connection"),
                              count_of(status["puts_in_flight"].number(), "put")));
-  add("data dir", status["data_dir"].text());
+  const auto describe = [](const Answer& volume) {
+    const std::string state = volume["state"].text();
+    const std::string failure = volume["failure"].text();
+    return fmt::format("{}: {} of {}{}{}{}", volume["path"].text(),
+                       util::format_bytes(volume["used_bytes"].number()),
+                       util::format_bytes(volume["capacity_bytes"].number()),
+                       volume["has_index"].text() == "true" ? ", with the index" : "",
+                       state == "serving" ? "" : "; " + state, failure.empty() ? "" : " (" + failure + ")");
+  };
+  if (const std::vector<Answer> disks = status["disks"].items();
+      disks.size() <= 1 && status["memory"].is_null()) {
+    add("data dir", status["data_dir"].text());
+  } else {
+    for (const Answer& disk : disks) {
+      add("disk", describe(disk));
+    }
+    add("memory", status["memory"].is_null() ? "" : describe(status["memory"]));
+  }
   add("socket", status["socket"].text());
   add("admin socket", status["admin_socket"].text());
   add("listen", status["listen"].text());

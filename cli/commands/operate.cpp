@@ -1,4 +1,5 @@
 // The admin commands that act on the whole store or the daemon.
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <thread>
@@ -15,6 +16,8 @@ namespace {
 
 constexpr std::chrono::seconds kPollWait{1};
 constexpr std::chrono::milliseconds kExitPollPeriod{20};
+constexpr std::chrono::milliseconds kDrainPollPeriod{200};
+constexpr std::chrono::seconds kDrainPatience{120};
 
 // Shows the progress that `status` reports for the command meanwhile.
 Result<Answer> run_job(const Arguments& arguments, const std::string& command,
@@ -42,7 +45,11 @@ Result<Report> run_verify(const Arguments& arguments) {
 
 Result<Report> run_flush(const Arguments& arguments) {
   SC_ASSIGN(const Answer answer, run_job(arguments, "flush"));
-  return report_of(answer, "everything is on the disk\n");
+  const uint64_t left = answer["memory_only_bytes"].number();
+  return report_of(answer, left == 0
+                               ? "everything is on the disk\n"
+                               : fmt::format("everything is on the disk but {}, which is only in memory\n",
+                                             util::format_bytes(left)));
 }
 
 Result<Report> run_snapshot(const Arguments& arguments) {
@@ -76,13 +83,60 @@ Result<Report> run_reload(const Arguments& arguments) {
   return report_of(answer, text.empty() ? "nothing changed\n" : text);
 }
 
+// The daemon has a working directory of its own.
+std::string disk_flag(const Arguments& arguments) {
+  return " --disk" + admin_word(std::filesystem::absolute(arguments.text("--disk")).string());
+}
+
+// The daemon goes on by itself if this is interrupted.
+Result<Report> drain_disk(const Arguments& arguments) {
+  SC_ASSIGN(const Answer answer, ask(arguments, "drain" + disk_flag(arguments)));
+  const std::string path = answer["disk"].text();
+  Progress progress("draining");
+  uint64_t least_left = UINT64_MAX;
+  auto deadline = std::chrono::steady_clock::now() + kDrainPatience;
+  while (true) {
+    SC_ASSIGN(const Answer status, ask(arguments, "status"));
+    const std::vector<Answer> disks = status["disks"].items();
+    const auto disk = std::ranges::find(disks, path, [](const Answer& each) { return each["path"].text(); });
+    const std::string state = disk == disks.end() ? "gone" : (*disk)["state"].text();
+    if (state != "draining" && state != "read_only") {
+      return util::fail(ErrorCode::Refused, "{} isn't draining any more: it is {}", path, state);
+    }
+    const uint64_t left = (*disk)["file_bytes"].number();
+    if (left == 0 && (*disk)["has_index"].text() != "true" && status["state"].text() != "loading") {
+      SC_TRY(ask(arguments, "flush", kDiskWait));
+      return report_of(answer,
+                       fmt::format("{} is empty; take it out of data_dir before the next start\n", path));
+    }
+    progress.total_bytes = std::max<uint64_t>(progress.total_bytes, left);
+    progress.done_bytes = progress.total_bytes - left;
+    if (left < least_left) {
+      least_left = left;
+      deadline = std::chrono::steady_clock::now() + kDrainPatience;
+    } else if (std::chrono::steady_clock::now() >= deadline) {
+      return util::fail(ErrorCode::DeadlineExceeded,
+                        "{} still holds {}, and nothing has moved for {}; see the daemon's log", path,
+                        util::format_bytes(left), util::exact_duration(kDrainPatience));
+    }
+    std::this_thread::sleep_for(kDrainPollPeriod);
+  }
+}
+
 Result<Report> run_drain(const Arguments& arguments) {
+  if (arguments.has("--disk")) {
+    return drain_disk(arguments);
+  }
   SC_ASSIGN(const Answer answer, ask(arguments, "drain"));
   return report_of(answer, fmt::format("draining: new puts are refused; {} in flight\n",
                                        count_of(answer["puts_in_flight"].number(), "put")));
 }
 
 Result<Report> run_resume(const Arguments& arguments) {
+  if (arguments.has("--disk")) {
+    SC_ASSIGN(const Answer answer, ask(arguments, "resume" + disk_flag(arguments)));
+    return report_of(answer, fmt::format("{} takes files again\n", answer["disk"].text()));
+  }
   SC_ASSIGN(const Answer answer, ask(arguments, "resume"));
   return report_of(answer, "taking puts again\n");
 }
@@ -156,11 +210,14 @@ Command reload_command() {
 }
 
 Command drain_command() {
-  return {"drain", "Refuse new puts, and keep serving reads", {}, run_drain};
+  return {"drain",
+          "Refuse new puts and keep serving reads, or empty one disk",
+          {{"--disk", "DIR", "Move this disk's files to the others, and wait for that"}},
+          run_drain};
 }
 
 Command resume_command() {
-  return {"resume", "Take puts again", {}, run_resume};
+  return {"resume", "Take puts again", {{"--disk", "DIR", "Stop draining this disk"}}, run_resume};
 }
 
 Command shutdown_command() {

@@ -6,6 +6,7 @@
 #include "cli/request.h"
 #include "cli/table.h"
 #include "cli/trace.h"
+#include "eviction/simulator.h"
 #include "manifest/enum_names.h"
 #include "manifest/geometry.h"
 #include "util/fail.h"
@@ -16,6 +17,7 @@
 namespace statecache::cli {
 namespace {
 
+using eviction::Hardware;
 using eviction::Policy;
 using eviction::Score;
 using eviction::Trace;
@@ -31,18 +33,26 @@ std::string text_of(Score score) {
   return percent(score.hit_tokens, score.tokens);
 }
 
-Result<Report> replay_once(const Trace& trace, uint64_t blocks, Policy policy) {
-  const eviction::Replay replay = eviction::replay(trace, blocks, policy);
+double days_of(const Trace& trace) {
+  return (trace.requests().back().seconds - trace.requests().front().seconds) / 86400;
+}
+
+Result<Report> replay_once(const Trace& trace, const Hardware& hardware, Policy policy) {
+  const uint64_t blocks = hardware.disk_blocks;
+  const eviction::Replay replay = eviction::replay(trace, hardware, policy);
   const std::string_view name = model::word_for(policy, kPolicyWords);
   return Report{
-      .text = fmt::format("{}, {}, policy {}\n{} of the tokens hit; {} in the second half\n",
-                          count_of(trace.requests().size(), "request"), count_of(blocks, "block"), name,
-                          text_of(replay.whole), text_of(replay.second_half)),
+      .text = fmt::format(
+          "{}, {}, policy {}\n{} of the tokens hit; {} in the second half\n{} written to the disk\n",
+          count_of(trace.requests().size(), "request"), count_of(blocks, "block"), name,
+          text_of(replay.whole), text_of(replay.second_half), count_of(replay.written_blocks, "block")),
       .json = succeeded()
                   .raw("token_hit_rate", json_of(replay.whole))
                   .raw("second_half_token_hit_rate", json_of(replay.second_half))
                   .text("policy", name)
                   .number("capacity_blocks", blocks)
+                  .number("memory_blocks", hardware.memory_blocks)
+                  .number("written_blocks", replay.written_blocks)
                   .number("requests", trace.requests().size())
                   .number("tokens", replay.whole.tokens)
                   .number("hit_tokens", replay.whole.hit_tokens)
@@ -85,57 +95,84 @@ Result<uint64_t> block_bytes(const Manifest& manifest, std::optional<CacheQuantT
   return bytes;
 }
 
-Result<Report> replay_sizes(const Trace& trace, const Manifest& manifest,
-                            const std::vector<uint64_t>& sizes) {
-  using enum Column::Kind;
-  std::vector<std::optional<CacheQuantType>> types = {std::nullopt};
-  for (uint8_t number = 0; number < CacheQuantType::kCount; ++number) {
-    types.emplace_back(*CacheQuantType::from_u8(number));
+// Packing takes a quarter off the exact bf16 of real models.
+Result<std::vector<std::pair<std::string, uint64_t>>> block_bytes_by_storage(const Manifest& manifest) {
+  SC_ASSIGN(const uint64_t exact, block_bytes(manifest, std::nullopt));
+  std::vector<std::pair<std::string, uint64_t>> storages = {{"exact", exact}};
+  if (std::ranges::all_of(manifest.tensors(), [](const TensorSpec& tensor) {
+        return tensor.role == Role::State || tensor.dtype == DType::BF16;
+      })) {
+    storages.emplace_back("packed", exact - exact / 4);
   }
+  for (uint8_t number = 0; number < CacheQuantType::kCount; ++number) {
+    const CacheQuantType type = *CacheQuantType::from_u8(number);
+    SC_ASSIGN(const uint64_t bytes, block_bytes(manifest, type));
+    storages.emplace_back(to_string(type), bytes);
+  }
+  return storages;
+}
+
+Result<Report> replay_sizes(const Trace& trace, const Manifest& manifest, const std::vector<uint64_t>& sizes,
+                            uint64_t memory_bytes, uint64_t daily_write_bytes) {
+  using enum Column::Kind;
+  SC_ASSIGN(const auto storages, block_bytes_by_storage(manifest));
   Table table({{"SIZE", Number},
                {"TYPE"},
                {"BLOCKS", Number},
                {"DEFAULT", Number},
                {"LRU", Number},
-               {"BELADY", Number}});
+               {"BELADY", Number},
+               {"WRITTEN/DAY", Number}});
   std::vector<JsonObject> rows;
-  std::map<std::pair<uint64_t, uint64_t>, std::array<Score, 3>> by_blocks;
+  std::map<Hardware, std::array<eviction::Replay, 3>> replays;
   for (const uint64_t size : sizes) {
-    for (const auto type : types) {
-      SC_ASSIGN(const uint64_t bytes, block_bytes(manifest, type));
+    for (const auto& [name, bytes] : storages) {
       const uint64_t blocks = size / bytes;
-      const uint64_t extent_blocks =
-          std::min(eviction::kMaxExtentBytes / bytes, eviction::kMaxExtentTraceBlocks);
-      if (!by_blocks.contains({blocks, extent_blocks})) {
-        by_blocks[{blocks, extent_blocks}] = {
-            eviction::replay(trace, blocks, Policy::Default, extent_blocks).whole,
-            eviction::replay(trace, blocks, Policy::Lru, extent_blocks).whole,
-            eviction::replay_with_foresight(trace, blocks).whole};
+      const Hardware hardware{blocks, memory_bytes / bytes,
+                              daily_write_bytes == 0 ? 0 : std::max<uint64_t>(daily_write_bytes / bytes, 1),
+                              std::min(eviction::kMaxExtentBytes / bytes, eviction::kMaxExtentTraceBlocks)};
+      if (!replays.contains(hardware)) {
+        replays[hardware] = {eviction::replay(trace, hardware, Policy::Default),
+                             eviction::replay(trace, hardware, Policy::Lru),
+                             eviction::replay_with_foresight(trace, blocks + hardware.memory_blocks)};
       }
-      const auto& [learned, lru, belady] = by_blocks[{blocks, extent_blocks}];
-      const std::string name(type ? to_string(*type) : "exact");
-      table.add({util::format_bytes(size), name, std::to_string(blocks), text_of(learned), text_of(lru),
-                 text_of(belady)});
+      const auto& [learned, lru, belady] = replays[hardware];
+      const uint64_t written = learned.written_blocks * bytes;
+      const double daily =
+          days_of(trace) > 0 ? std::min(static_cast<double>(written) / days_of(trace), 1e18) : 0;
+      table.add({util::format_bytes(size), name, std::to_string(blocks), text_of(learned.whole),
+                 text_of(lru.whole), text_of(belady.whole),
+                 daily > 0 ? util::format_bytes(static_cast<uint64_t>(daily)) : "-"});
       rows.push_back(JsonObject()
                          .number("bytes", size)
                          .text("type", name)
                          .number("capacity_blocks", blocks)
-                         .raw("default", json_of(learned))
-                         .raw("lru", json_of(lru))
-                         .raw("belady", json_of(belady)));
+                         .raw("default", json_of(learned.whole))
+                         .raw("lru", json_of(lru.whole))
+                         .raw("belady", json_of(belady.whole))
+                         .number("written_bytes", written));
     }
   }
-  const Score unlimited = eviction::replay(trace, UINT64_MAX, Policy::Lru).whole;
+  const Score unlimited = eviction::replay(trace, {UINT64_MAX}, Policy::Lru).whole;
   return Report{
       .text = table.text() + fmt::format("\nAn unlimited disk gives {}.\n", text_of(unlimited)),
       .json = succeeded().objects("token_hit_rates", rows).raw("unlimited", json_of(unlimited)).dump(),
   };
 }
 
-Result<Trace> load_trace(const std::string& path) {
+Result<Trace> load_trace(const std::string& path, bool needs_times) {
   SC_ASSIGN(const std::string content, read_small_file(path, kMaxTraceBytes));
   auto trace = parse_trace(content);
+  if (trace && needs_times && !(days_of(*trace) > 0)) {
+    trace = util::invalid("a write budget needs a timestamp in each line, in milliseconds and rising");
+  }
   return trace ? std::move(trace) : in_file(path, trace.error());
+}
+
+Result<uint64_t> size_or_zero(const Arguments& arguments, std::string_view flag) {
+  auto size = arguments.has(flag) ? util::parse_size(arguments.text(flag)) : uint64_t{0};
+  return size ? size
+              : util::invalid("{} is {}: {}", flag, util::quote(arguments.text(flag)), size.error().message);
 }
 
 Result<Report> run_simulate(const Arguments& arguments) {
@@ -144,18 +181,29 @@ Result<Report> run_simulate(const Arguments& arguments) {
       (!is_once && arguments.has("--policy"))) {
     return util::invalid("expected --capacity-blocks and perhaps --policy, or else --manifest and --sizes");
   }
+  for (const auto& [in_blocks, in_bytes] : {std::pair("--memory-blocks", "--memory-capacity"),
+                                            std::pair("--write-budget-blocks", "--disk-write-budget")}) {
+    if (arguments.has(is_once ? in_bytes : in_blocks)) {
+      return util::invalid("{} goes with --capacity-blocks, and {} with --sizes", in_blocks, in_bytes);
+    }
+  }
   if (is_once) {
-    SC_ASSIGN(const uint64_t blocks, arguments.number("--capacity-blocks", 0));
+    Hardware hardware;
+    SC_ASSIGN(hardware.disk_blocks, arguments.number("--capacity-blocks", 0));
+    SC_ASSIGN(hardware.memory_blocks, arguments.number("--memory-blocks", 0));
+    SC_ASSIGN(hardware.daily_write_blocks, arguments.number("--write-budget-blocks", 0, 1));
     SC_ASSIGN(const size_t policy,
               model::find_word("policy", arguments.has("--policy") ? arguments.text("--policy") : "default",
                                kPolicyWords));
-    SC_ASSIGN(const Trace trace, load_trace(arguments.text("--trace")));
-    return replay_once(trace, blocks, static_cast<Policy>(policy));
+    SC_ASSIGN(const Trace trace, load_trace(arguments.text("--trace"), hardware.daily_write_blocks > 0));
+    return replay_once(trace, hardware, static_cast<Policy>(policy));
   }
   SC_ASSIGN(const std::vector<uint64_t> sizes, parse_sizes(arguments.text("--sizes")));
   SC_ASSIGN(const Manifest manifest, load_manifest(arguments.text("--manifest")));
-  SC_ASSIGN(const Trace trace, load_trace(arguments.text("--trace")));
-  return replay_sizes(trace, manifest, sizes);
+  SC_ASSIGN(const uint64_t memory_bytes, size_or_zero(arguments, "--memory-capacity"));
+  SC_ASSIGN(const uint64_t daily_write_bytes, size_or_zero(arguments, "--disk-write-budget"));
+  SC_ASSIGN(const Trace trace, load_trace(arguments.text("--trace"), daily_write_bytes > 0));
+  return replay_sizes(trace, manifest, sizes, memory_bytes, daily_write_bytes);
 }
 
 }  // namespace
@@ -165,9 +213,13 @@ Command simulate_command() {
           "Replay a trace through the eviction policy, to size a disk",
           {{"--trace", "FILE", "Requests in Mooncake's format; - for standard input", true},
            {"--capacity-blocks", "N", "Replay once, with room for N blocks of 512 tokens"},
+           {"--memory-blocks", "N", "With N more blocks of memory in front"},
+           {"--write-budget-blocks", "N", "With at most N blocks a day written to the disk"},
            {"--policy", "NAME", "default or lru"},
            {"--manifest", "FILE", "The model, for --sizes"},
-           {"--sizes", "LIST", "Compare cache types at these disk sizes, such as 200G,1T"}},
+           {"--sizes", "LIST", "Compare cache types at these disk sizes, such as 200G,1T"},
+           {"--memory-capacity", "SIZE", "With this much memory in front"},
+           {"--disk-write-budget", "SIZE", "With at most this much a day written to the disk"}},
           run_simulate};
 }
 

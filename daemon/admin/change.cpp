@@ -44,6 +44,13 @@ remote::Tier* tier_of(const Service& service, const Request& request) {
   return request.has("--local") ? nullptr : service.tier();
 }
 
+Result<Json> set_disk_draining(Service& service, const std::string& disk, bool is_draining) {
+  SC_ASSIGN(const std::string path, service.store().set_draining(disk, is_draining));
+  log::info("{} {}", util::printable(path),
+            is_draining ? "is draining to the other disks" : "takes files again");
+  return Json{{"disk", path}, {"draining", is_draining}};
+}
+
 // Runs a long call of the store, whose progress `status` shows meanwhile.
 template <class Call>
 auto as_job(Service& service, const Request& request, const Call& call) {
@@ -141,7 +148,7 @@ Result<Json> verify(Service& service, const Request& request) {
 
 Result<Json> flush(Service& service, const Request&) {
   SC_TRY(service.store().flush());
-  return Json::object();
+  return Json{{"memory_only_bytes", service.store().stats().memory_only_bytes}};
 }
 
 Result<Json> snapshot(Service& service, const Request& request) {
@@ -177,13 +184,19 @@ Result<Json> reload(Service& service, const Request&) {
   return Json{{"changed", reloaded.changed}, {"needs_restart", reloaded.needs_restart}};
 }
 
-Result<Json> drain(Service& service, const Request&) {
+Result<Json> drain(Service& service, const Request& request) {
+  if (request.has("--disk")) {
+    return set_disk_draining(service, request.text("--disk"), true);
+  }
   service.draining = true;
   log::info("draining: new puts are refused");
   return Json{{"draining", true}, {"puts_in_flight", service.puts_in_flight.load()}};
 }
 
-Result<Json> resume(Service& service, const Request&) {
+Result<Json> resume(Service& service, const Request& request) {
+  if (request.has("--disk")) {
+    return set_disk_draining(service, request.text("--disk"), false);
+  }
   service.draining = false;
   log::info("taking puts again");
   return Json{{"draining", false}};

@@ -129,8 +129,15 @@ std::span<const Command> commands() {
       {"config", "", "Show the settings, and where each came from", config},
       {"set", "KEY VALUE", "Change a setting until the next reload or restart", set, kLong, 1, 3},
       {"reload", "", "Read the config file again", reload, kLong},
-      {"drain", "", "Refuse new puts, and keep serving reads", drain},
-      {"resume", "", "Take puts again", resume},
+      {"drain",
+       "[--disk DIR]",
+       "Refuse new puts and keep serving reads, or empty one disk",
+       drain,
+       false,
+       0,
+       0,
+       {"--disk"}},
+      {"resume", "[--disk DIR]", "Take puts again, or use that disk again", resume, false, 0, 0, {"--disk"}},
       {"shutdown", "", "Sync everything and stop", shutdown},
   };
   return kCommands;

@@ -64,6 +64,17 @@ Json bucket_of(const Service& service) {
           {"pending_clears", stats.pending_clears}};
 }
 
+Json json_of(const store::VolumeStats& volume) {
+  return {{"path", volume.path},
+          {"state", volume.state},
+          {"failure", text_or_null(volume.failure)},
+          {"has_index", volume.has_index},
+          {"used_bytes", volume.used_bytes},
+          {"file_bytes", volume.file_bytes},
+          {"capacity_bytes", volume.capacity_bytes},
+          {"free_bytes", volume.free_bytes}};
+}
+
 Json json_of(const store::ModelInfo& scope) {
   const store::Totals& totals = scope.totals;
   return {{"id", to_hex(scope.key.manifest)},
@@ -142,6 +153,11 @@ Result<Json> status(Service& service, const Request&) {
     jobs.push_back(
         {{"command", job.command}, {"done_bytes", job.done_bytes}, {"total_bytes", job.total_bytes}});
   }
+  Json disks = Json::array();
+  Json memory;
+  for (const store::VolumeStats& volume : stats.volumes) {
+    (volume.is_memory ? memory : disks.emplace_back()) = json_of(volume);
+  }
   const char* state = service.draining               ? "draining"
                       : !stats.write_failure.empty() ? "read_only"
                       : stats.loading                ? "loading"
@@ -153,13 +169,15 @@ Result<Json> status(Service& service, const Request&) {
               {"store_version", store::kFormatVersion},
               {"pid", ::getpid()},
               {"uptime_seconds", static_cast<uint64_t>(service.uptime().count())},
-              {"data_dir", service.config()->data_dir},
+              {"data_dir", service.config()->directories.disks.front()},
               {"socket", text_or_null(addresses.socket)},
               {"admin_socket", addresses.admin_socket},
               {"listen", text_or_null(addresses.listen)},
               {"metrics_listen", text_or_null(addresses.metrics_listen)},
               {"used_bytes", stats.used_bytes},
               {"capacity_bytes", stats.capacity_bytes},
+              {"disks", disks},
+              {"memory", memory},
               {"connections", service.connections.load()},
               {"puts_in_flight", service.puts_in_flight.load()},
               {"namespaces", by_namespace(stats)},

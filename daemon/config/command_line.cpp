@@ -1,6 +1,7 @@
 // The only file that includes CLI11, which is slow to compile.
 #include "daemon/config/command_line.h"
 
+#include <fmt/ranges.h>
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
@@ -48,7 +49,7 @@ Result<Invocation> parse_command_line(std::span<const std::string> words) {
   const auto add = [&](const std::string& flag, std::string_view placeholder, std::string_view help) {
     return app.add_option(flag, CLI::callback_t(), std::string(help))
         ->type_name(std::string(placeholder))
-        ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+        ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
   };
   const CLI::Option* file = add("--config", "FILE", "Read settings from this TOML file [STATECACHE_CONFIG]");
   const CLI::Option* check =
@@ -93,7 +94,11 @@ Result<Invocation> parse_command_line(std::span<const std::string> words) {
   }
   for (const Setting& setting : settings()) {
     if (const CLI::Option* option = app.get_option(setting.flag()); option->count() > 0) {
-      invocation.sources.flags.emplace(setting.key, option->results().back());
+      // With one directory, a later --capacity overrides an earlier one, as for any other flag.
+      const bool takes_all = setting.is_list() && app.get_option("--data-dir")->count() > 1;
+      invocation.sources.flags.emplace(setting.key, takes_all
+                                                        ? fmt::to_string(fmt::join(option->results(), "\n"))
+                                                        : option->results().back());
     }
   }
   return invocation;

@@ -1,14 +1,17 @@
 #include "daemon/config/config.h"
 
+#include <fmt/ranges.h>
 #include <pwd.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <span>
 #include <vector>
 
 #include "daemon/config/config_file.h"
+#include "daemon/config/disks.h"
 #include "daemon/config/namespace_config.h"
 #include "protocol/address.h"
 #include "util/fail.h"
@@ -58,13 +61,18 @@ Status apply_file(const ConfigSources& sources, Config& config) {
       if (config.origins.contains(setting->key)) {
         return util::invalid("{} is set twice", setting->key);
       }
-      if (!line.value) {
-        return util::invalid("{} is a table, a list or a date; expected a string or a number", setting->key);
+      const bool is_list = setting->is_list() && line.is_list;
+      std::vector<std::string> values;
+      for (const ConfigLine& item : is_list ? std::span(line.children) : std::span(&line, 1)) {
+        if (!item.value) {
+          return util::invalid("{} {} a table, a list or a date; expected a string or a number", setting->key,
+                               is_list ? "holds" : "is");
+        }
+        const bool is_path = setting->placeholder == "PATH" || setting->placeholder == "DIR" ||
+                             (setting->placeholder == "FILE" && !is_off(*item.value));
+        values.push_back(is_path ? path_in_file(file, *item.value) : *item.value);
       }
-      const bool is_path = setting->placeholder == "PATH" || setting->placeholder == "DIR" ||
-                           (setting->placeholder == "FILE" && !is_off(*line.value));
-      return apply_setting(*setting, setting->key, is_path ? path_in_file(file, *line.value) : *line.value,
-                           "file", config);
+      return apply_setting(*setting, setting->key, fmt::to_string(fmt::join(values, "\n")), "file", config);
     };
     if (const Status applied = apply(); !applied) {
       return util::invalid("{}, line {}: {}", util::printable(file), line.number, applied.error().message);
@@ -126,7 +134,8 @@ Status apply_setting(const Setting& setting, std::string_view name, std::string_
   return {};
 }
 
-Status check_config(const Config& config) {
+Status complete_config(Config& config) {
+  SC_TRY(resolve_capacities(config));
   if (config.tls_certificate.empty() != config.tls_key.empty()) {
     return util::invalid("tls_certificate and tls_key must be set together");
   }
@@ -145,7 +154,7 @@ Status check_config(const Config& config) {
 }
 
 Result<Config> load_config(const ConfigSources& sources) {
-  Config config{.data_dir = default_data_dir(),
+  Config config{.directories = {{default_data_dir()}},
                 .socket = protocol::default_socket(),
                 .admin_socket = protocol::default_admin_socket()};
   if (!sources.file.empty()) {
@@ -163,7 +172,7 @@ Result<Config> load_config(const ConfigSources& sources) {
     return util::invalid("socket and admin_socket are both {}, expected two paths",
                          util::quote(config.socket));
   }
-  SC_TRY(check_config(config));
+  SC_TRY(complete_config(config));
   return config;
 }
 

@@ -13,8 +13,17 @@
 
 namespace statecache::daemon {
 
+// A size, or a part of a file system.
+struct Capacity {
+  uint64_t bytes = 0;
+  double percent = 0;  // in place of that
+};
+
 struct Config {
-  std::string data_dir;
+  store::Directories directories;
+  std::vector<Capacity> capacities{
+      {store::Settings().capacity_bytes}};  // one for every disk, or one for each
+  Capacity memory_capacity;
   std::string socket;
   uint32_t socket_mode = 0600;
   std::string socket_group;
@@ -25,8 +34,8 @@ struct Config {
   std::string tls_client_ca;  // if set, clients must show a certificate from it
   bool allow_insecure_listen = false;
   std::string metrics_listen;
-  store::Settings store;
-  GrantTable grants;  // for the same namespaces as in `store`
+  store::Settings store;  // complete_config() fills in its capacities
+  GrantTable grants;      // for the same namespaces as in `store`
   remote::Settings tier;
   std::string trace_file;
   uint64_t max_connections = 1024;
@@ -50,6 +59,8 @@ struct Setting {
   Status (*parse)(std::string_view text, Config& config) = nullptr;
   std::string (*print)(const Config& config) = nullptr;
 
+  // It takes a list: in a file, by its flag more than once, or as lines.
+  bool is_list() const { return key == "data_dir" || key == "capacity"; }
   std::string flag() const;
   std::string variable() const;
 };
@@ -67,8 +78,8 @@ Status apply_setting(const Setting& setting, std::string_view name, std::string_
 // A path as that config file means it.
 std::string path_in_file(const std::string& file, const std::string& path);
 
-// Whether the settings go together.
-Status check_config(const Config& config);
+// Works out the capacities in bytes, and checks that the settings go together.
+Status complete_config(Config& config);
 
 // Where the default store lies for a user without a home. Anyone can create that name, so check its owner.
 std::string fallback_data_parent();

@@ -1,8 +1,11 @@
 // The table of settings.
 #include <array>
+
+#include <fmt/ranges.h>
 #include <charconv>
 
 #include "daemon/config/config.h"
+#include "daemon/config/disks.h"
 #include "manifest/enum_names.h"
 #include "protocol/address.h"
 #include "util/fail.h"
@@ -107,12 +110,8 @@ std::string or_auto(const std::string& text) {
 }
 
 const Setting kSettings[] = {
-    {"data_dir", "DIR", "The store's directory", AtStart,
-     [](Text text, Config& config) -> Status {
-       config.data_dir = text;
-       return text.empty() || text.find('\0') != Text::npos ? util::invalid("expected a path") : Status();
-     },
-     [](const Config& config) { return config.data_dir; }},
+    {"data_dir", "DIR", "The store's directory; repeat it for each further disk", AtStart, parse_data_dirs,
+     [](const Config& config) { return fmt::to_string(fmt::join(config.directories.disks, "\n")); }},
     {"socket", "PATH", "The Unix socket for engines", AtStart,
      [](Text text, Config& config) { return parse_socket(text, config.socket); },
      [](const Config& config) { return config.socket; }},
@@ -145,12 +144,47 @@ const Setting kSettings[] = {
     {"metrics_listen", "HOST:PORT", "Serve /metrics, /healthz and /readyz over HTTP", AtStart,
      [](Text text, Config& config) { return parse_address(text, config.metrics_listen); },
      [](const Config& config) { return or_off(config.metrics_listen); }},
-    {"capacity", "SIZE", "The most that the store takes on disk", WhileRunning,
-     [](Text text, Config& config) {
-       return parse_size(text, store::kMinCapacityBytes, config.store.capacity_bytes);
+    {"capacity", "SIZE", "The most that the store takes on each disk, such as 500G or 90%", WhileRunning,
+     parse_capacities,
+     [](const Config& config) {
+       std::string text;
+       for (const Capacity& capacity : config.capacities) {
+         text += (text.empty() ? "" : ", ") + to_string(capacity);
+       }
+       return text;
+     }},
+    {"memory_capacity", "SIZE", "Keep puts in this much memory, and write only what is worth it", AtStart,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(config.memory_capacity, is_off(text) || text == "0" ? Capacity() : parse_capacity(text));
+       return {};
      },
-     [](const Config& config) { return util::exact_size(config.store.capacity_bytes); }},
-    {"min_free", "SIZE", "Free space to leave on the disk; auto is 5%, at most 1 GiB", WhileRunning,
+     [](const Config& config) {
+       const Capacity& capacity = config.memory_capacity;
+       return capacity.bytes == 0 && capacity.percent == 0 ? "off" : to_string(capacity);
+     }},
+    {"memory_dir", "DIR", "A tmpfs for that", AtStart,
+     [](Text text, Config& config) -> Status {
+       config.directories.memory = text;
+       return text.empty() || text.find('\0') != Text::npos ? util::invalid("expected a path") : Status();
+     },
+     [](const Config& config) { return config.directories.memory; }},
+    {"memory_save_time", "DURATION", "How long a stop may take to write the memory to the disks",
+     WhileRunning,
+     [](Text text, Config& config) { return parse_time(text, 0ms, 1h, config.store.memory_save_time); },
+     [](const Config& config) { return util::exact_duration(config.store.memory_save_time); }},
+    {"disk_write_budget", "SIZE", "The most that the disks take together in a day", WhileRunning,
+     [](Text text, Config& config) {
+       config.store.daily_write_bytes = 0;
+       return is_off(text) ? Status()
+                           : parse_size(text, store::kMinCapacityBytes, config.store.daily_write_bytes);
+     },
+     [](const Config& config) {
+       return config.store.daily_write_bytes == 0 ? "off" : util::exact_size(config.store.daily_write_bytes);
+     }},
+    {"packing", "SWITCH", "Store exact bf16 in three quarters of the space, bit for bit", WhileRunning,
+     [](Text text, Config& config) { return parse_switch(text, config.store.packs); },
+     [](const Config& config) { return std::string(config.store.packs ? "on" : "off"); }},
+    {"min_free", "SIZE", "Free space to leave on each disk; auto is 5%, at most 1 GiB", WhileRunning,
      [](Text text, Config& config) -> Status {
        config.store.min_free_bytes.reset();
        return util::to_lower(text) == "auto" ? Status()

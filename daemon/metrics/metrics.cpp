@@ -10,6 +10,7 @@
 
 #include "daemon/metrics/stats.h"
 #include "store/admin/inspector.h"
+#include "util/text.h"
 
 namespace statecache::daemon {
 namespace {
@@ -114,6 +115,23 @@ void add_namespaces(std::span<const store::NamespaceStats> all, std::vector<Metr
   add("namespace_reserved_bytes", "What is set aside for the namespace.", &Stats::reserved_bytes);
 }
 
+void add_volumes(std::span<const store::VolumeStats> all, std::vector<MetricFamily>& families) {
+  const auto add = [&](std::string_view name, std::string_view help, const auto& value_of) {
+    MetricFamily result = family(name, MetricType::Gauge, help);
+    for (const store::VolumeStats& each : all) {
+      result.metric.push_back(
+          sample(static_cast<double>(std::invoke(value_of, each)),
+                 {{"directory", each.is_memory ? "memory" : util::printable(each.path)}}));
+    }
+    families.push_back(std::move(result));
+  };
+  using Stats = store::VolumeStats;
+  add("directory_used_bytes", "What the store takes on that disk, or in memory.", &Stats::used_bytes);
+  add("directory_capacity_bytes", "The most that it may take there.", &Stats::capacity_bytes);
+  add("directory_failed", "1 while it is full, stalled, gone or takes no writes.",
+      [](const Stats& each) { return each.state == "serving" || each.state == "draining" ? 0 : 1; });
+}
+
 }  // namespace
 
 std::string metrics_text(Service& service) {
@@ -141,6 +159,7 @@ std::string metrics_text(Service& service) {
       space_by_manifest(service),
   };
   add_namespaces(stats.namespaces, families);
+  add_volumes(stats.volumes, families);
   for (const Stat& stat : stats_of(service, stats)) {
     const MetricType type = stat.kind == Stat::Kind::Counter ? MetricType::Counter : MetricType::Gauge;
     families.push_back(single(stat.name, type, stat.help, sample(static_cast<double>(stat.value))));

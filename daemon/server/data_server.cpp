@@ -15,6 +15,7 @@
 #include "daemon/server/write_ring.h"
 #include "util/fail.h"
 #include "util/text.h"
+#include "util/worker_thread.h"
 
 namespace statecache::daemon {
 namespace {
@@ -75,6 +76,37 @@ struct WorkerPools {
   asio::thread_pool commits;
   asio::thread_pool advice{4};  // feeds and hints, which no request of an engine waits for
   asio::thread_pool tls_files{1};
+};
+
+// A stalled disk keeps the threads that were using it. Each pool gets as many more, so that the other disks
+// are still served.
+class SpareThreads {
+ public:
+  explicit SpareThreads(WorkerPools& pools)
+      : pools_{&pools.lookups, &pools.reads, &pools.begins, &pools.writes, &pools.commits} {
+    watcher_.emplace().repeat(
+        [] { return kInterval; },
+        [this, &store = pools.service.store()] {
+          while (threads_.size() < std::min(store.stalled_calls(), kMaxEach) * pools_.size()) {
+            threads_.emplace_back([pool = pools_[threads_.size() % pools_.size()]] { pool->attach(); });
+          }
+        });
+  }
+
+  ~SpareThreads() {
+    watcher_.reset();
+    for (asio::thread_pool* pool : std::span(pools_).first(std::min(threads_.size(), pools_.size()))) {
+      pool->stop();
+    }
+  }
+
+ private:
+  static constexpr std::chrono::milliseconds kInterval{500};
+  static constexpr size_t kMaxEach = 64;
+
+  const std::array<asio::thread_pool*, 5> pools_;
+  std::vector<std::jthread> threads_;  // for the watcher
+  std::optional<util::WorkerThread> watcher_;
 };
 
 class Connection {
@@ -457,6 +489,7 @@ class DataServer final : public Server {
   }
 
   WorkerPools pools_;
+  SpareThreads spare_threads_{pools_};
   std::vector<Reactor> reactors_;
   size_t next_reactor_ = 0;
   Reactor acceptor_;  // last, so that it stops first

@@ -244,8 +244,10 @@ Result<protocol::Welcome> Session::serve(const protocol::Hello& hello) {
   // Root can reopen a descriptor for writing, and can connect under any user id. So readers get none.
   const uint64_t descriptors =
       peer_.is_local && held == Right::Write ? protocol::kFeatureDescriptors | protocol::kFeatureRing : 0;
-  features_ = hello.features & (descriptors | protocol::kFeatureSharedDescriptors |
-                                protocol::kFeatureBlockBatches | protocol::kFeatureFeedsAndHints);
+  features_ =
+      hello.features & (descriptors | protocol::kFeatureSharedDescriptors | protocol::kFeatureBlockBatches |
+                        protocol::kFeatureFeedsAndHints | protocol::kFeaturePacking);
+  caller_.knows_packing = (features_ & protocol::kFeaturePacking) != 0;
   client_ = &service_.clients().join(caller_.namespace_name, caller_.name);
   return protocol::Welcome{.features = features_};
 }
@@ -278,10 +280,11 @@ Status Session::check_delivery(Delivery delivery) const {
 template <class MakeMessage>
 Reply Session::reply_with_batch(store::ReadBatch& batch, Delivery delivery, uint32_t request_id,
                                 const MakeMessage& make_message) {
-  Reply reply{.passes_files = delivery != Delivery::Inline};
-  const uint64_t bytes = attach_payload(batch, reply);
+  Reply reply{.passes_files = delivery != Delivery::Inline && batch.payload.empty()};
+  const uint64_t bytes = batch.payload.empty() ? attach_payload(batch, reply) : batch.payload.size();
   reply.frame = protocol::make_frame(make_message(), request_id, reply.passes_files ? 0 : bytes,
                                      static_cast<uint16_t>(reply.passes_files ? reply.files.size() : 0));
+  reply.frame += batch.payload;
   service_.clients().update(*client_, [&](ClientRecord& client) { client.read_bytes += bytes; });
   return reply;
 }

@@ -67,6 +67,7 @@ struct ReadOptions {
   // as soon as it is complete and valid. Calls never overlap, but may come from any of the threads.
   std::function<void(size_t)> on_tensor;
   Timeout timeout;
+  bool packed = false;  // for read_stored: pass packed segments on as they are, and not as plain bf16
 };
 
 // A checksummed run of a tensor as it is stored: rows [first_row, first_row + rows), and of each the
@@ -82,6 +83,7 @@ struct StoredSegment {
   // Unless this is None, `bytes` decode to transformed values. docs/codecs.md says how to undo that.
   Transform transform = Transform::None;
   std::span<const std::byte> parameters;  // for Centered: `values` means, as bf16
+  bool is_packed = false;  // only on request: `bytes` are exact bf16 in the packed form of docs/codecs.md
 };
 
 // Unguessable. Any connection in the namespace can read by it.

@@ -1,8 +1,10 @@
 #include "statecache/decode.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "codec/codec.h"
+#include "codec/packing.h"
 #include "codec/transform.h"
 #include "manifest/geometry.h"
 #include "manifest/stored_size.h"
@@ -12,6 +14,22 @@ namespace statecache {
 
 Status decode_stored(const StoredSegment& segment, DType manifest_dtype, DType dtype,
                      std::span<std::byte> output) {
+  if (segment.is_packed) {
+    const bool fits = manifest_dtype == DType::BF16 && !segment.type && segment.rows <= UINT32_MAX &&
+                      segment.values <= UINT32_MAX;
+    const auto packed =
+        fits ? codec::PackedValues::parse(segment.bytes, segment.rows * segment.values) : std::nullopt;
+    if (!packed) {
+      return util::invalid("the segment's bytes aren't {} packed rows of {} bf16 values", segment.rows,
+                           segment.values);
+    }
+    std::vector<std::byte> values(segment.rows * segment.values * size_of(manifest_dtype));
+    packed->unpack(0, segment.rows * segment.values, values.data());
+    StoredSegment plain = segment;
+    plain.bytes = values;
+    plain.is_packed = false;
+    return decode_stored(plain, manifest_dtype, dtype, output);
+  }
   const bool is_copy = !segment.type && manifest_dtype == dtype;
   if (!is_copy && (!is_float(manifest_dtype) || !is_float(dtype))) {
     return util::invalid("{} can't be decoded as {}", to_string(manifest_dtype), to_string(dtype));

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "codec/codec.h"
+#include "codec/packing.h"
 #include "codec/transform.h"
 
 namespace statecache::client {
@@ -33,7 +34,7 @@ void fill(const Layout& layout, const StoredSegment& segment, DType manifest_dty
           Scratch& scratch) {
   const model::Range values{segment.first_value, segment.first_value + segment.values};
   const uint64_t end_row = segment.first_row + segment.rows;
-  if (plain_dtype(segment, manifest_dtype) == layout.dtype()) {
+  if (!segment.is_packed && plain_dtype(segment, manifest_dtype) == layout.dtype()) {
     layout.scatter({{segment.first_row, end_row}, values}, segment.bytes.data(), stores);
     return;
   }
@@ -41,7 +42,12 @@ void fill(const Layout& layout, const StoredSegment& segment, DType manifest_dty
   const uint64_t stored_row_bytes = segment.bytes.size() / segment.rows;
   const uint64_t row_bytes = segment.values * size_of(layout.dtype());
   const uint64_t step = std::clamp<uint64_t>(kDecodeChunkBytes / row_bytes, 1, segment.rows);
-  std::byte* decoded = scratch.get(step * row_bytes).data();
+  const auto packed = segment.is_packed
+                          ? codec::PackedValues::parse(segment.bytes, segment.rows * segment.values)
+                          : std::nullopt;
+  const bool converts_unpacked = packed && layout.dtype() != manifest_dtype;
+  const uint64_t unpacked_bytes = converts_unpacked ? step * segment.values * size_of(manifest_dtype) : 0;
+  std::byte* decoded = scratch.get(step * row_bytes + unpacked_bytes).data();
   std::optional<codec::ChannelTransform> transform;
   if (segment.transform != Transform::None) {
     transform.emplace(segment.values, segment.parameters);
@@ -49,7 +55,13 @@ void fill(const Layout& layout, const StoredSegment& segment, DType manifest_dty
   for (uint64_t row = segment.first_row; row < end_row; row += step) {
     const uint64_t rows = std::min(step, end_row - row);
     const std::byte* stored = segment.bytes.data() + (row - segment.first_row) * stored_row_bytes;
-    if (transform) {
+    if (packed) {
+      std::byte* unpacked = converts_unpacked ? decoded + step * row_bytes : decoded;
+      packed->unpack((row - segment.first_row) * segment.values, rows * segment.values, unpacked);
+      if (converts_unpacked) {
+        codec::convert(manifest_dtype, unpacked, rows * segment.values, layout.dtype(), decoded);
+      }
+    } else if (transform) {
       transform->decode(*segment.type, stored, rows, layout.dtype(), decoded);
     } else if (segment.type) {
       codec::decode(*segment.type, stored, {rows, segment.values}, layout.dtype(), decoded);

@@ -1,6 +1,7 @@
 // Hits, and the calls that read them.
 #include "client/fill.h"
 #include "client/read_team.h"
+#include "codec/packing.h"
 
 namespace statecache {
 namespace client {
@@ -102,7 +103,16 @@ Status Hit::read_stored(std::span<const std::string> tensors,
     for (const std::string& name : tensors) {
       SC_TRY(plan.add(name));
     }
-    const Consumer consumer = [&](size_t, const StoredSegment& segment, Scratch&) { on_segment(segment); };
+    const Consumer consumer = [&](size_t, StoredSegment segment, Scratch& scratch) {
+      if (segment.is_packed && !options.packed) {
+        const size_t count = segment.rows * segment.values;
+        const util::MutableBytes plain = scratch.get(count * size_of(DType::BF16));
+        codec::PackedValues::parse(segment.bytes, count).value().unpack(0, count, plain.data());
+        segment.bytes = plain;
+        segment.is_packed = false;
+      }
+      on_segment(segment);
+    };
     return read_hit({std::move(plan), consumer}, 1, options.on_tensor,
                     state_->pool->transfer_deadline(options.timeout));
   });

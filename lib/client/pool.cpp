@@ -21,7 +21,7 @@ Pool::Pool(ClientOptions options)
       max_spare_connections_(std::max(kMinSpareConnections, std::thread::hardware_concurrency())) {
   hello_.features = (route_.is_unix() ? protocol::kFeatureDescriptors | protocol::kFeatureRing : 0) |
                     protocol::kFeatureSharedDescriptors | protocol::kFeatureBlockBatches |
-                    protocol::kFeatureFeedsAndHints;
+                    protocol::kFeatureFeedsAndHints | protocol::kFeaturePacking;
   hello_.client_name = option_or_variable(options_.name, "STATECACHE_CLIENT_NAME");
   if (hello_.client_name.empty()) {
     hello_.client_name = util::printable(std::string_view(program_invocation_short_name).substr(0, 32));

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "client/connection.h"
+#include "codec/packing.h"
 #include "manifest/stored_size.h"
 
 namespace statecache::client {
@@ -69,7 +70,9 @@ Status SegmentChecker::check(const model::FileRead::Item& item) const {
     return reject(fmt::format("has {} values from {}, which don't fit a row of {}", piece.values,
                               piece.first_value, wanted.row_values));
   }
-  if (segment.encoding != model::Segment::kExact && (!segment.type() || !is_float(dtype))) {
+  if (segment.is_packed()
+          ? dtype != DType::BF16
+          : segment.encoding != model::Segment::kExact && (!segment.type() || !is_float(dtype))) {
     return reject(fmt::format("has encoding {}, which {} can't have", segment.encoding, to_string(dtype)));
   }
   if (uint64_t{piece.rows} * piece.values > model::kMaxPieceBytes / size_of(dtype) ||
@@ -78,7 +81,7 @@ Status SegmentChecker::check(const model::FileRead::Item& item) const {
   }
   const uint64_t expected = model::parameter_bytes(segment.transform(), piece.values) +
                             piece.rows * model::row_bytes(dtype, segment.type(), piece.values);
-  if (segment.bytes != expected) {
+  if (segment.is_packed() ? segment.bytes > expected : segment.bytes != expected) {
     return reject(fmt::format("has {} bytes, expected {}", segment.bytes, expected));
   }
   return {};
@@ -91,19 +94,32 @@ Status SegmentChecker::deliver(const model::FileRead::Item& item, util::Bytes st
   if (!progress.values.insert({first, first + item.rows.size() * piece.values})) {
     return malformed_reply(fmt::format("it gives values of {} twice", describe(piece)));
   }
-  const util::Bytes parameters = stored.first(model::parameter_bytes(item.segment.transform(), piece.values));
-  stored = stored.subspan(parameters.size());
-  const size_t row_bytes = stored.size() / piece.rows;
-  sink(progress.index, {.tensor = manifest_.tensors()[piece.tensor].name,
-                        .first_row = item.rows.begin,
-                        .rows = item.rows.size(),
-                        .first_value = piece.first_value,
-                        .values = piece.values,
-                        .type = item.segment.type(),
-                        .bytes = stored.subspan((item.rows.begin - piece.first_row) * row_bytes,
-                                                item.rows.size() * row_bytes),
-                        .transform = item.segment.transform(),
-                        .parameters = parameters});
+  StoredSegment segment{
+      .tensor = manifest_.tensors()[piece.tensor].name,
+      .first_row = item.rows.begin,
+      .rows = item.rows.size(),
+      .first_value = piece.first_value,
+      .values = piece.values,
+      .type = item.segment.type(),
+      .transform = item.segment.transform(),
+      .parameters = stored.first(model::parameter_bytes(item.segment.transform(), piece.values))};
+  const uint64_t skipped_rows = item.rows.begin - piece.first_row;
+  std::vector<std::byte> unpacked;
+  if (!item.segment.is_packed()) {
+    stored = stored.subspan(segment.parameters.size());
+    const size_t row_bytes = stored.size() / piece.rows;
+    segment.bytes = stored.subspan(skipped_rows * row_bytes, segment.rows * row_bytes);
+  } else if (const auto packed = codec::PackedValues::parse(stored, piece.value_count()); !packed) {
+    return malformed_reply(fmt::format("the segment of {} isn't packed as it should be", describe(piece)));
+  } else if (segment.rows == piece.rows) {
+    segment.bytes = stored;
+    segment.is_packed = true;
+  } else {
+    unpacked.resize(segment.rows * piece.values * size_of(DType::BF16));
+    packed->unpack(skipped_rows * piece.values, segment.rows * piece.values, unpacked.data());
+    segment.bytes = unpacked;
+  }
+  sink(progress.index, segment);
   return {};
 }
 

@@ -20,7 +20,8 @@ struct Wanted {
 
 class SegmentChecker {
  public:
-  // Takes an index in `wanted`, and a verified segment cut to the rows that the read takes.
+  // Takes an index in `wanted`, and a verified segment cut to the rows that the read takes. A packed one is
+  // whole, and PackedValues::parse() takes it.
   using Sink = std::function<void(size_t, const StoredSegment&)>;
 
   // It borrows the manifest.

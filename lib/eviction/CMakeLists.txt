@@ -1,2 +1,2 @@
-add_library(statecache_eviction STATIC reuse_estimate.cpp reuse_tracker.cpp simulator.cpp)
+add_library(statecache_eviction STATIC reuse_estimate.cpp reuse_tracker.cpp simulator.cpp trace.cpp write_budget.cpp)
 target_link_libraries(statecache_eviction PUBLIC statecache_util)

@@ -13,6 +13,23 @@ namespace statecache::eviction {
 
 constexpr uint8_t kWorthless = 64;  // as EvictionRank::discount_log2
 
+// Whether a block that leaves the memory should push the least valuable one off a full disk. That costs a
+// write, so it has to gain clearly. LRU knows no worth, and writes everything.
+inline bool is_worth_a_write(Policy policy, float worth, float least_worth_on_disk) {
+  constexpr float kMinGain = 1.5;
+  return policy == Policy::Lru || worth > kMinGain * least_worth_on_disk;
+}
+
+inline float worth_of(EvictionRank rank, ReuseTracker& tracker) {
+  return std::ldexp(tracker.estimate().worth(rank.access_class, tracker.now() - rank.tick),
+                    -rank.discount_log2);
+}
+
+inline float chance_of(EvictionRank rank, ReuseTracker& tracker) {
+  return std::ldexp(tracker.estimate().chance(rank.access_class, tracker.now() - rank.tick),
+                    -rank.discount_log2);
+}
+
 template <class Item>
 class Queue {
  public:

@@ -12,8 +12,12 @@ constexpr size_t kAges = ReuseEstimate::kAges;
 // What is assumed before any evidence, and how many blocks of evidence each assumption counts as.
 constexpr double kFirstHazard = 0.1;
 constexpr double kFirstHazardWeight = 60;
-constexpr double kPoolRateWeight = 30;    // a access class is reused as often as the pool
+constexpr double kPoolRateWeight = 30;    // a kind of use is followed by another as often as the pool
 constexpr double kPoolShapeWeight = 300;  // and as soon
+
+constexpr double kMaxHazard = 0.95;
+// A request gives a sample for each of its classes, so their counts vary more than independent ones would.
+constexpr double kNoiseOverPoisson = 2;
 
 using ByAge = std::array<double, kAges>;
 
@@ -38,6 +42,17 @@ Place place_of(uint64_t age) {
 struct Evidence {
   ByAge reuses{};
   ByAge at_risk{};  // the blocks that reached each age unused
+  double samples = 0;
+  double blocks = 0;
+
+  void add(const Evidence& other) {
+    for (size_t age = 0; age < kAges; ++age) {
+      reuses[age] += other.reuses[age];
+      at_risk[age] += other.at_risk[age];
+    }
+    samples += other.samples;
+    blocks += other.blocks;
+  }
 };
 
 std::vector<Evidence> gather(std::span<const ReuseSample> samples, uint64_t now) {
@@ -49,6 +64,8 @@ std::vector<Evidence> gather(std::span<const ReuseSample> samples, uint64_t now)
     Evidence& access_class = classes.at(sample.access_class);
     access_class.reuses[end.bucket] += sample.reused ? weight : 0;
     access_class.at_risk[end.bucket] += sample.reused ? weight : weight * end.fraction;
+    access_class.samples += 1;
+    access_class.blocks += weight;
     last_buckets[sample.access_class][end.bucket] += weight;
   }
   for (size_t access_class = 0; access_class < kAccessClasses; ++access_class) {
@@ -62,22 +79,16 @@ std::vector<Evidence> gather(std::span<const ReuseSample> samples, uint64_t now)
 }
 
 // For each age, the chance that a block which reaches it is used before the next.
-ByAge pooled_hazard(std::span<const Evidence> classes) {
+ByAge pooled_hazard(const Evidence& all) {
   ByAge hazard{};
   for (size_t age = 0; age < kAges; ++age) {
-    double reuses = kFirstHazard * kFirstHazardWeight;
-    double at_risk = kFirstHazardWeight;
-    for (const Evidence& access_class : classes) {
-      reuses += access_class.reuses[age];
-      at_risk += access_class.at_risk[age];
-    }
-    hazard[age] = reuses / at_risk;
+    hazard[age] =
+        (all.reuses[age] + kFirstHazard * kFirstHazardWeight) / (all.at_risk[age] + kFirstHazardWeight);
   }
   return hazard;
 }
 
-// Thin evidence leans on the pool's hazard, scaled by how the access class compares with the pool over all
-// ages.
+// With few samples, a kind gets the pool's hazard, scaled by how it compares with the pool over all ages.
 ByAge own_hazard(const Evidence& access_class, const ByAge& pooled) {
   double reuses = kPoolRateWeight;
   double expected = kPoolRateWeight;
@@ -94,31 +105,114 @@ ByAge own_hazard(const Evidence& access_class, const ByAge& pooled) {
   return hazard;
 }
 
+// By pace, a factor on the hazard at each age. A pace means much the same for every kind of use, so they all
+// count towards it. Empty if the paces differ no more than chance would have them.
+std::vector<ByAge> pace_factors(std::span<const Evidence> classes, std::span<const Evidence> kinds,
+                                std::span<const ByAge> hazards) {
+  std::vector<ByAge> seen(kPaces);
+  std::vector<ByAge> expected(kPaces);
+  for (size_t access_class = kKindsOfUse; access_class < kAccessClasses; ++access_class) {
+    const size_t kind = access_class % kKindsOfUse;
+    const size_t pace = access_class / kKindsOfUse;
+    // The blocks of one sample share their fate, so the evidence is counted in samples.
+    const double scale = (kinds[kind].samples + 1) / (kinds[kind].blocks + 1);
+    for (size_t age = 0; age < kAges; ++age) {
+      seen[pace][age] += classes[access_class].reuses[age] * scale;
+      expected[pace][age] += classes[access_class].at_risk[age] * hazards[kind][age] * scale;
+    }
+  }
+  // Empirical Bayes: the factors' variance is what their spread has beyond the noise of counting.
+  double excess = 0;
+  double squares = 0;
+  for (size_t pace = 1; pace < kPaces; ++pace) {
+    for (size_t age = 0; age < kAges; ++age) {
+      excess += std::pow(seen[pace][age] - expected[pace][age], 2) - kNoiseOverPoisson * expected[pace][age];
+      squares += std::pow(expected[pace][age], 2);
+    }
+  }
+  if (excess <= 0 || squares <= 0) {
+    return {};
+  }
+  const double prior = squares / excess;
+  for (size_t pace = 0; pace < kPaces; ++pace) {
+    for (size_t age = 0; age < kAges; ++age) {
+      seen[pace][age] = (seen[pace][age] + prior) / (expected[pace][age] + prior);
+    }
+  }
+  return seen;
+}
+
+std::array<float, kAges> gittins_indices(const ByAge& hazard) {
+  std::array<float, kAges> indices{};
+  for (size_t from = 0; from < kAges; ++from) {
+    double unused = 1;
+    double ticks = 0;
+    double best = 0;
+    for (size_t age = from; age < kAges; ++age) {
+      ticks += unused * (1 - hazard[age] / 2) * static_cast<double>(first_age(age + 1) - first_age(age));
+      unused *= 1 - hazard[age];
+      best = std::max(best, (1 - unused) / ticks);
+    }
+    indices[from] = static_cast<float>(best);
+  }
+  return indices;
+}
+
+std::array<float, kAges> chances_of_reuse(const ByAge& hazard, const Evidence& all) {
+  std::array<float, kAges> chances{};
+  double unused = 1;
+  for (size_t age = kAges; age-- > 0;) {
+    unused *= all.at_risk[age] > 0 ? 1 - hazard[age] : 1;
+    chances[age] = static_cast<float>(1 - unused);
+  }
+  return chances;
+}
+
+float at_age(const std::array<float, kAges>& by_age, uint64_t age) {
+  const auto [bucket, fraction] = place_of(age);
+  return std::lerp(by_age[bucket], by_age[bucket + 1], static_cast<float>(fraction));
+}
+
 }  // namespace
 
 ReuseEstimate::ReuseEstimate(std::span<const ReuseSample> samples, uint64_t now) {
   const std::vector<Evidence> classes = gather(samples, now);
-  const ByAge pooled = pooled_hazard(classes);
+  std::vector<Evidence> kinds(kKindsOfUse);
+  Evidence all;
   for (size_t access_class = 0; access_class < kAccessClasses; ++access_class) {
-    const ByAge hazard = own_hazard(classes[access_class], pooled);
-    for (size_t from = 0; from < kAges; ++from) {
-      double unused = 1;
-      double ticks = 0;
-      double best = 0;
-      for (size_t age = from; age < kAges; ++age) {
-        ticks += unused * (1 - hazard[age] / 2) * static_cast<double>(first_age(age + 1) - first_age(age));
-        unused *= 1 - hazard[age];
-        best = std::max(best, (1 - unused) / ticks);
-      }
-      worth_[access_class][from] = static_cast<float>(best);
+    kinds[access_class % kKindsOfUse].add(classes[access_class]);
+    all.add(classes[access_class]);
+  }
+  const ByAge pooled = pooled_hazard(all);
+  std::vector<ByAge> hazards(kKindsOfUse);
+  std::ranges::transform(kinds, hazards.begin(),
+                         [&](const Evidence& kind) { return own_hazard(kind, pooled); });
+  const std::vector<ByAge> factors = pace_factors(classes, kinds, hazards);
+  does_pace_matter_ = !factors.empty();
+
+  for (size_t access_class = 0; access_class < kAccessClasses; ++access_class) {
+    const size_t kind = access_class % kKindsOfUse;
+    const size_t pace = access_class / kKindsOfUse;
+    if (pace > 0 && (factors.empty() || classes[access_class].samples == 0)) {
+      worth_[access_class] = worth_[kind];
+      chance_[access_class] = chance_[kind];
+      continue;
     }
+    ByAge hazard = hazards[kind];
+    for (size_t age = 0; pace > 0 && age < kAges; ++age) {
+      hazard[age] = std::min(hazard[age] * factors[pace][age], kMaxHazard);
+    }
+    worth_[access_class] = gittins_indices(hazard);
+    chance_[access_class] = chances_of_reuse(hazard, all);
   }
 }
 
 float ReuseEstimate::worth(AccessClass access_class, uint64_t age) const {
-  const auto [bucket, fraction] = place_of(age);
-  const auto& by_age = worth_[access_class % kAccessClasses];
-  return std::lerp(by_age[bucket], by_age[bucket + 1], static_cast<float>(fraction));
+  return at_age(worth_[access_class], age);
+}
+
+float ReuseEstimate::chance(AccessClass access_class, uint64_t age) const {
+  return at_age(chance_[access_class], age);
 }
 
 }  // namespace statecache::eviction

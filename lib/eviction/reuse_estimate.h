@@ -3,6 +3,7 @@
 
 #include <array>
 #include <span>
+#include <vector>
 
 #include "eviction/rank.h"
 
@@ -30,10 +31,19 @@ class ReuseEstimate {
   // Hits for each tick that the block stays, if it stays for the best length of time: its Gittins index.
   float worth(AccessClass access_class, uint64_t age) const;
 
+  // That it is used again at all, within the ages that have been seen.
+  float chance(AccessClass access_class, uint64_t age) const;
+  // Whether conversations of different paces have differed by more than chance would explain.
+  bool does_pace_matter() const { return does_pace_matter_; }
+
   static constexpr size_t kAges = 64;  // half an octave each
 
  private:
-  std::array<std::array<float, kAges>, kAccessClasses> worth_{};
+  using Table = std::vector<std::array<float, kAges>>;  // by class
+
+  Table worth_{kAccessClasses};
+  Table chance_{kAccessClasses};
+  bool does_pace_matter_ = false;
 };
 
 }  // namespace statecache::eviction

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <utility>
 
 namespace statecache::eviction {
@@ -11,6 +12,7 @@ constexpr size_t kWays = 8;
 constexpr size_t kMinHistory = 64;
 constexpr size_t kMaxSamples = 1 << 15;
 constexpr uint64_t kMaxEstimateAge = 128;
+constexpr double kOctave = 8;  // in LastAccess::gap
 
 uint32_t tag_of(uint64_t key) {
   return static_cast<uint32_t>(key >> 32);
@@ -24,7 +26,7 @@ unsigned magnitude(unsigned count, unsigned greatest) {
   return std::min<unsigned>(std::bit_width(count), greatest);
 }
 
-// Class 0 is for blocks of which nothing is known.
+// The kind of use. Kind 0 is for blocks of which nothing is known.
 AccessClass class_of(const LastAccess& block, size_t new_blocks, bool is_short) {
   // A block that has had more uses than its conversation has turns is a shared opening or document.
   if (block.uses > block.turn + 1) {
@@ -126,6 +128,31 @@ void ReuseTracker::sample_runs(std::span<const uint64_t> keys, std::span<const E
   }
 }
 
+// Gives the conversation's gap, a moving average. One long break says little of the next turn, so a turn
+// counts as at most four times the usual.
+uint8_t ReuseTracker::note_turn(const LastAccess& previous) {
+  double gap = 1 + kOctave * std::log2(std::max<uint64_t>(now() - previous.tick, 1));
+  if (previous.gap > 0) {
+    gap = previous.gap + std::min(gap - previous.gap, 2 * kOctave) / 3;
+  }
+  gap = std::min<double>(std::round(gap), UINT8_MAX);
+  turns_ = std::min<uint64_t>(turns_ + 1, kMaxSamples / 2);
+  mean_gap_ += (gap - mean_gap_) / static_cast<double>(turns_);
+  return static_cast<uint8_t>(gap);
+}
+
+// Half an octave each, like the ages, around the mean.
+AccessClass ReuseTracker::pace_of(uint8_t gap) const {
+  const double pace = std::round((gap - mean_gap_) / (kOctave / 2) + kPaces / 2.0);
+  return gap == 0 ? 0 : static_cast<AccessClass>(std::clamp<double>(pace, 1, kPaces - 1));
+}
+
+// Samples always have their pace. A rank has it only if it tells something, since it also adds noise.
+EvictionRank ReuseTracker::rank_of(AccessClass access_class) const {
+  const bool has_pace = estimate_ && estimate_->does_pace_matter();
+  return {now(), static_cast<AccessClass>(has_pace ? access_class : access_class % kKindsOfUse)};
+}
+
 std::vector<EvictionRank> ReuseTracker::note_lookup(const Request& request) {
   const std::span<const uint64_t> keys = request.keys;
   ++state_.now;
@@ -136,6 +163,8 @@ std::vector<EvictionRank> ReuseTracker::note_lookup(const Request& request) {
   }
   // To go on from a block that many have used is to start a conversation, not to continue one.
   const uint8_t turn = last != nullptr && last->uses <= 2 ? one_more(last->turn) : 0;
+  const uint8_t gap = last != nullptr && (last->uses <= 2 || last->ended_prompt) ? note_turn(*last) : 0;
+  const AccessClass pace = pace_of(gap);
 
   std::vector<EvictionRank> ranks;
   ranks.reserve(keys.size());
@@ -147,11 +176,17 @@ std::vector<EvictionRank> ReuseTracker::note_lookup(const Request& request) {
     block.uses = one_more(block.uses);
     block.turn = turn;
     block.awaited = i >= request.stored;
-    block.access_class = class_of(block, keys.size() - known, request.ends_short && i + 1 == keys.size());
+    block.ended_prompt = i + 2 >= keys.size();
+    block.gap = gap;
+    block.access_class =
+        pace * kKindsOfUse + class_of(block, keys.size() - known, request.ends_short && i + 1 == keys.size());
     ranks.push_back({now(), block.access_class});
   }
   if (now() % sample_interval_ == 0) {
     sample_runs(keys, ranks);
+  }
+  for (EvictionRank& rank : ranks) {
+    rank = rank_of(rank.access_class);
   }
   return ranks;
 }
@@ -177,13 +212,19 @@ std::vector<EvictionRank> ReuseTracker::note_put(const Request& request) {
       block = &add(tag_of(key));
       block->access_class = before.access_class;
       block->turn = before.turn;
+      block->gap = before.gap;
       block->uses = 1;
     }
     block->awaited = false;
-    ranks.push_back({now(), block->access_class});
+    ranks.push_back(rank_of(block->access_class));
     before = *block;
   }
   return ranks;
+}
+
+EvictionRank ReuseTracker::rank_of_block(uint64_t key) {
+  const LastAccess* block = find(key);
+  return block == nullptr ? rank_of(0) : EvictionRank{block->tick, rank_of(block->access_class).access_class};
 }
 
 const ReuseEstimate& ReuseTracker::estimate() {

@@ -19,6 +19,9 @@ struct LastAccess {
   uint8_t turn = 0;  // how often its conversation had been continued
   uint8_t uses = 0;
   bool awaited = false;  // a request lacked it, and its put is yet to come
+  // These two aren't saved, since a conversation's next turns bring them back.
+  bool ended_prompt = false;  // it was one of its prompt's last two blocks
+  uint8_t gap = 0;  // the usual ticks between its conversation's turns, as 1 + 8 log2; 0 if it had only one
 
   template <class Archive>
   void serialize(Archive& archive) {
@@ -63,6 +66,8 @@ class ReuseTracker {
   // A put that follows its lookup, or adds the reply, is no new request.
   std::vector<EvictionRank> note_put(const Request& request);
 
+  // As of its last use, or of no class if that is forgotten.
+  EvictionRank rank_of_block(uint64_t key);
   uint64_t now() const { return state_.now; }
   // For a rank from before a crash, which the saved may lag behind.
   void catch_up(uint64_t tick) { state_.now = std::max(state_.now, tick); }
@@ -78,6 +83,9 @@ class ReuseTracker {
   LastAccess& add(uint32_t tag);
   void end_sample(LastAccess& access, bool reused);
   void begin_sample(LastAccess& access, size_t blocks);
+  uint8_t note_turn(const LastAccess& previous);
+  AccessClass pace_of(uint8_t gap) const;
+  EvictionRank rank_of(AccessClass access_class) const;
   void sample_runs(std::span<const uint64_t> keys, std::span<const EvictionRank> ranks);
 
   PolicyState state_;  // its history are a set-associative table, and its samples a ring
@@ -85,6 +93,8 @@ class ReuseTracker {
   uint64_t sample_interval_ = 1;  // in requests
   std::optional<ReuseEstimate> estimate_;
   uint64_t estimate_tick_ = 0;
+  double mean_gap_ = 0;  // over all conversations, as in LastAccess
+  uint64_t turns_ = 0;
 };
 
 }  // namespace statecache::eviction

@@ -5,19 +5,10 @@
 #include <utility>
 
 #include "eviction/queue.h"
-#include "util/checksum.h"
+#include "eviction/write_budget.h"
 
 namespace statecache::eviction {
 namespace {
-
-// A slot of the index has a block's number in its low bits, and above them enough of the key that a search
-// seldom has to look at another block's.
-constexpr uint32_t kNumberMask = Trace::kMaxBlocks - 1;
-constexpr uint32_t kFreeSlot = 0;
-
-uint32_t tag_of(uint64_t key) {
-  return (static_cast<uint32_t>(key >> 32U) | 1U << 31U) & ~kNumberMask;
-}
 
 // Consecutive blocks of one request, which are evicted together.
 struct Extent {
@@ -26,19 +17,38 @@ struct Extent {
   EvictionRank rank;
   int64_t time = 0;
   uint32_t children = 0;
+  bool is_in_memory = false;
   bool is_held = false;
   bool is_queued = false;
 };
 
+struct Tier {
+  uint64_t capacity = 0;
+  uint64_t stored = 0;
+  Queue<Extent> queue;
+};
+
+uint64_t blocks_per_extent(const Hardware& hardware) {
+  const uint64_t by_memory =
+      hardware.memory_blocks > 0 ? hardware.memory_blocks / kExtentsPerMemoryTier : UINT64_MAX;
+  const uint64_t most =
+      std::min({hardware.disk_blocks / kExtentsPerStore, by_memory, hardware.max_extent_blocks});
+  return std::bit_floor(std::max<uint64_t>(most, 1));
+}
+
 class Store {
  public:
-  Store(const Trace& trace, uint64_t capacity, uint64_t extent_blocks, Policy policy)
+  Store(const Trace& trace, const Hardware& hardware, Policy policy)
       : trace_(trace),
-        capacity_(capacity),
-        extent_blocks_(extent_blocks),
+        extent_blocks_(blocks_per_extent(hardware)),
         policy_(policy),
         extents_(trace.keys().size()),
-        extent_of_(trace.keys().size()) {}
+        extent_of_(trace.keys().size()),
+        memory_{hardware.memory_blocks},
+        disk_{hardware.disk_blocks} {
+    budget_.set_daily_limit(hardware.daily_write_blocks,
+                            trace.requests().empty() ? 0 : trace.requests()[0].seconds);
+  }
 
   // time_of(request, block) gives the order in which LRU evicts.
   template <class TimeOf>
@@ -54,6 +64,7 @@ class Store {
         replay.second_half = {replay.second_half.tokens + tokens, replay.second_half.hit_tokens + hit_tokens};
       }
     }
+    replay.written_blocks = written_;
     return replay;
   }
 
@@ -69,7 +80,8 @@ class Store {
     const size_t found =
         std::ranges::find(blocks, nullptr, [&](uint32_t block) { return extent_of_[block]; }) -
         blocks.begin();
-    tracker_.fit(stored_, ReuseTracker::kUsualHistory);
+    seconds_ = request.seconds;
+    tracker_.fit(memory_.stored + disk_.stored, ReuseTracker::kUsualHistory);
     const Request seen{keys, found, request.tokens % Trace::kBlockTokens != 0};
     std::vector<EvictionRank> ranks = tracker_.note_lookup(seen);
     uint64_t held_blocks = 0;
@@ -79,15 +91,20 @@ class Store {
         update(extent);
       }
     }
-    if (held_blocks + blocks.size() - found > capacity_) {
-      blocks = blocks.first(found);
+    for (size_t i = found; i-- > 0 && memory_.capacity > 0;) {
+      if (Extent& extent = *extent_of_[blocks[i]];
+          extent.is_in_memory && is_widely_shared(ranks[i].access_class)) {
+        offer_to_disk(extent, ranks[i]);
+        break;
+      }
     }
-    while (stored_ + blocks.size() - found > capacity_) {
-      evict(*queue_.next(policy_, tracker_));
-    }
-    if (blocks.size() > found) {
+    Extent* last_found = found > 0 ? extent_of_[blocks[found - 1]] : nullptr;
+    const uint64_t missing = blocks.size() - found;
+    if (missing > 0 && make_room(missing, held_blocks, last_found, ranks[found])) {
       ranks = tracker_.note_put(seen);
       store(blocks, found);
+    } else {
+      blocks = blocks.first(found);
     }
     // An extent takes the rank of the last full block that the request has of it, if there is one.
     if (const size_t last = blocks.size() - 1; seen.ends_short && blocks.size() == keys.size() &&
@@ -102,15 +119,99 @@ class Store {
         update(extent);
       }
     }
+    free_memory(memory_.capacity / kMemoryHeadroomDivisor);
     return found;
   }
 
+  // In memory if it can. False if the put is too large, or the write budget refuses it.
+  bool make_room(uint64_t blocks, uint64_t held_blocks, Extent* parent, EvictionRank rank) {
+    if (blocks <= memory_.capacity) {
+      free_memory(blocks + memory_.capacity / kMemoryHeadroomDivisor);
+    }
+    if (memory_.stored + blocks <= memory_.capacity) {
+      return true;
+    }
+    if (held_blocks + blocks > disk_.capacity ||
+        (budget_.is_limited() && !budget_.consider(blocks, chance_of(rank, tracker_), seconds_))) {
+      return false;
+    }
+    write(parent);
+    take_disk(blocks);
+    return true;
+  }
+
+  void free_memory(uint64_t blocks) {
+    while (memory_.stored + blocks > memory_.capacity) {
+      Extent* victim = memory_.queue.next(policy_, tracker_);
+      if (victim == nullptr) {
+        return;
+      }
+      if (!offer_to_disk(*victim, victim->rank)) {
+        evict(*victim);
+      }
+    }
+  }
+
+  // What is on the disk has its whole prefix there, so that it outlives the memory.
+  bool offer_to_disk(Extent& extent, EvictionRank rank) {
+    uint64_t blocks = 0;
+    for (const Extent* above = &extent; above != nullptr && above->is_in_memory; above = above->parent) {
+      blocks += above->blocks.size();
+    }
+    if (blocks > disk_.capacity) {
+      return false;
+    }
+    const bool has_room = disk_.stored + blocks <= disk_.capacity;
+    if (!has_room && !is_worth_a_write(policy_, worth_of(rank, tracker_),
+                                       std::get<float>(disk_.queue.choose(policy_, tracker_)))) {
+      return false;
+    }
+    if (budget_.is_limited() && !budget_.consider(blocks, chance_of(rank, tracker_), seconds_)) {
+      return false;
+    }
+    write(&extent);
+    return true;
+  }
+
+  void write(Extent* extent) {
+    std::vector<Extent*> path;
+    for (; extent != nullptr && extent->is_in_memory; extent = extent->parent) {
+      path.push_back(extent);
+      take_disk(extent->blocks.size());
+      disk_.stored += extent->blocks.size();
+    }
+    for (Extent* moved : path) {
+      const bool was_held = std::exchange(moved->is_held, true);
+      update(*moved);
+      memory_.stored -= moved->blocks.size();
+      moved->is_in_memory = false;
+      moved->is_held = was_held;
+      update(*moved);
+    }
+  }
+
+  void take_disk(uint64_t blocks) {
+    while (disk_.stored + blocks > disk_.capacity) {
+      Extent* victim = disk_.queue.next(policy_, tracker_);
+      if (victim == nullptr) {
+        break;
+      }
+      evict(*victim);
+    }
+    budget_.spend(blocks, seconds_);
+    written_ += blocks;
+  }
+
+  Tier& tier_of(const Extent& extent) { return extent.is_in_memory ? memory_ : disk_; }
+
   void store(std::span<const uint32_t> blocks, size_t begin) {
+    const bool is_in_memory = memory_.stored + blocks.size() - begin <= memory_.capacity;
     for (size_t end = 0; begin < blocks.size(); begin = end) {
       end = std::min<size_t>(blocks.size(), (begin / extent_blocks_ + 1) * extent_blocks_);
       Extent& extent = extents_[blocks[begin]];
       extent = {.parent = begin == 0 ? nullptr : extent_of_[blocks[begin - 1]],
                 .blocks = blocks.subspan(begin, end - begin),
+                .is_in_memory = is_in_memory,
                 .is_held = true};
       if (extent.parent != nullptr) {
         ++extent.parent->children;
@@ -118,7 +219,7 @@ class Store {
       for (const uint32_t block : extent.blocks) {
         extent_of_[block] = &extent;
       }
-      stored_ += extent.blocks.size();
+      tier_of(extent).stored += extent.blocks.size();
     }
   }
 
@@ -126,7 +227,7 @@ class Store {
     for (const uint32_t block : extent.blocks) {
       extent_of_[block] = nullptr;
     }
-    stored_ -= std::exchange(extent.blocks, {}).size();
+    tier_of(extent).stored -= std::exchange(extent.blocks, {}).size();
     update(extent);
     if (extent.parent != nullptr) {
       --extent.parent->children;
@@ -137,76 +238,30 @@ class Store {
   void update(Extent& extent) {
     const bool may_go = !extent.blocks.empty() && !extent.is_held && extent.children == 0;
     if (std::exchange(extent.is_queued, may_go) != may_go) {
-      may_go ? queue_.insert(extent, extent.rank, extent.time)
-             : queue_.erase(extent, extent.rank, extent.time);
+      Queue<Extent>& queue = tier_of(extent).queue;
+      may_go ? queue.insert(extent, extent.rank, extent.time) : queue.erase(extent, extent.rank, extent.time);
     }
   }
 
   const Trace& trace_;
-  uint64_t capacity_;
   uint64_t extent_blocks_;
   Policy policy_;
   std::vector<Extent> extents_;     // by their first blocks
   std::vector<Extent*> extent_of_;  // by block; null unless it is stored
-  uint64_t stored_ = 0;
+  Tier memory_;
+  Tier disk_;
+  WriteBudget budget_;
+  double seconds_ = 0;
+  uint64_t written_ = 0;
   ReuseTracker tracker_;
-  Queue<Extent> queue_;
 };
 
 }  // namespace
 
-uint32_t& Trace::slot_of(uint64_t key) {
-  for (size_t place = key;; ++place) {
-    uint32_t& slot = index_[place & (index_.size() - 1)];
-    if (slot == kFreeSlot || ((slot & ~kNumberMask) == tag_of(key) && keys_[slot & kNumberMask] == key)) {
-      return slot;
-    }
-  }
-}
-
-void Trace::grow_index(size_t blocks) {
-  const size_t slots = std::bit_ceil(2 * std::min(blocks, kMaxBlocks));
-  if (slots <= index_.size()) {
-    return;
-  }
-  free_index();
-  index_.resize(slots, kFreeSlot);
-  for (uint32_t number = 0; number < keys_.size(); ++number) {
-    slot_of(keys_[number]) = tag_of(keys_[number]) | number;
-  }
-}
-
-bool Trace::add(uint64_t tokens, std::span<const uint64_t> ids) {
-  grow_index(keys_.size() + ids.size());
-  // All keys come first, so that the cache misses of their slots overlap.
-  std::vector<uint64_t> keys;
-  keys.reserve(ids.size());
-  for (const uint64_t id : ids) {
-    keys.push_back(util::checksum(std::as_bytes(std::span(&id, 1)), keys.empty() ? 0 : keys.back()));
-    __builtin_prefetch(&index_[keys.back() & (index_.size() - 1)]);
-  }
-  Request request{tokens};
-  request.blocks.reserve(ids.size());
-  for (const uint64_t key : keys) {
-    uint32_t& slot = slot_of(key);
-    if (slot == kFreeSlot) {
-      if (keys_.size() == kMaxBlocks) {
-        return false;
-      }
-      slot = tag_of(key) | static_cast<uint32_t>(keys_.size());
-      keys_.push_back(key);
-    }
-    request.blocks.push_back(slot & kNumberMask);
-  }
-  id_count_ += ids.size();
-  requests_.push_back(std::move(request));
-  return true;
-}
-
-Replay replay(const Trace& trace, uint64_t capacity_blocks, Policy policy, uint64_t max_extent_blocks) {
-  const uint64_t extent_blocks = std::min(capacity_blocks / kExtentsPerStore, max_extent_blocks);
-  return Store(trace, capacity_blocks, std::bit_floor(std::max<uint64_t>(extent_blocks, 1)), policy)
-      .replay([](size_t request, size_t) { return static_cast<int64_t>(request); });
+Replay replay(const Trace& trace, const Hardware& hardware, Policy policy) {
+  return Store(trace, hardware, policy).replay([](size_t request, size_t) {
+    return static_cast<int64_t>(request);
+  });
 }
 
 Replay replay_with_foresight(const Trace& trace, uint64_t capacity_blocks) {
@@ -219,9 +274,8 @@ Replay replay_with_foresight(const Trace& trace, uint64_t capacity_blocks) {
     }
   }
   // LRU, on a clock by which what is needed last was used first.
-  return Store(trace, capacity_blocks, 1, Policy::Lru).replay([&](size_t request, size_t block) {
-    return -next_uses[request][block];
-  });
+  return Store(trace, {.disk_blocks = capacity_blocks, .max_extent_blocks = 1}, Policy::Lru)
+      .replay([&](size_t request, size_t block) { return -next_uses[request][block]; });
 }
 
 }  // namespace statecache::eviction

@@ -99,6 +99,7 @@ constexpr uint64_t kFeatureSharedDescriptors = 2;
 constexpr uint64_t kFeatureBlockBatches = 4;    // the messages from GetBlocks to BlockReads
 constexpr uint64_t kFeatureRing = 8;            // writes may go through shared memory
 constexpr uint64_t kFeatureFeedsAndHints = 16;  // the messages from ReadFeed to Hinted
+constexpr uint64_t kFeaturePacking = 32;  // its puts may be packed, and its reads may have packed segments
 
 struct Welcome {
   uint32_t version = kProtocolVersion;

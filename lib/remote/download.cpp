@@ -1,6 +1,7 @@
 #include "remote/download.h"
 
 #include "remote/envelope.h"
+#include "remote/object_body.h"
 #include "remote/parallel.h"
 #include "tensor/prompt_archive.h"
 #include "util/archive.h"
@@ -21,7 +22,7 @@ class Unpacker {
       files_.reset();
     }
     if (files_) {
-      return files_->write(bytes);
+      return write_body(bytes);
     }
     envelope_ += util::as_text(bytes);
     if (envelope_.size() < kEnvelopeHeadBytes) {
@@ -32,11 +33,13 @@ class Unpacker {
       return {};
     }
     const std::string_view received = envelope_;
-    SC_ASSIGN(const std::string_view record, unseal(wanted_.name, received.substr(0, size)));
+    SC_ASSIGN(const std::string_view record, unseal(wanted_.name, received.substr(0, size), kPackedVersion));
     SC_ASSIGN(auto footers, util::decode<std::vector<store::BlockFooter>>(util::as_bytes(record),
                                                                           ErrorCode::Damaged, "record"));
     SC_ASSIGN(files_, wanted_.import->receive(std::move(footers)));
-    return files_->write(util::as_bytes(received.substr(size)));
+    body_.emplace(version_of(received) == kPackedVersion ? code_planes_of(files_->footers())
+                                                         : std::vector<store::Range>());
+    return write_body(util::as_bytes(received.substr(size)));
   }
 
   Result<std::unique_ptr<store::IncomingFiles>> finish() {
@@ -47,7 +50,12 @@ class Unpacker {
   }
 
  private:
+  Status write_body(util::Bytes bytes) {
+    return body_.value().write(bytes, std::bind_front(&store::IncomingFiles::write, files_.get()));
+  }
+
   const Wanted& wanted_;
+  std::optional<BodyExpander> body_;
   std::string envelope_;
   std::unique_ptr<store::IncomingFiles> files_;
 };

@@ -177,7 +177,7 @@ Result<std::optional<ObjectHead>> read_head(SharedObjects& shared, const std::st
   if (!start || !bytes) {
     return std::nullopt;
   }
-  const auto record = unseal(name, std::string_view(start->content).substr(0, *bytes));
+  const auto record = unseal(name, std::string_view(start->content).substr(0, *bytes), kPackedVersion);
   auto footers = record ? util::decode<std::vector<store::BlockFooter>>(util::as_bytes(*record),
                                                                         ErrorCode::Damaged, "record")
                         : record.error();

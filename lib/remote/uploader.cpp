@@ -1,12 +1,9 @@
 #include "remote/uploader.h"
 
-#include <cstring>
-
 #include "remote/ancestry.h"
 #include "remote/envelope.h"
+#include "remote/outgoing_object.h"
 #include "remote/parallel.h"
-#include "tensor/prompt_archive.h"
-#include "util/archive.h"
 #include "util/log.h"
 #include "util/text.h"
 #include "util/try.h"
@@ -18,67 +15,6 @@ using store::ExportPlan;
 
 constexpr size_t kThreads = 4;
 constexpr size_t kMaxRecentUploads = 65536;
-
-// An object's bytes: an envelope, and then the segments of some blocks.
-class Pack {
- public:
-  // It reads the blocks through, so that a rotten disk never reaches the bucket.
-  static Result<Pack> of_blocks(store::Exporter& store, const std::string& name,
-                                std::span<const ExportPlan::Part> parts) {
-    std::vector<store::BlockFooter> footers;
-    std::vector<Piece> pieces;
-    for (const ExportPlan::Part& part : parts) {
-      SC_ASSIGN(store::ExportedBlock block, store.verify(part));
-      footers.push_back(std::move(block.footer));
-      for (const store::Range run : block.runs) {
-        pieces.push_back({&part, run});
-      }
-    }
-    Pack pack(store, seal(name, util::encode(footers)));
-    for (Piece& piece : pieces) {
-      piece.offset = std::exchange(pack.bytes_, pack.bytes_ + piece.in_file.size());
-    }
-    pack.pieces_ = std::move(pieces);
-    if (pack.envelope_.size() > kMaxEnvelopeBytes || pack.bytes_ > s3::kMaxObjectBytes) {
-      return util::fail(ErrorCode::NoSpace, "a block or checkpoint of {} is too large for one object",
-                        util::format_bytes(pack.bytes_));
-    }
-    return pack;
-  }
-
-  Pack(store::Exporter& store, std::string envelope)
-      : store_(&store), envelope_(std::move(envelope)), bytes_(envelope_.size()) {}
-
-  uint64_t bytes() const { return bytes_; }
-
-  Status read(uint64_t offset, util::MutableBytes output) const {
-    const store::Range wanted{offset, offset + output.size()};
-    if (const store::Range part = wanted.clip({0, envelope_.size()}); !part.empty()) {
-      std::memcpy(output.data(), envelope_.data() + offset, part.size());
-    }
-    for (const Piece& piece : pieces_) {
-      if (const store::Range part = wanted.clip({piece.offset, piece.offset + piece.in_file.size()});
-          !part.empty()) {
-        SC_ASSIGN(const util::File file, store_->open(*piece.part));
-        SC_TRY(file.read_at(piece.in_file.begin + part.begin - piece.offset,
-                            output.subspan(part.begin - offset, part.size())));
-      }
-    }
-    return {};
-  }
-
- private:
-  struct Piece {
-    const ExportPlan::Part* part = nullptr;
-    store::Range in_file;
-    uint64_t offset = 0;  // in the object
-  };
-
-  store::Exporter* store_;
-  std::string envelope_;
-  uint64_t bytes_;
-  std::vector<Piece> pieces_;
-};
 
 Result<std::string> name_of_end(store::Exporter& store, const Folder& folder, const ExportPlan& plan,
                                 uint64_t tokens) {
@@ -138,10 +74,12 @@ class Uploader::PrefixUpload {
         }
       }
     }
-    SC_ASSIGN(const Pack pack, parts.empty() ? Pack(store_, seal(name, plan_.manifest.to_json()))
-                                             : Pack::of_blocks(store_, name, parts));
-    const auto is_written = shared_.bucket().put(name, pack.bytes(), std::bind_front(&Pack::read, &pack),
-                                                 version ? "" : s3::if_absent(), label.metadata());
+    SC_ASSIGN(const OutgoingObject object, parts.empty()
+                                               ? OutgoingObject(seal(name, plan_.manifest.to_json()))
+                                               : OutgoingObject::of_blocks(store_, name, parts));
+    const auto is_written =
+        shared_.bucket().put(name, object.bytes(), std::bind_front(&OutgoingObject::read, &object),
+                             version ? "" : s3::if_absent(), label.metadata());
     if (!is_written || *is_written) {  // a failure may have lost only the answer
       RecentUpload upload{name, view_.generation};
       std::ranges::transform(parts, std::back_inserter(upload.parts), &ExportPlan::Part::node);

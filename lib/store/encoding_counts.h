@@ -11,10 +11,11 @@ namespace statecache::store {
 
 struct EncodingCounts {
   static constexpr size_t kExact = CacheQuantType::kCount;
+  static constexpr size_t kPacked = kExact + 1;
 
-  // By a CacheQuantType's number, then exact.
-  std::array<uint64_t, kExact + 1> segments{};
-  std::array<uint64_t, kExact + 1> stored_bytes{};
+  // By a CacheQuantType's number, then exact as given, then packed.
+  std::array<uint64_t, kPacked + 1> segments{};
+  std::array<uint64_t, kPacked + 1> stored_bytes{};
   // Relative RMS errors, of the segments under max_error or a transform.
   uint64_t measured_segments = 0;
   double error_sum = 0;
@@ -24,11 +25,13 @@ struct EncodingCounts {
     return error_sum / static_cast<double>(std::max<uint64_t>(1, measured_segments));
   }
   static std::string_view name(size_t index) {
-    return index == kExact ? "exact" : to_string(CacheQuantType(static_cast<CacheQuantType::Value>(index)));
+    return index == kPacked  ? "packed"
+           : index == kExact ? "exact"
+                             : to_string(CacheQuantType(static_cast<CacheQuantType::Value>(index)));
   }
 
   void add(const EncodingCounts& other) {
-    for (size_t i = 0; i <= kExact; ++i) {
+    for (size_t i = 0; i <= kPacked; ++i) {
       segments[i] += other.segments[i];
       stored_bytes[i] += other.stored_bytes[i];
     }

@@ -5,6 +5,7 @@
 #include "store/disk/state_file.h"
 #include "store/index/clears.h"
 #include "store/index/index_reader.h"
+#include "store/recovery/file_listing.h"
 #include "store/store.h"
 #include "store/write/syncer.h"
 #include "util/fail.h"
@@ -18,15 +19,17 @@ class Checker {
   explicit Checker(const DataDir& dir) : dir_(dir) {}
 
   Status run() {
-    if (const auto known = dir_.version(); !known) {
-      SC_TRY(note(known.error()));
+    for (const std::unique_ptr<Volume>& volume : dir_.volumes()) {
+      if (const auto known = volume->version(); !known) {
+        SC_TRY(note(known.error()));
+      }
+      const auto file_ids = volume->list_blocks();
+      SC_TRY(file_ids ? Status() : note(file_ids.error()));
+      for (const uint64_t id : file_ids ? *file_ids : std::vector<uint64_t>()) {
+        unclaimed_.insert({id, volume->id()});
+      }
     }
     SC_TRY(check_small_files());
-    if (const auto file_ids = dir_.list_blocks()) {
-      unclaimed_.insert(file_ids->begin(), file_ids->end());
-    } else {
-      SC_TRY(note(file_ids.error()));
-    }
     const Status indexed = check_index();
     index_is_damaged = !indexed;
     SC_TRY(note(indexed));
@@ -34,8 +37,8 @@ class Checker {
       findings.leftover_files = unclaimed_.size();
       return {};
     }
-    for (const uint64_t file_id : unclaimed_) {
-      const auto file = BlockFile::open_unindexed(dir_, file_id);
+    for (const auto& [id, volume] : unclaimed_) {
+      const auto file = BlockFile::open_unindexed(dir_.volume(volume), id);
       SC_TRY(count(file ? file->verify_segments() : file.error(), file ? file->info.bytes : 0));
     }
     return {};
@@ -112,9 +115,10 @@ class Checker {
       }
       for (const ExtentGroup& group : groups) {
         for (const ExtentRecord& record : group) {
-          if (!clears_.voids(record.metadata.scope, record.metadata.generation)) {
-            unclaimed_.erase(record.file.id);
-            SC_TRY(count(verify_block_file(dir_, record.file), record.file.bytes));
+          if (!clears_.voids(record.metadata.scope, record.metadata.generation) &&
+              dir_.place_of(record.volume) < dir_.volumes().size()) {
+            unclaimed_.erase({record.file.id, record.volume});
+            SC_TRY(count(verify_block_file(dir_, Extent(record)), record.file.bytes));
           }
         }
       }
@@ -124,36 +128,42 @@ class Checker {
 
   const DataDir& dir_;
   Clears clears_;
-  std::set<uint64_t> unclaimed_;
+  std::set<ListedFile> unclaimed_;
 };
 
 }  // namespace
 
-Result<Findings> check_store(const std::string& path) {
-  SC_ASSIGN(const DataDir dir, DataDir::open_existing(path));
-  Checker checker(dir);
+Result<Findings> check_store(const Directories& directories, bool has_memory) {
+  SC_ASSIGN(const auto dir, DataDir::open_existing(directories, has_memory));
+  Checker checker(*dir);
   SC_TRY(checker.run());
   return checker.findings;
 }
 
-Result<Findings> repair_store(const std::string& path) {
+Result<Findings> repair_store(const Directories& directories, bool has_memory) {
   Findings findings;
   {
-    SC_ASSIGN(const DataDir dir, DataDir::open_existing(path));
-    Checker checker(dir);
+    SC_ASSIGN(const auto dir, DataDir::open_existing(directories, has_memory));
+    Checker checker(*dir);
     SC_TRY(checker.run());
     findings = checker.findings;
     for (const std::string& damaged : checker.damaged_small_files) {
       SC_TRY(util::remove_file(damaged));
     }
-    SC_TRY(checker.index_is_damaged ? Database(dir.index_path(), 1 << 20).reset() : Status());
+    SC_TRY(checker.index_is_damaged ? Database(dir->index_path(), 1 << 20).reset(dir->index_path())
+                                    : Status());
   }
-  const Settings keep_all{.capacity_bytes = uint64_t{1} << 60, .min_free_bytes = 0};
-  SC_ASSIGN(const auto store, Store::open({.data_dir = path, .settings = keep_all, .loads_all = true}));
+  constexpr uint64_t kAmple = uint64_t{1} << 60;
+  const Settings keep_all{.capacity_bytes = kAmple,
+                          .memory_bytes = has_memory ? kAmple : 0,
+                          .memory_save_time = {},
+                          .min_free_bytes = 0};
+  SC_ASSIGN(const auto store,
+            Store::open({.directories = directories, .settings = keep_all, .loads_all = true}));
   if (findings.blocks.damaged_files > 0) {
     SC_TRY(store->verify([](uint64_t, uint64_t) {}));
   }
-  SC_TRY(store->flush());
+  SC_TRY(has_memory ? Status() : store->flush());  // which would empty the memory onto the disks
   return findings;
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "statecache/error.h"
+#include "store/settings.h"
 #include "store/stats.h"
 
 namespace statecache::store {
@@ -19,9 +20,9 @@ struct Findings {
 };
 
 // Reads every file, and changes none.
-Result<Findings> check_store(const std::string& path);
+Result<Findings> check_store(const Directories& directories, bool has_memory);
 
 // Drops what is damaged, and rebuilds the index if it is. It evicts nothing. Returns what it found before.
-Result<Findings> repair_store(const std::string& path);
+Result<Findings> repair_store(const Directories& directories, bool has_memory);
 
 }  // namespace statecache::store

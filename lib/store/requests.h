@@ -45,7 +45,8 @@ constexpr std::chrono::seconds kMaxWait{20};
 struct Caller {
   uint64_t connection = 0;  // its leases end with disconnect()
   std::string namespace_name;
-  std::string name;  // recorded as the writer
+  std::string name;            // recorded as the writer
+  bool knows_packing = false;  // otherwise nothing is packed for it, and its reads are unpacked
 };
 
 struct LookupRequest {
@@ -105,6 +106,7 @@ struct ReadRequest {
   model::ReadCursor cursor;
   bool warm = false;                // bring the segments into the page cache first
   bool shares_descriptors = false;  // consecutive reads from one file get one descriptor, and count as one
+  bool unpacks = false;
 };
 
 struct ReadBatch {
@@ -112,6 +114,8 @@ struct ReadBatch {
   std::vector<util::UniqueFd> descriptors;  // read-only
   std::vector<uint32_t> descriptor_of;      // for each read
   std::optional<model::ReadCursor> next;
+  // In place of the descriptors, where segments had to be unpacked: every item's whole segment, in order.
+  std::string payload;
 };
 
 // Several hits in one batch, each whole.

@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "eviction/rank.h"
 #include "util/mutex.h"
@@ -27,10 +28,28 @@ struct Quota {
 };
 using Quotas = std::map<std::string, Quota, std::less<>>;
 
+constexpr size_t kMaxDisks = 32;
+
+// Where a store lies. A plain value.
+struct Directories {
+  std::vector<std::string> disks;
+  std::string memory = "/dev/shm";  // the memory tier is a directory within it
+};
+
 // A plain value.
 struct Settings {
   // Bounds block files, those still leased after removal, puts in flight and the index.
   uint64_t capacity_bytes = uint64_t{16} << 30;
+  // Each disk's part of that. Empty: equal parts.
+  std::vector<uint64_t> disk_bytes;
+  // The memory tier, in which puts land. Zero for none; whether there is one is fixed when the store opens.
+  uint64_t memory_bytes = 0;
+  // How long a store that closes may take to write the memory tier to the disks.
+  std::chrono::milliseconds memory_save_time = std::chrono::seconds(20);
+  // The block files that the disks may take in a day. Zero: any amount.
+  uint64_t daily_write_bytes = 0;
+  // Whether exact bf16 is packed.
+  bool packs = true;
   // The store doesn't grow while the file system has less than this free. Nothing: 5% of it, at most 1 GiB.
   std::optional<uint64_t> min_free_bytes;
   // The most that blocks may take together in one file. Nothing: see extent_bytes().
@@ -74,7 +93,10 @@ inline uint64_t extent_bytes(const Settings& settings, std::string_view namespac
   if (const auto own = settings.namespaces.find(namespace_name); own != settings.namespaces.end()) {
     space = std::min(space, own->second.quota_bytes.value_or(space));
   }
-  const uint64_t automatic = settings.time_to_live.count() > 0 ? 0 : space / eviction::kExtentsPerStore;
+  uint64_t automatic = settings.time_to_live.count() > 0 ? 0 : space / eviction::kExtentsPerStore;
+  if (settings.memory_bytes > 0) {
+    automatic = std::min(automatic, settings.memory_bytes / eviction::kExtentsPerMemoryTier);
+  }
   return std::min(settings.extent_bytes.value_or(automatic), kMaxExtentBytes);
 }
 

@@ -95,6 +95,7 @@ struct Counters {
   uint64_t expired_files = 0;
   uint64_t damaged_files = 0;
   uint64_t merged_files = 0;
+  uint64_t moved_bytes = 0;  // from memory to a disk, or between disks
   uint64_t expired_leases = 0;
   uint64_t disk_errors = 0;
   uint64_t index_rebuilds = 0;
@@ -117,6 +118,19 @@ struct NamespaceStats {
   uint64_t reserved_bytes = 0;
 };
 
+// A disk, or the memory tier.
+struct VolumeStats {
+  std::string path;
+  bool is_memory = false;
+  bool has_index = false;
+  std::string state;
+  std::string failure;  // empty if it has none
+  uint64_t used_bytes = 0;
+  uint64_t file_bytes = 0;  // the part of that in stored block files
+  uint64_t capacity_bytes = 0;
+  uint64_t free_bytes = 0;  // on its file system
+};
+
 struct Stats {
   Totals held;
   uint64_t capacity_bytes = 0;
@@ -124,7 +138,9 @@ struct Stats {
   uint64_t held_bytes = 0;  // what leases, pins and puts keep from eviction
   uint64_t pinned_bytes = 0;
   uint64_t unsynced_bytes = 0;
-  uint64_t free_bytes = 0;  // on the file system
+  uint64_t memory_only_bytes = 0;   // block files that are on no disk
+  uint64_t disk_written_bytes = 0;  // block files, since the store was opened
+  uint64_t free_bytes = 0;          // on the disks' file systems
   uint64_t min_free_bytes = 0;
   uint64_t manifests = 0;
   uint64_t leases = 0;
@@ -132,6 +148,7 @@ struct Stats {
   bool loading = false;       // the index is still being read, so nothing is evicted yet
   std::string write_failure;  // why puts are refused just now; empty if they aren't
   Counters counters;
+  std::vector<VolumeStats> volumes;
   std::vector<NamespaceStats> namespaces;  // those in the settings
 };
 

@@ -28,17 +28,24 @@ size_t max_removals(const Settings& settings) {
   return std::clamp<uint64_t>(settings.capacity_bytes / 4096, 1024, 262144);
 }
 
+std::vector<VolumeId> volume_ids(const DataDir& dir) {
+  std::vector<VolumeId> ids(dir.volumes().size());
+  std::ranges::transform(dir.volumes(), ids.begin(), &Volume::id);
+  return ids;
+}
+
 }  // namespace
 
 // Each part gets only those that it uses, which come before it. So they are destroyed in a safe order.
 struct Store::Wiring {
-  Wiring(DataDir directory, const Settings& initial)
-      : dir(std::move(directory)),
+  Wiring(std::unique_ptr<DataDir> directories, const Settings& initial)
+      : owned_dir(std::move(directories)),
         settings(std::make_shared<const Settings>(initial)),
         database(dir.index_path(), write_buffer_bytes(initial)),
         history(max_removals(initial)) {}
 
-  const DataDir dir;
+  const std::unique_ptr<DataDir> owned_dir;
+  DataDir& dir = *owned_dir;
   SharedSettings settings;
   SharedCounters counters;
   std::atomic<bool> is_stopping = false;
@@ -46,14 +53,14 @@ struct Store::Wiring {
   // index/
   Database database;
   RemovalHistory history;
-  ManifestRegistry manifests{dir.manifests_path()};
+  ManifestRegistry manifests{[this] { return dir.manifests_path(); }};
   ExtentMap map;
 
   // disk/ and space/
   DiskHealth health{counters};
   FileIds file_ids;
   FooterCache footers{dir};
-  SpaceBudget budget{settings.get()};
+  SpaceBudget budget{settings.get(), volume_ids(dir)};
   FileDeleter deleter{dir, std::bind_front(&SpaceBudget::note_deleted, &budget)};
   util::Event wake_committer;
   RefTracker refs{budget, wake_committer};
@@ -64,11 +71,13 @@ struct Store::Wiring {
   Committer committer{catalog, database, wake_committer, accesses, refs, deleter, health, counters};
   const DropDamaged drop_damaged = std::bind_front(&Committer::drop_damaged, &committer);
   IndexLoader loader{database, committer, is_stopping};
-  StoredExtents extents{map, footers, &loader, drop_damaged};
+  StoredExtents extents{dir, map, footers, &loader, drop_damaged, StoredExtents::Unusable::Hidden};
+  StoredExtents writers_extents{dir, map, footers, &loader, drop_damaged, StoredExtents::Unusable::Dropped};
   Syncer syncer{dir, settings, committer, health};
   FileAllocator allocator{dir, file_ids, budget, committer, syncer, deleter, health};
-  Publisher publisher{dir, manifests, extents, refs, committer, syncer, health};
-  Puts puts{settings, extents, budget, allocator, publisher, counters};
+  Mover mover{dir, map, budget, refs, allocator, committer, health};
+  Publisher publisher{dir, manifests, writers_extents, refs, committer, syncer, mover, health};
+  Puts puts{settings, writers_extents, budget, allocator, publisher, counters};
   ExtentCopier copier{dir, manifests, extents, refs, allocator, committer, syncer};
   Merger merger{settings, loader, copier, counters};
 
@@ -94,7 +103,7 @@ struct Store::Wiring {
   // transfer/ and recovery/
   Feeds feeds{dir, settings, map, manifests, extents, refs, loader, committer};
   Exporter exporter{dir, settings, manifests, extents, loader, committer};
-  Importer importer{manifests, map, extents, refs, allocator, publisher, committer};
+  Importer importer{manifests, map, writers_extents, refs, allocator, publisher, committer};
   IndexRebuilder rebuilder{dir, map, footers, file_ids, committer, health, counters, is_stopping};
   Recovery recovery{dir, database, map, file_ids, committer, loader, rebuilder, health, counters};
   Scrubber scrubber{dir, settings, map, committer, counters, is_stopping};
@@ -102,16 +111,18 @@ struct Store::Wiring {
 
   // admin/
   Inspector inspector{map, manifests, loader, committer};
-  PinKeeper pins{dir, settings, map, manifests, committer, syncer};
+  PinKeeper pins{dir, settings, map, manifests, committer, syncer, mover};
   Remover remover{dir, map, history, manifests, extents, loader, committer, deleter, copier, pins};
-  Maintenance maintenance{dir,    settings, database, map,    history,  manifests, budget, leases,  committer,
-                          syncer, deleter,  health,   loader, recovery, rebuilder, pins,   scrubber};
+  DiskKeeper disks{dir, database, map, manifests, committer, counters, pins, remover};
+  Maintenance maintenance{dir,       settings,  database, map,       history, manifests, budget,
+                          leases,    committer, syncer,   deleter,   health,  loader,    recovery,
+                          rebuilder, pins,      scrubber, allocator, disks};
 };
 
 Store::Store(std::unique_ptr<Wiring> wiring) : wiring_(std::move(wiring)) {}
 
 Result<std::unique_ptr<Store>> Store::open(const StoreOptions& options) {
-  SC_ASSIGN(DataDir dir, DataDir::open(options.data_dir));
+  SC_ASSIGN(auto dir, DataDir::open(options.directories, options.settings.memory_bytes > 0));
   auto wiring = std::make_unique<Wiring>(std::move(dir), options.settings);
   SC_TRY(wiring->maintenance.start(options.loads_all));
   return std::unique_ptr<Store>(new Store(std::move(wiring)));
@@ -119,8 +130,16 @@ Result<std::unique_ptr<Store>> Store::open(const StoreOptions& options) {
 
 Store::~Store() {
   interrupt();
-  if (const Status flushed = flush(); !flushed) {
+  const auto deadline = std::chrono::steady_clock::now() + wiring_->settings.get()->memory_save_time;
+  // This comes first, since a service manager may not wait for the rest.
+  if (const Status flushed = wiring_->maintenance.flush(); !flushed) {
     log::error("the last puts may not have reached the disk: {}", flushed.error().message);
+  }
+  if (wiring_->dir.has_memory() && !wiring_->loader.is_loading()) {
+    wiring_->mover.save_memory([&] { return std::chrono::steady_clock::now() < deadline; });
+    (void)wiring_->maintenance.flush();
+    log::info("{} is only in memory, until the next start or reboot",
+              util::format_bytes(stats().memory_only_bytes));
   }
 }
 
@@ -152,7 +171,8 @@ void Store::disconnect(const Caller& caller) {
   wiring_->leases.release_all(caller.connection);
 }
 
-Result<ReadBatch> Store::read(const Caller& caller, const ReadRequest& request) {
+Result<ReadBatch> Store::read(const Caller& caller, ReadRequest request) {
+  request.unpacks = !caller.knows_packing;
   SC_ASSIGN(const LeasePtr lease, wiring_->leases.renew(caller, request.lease));
   SC_ASSIGN(const LeasePart* part, lease->part_of(request.manifest));
   wiring_->read_ahead.follow(*part, request);
@@ -177,6 +197,7 @@ Result<WholeBlocks> Store::read_blocks(const Caller& caller, std::span<const Lea
     held.push_back(*std::move(lease));
     parts.push_back(*part);
   }
+  request.unpacks = !caller.knows_packing;
   const bool may_wait = request.warm;
   auto blocks = wiring_->reader.read_blocks(parts, std::move(request));
   for (const LeaseId& id : leases.first(may_wait ? held.size() : 0)) {
@@ -186,6 +207,9 @@ Result<WholeBlocks> Store::read_blocks(const Caller& caller, std::span<const Lea
 }
 
 WholeBlocks Store::read_small_blocks(const Caller& caller, std::span<const LookupResult> results) {
+  if (!caller.knows_packing) {
+    return {};
+  }
   std::vector<LeasePtr> leases;
   for (const LookupResult& result : results) {
     auto lease = result.match.tokens > 0 ? wiring_->leases.renew(caller, result.lease) : LeasePtr();
@@ -249,7 +273,30 @@ Stats Store::stats() {
               .write_failure = wiring_->health.failure(),
               .counters = wiring_->counters.get()};
   wiring_->budget.report(stats);
+  for (size_t place = 0; place < stats.volumes.size(); ++place) {
+    const Volume& volume = *wiring_->dir.volumes()[place];
+    VolumeStats& told = stats.volumes[place];
+    told.path = volume.path();
+    told.is_memory = volume.is_memory();
+    told.has_index = &volume == &wiring_->dir.home();
+    if (auto [state, failure] = volume.state(); state != "serving" || told.state.empty()) {
+      told.state = std::move(state);
+      told.failure = std::move(failure);
+    }
+  }
   return stats;
+}
+
+size_t Store::stalled_calls() const {
+  size_t calls = 0;
+  for (const std::unique_ptr<Volume>& volume : wiring_->dir.volumes()) {
+    calls += volume->overdue_calls();
+  }
+  return calls;
+}
+
+Result<std::string> Store::set_draining(const std::string& disk, bool is_draining) {
+  return wiring_->disks.set_draining(disk, is_draining);
 }
 
 Inspector& Store::inspector() {
@@ -286,6 +333,10 @@ Result<Verified> Store::verify(const Progress& progress) {
 }
 
 Status Store::flush() {
+  if (wiring_->dir.has_memory()) {
+    SC_TRY(wiring_->loader.wait_until_loaded());
+    wiring_->mover.save_memory([&] { return !wiring_->is_stopping; });
+  }
   return wiring_->maintenance.flush();
 }
 

@@ -20,7 +20,7 @@ class Inspector;
 class Remover;
 
 struct StoreOptions {
-  std::string data_dir;
+  Directories directories;
   Settings settings;
   bool loads_all = false;  // open() returns only once the whole index is loaded
 };
@@ -29,7 +29,7 @@ class Store {
  public:
   // Returns once it can serve lookups and puts.
   static Result<std::unique_ptr<Store>> open(const StoreOptions& options);
-  // Syncs everything, recency too.
+  // Syncs everything, recency too, and saves the memory tier as far as time allows.
   ~Store();
 
   // A hit below `min_tokens` takes no lease and counts for nothing, since the caller will ask again.
@@ -45,11 +45,12 @@ class Store {
   void disconnect(const Caller& caller);
 
   // A file that turns out to be missing or cut short is dropped, and the read fails with Damaged.
-  Result<ReadBatch> read(const Caller& caller, const ReadRequest& request);
+  Result<ReadBatch> read(const Caller& caller, ReadRequest request);
   // As many of the first leases' hits as fit in a batch, up to one with a fault. Of the request, it uses the
   // manifest, the tensors and `warm`.
   Result<WholeBlocks> read_blocks(const Caller& caller, std::span<const LeaseId> leases, ReadRequest request);
-  // Those of lookup_blocks()'s hits that are small and in the page cache, whole.
+  // Those of lookup_blocks()'s hits that are small and in the page cache, whole. None for a caller that would
+  // need them unpacked.
   WholeBlocks read_small_blocks(const Caller& caller, std::span<const LookupResult> results);
   // Drops the file if it really is damaged.
   Status report_damage(const Caller& caller, const LeaseId& lease, uint64_t file_id);
@@ -76,6 +77,8 @@ class Store {
 
   // It never waits.
   Stats stats();
+  // The calls that a stalled disk holds, each with its caller's thread. It never waits.
+  size_t stalled_calls() const;
 
   // An operator's commands. Any may take long, and most wait for the index to be loaded.
   Inspector& inspector();
@@ -86,7 +89,10 @@ class Store {
   Result<size_t> unpin(const Digest& prefix);
   // Checks every file, and drops those that are damaged.
   Result<Verified> verify(const Progress& progress);
+  // Syncs everything, and writes what is worth it from the memory tier to the disks.
   Status flush();
+  // Starts or stops moving a disk's files to the others, and gives its path. It never waits.
+  Result<std::string> set_draining(const std::string& disk, bool is_draining);
   // Copies the store as it is at one moment into a directory that is missing or empty.
   Result<Totals> snapshot(const std::string& directory, const Progress& progress);
   // Returns once what a lower capacity displaces is gone. It refuses one that the pins wouldn't fit.

@@ -24,6 +24,7 @@ struct Piece {
   uint64_t first_value = 0;
   uint32_t values = 0;  // of each row
 
+  size_t value_count() const { return size_t{rows} * values; }
   Range row_range() const { return {first_row, uint64_t{first_row} + rows}; }
 
   bool operator==(const Piece&) const = default;
@@ -36,14 +37,16 @@ struct Piece {
 // A piece as it is stored in a block file.
 struct Segment {
   static constexpr uint8_t kExact = 255;
+  static constexpr uint8_t kPacked = 254;  // exact too: bf16, as in codec/packing.h
   static constexpr uint8_t kTransformStep = 16;
 
   Piece piece;
-  uint8_t encoding = kExact;  // or a CacheQuantType's number, plus kTransformStep times a Transform's
+  uint8_t encoding = kExact;  // kPacked, or a CacheQuantType's number plus kTransformStep times a Transform's
   uint64_t offset = 0;
   uint32_t bytes = 0;
   uint64_t checksum = 0;
 
+  bool is_packed() const { return encoding == kPacked; }
   // Meaningful once `encoding` is known to be valid.
   std::optional<CacheQuantType> type() const {
     if (encoding % kTransformStep >= CacheQuantType::kCount || transform() > Transform::Centered) {
@@ -53,7 +56,7 @@ struct Segment {
     return transform() == Transform::None || named.group_values() > 1 ? std::optional(named) : std::nullopt;
   }
   Transform transform() const {
-    return encoding == kExact ? Transform::None : static_cast<Transform>(encoding / kTransformStep);
+    return encoding >= kPacked ? Transform::None : static_cast<Transform>(encoding / kTransformStep);
   }
   static uint8_t encoding_of(CacheQuantType type, Transform transform) {
     return static_cast<uint8_t>(type.to_u8() + kTransformStep * static_cast<uint8_t>(transform));

@@ -37,7 +37,7 @@ ErrorCode code_of(int number) {
   }
 }
 
-Status send(const File& from, uint64_t offset, uint64_t bytes, int to, const std::string& blamed_path) {
+Status send(const File& from, uint64_t offset, uint64_t bytes, int to) {
   auto position = static_cast<off_t>(offset);
   while (bytes > 0) {
     const ssize_t sent = ::sendfile(to, from.fd.get(), &position, bytes);
@@ -45,7 +45,7 @@ Status send(const File& from, uint64_t offset, uint64_t bytes, int to, const std
       return fail(ErrorCode::Damaged, "{} ends at byte {}", printable(from.path), position);
     }
     if (sent < 0 && errno != EINTR) {
-      return file_error("transfer", blamed_path, errno);
+      return file_error("read", from.path, errno);
     }
     bytes -= std::max<ssize_t>(sent, 0);
   }
@@ -152,12 +152,7 @@ Status File::bring_into_cache(uint64_t offset, uint64_t bytes) const {
   if (!nowhere) {
     return os_error(ErrorCode::Busy, "can't open /dev/null", errno);
   }
-  return send(*this, offset, bytes, nowhere.get(), path);
-}
-
-Status File::copy_to(const std::string& target, uint64_t bytes) const {
-  SC_ASSIGN(const File copy, open(target, O_WRONLY | O_CREAT | O_EXCL));
-  return send(*this, 0, bytes, copy.fd.get(), target);
+  return send(*this, offset, bytes, nowhere.get());
 }
 
 Status File::sync() const {
@@ -170,6 +165,16 @@ Status File::sync() const {
 Status make_directory(const std::string& path) {
   if (::mkdir(path.c_str(), 0700) != 0 && errno != EEXIST) {
     return file_error("create", path, errno);
+  }
+  return {};
+}
+
+Status make_private_directory(const std::string& path) {
+  SC_TRY(make_directory(path));
+  struct stat status {};
+  if (::lstat(path.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) || status.st_uid != ::geteuid() ||
+      (status.st_mode & 077) != 0) {
+    return fail(ErrorCode::Refused, "{} isn't a directory of this user alone; remove it", printable(path));
   }
   return {};
 }

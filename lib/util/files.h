@@ -35,11 +35,11 @@ struct File {
   bool is_resident(uint64_t offset, uint64_t bytes) const;
   // Returns once those bytes are in the page cache.
   Status bring_into_cache(uint64_t offset, uint64_t bytes) const;
-  // Creates a file with the first `bytes` of this one.
-  Status copy_to(const std::string& target, uint64_t bytes) const;
 };
 
 Status make_directory(const std::string& path);  // succeeds if it exists
+// The same where anyone may create names. One that exists must be this user's alone.
+Status make_private_directory(const std::string& path);
 Status sync_directory(const std::string& path);
 Status remove_file(const std::string& path);  // succeeds if it is gone already
 Status list_directory(const std::string& path, const std::function<void(std::string_view name)>& visit);

@@ -22,13 +22,19 @@ class WorkerThread {
 
   void post(std::function<void()> job);
 
+  // The job may outlast the future, so it must own what it uses.
+  template <class Job>
+  auto start(Job job) {
+    const auto task = std::make_shared<std::packaged_task<decltype(job())()>>(std::move(job));
+    auto result = task->get_future();
+    post([task] { (*task)(); });
+    return result;
+  }
+
   // Waits for the job, and passes on its result or its exception. Not for use within a job of this thread.
   template <class Job>
   auto call(const Job& job) {
-    const auto task = std::make_shared<std::packaged_task<decltype(job())()>>(std::cref(job));
-    auto result = task->get_future();
-    post([task] { (*task)(); });
-    return result.get();
+    return start(std::cref(job)).get();
   }
 
   // Runs the job now, and then each time that the interval has passed since its last start. The interval is

@@ -95,16 +95,17 @@ void read_buffers(const Hit& hit, const nb::list& list, const nb::tuple& fields,
 }
 
 void read_segments(const Hit& hit, const std::vector<std::string>& names, const nb::tuple& fields,
-                   nb::handle on_segment) {
-  const ReadOptions options = to_read_options(fields);
+                   bool packed, nb::handle on_segment) {
+  ReadOptions options = to_read_options(fields);
+  options.packed = packed;
   Callbacks callbacks;
   const auto pass_on = [&](const StoredSegment& segment) {
     callbacks.call(on_segment, [&] {
-      return nb::make_tuple(to_str(segment.tensor), segment.first_row, segment.rows, segment.first_value,
-                            segment.values, to_str(segment.type ? to_string(*segment.type) : ""),
-                            nb::bytes(segment.bytes.data(), segment.bytes.size()),
-                            to_str(to_string(segment.transform)),
-                            nb::bytes(segment.parameters.data(), segment.parameters.size()));
+      return nb::make_tuple(
+          to_str(segment.tensor), segment.first_row, segment.rows, segment.first_value, segment.values,
+          to_str(segment.type ? to_string(*segment.type) : ""),
+          nb::bytes(segment.bytes.data(), segment.bytes.size()), to_str(to_string(segment.transform)),
+          nb::bytes(segment.parameters.data(), segment.parameters.size()), segment.is_packed);
     });
   };
   callbacks.finish(without_gil([&] { return hit.read_stored(names, pass_on, options); }));

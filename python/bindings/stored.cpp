@@ -8,6 +8,8 @@
 namespace statecache::python {
 namespace {
 
+constexpr int kPackedType = CacheQuantType::kCount;
+
 // One row of the table that follows the segments. gpu/_layout.py names the same fields.
 struct SegmentEntry {
   int64_t tensor = 0;  // among the names that were asked for
@@ -15,17 +17,17 @@ struct SegmentEntry {
   int64_t rows = 0;
   int64_t first_value = 0;
   int64_t values = 0;
-  int64_t type = 0;  // a CacheQuantType's number, or -1 for exact
+  int64_t type = 0;  // a CacheQuantType's number, -1 for exact, or kPackedType
   int64_t transform = 0;
   int64_t offset = 0;  // of the rows; the parameters end there
 };
 
 constexpr size_t kAlignment = 16;
 
-// Packs segments into memory that the caller keeps alive. For one thread.
-class Packer {
+// Collects segments in memory that the caller keeps alive. For one thread.
+class Collector {
  public:
-  Packer(std::span<std::byte> memory, const std::vector<std::string>& names)
+  Collector(std::span<std::byte> memory, const std::vector<std::string>& names)
       : memory_(memory), names_(names) {}
 
   void add(const StoredSegment& segment) {
@@ -33,8 +35,10 @@ class Packer {
     entries_.push_back({std::ranges::find(names_, segment.tensor) - names_.begin(),
                         static_cast<int64_t>(segment.first_row), static_cast<int64_t>(segment.rows),
                         static_cast<int64_t>(segment.first_value), static_cast<int64_t>(segment.values),
-                        segment.type ? segment.type->to_u8() : -1, static_cast<int64_t>(segment.transform),
-                        static_cast<int64_t>(offset)});
+                        segment.type        ? segment.type->to_u8()
+                        : segment.is_packed ? kPackedType
+                                            : -1,
+                        static_cast<int64_t>(segment.transform), static_cast<int64_t>(offset)});
   }
 
   // Gives the table's offset and its number of rows.
@@ -65,13 +69,14 @@ class Packer {
   size_t used_ = 0;
 };
 
-std::tuple<size_t, size_t> pack_stored(const Hit& hit, const std::vector<std::string>& names,
-                                       const nb::tuple& fields, uintptr_t address, size_t bytes) {
-  const ReadOptions options = to_read_options(fields);
-  Packer packer({reinterpret_cast<std::byte*>(address), bytes}, names);
-  const auto add = [&](const StoredSegment& segment) { packer.add(segment); };
+std::tuple<size_t, size_t> collect_stored(const Hit& hit, const std::vector<std::string>& names,
+                                          const nb::tuple& fields, uintptr_t address, size_t bytes) {
+  ReadOptions options = to_read_options(fields);
+  options.packed = true;
+  Collector collector({reinterpret_cast<std::byte*>(address), bytes}, names);
+  const auto add = [&](const StoredSegment& segment) { collector.add(segment); };
   unwrap(without_gil([&] { return hit.read_stored(names, add, options); }));
-  return unwrap(packer.finish());
+  return unwrap(collector.finish());
 }
 
 std::span<const std::byte> span_of(const nb::bytes& bytes) {
@@ -86,8 +91,9 @@ nb::bytes decode(const std::tuple<uint32_t, uint16_t, int, uint8_t>& fields, con
                         .values = values,
                         .bytes = span_of(stored),
                         .transform = static_cast<Transform>(transform),
-                        .parameters = span_of(parameters)};
-  if (type >= 0) {
+                        .parameters = span_of(parameters),
+                        .is_packed = type == kPackedType};
+  if (type >= 0 && !segment.is_packed) {
     segment.type = unwrap(CacheQuantType::from_u8(static_cast<uint8_t>(type)));
   }
   const DType to = unwrap(parse_dtype(dtype));
@@ -99,7 +105,7 @@ nb::bytes decode(const std::tuple<uint32_t, uint16_t, int, uint8_t>& fields, con
 }  // namespace
 
 void bind_stored(nb::module_& module) {
-  module.def("pack_stored", pack_stored);
+  module.def("collect_stored", collect_stored);
   module.def("decode_stored", decode);
 }
 

@@ -24,6 +24,7 @@ class StoredSegment:
     data: bytes
     transform: Transform  # unless NONE, `data` decodes to transformed values
     parameters: bytes  # for CENTERED: `values` means, as bf16
+    is_packed: bool = False  # only on request: `data` is exact bf16 in its packed form
 
 
 class Hit:
@@ -109,19 +110,24 @@ class Hit:
         part: int = 0,
         begin_token: int = 0,
         end_token: int | None = None,
+        packed: bool = False,
         timeout: float | None = None,
     ) -> None:
-        """Passes on a copy of each verified segment of those tensors, without decoding it."""
+        """Passes on a copy of each verified segment of those tensors, without decoding it.
+
+        Packed bf16 comes as plain bf16, unless `packed` is set.
+        """
         if not callable(on_segment):
             raise _checks.invalid("on_segment", on_segment, "a function")
 
         def pass_on(*fields: Any) -> None:
-            tensor, first_row, rows, first_value, values, store, data, transform, parameters = fields
+            tensor, first_row, rows, first_value, values, store, data, transform, *rest = fields
             place = (tensor, first_row, rows, first_value, values)
-            on_segment(StoredSegment(*place, cache_type_of(store), data, Transform(transform), parameters))
+            on_segment(StoredSegment(*place, cache_type_of(store), data, Transform(transform), *rest))
 
         checked = [_checks.text("a tensor's name", name) for name in _checks.items("names", names)]
-        self._native.read_stored(checked, self._options(part, begin_token, end_token, 1, timeout), pass_on)
+        options = self._options(part, begin_token, end_token, 1, timeout)
+        self._native.read_stored(checked, options, bool(packed), pass_on)
 
     def release(self) -> None:
         """Ends the lease without waiting for the daemon. Calling it again does nothing."""

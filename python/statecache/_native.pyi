@@ -24,7 +24,7 @@ def resolve(request: _Request, point: str, phase: str, prediction: int, /) -> li
 def validate_actual(
     request: _Request, point: str, phase: str, prediction: int, actual: Sequence[int], /
 ) -> None: ...
-def pack_stored(
+def collect_stored(
     hit: Hit, names: list[str], options: _ReadOptions, address: int, size: int, /
 ) -> tuple[int, int]: ...
 def decode_stored(
@@ -63,7 +63,8 @@ class Hit:
         self,
         names: list[str],
         options: _ReadOptions,
-        on_segment: Callable[[str, int, int, int, int, str, bytes, str, bytes], None],
+        packed: bool,
+        on_segment: Callable[[str, int, int, int, int, str, bytes, str, bytes, bool], None],
         /,
     ) -> None: ...
     def release(self) -> None: ...

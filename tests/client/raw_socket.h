@@ -20,6 +20,7 @@ class RawSocket {
   struct Frame {
     protocol::FrameHeader header;
     std::string message;
+    std::string payload;
 
     template <class Message>
     Message as() const {
@@ -59,7 +60,7 @@ class RawSocket {
     ::sendmsg(fd_.get(), &message, MSG_NOSIGNAL);
   }
 
-  // Nothing at the end of the stream. Not for frames with a payload.
+  // Nothing at the end of the stream.
   std::optional<Frame> receive() const {
     Frame frame;
     if (::recv(fd_.get(), &frame.header, sizeof frame.header, MSG_WAITALL) != sizeof frame.header) {
@@ -67,6 +68,10 @@ class RawSocket {
     }
     frame.message.resize(frame.header.message_bytes);
     ::recv(fd_.get(), frame.message.data(), frame.message.size(), MSG_WAITALL);
+    frame.payload.resize(frame.header.payload_bytes);
+    if (!frame.payload.empty()) {
+      ::recv(fd_.get(), frame.payload.data(), frame.payload.size(), MSG_WAITALL);
+    }
     return frame;
   }
 

@@ -52,9 +52,25 @@ TEST_P(BothPolicies, TheSimulatorPredictsTheDaemonFromItsOwnTrace) {
   EXPECT_EQ(recorded.requests().size(), workload.requests.size());
   EXPECT_EQ(recorded.keys().size(), workload.trace().keys().size());
   const double simulated =
-      eviction::replay(recorded, blocks, GetParam() == "lru" ? Policy::Lru : Policy::Default).whole.rate();
+      eviction::replay(recorded, {blocks}, GetParam() == "lru" ? Policy::Lru : Policy::Default).whole.rate();
   fmt::print("served {:.3f}, simulated {:.3f}, in {} blocks\n", served, simulated, blocks);
   EXPECT_NEAR(served, simulated, 0.03);
+}
+
+TEST(Eviction, TheSimulatorPredictsBothTiers) {
+  const Daemon daemon({.arguments = {"--capacity", "96MiB"}, .memory_capacity = "24MiB"});
+  const Workload workload = Workload().chats(1200, 60).with_scan(20);
+  const double served = serve(daemon, workload.requests);
+  // A block file has a footer beside its 128 KiB, and the index takes some of the disk.
+  const uint64_t memory_blocks = (24 << 10) / 130;
+  const uint64_t disk_blocks = (95 << 10) / 130;
+  const eviction::Replay simulated =
+      eviction::replay(workload.trace(), {disk_blocks, memory_blocks}, Policy::Default);
+  const auto written = static_cast<double>(daemon.stat("disk_written_bytes")) / (130 << 10);
+  fmt::print("served {:.3f} and wrote {:.0f} blocks, simulated {:.3f} and {}\n", served, written,
+             simulated.whole.rate(), simulated.written_blocks);
+  EXPECT_NEAR(served, simulated.whole.rate(), 0.03);
+  EXPECT_NEAR(written / static_cast<double>(simulated.written_blocks), 1, 0.3);
 }
 
 TEST(Eviction, WhatWasLearnedSurvivesARestart) {

@@ -23,6 +23,15 @@ TEST_F(Simulate, CountsTokensAndEvictsTailFirst) {
   EXPECT_EQ(cli_json(once(kTrace, "1")).at("hit_tokens"), 0);
 }
 
+TEST_F(Simulate, CountsWhatTheDiskTakesBehindMemory) {
+  Words words = once(kTrace, "3");
+  EXPECT_EQ(cli_json(words).at("written_blocks"), 5);
+  words.insert(words.end(), {"--memory-blocks", "10"});
+  EXPECT_EQ(cli_json(words).at("written_blocks"), 0);
+  words.insert(words.end(), {"--write-budget-blocks", "10"});
+  EXPECT_TRUE(refused(cli(words), 2, "needs a timestamp"));
+}
+
 TEST_F(Simulate, ReadsATraceAsPeopleSaveIt) {
   const std::string line = "{\"Input_Length\": 512.0, \"HASH_IDS\": [7]}";
   EXPECT_EQ(cli_json(once("\xEF\xBB\xBF" + line + ",\r\n\r\n  " + line + "\r\n", "5")).at("token_hit_rate"),

@@ -9,13 +9,19 @@ namespace fs = std::filesystem;
 
 constexpr int kCrashesPerStore = 20;
 
-class Crashes : public ::testing::Test {
+// The parameter tells whether the store has memory and three disks.
+class Crashes : public ::testing::TestWithParam<bool> {
  protected:
   // Every other store is small, so that it evicts all the time.
   void crash_repeatedly(int crashes, bool loses_power) {
     for (bool evicts = false; crashes_ < crashes && !HasFailure(); evicts = !evicts) {
       DaemonOptions options{.arguments = {"--capacity", evicts ? "2M" : "1G", "--sync-interval", "40ms"},
                             .started = false};
+      if (GetParam()) {
+        options.disks = kThreeDisks;
+        options.memory_capacity = evicts ? "1M" : "256M";
+        options.arguments[1] = evicts ? "1M" : "1G";
+      }
       if (const std::string mutant = protocol::environment("FAULTS_DAEMON"); !mutant.empty()) {
         options.program = mutant;
       }
@@ -42,7 +48,7 @@ class Crashes : public ::testing::Test {
       shim.emplace(daemon, true);
       disk.emplace(daemon.data_dir());
     }
-    Aftermath aftermath{.lost_power = loses_power};
+    Aftermath aftermath{.lost_power = loses_power, .lost_memory = loses_power && GetParam()};
     const auto note_rebuild = [&] {
       aftermath.rebuilt |= contains(daemon.process().errors(), "rebuilding the index");
     };
@@ -53,8 +59,11 @@ class Crashes : public ::testing::Test {
         fs::remove_all(daemon.data_dir());
         disk->write_image(daemon.data_dir(), std::array{0.0, 0.5, 0.9, 0.98}[random_() % 4], random_);
       }
+      if (aftermath.lost_memory) {
+        daemon.empty_memory();
+      }
       if (random_() % 12 == 0) {
-        fs::remove_all(daemon.data_dir() + "/index");
+        fs::remove_all(daemon.disk(GetParam() ? "one/index" : "index"));
       }
       if (loses_power) {
         disk.emplace(daemon.data_dir());
@@ -103,11 +112,14 @@ class Crashes : public ::testing::Test {
   uint64_t owed_ = 0;
 };
 
-TEST_F(Crashes, Kills) {
+INSTANTIATE_TEST_SUITE_P(, Crashes, ::testing::Bool(),
+                         [](const auto& test) { return test.param ? "MemoryAndThreeDisks" : "OneDisk"; });
+
+TEST_P(Crashes, Kills) {
   crash_repeatedly(is_long_run() ? 1000 : 40, false);
 }
 
-TEST_F(Crashes, PowerLoss) {
+TEST_P(Crashes, PowerLoss) {
   crash_repeatedly(is_long_run() ? 400 : 40, true);
 }
 

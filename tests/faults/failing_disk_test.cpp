@@ -1,8 +1,6 @@
 // I/O calls that fail, and a real file system that fills up.
-#include <sched.h>
-#include <sys/mount.h>
-
 #include "faults/ledger.h"
+#include "faults/small_disk.h"
 
 namespace statecache::test {
 namespace {
@@ -132,30 +130,19 @@ INSTANTIATE_TEST_SUITE_P(, FailingCall,
                                            Scenario{"RebuildFull", Start::WithoutIndex, true}),
                          [](const auto& test) { return test.param.name; });
 
-// The store's directory is a tmpfs of 12 MiB, in a mount namespace that ends with this process.
 class SmallDisk : public ::testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
-    fs::create_directory(daemon_.data_dir());
-    if (::unshare(CLONE_NEWNS) != 0 || ::mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) != 0 ||
-        ::mount("tmpfs", daemon_.data_dir().c_str(), "tmpfs", 0, "size=12m") != 0) {
-      GTEST_SKIP() << "mounting a tmpfs needs root: " << std::strerror(errno);
+    if (!disk_.is_mounted()) {
+      GTEST_SKIP() << "mounting a tmpfs needs root";
     }
     daemon_.start();
     must(put_state(client_, hybrid(), kept_));
     order(daemon_, "pin " + id_of(client_, hybrid(), kept_));
   }
-  void TearDown() override { ::umount2(daemon_.data_dir().c_str(), MNT_DETACH); }
-
-  void fill() const {
-    const util::UniqueFd file(::open(filler().c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600));
-    for (const std::string page(4096, 'x'); ::write(file.get(), page.data(), page.size()) > 0;) {
-    }
-  }
-  std::string filler() const { return daemon_.data_dir() + "/lost+found"; }
 
   void expect_writes_to_resume() {
-    fs::remove(filler());
+    disk_.free();
     EXPECT_TRUE(eventually([&] {
       return put_state(client_, hybrid(), make_prompt(100, 2), {.sync = true}).has_value();
     })) << daemon_.process().errors();
@@ -166,6 +153,7 @@ class SmallDisk : public ::testing::TestWithParam<std::string> {
   }
 
   Daemon daemon_{{.arguments = {"--capacity", "1G", "--min-free", GetParam()}, .started = false}};
+  const SmallFileSystem disk_{daemon_.data_dir(), "12m"};
   const Client client_ = daemon_.client();
   const Prompt kept_ = make_prompt(100);
 };
@@ -190,13 +178,13 @@ TEST_P(SmallDisk, FillsThroughSomeoneElsesWrites) {
     offers.push_back({tensor.name});
   }
   Put in_flight = must(client_.begin_put(dense(), make_prompt(100), offers));
-  fill();
+  disk_.fill();
   must(in_flight.write(sources_of(state)));
   EXPECT_TRUE(fails(in_flight.commit(), ErrorCode::NoSpace));
   // Recency is written until the index meets the full disk too.
   EXPECT_TRUE(eventually([&] {
     EXPECT_TRUE(restores(client_, hybrid(), kept_, 100));
-    fill();
+    disk_.fill();
     return !is_ok(daemon_.admin("flush"));
   }));
   EXPECT_FALSE(put_state(client_, hybrid(), make_prompt(1000, 2)));
@@ -215,7 +203,7 @@ TEST_P(SmallDisk, CountsAPutInFlightOnce) {
 
 TEST_P(SmallDisk, IsFullAtAStart) {
   daemon_.kill();
-  fill();
+  disk_.fill();
   daemon_.start();
   EXPECT_TRUE(restores(client_, hybrid(), kept_, 100));
   EXPECT_FALSE(put_state(client_, hybrid(), make_prompt(1000, 2)));
@@ -224,7 +212,7 @@ TEST_P(SmallDisk, IsFullAtAStart) {
 
 TEST_P(SmallDisk, CanBeClearedWhenItIsFull) {
   must(put_state(client_, dense(), make_prompt(2000)));
-  fill();
+  disk_.fill();
   order(daemon_, "clear --manifest " + to_hex(dense().id()));
   expect_writes_to_resume();
   EXPECT_EQ(must(client_.probe(dense(), make_prompt(2000))).matched_tokens, 0);
@@ -234,9 +222,9 @@ TEST_P(SmallDisk, FillsAndEmptiesUnderLoad) {
   Ledger ledger(daemon_, fault_seed(), true);
   ledger.run_during([&] {
     for (int cycle = 0; cycle < (is_long_run() ? 25 : 3); ++cycle) {
-      fill();
+      disk_.fill();
       std::this_thread::sleep_for(std::chrono::milliseconds(200));
-      fs::remove(filler());
+      disk_.free();
       const uint64_t puts = daemon_.stat("puts");
       EXPECT_TRUE(eventually([&] { return daemon_.stat("puts") > puts + 10; }));
     }

@@ -93,7 +93,8 @@ void Ledger::watch_sync() {
   const auto acknowledged =
       entries_where([](const Entry& entry) { return entry.state == State::Acknowledged; });
   const auto answer = admin_command("stats", {.socket = daemon_.admin_socket()});
-  if (answer && contains(*answer, R"("unsynced_bytes":0,)")) {
+  if (answer && contains(*answer, R"("unsynced_bytes":0,)") &&
+      contains(*answer, R"("memory_only_bytes":0,)")) {
     mark(acknowledged, State::Acknowledged, State::Synced);
   }
 }
@@ -142,7 +143,8 @@ bool Ledger::audit_entry(Entry& entry, const Aftermath& aftermath) {
   if (is_owed) {
     ++owed_puts_checked_;
     EXPECT_EQ(match->tokens, length) << "a put that was owed is lost: " << to_string(match->reason);
-  } else if (!evicts_ && !aftermath.rebuilt && entry.state != State::Unknown && match->tokens != length) {
+  } else if (!evicts_ && !aftermath.rebuilt && !aftermath.lost_memory && entry.state != State::Unknown &&
+             match->tokens != length) {
     EXPECT_LE(match->matched_tokens, entry.shared_tokens)
         << "a put is neither whole nor absent: " << to_string(match->reason);
   }

@@ -15,8 +15,9 @@ namespace statecache::test {
 Result<Match> read_checked(const Client& client, const Manifest& manifest, const Prompt& prompt);
 
 struct Aftermath {
-  bool lost_power = false;  // only synced puts are owed
-  bool rebuilt = false;     // the head of a put that isn't owed may remain
+  bool lost_power = false;   // only synced puts are owed
+  bool lost_memory = false;  // of other puts, a head that was on a disk may remain
+  bool rebuilt = false;      // the head of a put that isn't owed may remain
 };
 
 class Ledger {

@@ -189,7 +189,7 @@ TEST(RacingPuts, KeepTheFirstOfTwoCheckpointsThatWerePlacedAtOnce) {
   SharedCounters counters;
   ExtentMap map;
   RemovalHistory history(16);
-  const ManifestRegistry manifests("");
+  const ManifestRegistry manifests([] { return ""; });
   Catalog catalog(map, history, manifests, budget, refs, counters, settings);
 
   const Manifest manifest = test::dense();
@@ -222,32 +222,33 @@ TEST(RacingPuts, KeepTheFirstOfTwoCheckpointsThatWerePlacedAtOnce) {
 
 class FullBudget : public ::testing::Test {
  protected:
-  FullBudget() { budget_.add_file("a", 1000 * kMiB); }
+  FullBudget() { budget_.add_file("a", 0, 1000 * kMiB); }
 
   SpaceBudget budget_{std::make_shared<const Settings>(Settings{.capacity_bytes = 1000 * kMiB})};
   Reservation put_{"a"};
 };
 
 TEST_F(FullBudget, ReservesAtOnceAndLetsAPutWriteAsFilesAreDeleted) {
-  must(budget_.reserve(put_, 416 * kMiB));
+  must(budget_.reserve(put_, Tier::Disk, 416 * kMiB));
   EXPECT_TRUE(budget_.surplus().is_due());
-  EXPECT_FALSE(must(budget_.claim(put_, kMiB)));
-  budget_.free_file("a", 500 * kMiB);
+  EXPECT_FALSE(must(budget_.claim(put_, 0, kMiB)));
+  budget_.free_file("a", 0, 500 * kMiB);
   EXPECT_FALSE(budget_.surplus().is_due());
-  EXPECT_FALSE(must(budget_.claim(put_, kMiB)));
-  budget_.note_deleted(10 * kMiB);
-  EXPECT_TRUE(must(budget_.claim(put_, kMiB)));
-  EXPECT_FALSE(must(budget_.claim(put_, 10 * kMiB)));
-  EXPECT_EQ(budget_.cancel(put_), kMiB);
+  EXPECT_FALSE(must(budget_.claim(put_, 0, kMiB)));
+  budget_.note_deleted(0, 10 * kMiB);
+  EXPECT_TRUE(must(budget_.claim(put_, 0, kMiB)));
+  EXPECT_FALSE(must(budget_.claim(put_, 0, 10 * kMiB)));
+  budget_.cancel(put_);
+  EXPECT_EQ(put_.space.volumes[0].claimed_bytes, kMiB);
 }
 
 TEST_F(FullBudget, RefusesWhatNoEvictionCouldMakeRoomFor) {
   budget_.adjust_held("a", 500 * kMiB);
   Reservation other{"a"};
-  must(budget_.reserve(other, 200 * kMiB));
-  EXPECT_TRUE(fails(budget_.reserve(put_, 301 * kMiB), ErrorCode::NoSpace));
-  EXPECT_EQ(budget_.cancel(other), 0);
-  must(budget_.reserve(put_, 301 * kMiB));
+  must(budget_.reserve(other, Tier::Disk, 200 * kMiB));
+  EXPECT_TRUE(fails(budget_.reserve(put_, Tier::Disk, 301 * kMiB), ErrorCode::NoSpace));
+  budget_.cancel(other);
+  must(budget_.reserve(put_, Tier::Disk, 301 * kMiB));
 }
 
 }  // namespace

@@ -24,6 +24,8 @@ inline DaemonOptions file_per_block() {
   return {.arguments = {"--extent-size", "0"}};
 }
 
+inline const std::vector<std::string> kThreeDisks = {"one", "two", "three"};
+
 // Ids rise within a put, so these are in the prompt's order.
 inline std::vector<std::string> files_by_age(const Daemon& daemon) {
   std::vector<std::string> files = daemon.block_files();

@@ -3,6 +3,7 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "statecache/admin.h"
@@ -11,14 +12,38 @@
 namespace statecache::test {
 
 Daemon::Daemon(DaemonOptions options) : options_(std::move(options)) {
+  if (!options_.memory_capacity.empty()) {
+    memory_.emplace("/dev/shm");
+  }
   if (options_.started) {
     start();
   }
 }
 
+std::vector<std::string> Daemon::store_flags() const {
+  std::vector<std::string> flags;
+  for (const std::string& name : options_.disks) {
+    flags.insert(flags.end(), {"--data-dir", disk(name)});
+  }
+  if (flags.empty()) {
+    flags = {"--data-dir", data_dir()};
+  }
+  if (memory_) {
+    flags.insert(flags.end(), {"--memory-dir", memory_dir(), "--memory-capacity", options_.memory_capacity});
+  }
+  return flags;
+}
+
+void Daemon::empty_memory() const {
+  for (const auto& item : std::filesystem::directory_iterator(memory_dir())) {
+    std::filesystem::remove_all(item);
+  }
+}
+
 void Daemon::launch() {
-  std::vector<std::string> arguments = {options_.program, "--data-dir",     data_dir(),    "--socket",
-                                        socket(),         "--admin-socket", admin_socket()};
+  std::vector<std::string> arguments = store_flags();
+  arguments.insert(arguments.begin(),
+                   {options_.program, "--socket", socket(), "--admin-socket", admin_socket()});
   if (options_.tcp) {
     arguments.insert(arguments.end(), {"--listen", tcp_address_.empty() ? "127.0.0.1:0" : tcp_address_});
     arguments.emplace_back("--allow-insecure-listen");

@@ -17,6 +17,8 @@ struct DaemonOptions {
   std::vector<std::string> environment;
   std::string program = program_path("statecached");
   bool started = true;
+  std::vector<std::string> disks;  // names within data_dir(); none means data_dir() itself
+  std::string memory_capacity;     // of a memory tier in memory_dir()
 };
 
 class Daemon {
@@ -35,6 +37,10 @@ class Daemon {
 
   const TempDir& dir() const { return dir_; }
   std::string data_dir() const { return dir_.path("data"); }
+  std::string disk(std::string_view name) const { return data_dir() + "/" + std::string(name); }
+  std::string memory_dir() const { return memory_.value().path(); }
+  std::vector<std::string> store_flags() const;  // those that name its directories
+  void empty_memory() const;                     // as a reboot does
   std::string socket() const { return dir_.path("data.sock"); }
   std::string admin_socket() const { return dir_.path("admin.sock"); }
   const std::string& tcp_address() const { return tcp_address_; }
@@ -50,6 +56,7 @@ class Daemon {
  private:
   DaemonOptions options_;
   TempDir dir_;
+  std::optional<TempDir> memory_;
   std::string tcp_address_;
   std::optional<Process> process_;
 };

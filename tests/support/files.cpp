@@ -10,7 +10,9 @@ namespace statecache::test {
 
 namespace fs = std::filesystem;
 
-TempDir::TempDir() : path_(fs::temp_directory_path() / "statecache-test-XXXXXX") {
+TempDir::TempDir() : TempDir(fs::temp_directory_path()) {}
+
+TempDir::TempDir(const std::string& parent) : path_(fs::path(parent) / "statecache-test-XXXXXX") {
   if (::mkdtemp(path_.data()) == nullptr) {
     throw std::system_error(errno, std::generic_category(), "can't create " + path_);
   }

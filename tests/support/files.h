@@ -7,10 +7,11 @@
 
 namespace statecache::test {
 
-// A new private directory under TMPDIR, removed with its content at the end.
+// A new private directory, by default under TMPDIR. It is removed with its content at the end.
 class TempDir {
  public:
   TempDir();
+  explicit TempDir(const std::string& parent);
   TempDir(const TempDir&) = delete;
   TempDir& operator=(const TempDir&) = delete;
   ~TempDir();

@@ -183,7 +183,7 @@ TEST_F(Settings, AReloadCantTakeAuthenticationFromAnExposedDaemon) {
   write_file(config_path_, tls_ + table("red"));
   const daemon::ConfigSources sources{.file = config_path_};
   const daemon::Config config = must(daemon::load_config(sources));
-  daemon::Service service(sources, config, must(store::Store::open({dir_.path("store"), config.store})),
+  daemon::Service service(sources, config, must(store::Store::open({{{dir_.path("store")}}, config.store})),
                           nullptr, {.exposed = "0.0.0.0:7000"});
   for (const char* too_late : {"", "allow_insecure_listen = true", "tls_client_ca = 'ca.pem'"}) {
     write_file(config_path_, tls_ + too_late);

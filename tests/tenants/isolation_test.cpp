@@ -207,7 +207,8 @@ TEST_F(Isolation, OneTenantCantTakeEveryLease) {
 
 // On the store itself, with the manifests' files in place, since syncing each would take a minute in all.
 TEST_F(Isolation, OneTenantCantTakeEveryManifest) {
-  const store::StoreOptions options{dir_.path("store"), {.namespaces = {{"red", {}}, {"blue", {}}}}, true};
+  const store::StoreOptions options{
+      {{dir_.path("store")}}, {.namespaces = {{"red", {}}, {"blue", {}}}}, true};
   must(store::Store::open(options));
   std::vector<Manifest> manifests;
   for (size_t i = 0; i < store::kMaxManifests + 2; ++i) {

@@ -29,16 +29,22 @@ Status Maintenance::start(bool loads_all) {
   saved_policy_tick_ = policy.now;
   committer_.call(
       [&](Catalog& catalog) { catalog.evictor().restore_policy(catalog.tree(), std::move(policy)); });
+  SC_ASSIGN(const WriteBalance balance, load_state<WriteBalance>(dir_.path_of(kWriteBalanceFile)));
+  budget_.restore(settings_.get()->daily_write_bytes > 0 ? balance : WriteBalance());
   SC_TRY(recovery_.open());
   const uint64_t overhead_bytes = dir_.measure_overhead_bytes();
-  budget_.set_overhead(overhead_bytes);
-  budget_.set_disk_space(dir_.space());
+  budget_.set_overhead(dir_.home().id(), overhead_bytes);
+  allocator_.measure_space();
   if (loads_all || !recovery_.has_totals() || overhead_bytes <= kMaxOverheadLoadedAtOnce) {
     SC_TRY(finish_loading());
     enforce_limits();
   }
   syncer_.start();
-  leases_thread_.repeat([] { return kRoundInterval; }, [this] { leases_.release_expired(); });
+  leases_thread_.repeat([] { return kRoundInterval; },
+                        [this] {
+                          leases_.release_expired();
+                          disks_.watch();
+                        });
   rounds_thread_.repeat([] { return kRoundInterval; }, [this] { run_round(); });
   return {};
 }
@@ -61,6 +67,7 @@ void Maintenance::run_round() {
       !loaded && !loader_.is_stopping()) {
     log::error("can't load the store yet: {}", loaded.error().message);
   }
+  has_new_home_ |= !loader_.is_loading() && disks_.run_round();
   repair_index();
   if (loader_.is_loading()) {
     return;
@@ -74,6 +81,7 @@ void Maintenance::run_round() {
   expire();
   if (++rounds_ % kRoundsPerUsageSave == 0) {
     save_usage();
+    (void)save_write_balance();  // it tries again next time
   }
   if (rounds_ % kRoundsPerPolicySave == 0) {
     (void)save_policy();  // it tries again next time
@@ -87,21 +95,24 @@ void Maintenance::expire() {
 }
 
 void Maintenance::enforce_limits() {
+  allocator_.measure_space();
   while (committer_.evict() == Evictor::Outcome::More) {
   }
   deleter_.wait_for_all();
 }
 
 void Maintenance::repair_index() {
-  if (!database_.writable() && !database_.corrupt()) {
+  if (!database_.writable() && !database_.corrupt() && !has_new_home_) {
     if (const Status opened = committer_.open_index(); !opened) {
       health_.note_failure(opened.error());
     }
   }
-  if (!loader_.is_loading() && (database_.corrupt() || must_rebuild_)) {
-    must_rebuild_ = !rebuilder_.rebuild("the index is corrupt", 0);
+  if (!loader_.is_loading() && (database_.corrupt() || must_rebuild_ || has_new_home_)) {
+    must_rebuild_ =
+        !rebuilder_.rebuild(has_new_home_ ? "it has moved to another disk" : "the index is corrupt", 0);
+    has_new_home_ = has_new_home_ && must_rebuild_;
   }
-  if (!health_.check_writable() && !must_rebuild_ && dir_.create_layout() && database_.writable() &&
+  if (!health_.check_writable() && !must_rebuild_ && dir_.home().create_layout() && database_.writable() &&
       syncer_.sync_all()) {
     health_.note_recovery();
   }
@@ -121,8 +132,8 @@ void Maintenance::measure_overhead() {
     bytes = dir_.measure_overhead_bytes();
     last_compaction_ = {bytes, totals.files()};
   }
-  budget_.set_overhead(bytes);
-  budget_.set_disk_space(dir_.space());
+  budget_.set_overhead(dir_.home().id(), bytes);
+  allocator_.measure_space();
 }
 
 // While the index takes no writes, these would only pile up in memory.
@@ -151,11 +162,20 @@ Status Maintenance::save_history() {
   return removals.empty() ? util::remove_file(path) : save_state(path, removals);
 }
 
+Status Maintenance::save_write_balance() {
+  return budget_.limits_writes() ? save_state(dir_.path_of(kWriteBalanceFile), budget_.write_balance())
+                                 : Status();
+}
+
 Status Maintenance::flush() {
   save_usage();
   SC_TRY(syncer_.sync_all());
   return rounds_thread_.call([&]() -> Status {
+    if (!loader_.is_loading()) {
+      disks_.copy_now();
+    }
     SC_TRY(save_policy());
+    SC_TRY(save_write_balance());
     return save_history();
   });
 }

@@ -1,7 +1,9 @@
-// The store's periodic work, on two threads of its own. One only ends leases, so that nothing can delay that.
-// The other finishes loading, and then expires, measures, saves and repairs. Thread-safe.
+// The store's periodic work, on two threads of its own. One only ends leases and watches the disks, so that
+// nothing can delay that. The other finishes loading, and then expires, measures, saves and repairs.
+// Thread-safe.
 #pragma once
 
+#include "store/admin/disk_keeper.h"
 #include "store/admin/pin_keeper.h"
 #include "store/read/lease_table.h"
 #include "store/recovery/recovery.h"
@@ -16,7 +18,7 @@ class Maintenance {
               RemovalHistory& history, ManifestRegistry& manifests, SpaceBudget& budget, LeaseTable& leases,
               Committer& committer, Syncer& syncer, FileDeleter& deleter, DiskHealth& health,
               IndexLoader& loader, Recovery& recovery, IndexRebuilder& rebuilder, PinKeeper& pins,
-              Scrubber& scrubber)
+              Scrubber& scrubber, FileAllocator& allocator, DiskKeeper& disks)
       : dir_(dir),
         settings_(settings),
         database_(database),
@@ -33,7 +35,9 @@ class Maintenance {
         recovery_(recovery),
         rebuilder_(rebuilder),
         pins_(pins),
-        scrubber_(scrubber) {}
+        scrubber_(scrubber),
+        allocator_(allocator),
+        disks_(disks) {}
 
   // Opens the store, and returns once it can serve. With `loads_all`, only once it is loaded.
   Status start(bool loads_all);
@@ -52,6 +56,7 @@ class Maintenance {
   void save_usage();
   Status save_policy();
   Status save_history();
+  Status save_write_balance();
 
   const DataDir& dir_;
   const SharedSettings& settings_;
@@ -70,9 +75,12 @@ class Maintenance {
   IndexRebuilder& rebuilder_;
   PinKeeper& pins_;
   Scrubber& scrubber_;
+  FileAllocator& allocator_;
+  DiskKeeper& disks_;
 
   // For rounds_thread_.
   bool must_rebuild_ = false;
+  bool has_new_home_ = false;  // and no index there yet
   uint64_t rounds_ = 0;
   uint64_t saved_policy_tick_ = 0;
   struct {

@@ -97,6 +97,7 @@ Result<PinRecord> PinKeeper::add_now(const PinRecord& wanted) {
   SC_ASSIGN(const auto manifest, manifest_of(wanted.node));
   const uint64_t limit = max_pinned_bytes(*settings_.get());
   std::optional<PinRecord> earlier;
+  std::vector<ExtentPtr> extents;
   const auto pin = [&](Catalog& catalog) -> Result<PinRecord> {
     PinTable& pins = catalog.pins();
     SC_ASSIGN(Resolved resolved, resolve(catalog.tree(), manifest, wanted));
@@ -105,6 +106,7 @@ Result<PinRecord> PinKeeper::add_now(const PinRecord& wanted) {
     if (!earlier && pins.size() >= kMaxPins) {
       return util::fail(ErrorCode::Busy, "there are {} pins, which is the limit", kMaxPins);
     }
+    std::ranges::transform(resolved.ranges, std::back_inserter(extents), &FileRange::extent);
     pins.add(resolved.record, std::move(resolved.ranges));
     if (const uint64_t pinned = pins.pinned_bytes(); !earlier && pinned > limit) {
       pins.remove(key);
@@ -115,7 +117,8 @@ Result<PinRecord> PinKeeper::add_now(const PinRecord& wanted) {
   };
   SC_ASSIGN(const PinRecord record, committer_.call(pin));
   is_unsaved_ = true;
-  if (const Status saved = save(); !saved) {
+  const Status moved = mover_.persist(extents);
+  if (const Status saved = moved ? save() : moved; !saved) {
     committer_.call([&](Catalog& catalog) {
       catalog.pins().remove({record.node, record.tokens});
       if (auto before = earlier ? resolve(catalog.tree(), manifest, *earlier) : saved.error()) {

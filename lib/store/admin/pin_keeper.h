@@ -2,6 +2,7 @@
 // one at a time on its own thread, so that the committer never waits for that file. Thread-safe.
 #pragma once
 
+#include "store/write/mover.h"
 #include "store/write/syncer.h"
 
 namespace statecache::store {
@@ -10,13 +11,14 @@ class PinKeeper {
  public:
   // It borrows them all.
   PinKeeper(const DataDir& dir, const SharedSettings& settings, const ExtentMap& map,
-            ManifestRegistry& manifests, Committer& committer, Syncer& syncer)
+            ManifestRegistry& manifests, Committer& committer, Syncer& syncer, Mover& mover)
       : dir_(dir),
         settings_(settings),
         map_(map),
         manifests_(manifests),
         committer_(committer),
-        syncer_(syncer) {}
+        syncer_(syncer),
+        mover_(mover) {}
 
   // Once the tree is whole, and before anything is evicted.
   Status load();
@@ -29,6 +31,10 @@ class PinKeeper {
   Result<size_t> remove(const Digest& node);
   // Removes those that have expired or lost a file.
   Status sweep();
+  // For a new home. A sweep writes the file.
+  void note_file_lost() {
+    thread_.post([this] { is_unsaved_ = true; });
+  }
 
  private:
   struct Resolved {
@@ -49,6 +55,7 @@ class PinKeeper {
   ManifestRegistry& manifests_;
   Committer& committer_;
   Syncer& syncer_;
+  Mover& mover_;
   bool is_unsaved_ = false;    // for its thread
   util::WorkerThread thread_;  // last, so that it ends first
 };

@@ -138,14 +138,23 @@ Result<Removed> Remover::remove_from(const Digest& key, Pinned pinned) {
 
 // Otherwise power loss could bring back the records, or the files for a rebuild to find.
 Status Remover::make_durable() {
-  SC_TRY(dir_.create_layout());
+  SC_TRY(dir_.home().create_layout());
   SC_TRY(pins_.sweep());
   SC_TRY(committer_.open_index());
   SC_TRY(committer_.sync_index());
   committer_.call([](Catalog&) {});  // frees the files that the sync, or the end of a pin, has released
   deleter_.wait_for_all();
-  for (uint32_t shard = 0; shard < DataDir::kShards; ++shard) {
-    SC_TRY(util::sync_directory(dir_.shard_path(shard)));
+  for (const std::unique_ptr<Volume>& volume : dir_.volumes()) {
+    std::future<Status> job = volume->start([&disk = *volume]() -> Status {
+      for (uint32_t shard = 0; shard < Volume::kShards; ++shard) {
+        SC_TRY(disk.sync_shard(shard));
+      }
+      return {};
+    });
+    // One that has failed can't bring the records back, and the index is synced without them.
+    if (const Status synced = volume->await(job); !synced && volume.get() == &dir_.home()) {
+      return synced;
+    }
   }
   return {};
 }

@@ -68,6 +68,8 @@ class Remover {
 
   // Final once it returns. Leases that were taken before stay readable.
   Result<Removed> clear(const ModelFilter& filter);
+  // Writes the list of clears to the home.
+  Status save_clears();
 
  private:
   enum class Pinned : bool { Stays, Goes };
@@ -75,7 +77,6 @@ class Remover {
   Result<std::vector<NodeRef>> nodes_to_evict(const Digest& prefix);
   Removed remove_subtrees(std::span<const ExtentPtr> tops);
   Result<Removed> remove_from(const Digest& key, Pinned pinned);
-  Status save_clears();
   Status make_durable();
 
   const DataDir& dir_;

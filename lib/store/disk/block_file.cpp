@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include "codec/packing.h"
 #include "manifest/limits.h"
 #include "util/checksum.h"
 #include "util/fail.h"
@@ -10,8 +11,6 @@
 
 namespace statecache::store {
 namespace {
-
-using util::File;
 
 constexpr uint32_t kBlockMagic = 0x4b424353;  // "SCBK"
 constexpr uint64_t kMaxFooterBytes = 128 << 20;
@@ -26,8 +25,8 @@ struct Trailer {
 };
 static_assert(sizeof(Trailer) == 24);
 
-Error damaged(const File& file, std::string_view what) {
-  return util::fail(ErrorCode::Damaged, "{}: {}", util::printable(file.path), what);
+Error damaged(const VolumeFile& file, std::string_view what) {
+  return util::fail(ErrorCode::Damaged, "{}: {}", util::printable(file.path()), what);
 }
 
 Error contradiction() {
@@ -43,7 +42,7 @@ FileInfo describe(const Footer& footer, uint64_t segment_bytes, const Trailer& t
   return info;
 }
 
-Result<BlockFile> read_footer(File file, uint64_t file_id, uint64_t file_bytes, Trailer trailer) {
+Result<BlockFile> read_footer(VolumeFile file, uint64_t file_id, uint64_t file_bytes, Trailer trailer) {
   if (trailer.footer_bytes > kMaxFooterBytes || trailer.footer_bytes + sizeof trailer > file_bytes) {
     return damaged(file, "its footer's size is impossible");
   }
@@ -93,7 +92,7 @@ uint64_t footer_bytes_of(const BlockFooter& block) {
          kSegmentFooterBytes * block.segments.size();
 }
 
-Result<FileInfo> finish_block_file(const File& file, uint64_t offset, const Footer& footer) {
+Result<FileInfo> finish_block_file(const VolumeFile& file, uint64_t offset, const Footer& footer) {
   std::string bytes = encode_record(footer);
   if (bytes.size() > kMaxFooterBytes) {
     return util::invalid("a block's footer would take {} bytes, and the limit is {}", bytes.size(),
@@ -105,19 +104,14 @@ Result<FileInfo> finish_block_file(const File& file, uint64_t offset, const Foot
   return describe(footer, offset, trailer);
 }
 
-// A wrong owner or mode says nothing about a file's bytes, and an operator can put it right.
-Result<File> open_block_file(const DataDir& dir, uint64_t file_id) {
-  std::string path = dir.block_path(file_id);
-  util::UniqueFd fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  if (fd) {
-    return File{std::move(fd), std::move(path)};
+Result<VolumeFile> open_block_file(const DataDir& dir, const Extent& extent) {
+  while (true) {
+    const VolumeId volume = extent.volume;
+    auto file = VolumeFile::open(dir.volume(volume), extent.file.id);
+    if (file || extent.volume == volume) {
+      return file;
+    }
   }
-  const int number = errno;
-  Error error = util::file_error("open", path, number);
-  if (number == EACCES || number == EPERM) {
-    error.code = ErrorCode::Busy;
-  }
-  return error;
 }
 
 uint64_t segment_bytes_of(const BlockFooter& block) {
@@ -159,20 +153,21 @@ Result<Footer> parse_footer(util::Bytes bytes, uint64_t segment_bytes) {
   return footer;
 }
 
-Result<BlockFile> BlockFile::open(const DataDir& dir, const FileInfo& expected) {
-  SC_ASSIGN(File file, open_block_file(dir, expected.id));
+Result<BlockFile> BlockFile::open(const DataDir& dir, const Extent& extent) {
+  SC_ASSIGN(VolumeFile file, open_block_file(dir, extent));
+  const FileInfo& expected = extent.file;
   return read_footer(std::move(file), expected.id, expected.bytes,
                      {expected.footer_bytes, expected.footer_checksum});
 }
 
-Result<BlockFile> BlockFile::open_verified(const DataDir& dir, const FileInfo& expected) {
-  SC_ASSIGN(BlockFile file, open(dir, expected));
+Result<BlockFile> BlockFile::open_verified(const DataDir& dir, const Extent& extent) {
+  SC_ASSIGN(BlockFile file, open(dir, extent));
   SC_TRY(file.verify_segments());
   return file;
 }
 
-Result<BlockFile> BlockFile::open_unindexed(const DataDir& dir, uint64_t file_id) {
-  SC_ASSIGN(File file, open_block_file(dir, file_id));
+Result<BlockFile> BlockFile::open_unindexed(const Volume& volume, uint64_t file_id) {
+  SC_ASSIGN(VolumeFile file, VolumeFile::open(volume, file_id));
   SC_ASSIGN(const uint64_t size, file.size());
   Trailer trailer;
   if (size < sizeof trailer) {
@@ -189,26 +184,44 @@ Status BlockFile::verify_segments() const {
   return {};
 }
 
-Status read_segment(const File& file, const BlockFooter& block, const model::Segment& segment,
+Status read_segment(const VolumeFile& file, const Digest& key, const model::Segment& segment,
                     util::MutableBytes output) {
   SC_TRY(file.read_at(segment.offset, output));
-  if (model::segment_checksum(block.metadata.end_key, segment, output) != segment.checksum) {
+  if (model::segment_checksum(key, segment, output) != segment.checksum) {
     return damaged(file, fmt::format("the segment at byte {} fails its checksum", segment.offset));
   }
   return {};
 }
 
-Status verify_block(const File& file, const BlockFooter& block) {
+Result<std::string> read_unpacked(const VolumeFile& file, const Digest& key, model::Segment& segment) {
+  std::string stored(segment.bytes, '\0');
+  SC_TRY(read_segment(file, key, segment, std::as_writable_bytes(std::span(stored))));
+  if (!segment.is_packed()) {
+    return stored;
+  }
+  const size_t count = segment.piece.value_count();
+  const auto packed = codec::PackedValues::parse(util::as_bytes(stored), count);
+  if (!packed) {
+    return damaged(file, fmt::format("the segment at byte {} isn't packed as it should be", segment.offset));
+  }
+  std::string values(count * size_of(DType::BF16), '\0');
+  packed->unpack(0, count, std::as_writable_bytes(std::span(values)).data());
+  segment.encoding = model::Segment::kExact;
+  segment.bytes = static_cast<uint32_t>(values.size());
+  return values;
+}
+
+Status verify_block(const VolumeFile& file, const BlockFooter& block) {
   std::vector<std::byte> buffer;
   for (const model::Segment& segment : block.segments) {
     buffer.resize(std::max<size_t>(buffer.size(), segment.bytes));
-    SC_TRY(read_segment(file, block, segment, std::span(buffer).first(segment.bytes)));
+    SC_TRY(read_segment(file, block.metadata.end_key, segment, std::span(buffer).first(segment.bytes)));
   }
   return {};
 }
 
-Status verify_block_file(const DataDir& dir, const FileInfo& expected) {
-  SC_TRY(BlockFile::open_verified(dir, expected));
+Status verify_block_file(const DataDir& dir, const Extent& extent) {
+  SC_TRY(BlockFile::open_verified(dir, extent));
   return {};
 }
 

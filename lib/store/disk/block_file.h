@@ -3,6 +3,8 @@
 #pragma once
 
 #include "store/disk/data_dir.h"
+#include "store/disk/volume_file.h"
+#include "store/index/extent.h"
 #include "store/index/records.h"
 
 namespace statecache::store {
@@ -16,32 +18,35 @@ uint64_t footer_bytes_of(const BlockMetadata& metadata, uint64_t token_ids);
 uint64_t footer_bytes_of(const BlockFooter& block);
 
 // Appends the footer and the trailer at `offset`, the end of the segments.
-Result<FileInfo> finish_block_file(const util::File& file, uint64_t offset, const Footer& footer);
+Result<FileInfo> finish_block_file(const VolumeFile& file, uint64_t offset, const Footer& footer);
 
-// Read-only.
-Result<util::File> open_block_file(const DataDir& dir, uint64_t file_id);
+// Read-only, from wherever it lies now.
+Result<VolumeFile> open_block_file(const DataDir& dir, const Extent& extent);
 
 struct BlockFile {
-  util::File file;  // read-only
+  VolumeFile file;  // read-only
   FileInfo info;
   Footer footer;
 
-  // Fails with Damaged unless it is the very file that `expected` describes.
-  static Result<BlockFile> open(const DataDir& dir, const FileInfo& expected);
+  // Fails with Damaged unless it is the very file that the extent describes.
+  static Result<BlockFile> open(const DataDir& dir, const Extent& extent);
   // The same, and it reads and checks every segment.
-  static Result<BlockFile> open_verified(const DataDir& dir, const FileInfo& expected);
+  static Result<BlockFile> open_verified(const DataDir& dir, const Extent& extent);
   // For a file that no index knows. It vouches for itself.
-  static Result<BlockFile> open_unindexed(const DataDir& dir, uint64_t file_id);
+  static Result<BlockFile> open_unindexed(const Volume& volume, uint64_t file_id);
 
   Status verify_segments() const;
 };
 
 // Opens a file and reads all of it.
-Status verify_block_file(const DataDir& dir, const FileInfo& expected);
-Status verify_block(const util::File& file, const BlockFooter& block);
-// Reads and checks one of a block's segments. `output` has its size.
-Status read_segment(const util::File& file, const BlockFooter& block, const model::Segment& segment,
+Status verify_block_file(const DataDir& dir, const Extent& extent);
+Status verify_block(const VolumeFile& file, const BlockFooter& block);
+// Reads and checks one of a block's segments. `key` is the block's end_key, and `output` has its size.
+Status read_segment(const VolumeFile& file, const Digest& key, const model::Segment& segment,
                     util::MutableBytes output);
+
+// The same, and it gives a packed one as exact: `segment` then describes the bytes, apart from its checksum.
+Result<std::string> read_unpacked(const VolumeFile& file, const Digest& key, model::Segment& segment);
 
 // The bytes of a block's segments.
 uint64_t segment_bytes_of(const BlockFooter& block);

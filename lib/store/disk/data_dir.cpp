@@ -1,14 +1,14 @@
 #include "store/disk/data_dir.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
+#include <linux/magic.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
+#include <sys/vfs.h>
 
 #include <algorithm>
-#include <charconv>
 #include <filesystem>
+#include <random>
 
+#include "store/disk/state_file.h"
 #include "util/fail.h"
 #include "util/log.h"
 #include "util/text.h"
@@ -17,185 +17,316 @@
 namespace statecache::store {
 namespace {
 
-constexpr std::string_view kFormatPrefix = "statecache store ";
-
-std::optional<uint32_t> parse_version(std::string_view content) {
-  uint32_t version = 0;
-  if (!content.starts_with(kFormatPrefix) ||
-      std::from_chars(content.begin() + kFormatPrefix.size(), content.end(), version).ec != std::errc() ||
-      version == 0) {
-    return std::nullopt;
-  }
-  return version;
-}
+namespace fs = std::filesystem;
+using Locked = Result<std::unique_ptr<Volume>>;
 
 uint64_t disk_bytes_at(const std::string& path) {
   struct stat status {};
   return ::lstat(path.c_str(), &status) == 0 ? util::disk_bytes_of(status.st_size) : 0;
 }
 
-}  // namespace
+VolumeId new_disk_id() {
+  return std::random_device()() % (kMemoryVolumeBit - 1) + 1;
+}
 
-Result<DataDir> DataDir::open(const std::string& path) {
+Locked lock_disk(const std::string& path, bool may_create) {
   std::error_code error;
-  std::filesystem::path absolute = std::filesystem::absolute(path, error).lexically_normal();
+  fs::path absolute = fs::absolute(path, error).lexically_normal();
   if (!absolute.has_filename()) {
     absolute = absolute.parent_path();
   }
-  if (!std::filesystem::exists(absolute, error)) {
-    std::filesystem::create_directories(absolute.parent_path(), error);
+  if (may_create && !fs::exists(absolute, error)) {
+    fs::create_directories(absolute.parent_path(), error);
     if (error) {
       return util::file_error("create", absolute.parent_path(), error.value());
     }
     SC_TRY(util::make_directory(absolute));
     SC_TRY(util::sync_directory(absolute.parent_path()));
   }
-  SC_ASSIGN(DataDir dir, lock(absolute));
-  const auto version = dir.version();
-  if (!version && version.error().code != ErrorCode::Damaged) {
-    return version.error();
-  }
-  if (!version || *version < kFormatVersion) {
-    SC_TRY(version ? dir.raise_version() : dir.write_version());
-  }
-  SC_TRY(dir.create_layout());
-  return dir;
-}
-
-Result<DataDir> DataDir::open_existing(const std::string& path) {
-  auto dir = lock(path);
-  if (dir ? !dir->has(kFormatFile) && !dir->has_layout() : dir.error().code == ErrorCode::Damaged) {
+  Locked volume = Volume::lock(absolute);
+  if (!may_create && (volume ? !(*volume)->is_store() : volume.error().code == ErrorCode::Damaged)) {
     return util::invalid("there is no store in {}", util::quote(path));
   }
-  return dir;
-}
-
-Result<DataDir> DataDir::lock(const std::string& path) {
-  SC_ASSIGN(util::File directory, util::File::open(path, O_RDONLY | O_DIRECTORY));
-  // Locking the directory itself needs no write, so it works on a full disk and on a newer store.
-  if (::flock(directory.fd.get(), LOCK_EX | LOCK_NB) != 0) {
-    if (errno == EWOULDBLOCK) {
-      return util::fail(ErrorCode::Busy, "the data directory {} is in use by another statecached",
-                        util::quote(directory.path));
-    }
-    return util::file_error("lock", directory.path, errno);
+  if (const auto version = volume ? (*volume)->version() : volume.error();
+      !version && (!volume || version.error().code != ErrorCode::Damaged)) {
+    return version.error();
   }
-  return DataDir(std::move(directory));
+  return volume;
 }
 
-bool DataDir::has(std::string_view name) const {
-  return ::access(path_of(name).c_str(), F_OK) == 0;
+// Whether the failure is the disk's, and not the operator's.
+bool is_disk_failure(const Error& error) {
+  return error.code == ErrorCode::Io || error.code == ErrorCode::NoSpace || error.code == ErrorCode::Damaged;
 }
 
-bool DataDir::has_layout() const {
-  return has("manifests") && ::access(shard_path(0).c_str(), F_OK) == 0 &&
-         ::access(shard_path(kShards - 1).c_str(), F_OK) == 0 &&
-         ::access(shard_path(kShards).c_str(), F_OK) != 0;
+std::unique_ptr<Volume> leave_out(const std::string& path, const Error& cause) {
+  log::error("going on without {}: {}", util::printable(path), cause.message);
+  std::unique_ptr<Volume> volume = Volume::absent(path, cause);
+  volume->set_id(new_disk_id());
+  return volume;
 }
 
-Result<uint32_t> DataDir::version() const {
-  SC_ASSIGN(const auto content, util::read_small_file(path_of(kFormatFile), 4096));
-  const auto version = parse_version(content.value_or(""));
-  if (!version) {
-    return util::fail(ErrorCode::Damaged, "{} is missing, or names no store version",
-                      util::printable(path_of(kFormatFile)));
-  }
-  if (*version > kFormatVersion) {
-    return util::fail(
-        ErrorCode::VersionMismatch,
-        "the store in {} has format version {}, newer than the {} that this statecached reads; upgrade it",
-        util::quote(path()), *version, kFormatVersion);
-  }
-  return *version;
-}
-
-// It comes before anything that an older daemon would take for damage. One digit changes, in place, so that
-// it works on a full disk too.
-Status DataDir::raise_version() const {
-  log::info("upgrading the store to format version {}, which earlier releases can't open", kFormatVersion);
-  SC_ASSIGN(const util::File file, util::File::open(path_of(kFormatFile), O_WRONLY));
-  SC_TRY(file.write_at(0, fmt::format("{}{}\n", kFormatPrefix, kFormatVersion)));
-  return file.sync();
-}
-
-// Opening deletes files that it doesn't know, so it must never adopt someone else's directories.
-Status DataDir::write_version() const {
-  if (has_layout()) {
-    log::warning("restoring {}, which is missing or damaged", util::printable(path_of(kFormatFile)));
-  } else {
-    for (const std::string_view name : {std::string_view("blocks"), {"index"}, {"manifests"}, kFormatFile}) {
-      if (has(name)) {
-        return util::invalid("{} holds '{}', and isn't a store; choose an empty directory",
-                             util::quote(path()), name);
-      }
-    }
-  }
-  return util::replace_small_file(path_of(kFormatFile), fmt::format("{}{}\n", kFormatPrefix, kFormatVersion));
-}
-
-Status DataDir::create_layout() const {
-  SC_TRY(util::make_directory(index_path()));
-  SC_TRY(util::make_directory(manifests_path()));
-  SC_TRY(util::make_directory(path_of("blocks")));
-  for (uint32_t shard = 0; shard < kShards; ++shard) {
-    SC_TRY(util::make_directory(shard_path(shard)));
-  }
-  SC_TRY(util::sync_directory(path_of("blocks")));
-  SC_TRY(util::sync_directory(
-      manifests_path()));  // a kill may have come between a manifest's rename and its sync
-  return directory_.sync();
-}
-
-uint32_t DataDir::shard_of(uint64_t file_id) {
-  // Ids are nanoseconds, consecutive within a put. This keeps a put in one or two directories, so that
-  // syncing it is cheap.
-  return (file_id >> 20U) % kShards;
-}
-
-std::string DataDir::shard_path(uint32_t shard) const {
-  return fmt::format("{}/blocks/{:02x}", path(), shard);
-}
-
-std::string DataDir::block_path(uint64_t file_id) const {
-  return fmt::format("{}/{:016x}", shard_path(shard_of(file_id)), file_id);
-}
-
-Result<std::vector<uint64_t>> DataDir::list_blocks() const {
-  std::vector<uint64_t> file_ids;
-  for (uint32_t shard = 0; shard < kShards; ++shard) {
-    SC_TRY(util::list_directory(shard_path(shard), [&](std::string_view name) {
-      uint64_t file_id = 0;
-      if (name.size() == 16 && std::from_chars(name.begin(), name.end(), file_id, 16).ptr == name.end() &&
-          shard_of(file_id) == shard) {
-        file_ids.push_back(file_id);
-      }
+// Without CURRENT, the rest is never mistaken for an index.
+Status discard_index(const Volume& disk) {
+  if (disk.has("index/CURRENT")) {
+    SC_TRY(util::remove_file(disk.path_of("index/CURRENT")));
+    SC_TRY(util::sync_directory(disk.path_of("index")));
+    SC_TRY(util::list_directory(disk.path_of("index"), [&](std::string_view name) {
+      (void)util::remove_file(disk.path_of("index/") + std::string(name));
     }));
   }
-  std::ranges::sort(file_ids);
-  return file_ids;
+  return util::remove_file(disk.path_of(kSyncedSequenceFile));
 }
 
-Status DataDir::sync_file_system() const {
-  if (::syncfs(directory_.fd.get()) != 0) {
-    return util::file_error("sync", path(), errno);
+std::string memory_path(const std::string& parent, uint64_t store_id) {
+  return fs::path(parent) / fmt::format("statecache-{:016x}", store_id);
+}
+
+Status check_is_memory(const std::string& path) {
+  struct statfs status {};
+  if (::statfs(path.c_str(), &status) != 0) {
+    return util::invalid("memory_dir: {}", util::file_error("examine", path, errno).message);
+  }
+  if (status.f_type != TMPFS_MAGIC) {
+    return util::invalid("memory_dir is {}, expected a directory on a tmpfs", util::quote(path));
   }
   return {};
 }
 
-DiskSpace DataDir::space() const {
-  struct statvfs status {};
-  if (::fstatvfs(directory_.fd.get(), &status) != 0) {
-    return kUnmeasuredDisk;
+}  // namespace
+
+Status DataDir::lock_disks(const Directories& directories, bool may_create) {
+  if (directories.disks.size() == 1) {
+    SC_ASSIGN(volumes_.emplace_back(), lock_disk(directories.disks.front(), may_create));
+    return {};
   }
-  return DiskSpace{status.f_blocks * status.f_frsize, status.f_bavail * status.f_frsize};
+  // A stalled disk keeps its thread, and only that.
+  std::vector<std::future<Locked>> openings;
+  for (const std::string& path : directories.disks) {
+    std::packaged_task<Locked()> opening([path, may_create] { return lock_disk(path, may_create); });
+    openings.push_back(opening.get_future());
+    std::thread(std::move(opening)).detach();
+  }
+  const auto deadline = std::chrono::steady_clock::now() + kMaxCallTime;
+  Status first_failure;
+  for (const std::string& path : directories.disks) {
+    std::future<Locked>& opening = openings[volumes_.size()];
+    Locked volume = opening.wait_until(deadline) == std::future_status::ready
+                        ? opening.get()
+                        : util::fail(ErrorCode::Io, "{} doesn't answer", util::printable(path));
+    if (!volume && !(may_create && is_disk_failure(volume.error()))) {
+      return volume.error();
+    }
+    if (!volume && first_failure) {
+      first_failure = volume.error();
+    }
+    volumes_.push_back(volume ? *std::move(volume) : leave_out(path, volume.error()));
+  }
+  return std::ranges::any_of(volumes_, &Volume::is_usable) ? Status() : first_failure;
+}
+
+// Gives each disk its id, and finds the home.
+Result<std::vector<std::optional<VolumeLabel>>> DataDir::read_labels() {
+  std::vector<std::optional<VolumeLabel>> labels;
+  const Volume* latest = nullptr;      // the first with the latest label
+  const Volume* unlabelled = nullptr;  // a store that has only ever had that directory
+  const auto two_stores = [](const Volume& a, const Volume& b) {
+    return util::invalid("{} and {} belong to different stores; to add a disk, give an empty directory",
+                         util::quote(a.path()), util::quote(b.path()));
+  };
+  for (const std::unique_ptr<Volume>& disk : volumes_) {
+    std::optional<VolumeLabel>& label = labels.emplace_back();
+    if (!disk->is_usable()) {
+      continue;
+    }
+    if (const bool has_label = disk->has(kLabelFile); has_label) {
+      SC_ASSIGN(const VolumeLabel found, load_state<VolumeLabel>(disk->path_of(kLabelFile)));
+      label = found.store_id == 0 ? std::nullopt : std::optional(found);
+      is_index_stale_ |= !label;
+    } else if (volumes_.size() == 1 || disk->has("index/CURRENT")) {
+      if (unlabelled != nullptr) {
+        return two_stores(*unlabelled, *disk);
+      }
+      unlabelled = disk.get();
+      continue;
+    }
+    disk->set_id(label ? label->volume : new_disk_id());
+    if (label && latest != nullptr && label->store_id != label_.store_id) {
+      return two_stores(*latest, *disk);
+    }
+    if (label && (latest == nullptr || label->epoch > label_.epoch)) {
+      label_ = *label;
+      latest = disk.get();
+    }
+    if (const Volume& first = volume(disk->id());
+        label && &first != disk.get() && labels[place_of(disk->id())]) {
+      return util::invalid("{} is a copy of {}; give only one of them", util::quote(disk->path()),
+                           util::quote(first.path()));
+    }
+  }
+  if (latest != nullptr && unlabelled != nullptr) {
+    return two_stores(*latest, *unlabelled);
+  }
+  if (const size_t place = place_of(label_.home); place < volumes_.size()) {
+    home_ = volumes_[place].get();
+    return labels;
+  }
+  // A disk that has missed a change of home has missed changes to the small files too.
+  home_ =
+      latest != nullptr ? &volume(latest->id()) : std::ranges::find_if(volumes_, &Volume::is_usable)->get();
+  label_.home = home().id();
+  ++label_.epoch;
+  is_index_stale_ = true;
+  return labels;
+}
+
+VolumeLabel DataDir::label_of(const Volume& volume) const {
+  VolumeLabel label = label_;
+  label.volume = volume.id();
+  return label;
+}
+
+Status DataDir::write_label(const Volume& volume) const {
+  return save_state(volume.path_of(kLabelFile), label_of(volume));
+}
+
+Status DataDir::add_memory(const std::string& parent, bool may_create) {
+  const std::string path = memory_path(parent, label_.store_id);
+  std::error_code error;
+  if (!may_create && !fs::exists(path, error)) {
+    return {};
+  }
+  SC_TRY(check_is_memory(parent));
+  SC_TRY(util::make_private_directory(path));
+  SC_ASSIGN(std::unique_ptr<Volume> memory, Volume::lock(path));
+  SC_ASSIGN(const VolumeLabel found, load_state<VolumeLabel>(memory->path_of(kLabelFile)));
+  memory->set_id(found.store_id == label_.store_id ? found.volume : new_disk_id() | kMemoryVolumeBit);
+  if (may_create) {
+    SC_TRY(memory->format());
+    SC_TRY(write_label(*memory));
+  }
+  volumes_.push_back(std::move(memory));
+  return {};
+}
+
+Result<std::unique_ptr<DataDir>> DataDir::open(const Directories& directories, bool has_memory) {
+  SC_TRY(has_memory ? check_is_memory(directories.memory) : Status());
+  std::unique_ptr<DataDir> dir(new DataDir);
+  SC_TRY(dir->lock_disks(directories, true));
+  SC_ASSIGN(const auto labels, dir->read_labels());
+  const auto count = static_cast<uint32_t>(directories.disks.size() + (has_memory ? 1 : 0));
+  if (count < dir->label_.volumes) {
+    log::warning("the store had {} directories and now has {}, so what the others held is dropped",
+                 dir->label_.volumes, count);
+  }
+  dir->label_.volumes = count;
+  const bool has_labels = count > 1 || dir->home().has(kLabelFile);
+  while (has_labels && dir->label_.store_id == 0) {
+    std::random_device random;
+    dir->label_.store_id = uint64_t{random()} << 32U | random();
+  }
+  const auto prepare = [&](const Volume& disk) -> Status {
+    SC_TRY(disk.format());
+    if (&disk != &dir->home() || dir->is_index_stale_) {
+      SC_TRY(discard_index(disk));
+    }
+    if (!has_labels || labels[dir->place_of(disk.id())] == dir->label_of(disk)) {
+      return {};
+    }
+    // On a full disk, an old label will do while it names the same home.
+    const auto& old = labels[dir->place_of(disk.id())];
+    const Status written = dir->write_label(disk);
+    return old && old->home == dir->label_.home ? Status() : written;
+  };
+  // The home comes first, or else a crash could leave it looking like another store.
+  SC_TRY(prepare(dir->home()));
+  for (std::unique_ptr<Volume>& disk : dir->volumes_) {
+    const Status prepared = disk.get() == &dir->home() || !disk->is_usable() ? Status() : prepare(*disk);
+    if (!prepared && !is_disk_failure(prepared.error())) {
+      return prepared.error();
+    }
+    if (!prepared) {
+      disk = leave_out(disk->path(), prepared.error());
+    }
+  }
+  if (has_memory) {
+    SC_TRY(dir->add_memory(directories.memory, true));
+  } else if (has_labels) {
+    // What an earlier run left there would hold memory, and prompts, until the next reboot.
+    const std::string path = memory_path(directories.memory, dir->label_.store_id);
+    std::error_code error;
+    if (fs::exists(path, error) && util::make_private_directory(path) && Volume::lock(path)) {
+      fs::remove_all(path, error);
+    }
+  }
+  for (const std::unique_ptr<Volume>& volume : dir->volumes_) {
+    if (count > 1) {
+      volume->start_watching();
+    }
+  }
+  return dir;
+}
+
+Result<std::unique_ptr<DataDir>> DataDir::open_existing(const Directories& directories, bool has_memory) {
+  std::unique_ptr<DataDir> dir(new DataDir);
+  SC_TRY(dir->lock_disks(directories, false));
+  SC_TRY(dir->read_labels());
+  if (const size_t count = directories.disks.size() + (has_memory ? 1 : 0); count < dir->label_.volumes) {
+    return util::invalid(
+        "the store has {} directories, counting any in memory, and the settings give {}; use the daemon's "
+        "own "
+        "settings",
+        dir->label_.volumes, count);
+  }
+  SC_TRY(has_memory ? dir->add_memory(directories.memory, false) : Status());
+  return dir;
+}
+
+size_t DataDir::place_of(VolumeId id) const {
+  return std::ranges::find(volumes_, id, &Volume::id) - volumes_.begin();
+}
+
+Status DataDir::move_home(Volume& disk) {
+  VolumeLabel label = label_of(disk);
+  label.home = disk.id();
+  ++label.epoch;
+  std::future<Status> labelled = disk.start([&disk, label] {
+    const auto write = [&]() -> Status {
+      SC_TRY(discard_index(disk));
+      return save_state(disk.path_of(kLabelFile), label);
+    };
+    return disk.call(write, kMaxSyncTime);
+  });
+  SC_TRY(disk.await(labelled));
+  label_ = label;
+  home_ = &disk;
+  for (const std::unique_ptr<Volume>& other : volumes_) {
+    if (other.get() != &disk && other->is_usable()) {
+      other->start([&volume = *other, own = label_of(*other)] {
+        return volume.call([&] { return save_state(volume.path_of(kLabelFile), own); }, kMaxSyncTime);
+      });
+    }
+  }
+  return {};
+}
+
+Status DataDir::restore_memory() {
+  Volume& memory = *volumes_.back();
+  SC_TRY(util::make_private_directory(memory.path()));
+  SC_TRY(write_label(memory));
+  memory.note_found();
+  return memory.format();
 }
 
 uint64_t DataDir::measure_overhead_bytes() const {
   uint64_t bytes = 0;
-  for (const std::string& directory : {path(), index_path(), manifests_path(), path_of("blocks")}) {
+  const Volume& disk = home();
+  for (const std::string& directory : {disk.path(), index_path(), manifests_path(), path_of("blocks")}) {
     // A directory that can't be listed just now counts as empty until the next measurement.
-    (void)util::list_directory(directory, [&](std::string_view name) {
-      bytes += disk_bytes_at(directory + "/" + std::string(name));
+    (void)disk.call([&] {
+      return util::list_directory(directory, [&](std::string_view name) {
+        bytes += disk_bytes_at(directory + "/" + std::string(name));
+      });
     });
   }
   return bytes;

@@ -1,17 +1,14 @@
-// The store's directory: its version, its lock and the names within it. Thread-safe.
+// The store's directories: one or more disks, and perhaps one in memory. Thread-safe.
+//
+// One disk is the home, with the index and the small files. The others have copies of those small files that
+// nothing else could replace, so any disk can become the home.
 #pragma once
 
-#include <cstdint>
-#include <string>
-#include <vector>
-
-#include "util/files.h"
+#include "store/disk/volume.h"
+#include "store/settings.h"
 
 namespace statecache::store {
 
-constexpr uint32_t kFormatVersion = 2;
-
-constexpr std::string_view kFormatFile = "FORMAT";
 constexpr std::string_view kClearsFile = "clears";
 constexpr std::string_view kPolicyFile = "demand";
 constexpr std::string_view kHistoryFile = "history";
@@ -19,59 +16,52 @@ constexpr std::string_view kPinsFile = "pins";
 constexpr std::string_view kTierFile = "tier";
 constexpr std::string_view kUploadsFile = "uploads";
 constexpr std::string_view kSyncedSequenceFile = "synced";
-
-struct DiskSpace {
-  uint64_t total_bytes = 0;
-  uint64_t free_bytes = 0;
-};
-// Without a measurement, the write itself will tell.
-constexpr DiskSpace kUnmeasuredDisk{UINT64_MAX / 4, UINT64_MAX / 4};
+constexpr std::string_view kWriteBalanceFile = "writes";
 
 class DataDir {
  public:
-  static constexpr uint32_t kShards = 64;
+  // Creates the directories that are missing or empty, and locks them all for the life of the result. An
+  // older store gets the current version number. A newer one, another store's disk, or a directory that holds
+  // something else is refused. Of several disks, one that fails is left out.
+  static Result<std::unique_ptr<DataDir>> open(const Directories& directories, bool has_memory);
+  // Locks a store, and changes nothing. It refuses fewer directories than the store last had.
+  static Result<std::unique_ptr<DataDir>> open_existing(const Directories& directories, bool has_memory);
 
-  // Creates the store if the directory is missing or empty, and locks it for the life of the result.
-  // An older store gets the current version number. A newer one, or a directory that holds something else, is
-  // refused and left untouched.
-  static Result<DataDir> open(const std::string& path);
+  // The disks in the order given, and then the memory.
+  std::span<const std::unique_ptr<Volume>> volumes() const { return volumes_; }
+  bool has_several() const { return volumes_.size() > 1; }
+  bool has_memory() const { return volumes_.back()->is_memory(); }
+  // Its place in volumes(), or their count if the store has no such volume.
+  size_t place_of(VolumeId id) const;
+  // It must be one of the store's.
+  Volume& volume(VolumeId id) const { return *volumes_[place_of(id)]; }
 
-  // Locks a store, and changes nothing.
-  static Result<DataDir> open_existing(const std::string& path);
-
-  // Fails with Damaged if the version can't be read, and with VersionMismatch if it is newer.
-  Result<uint32_t> version() const;
-
-  const std::string& path() const { return directory_.path; }
-  std::string path_of(std::string_view name) const { return path() + "/" + std::string(name); }
+  Volume& home() const { return *home_; }
+  std::string path_of(std::string_view name) const { return home().path_of(name); }
   std::string index_path() const { return path_of("index"); }
   std::string manifests_path() const { return path_of("manifests"); }
-  std::string shard_path(uint32_t shard) const;
-  std::string block_path(uint64_t file_id) const;
-  static uint32_t shard_of(uint64_t file_id);
-
-  // Creates the directories that are missing.
-  Status create_layout() const;
-
-  // The ids of the block files, in order.
-  Result<std::vector<uint64_t>> list_blocks() const;
-
-  // Syncs everything on the file system at once.
-  Status sync_file_system() const;
-  DiskSpace space() const;
-  // What is on disk beside the block files: the index, the small files and the directories themselves.
+  // What is on the home beside the block files: the index, the small files and the directories themselves.
   uint64_t measure_overhead_bytes() const;
 
+  // These are for one thread at a time.
+  // From now on, also after a crash, the index is expected on that disk. It has none yet.
+  Status move_home(Volume& disk);
+  // Makes the memory's directory again, after someone has deleted it.
+  Status restore_memory();
+
  private:
-  explicit DataDir(util::File directory) : directory_(std::move(directory)) {}
+  DataDir() = default;
 
-  static Result<DataDir> lock(const std::string& path);
-  bool has(std::string_view name) const;
-  bool has_layout() const;
-  Status write_version() const;
-  Status raise_version() const;
+  Status lock_disks(const Directories& directories, bool may_create);
+  Result<std::vector<std::optional<VolumeLabel>>> read_labels();
+  Status add_memory(const std::string& parent, bool may_create);
+  Status write_label(const Volume& volume) const;
+  VolumeLabel label_of(const Volume& volume) const;
 
-  util::File directory_;
+  std::vector<std::unique_ptr<Volume>> volumes_;
+  std::atomic<Volume*> home_ = nullptr;
+  VolumeLabel label_;            // all but its `volume` are the same on each
+  bool is_index_stale_ = false;  // it may name the volumes wrongly
 };
 
 }  // namespace statecache::store

@@ -1,18 +1,23 @@
 #include "store/disk/file_deleter.h"
 
-#include <algorithm>
+#include <map>
 
 #include "util/log.h"
 #include "util/scheduling.h"
 
 namespace statecache::store {
 
+size_t FileDeleter::thread_of(const DeadFile& file) const {
+  return dir_.place_of(file.volume) * kThreadsPerVolume + file.id % kThreadsPerVolume;
+}
+
 void FileDeleter::remove(const std::vector<DeadFile>& files) {
-  for (size_t thread = 0; thread < threads_.size(); ++thread) {
-    std::vector<DeadFile> share;
-    std::ranges::copy_if(files, std::back_inserter(share),
-                         [&](const DeadFile& file) { return file.id % threads_.size() == thread; });
-    remove_in_order(std::move(share));
+  std::map<size_t, std::vector<DeadFile>> by_thread;
+  for (const DeadFile& file : files) {
+    by_thread[thread_of(file)].push_back(file);
+  }
+  for (auto& [thread, own] : by_thread) {
+    remove_in_order(std::move(own));
   }
 }
 
@@ -22,9 +27,9 @@ void FileDeleter::remove_in_order(std::vector<DeadFile> files) {
   }
   {
     const util::MutexLock lock(mutex_);
-    queued_ += files.size();
+    counts_[dir_.place_of(files.front().volume)].queued += files.size();
   }
-  util::WorkerThread& thread = threads_[files.front().id % threads_.size()];
+  util::WorkerThread& thread = threads_[thread_of(files.front())];
   thread.post([this, files = std::move(files)] {
     util::yield_to_short_work();
     for (const DeadFile& file : files) {
@@ -34,28 +39,36 @@ void FileDeleter::remove_in_order(std::vector<DeadFile> files) {
 }
 
 void FileDeleter::delete_now(const DeadFile& file) {
-  if (const Status removed = util::remove_file(dir_.block_path(file.id)); !removed) {
+  const Volume& volume = dir_.volume(file.volume);
+  const auto remove = [&] { return util::remove_file(volume.block_path(file.id)); };
+  // A stalled disk may come back, and must not keep the file then.
+  const Status removed = volume.is_usable() ? volume.call(remove, kMaxSyncTime) : remove();
+  if (!removed && volume.is_usable()) {
     log::warning("{}", removed.error().message);
   }
-  on_deleted_(file.disk_bytes);
+  on_deleted_(file.volume, file.disk_bytes);
   {
     const util::MutexLock lock(mutex_);
-    ++deleted_;
+    ++counts_[dir_.place_of(file.volume)].deleted;
   }
   progress_.notify_all();
 }
 
-bool FileDeleter::wait_for_one(util::CondVar::Clock::time_point deadline) {
+bool FileDeleter::wait_for_one(VolumeId volume, util::CondVar::Clock::time_point deadline) {
   const util::MutexLock lock(mutex_);
-  const uint64_t before = deleted_;
-  while (deleted_ == before && queued_ > before && progress_.wait_until(mutex_, deadline)) {
+  const Count& count = counts_[dir_.place_of(volume)];
+  const uint64_t before = count.deleted;
+  while (count.deleted == before && count.queued > before && progress_.wait_until(mutex_, deadline)) {
   }
-  return deleted_ > before;
+  return count.deleted > before;
 }
 
 void FileDeleter::wait_for_all() {
-  for (util::WorkerThread& thread : threads_) {
-    thread.call([] {});
+  for (size_t thread = 0; thread < threads_.size(); ++thread) {
+    if (const Volume& volume = *dir_.volumes()[thread / kThreadsPerVolume]; volume.is_usable()) {
+      std::future<Status> reached = threads_[thread].start([] { return Status(); });
+      (void)volume.await(reached);
+    }
   }
 }
 

@@ -2,46 +2,60 @@
 // Thread-safe. A file that stays behind is deleted at the next start.
 #pragma once
 
-#include <array>
 #include <functional>
+#include <vector>
 
 #include "store/disk/data_dir.h"
+#include "util/mutex.h"
 #include "util/worker_thread.h"
 
 namespace statecache::store {
 
 struct DeadFile {
+  VolumeId volume = 0;
   uint64_t id = 0;
   uint64_t disk_bytes = 0;
 };
 
 class FileDeleter {
  public:
-  // `on_deleted` is called on those threads, with each file's size.
-  FileDeleter(const DataDir& dir, std::function<void(uint64_t disk_bytes)> on_deleted)
-      : dir_(dir), on_deleted_(std::move(on_deleted)) {}
+  using OnDeleted = std::function<void(VolumeId volume, uint64_t disk_bytes)>;
+
+  // `on_deleted` is called on those threads, for each file.
+  FileDeleter(const DataDir& dir, OnDeleted on_deleted)
+      : dir_(dir),
+        on_deleted_(std::move(on_deleted)),
+        counts_(dir.volumes().size()),
+        threads_(dir.volumes().size() * kThreadsPerVolume) {}
 
   void remove(const std::vector<DeadFile>& files);
-  // For files whose sizes are known only in sum, which the last one carries.
+  // For files of one volume whose sizes are known only in sum, which the last one carries.
   void remove_in_order(std::vector<DeadFile> files);
 
-  // Waits until one more file is gone. False if none is queued, or at the deadline.
-  bool wait_for_one(util::CondVar::Clock::time_point deadline);
-  // Waits for the files that are queued now.
+  // Waits until one more of that volume's files is gone. False if none is queued, or at the deadline.
+  bool wait_for_one(VolumeId volume, util::CondVar::Clock::time_point deadline);
+  // Waits for the files that are queued now, apart from those on a stalled disk.
   void wait_for_all();
 
  private:
+  // A deletion frees the file's pages and may wait for the disk, so one thread couldn't keep up with many
+  // writers.
+  static constexpr size_t kThreadsPerVolume = 4;
+
+  struct Count {
+    uint64_t queued = 0;
+    uint64_t deleted = 0;
+  };
+
+  size_t thread_of(const DeadFile& file) const;
   void delete_now(const DeadFile& file);
 
   const DataDir& dir_;
-  const std::function<void(uint64_t)> on_deleted_;
+  const OnDeleted on_deleted_;
   util::Mutex mutex_;
   util::CondVar progress_;
-  uint64_t queued_ SC_GUARDED_BY(mutex_) = 0;
-  uint64_t deleted_ SC_GUARDED_BY(mutex_) = 0;
-  // A deletion frees the file's pages and may wait for the disk, so one thread couldn't keep up with many
-  // writers. They are last, so that they end first.
-  std::array<util::WorkerThread, 4> threads_;
+  std::vector<Count> counts_ SC_GUARDED_BY(mutex_);  // for each volume
+  std::vector<util::WorkerThread> threads_;          // last, so that they end first
 };
 
 }  // namespace statecache::store

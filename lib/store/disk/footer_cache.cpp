@@ -14,11 +14,12 @@ FooterCache::FooterPtr FooterCache::find(uint64_t file_id) {
   return found->second->footer;
 }
 
-Result<FooterCache::FooterPtr> FooterCache::get(const FileInfo& file) {
+Result<FooterCache::FooterPtr> FooterCache::get(const Extent& extent) {
+  const FileInfo& file = extent.file;
   if (FooterPtr cached = find(file.id)) {
     return cached;
   }
-  SC_ASSIGN(BlockFile opened, BlockFile::open(dir_, file));
+  SC_ASSIGN(BlockFile opened, BlockFile::open(dir_, extent));
   FooterPtr footer = std::make_shared<const Footer>(std::move(opened.footer));
   std::list<Entry> dropped;  // freed after the lock is released
   const util::MutexLock lock(mutex_);

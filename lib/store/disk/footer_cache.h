@@ -19,7 +19,7 @@ class FooterCache {
 
   explicit FooterCache(const DataDir& dir) : dir_(dir) {}
 
-  Result<FooterPtr> get(const FileInfo& file);
+  Result<FooterPtr> get(const Extent& extent);
   // Null unless it is cached.
   FooterPtr find(uint64_t file_id);
 

@@ -1,7 +1,6 @@
 #include "store/disk/write_back.h"
 
-#include <fcntl.h>
-
+#include "store/disk/volume_file.h"
 #include "util/scheduling.h"
 
 namespace statecache::store {
@@ -13,18 +12,19 @@ constexpr size_t kMaxQueuedFiles = 1024;
 
 }  // namespace
 
-void WriteBack::start(const FileInfo& file) {
-  if (file.bytes < kMinFileBytes || queued_ >= kMaxQueuedFiles) {
+void WriteBack::start(VolumeId volume, const FileInfo& file) {
+  Disk& disk = disks_[dir_.place_of(volume)];
+  if (is_memory(volume) || file.bytes < kMinFileBytes || disk.queued >= kMaxQueuedFiles) {
     return;
   }
-  ++queued_;
-  threads_[file.id % threads_.size()].post([this, file_id = file.id] {
+  ++disk.queued;
+  disk.threads[file.id % disk.threads.size()].post([this, &disk, volume, file_id = file.id] {
     util::yield_to_short_work();
-    // This doesn't wait for the outcome, so a failure is left for the file's sync to report.
-    if (const auto opened = util::File::open(dir_.block_path(file_id), O_RDONLY)) {
-      ::sync_file_range(opened->fd.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
+    // A failure is left for the file's sync to report.
+    if (const auto opened = VolumeFile::open(dir_.volume(volume), file_id)) {
+      opened->start_write_back();
     }
-    --queued_;
+    --disk.queued;
   });
 }
 

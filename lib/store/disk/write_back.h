@@ -12,15 +12,19 @@ namespace statecache::store {
 
 class WriteBack {
  public:
-  explicit WriteBack(const DataDir& dir) : dir_(dir) {}
+  explicit WriteBack(const DataDir& dir) : dir_(dir), disks_(dir.volumes().size()) {}
 
   // Never waits.
-  void start(const FileInfo& file);
+  void start(VolumeId volume, const FileInfo& file);
 
  private:
+  struct Disk {
+    std::atomic<size_t> queued = 0;
+    std::array<util::WorkerThread, 4> threads;  // last, so that they end first
+  };
+
   const DataDir& dir_;
-  std::atomic<size_t> queued_ = 0;
-  std::array<util::WorkerThread, 4> threads_;  // last, so that they end first
+  std::vector<Disk> disks_;
 };
 
 }  // namespace statecache::store

@@ -93,7 +93,7 @@ Error closed() {
 }  // namespace
 
 Database::Database(std::string path, uint64_t write_buffer_bytes)
-    : path_(std::move(path)), write_buffer_bytes_(write_buffer_bytes) {}
+    : write_buffer_bytes_(write_buffer_bytes), path_(std::move(path)) {}
 
 Database::~Database() {
   close();
@@ -176,8 +176,9 @@ Status Database::open() {
   return status;
 }
 
-Status Database::reset() {
+Status Database::reset(std::string path) {
   close();
+  path_ = std::move(path);
   // Without CURRENT, what a crash leaves of the rest is never mistaken for an index.
   SC_TRY(util::remove_file(path_ + "/CURRENT"));
   SC_TRY(util::make_directory(path_));

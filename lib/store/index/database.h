@@ -40,8 +40,9 @@ class Database {
   // Opens it, or closes and opens it again. If only that fails, it is opened for reading.
   Status open();
   Status open_for_reading();
-  // Deletes every file of it, and opens it empty. If only the opening fails, it is left unwritable.
-  Status reset();
+  // Closes it, deletes every file at that path, and opens an empty one there. If only the opening fails, it
+  // is left unwritable.
+  Status reset(std::string path);
 
   // False after a failed write, until open() succeeds.
   bool writable() const { return writable_; }
@@ -64,13 +65,13 @@ class Database {
   Status check_batches(rocksdb::DB& db);
   Status check(const rocksdb::Status& status, std::string_view action) const;
 
-  const std::string path_;
   const uint64_t write_buffer_bytes_;
   util::Guarded<std::shared_ptr<rocksdb::DB>> db_;
   std::atomic<bool> is_open_ = false;  // until its last borrower has let go
   std::atomic<bool> writable_ = false;
   mutable std::atomic<bool> corrupt_ = false;
   // For the writing thread.
+  std::string path_;
   uint64_t batches_ = 0;
   bool may_create_ = true;  // an index that vanishes later must not come back empty
 };

@@ -10,6 +10,7 @@ Extent::Extent(ExtentRecord record)
     : kind(record.metadata.kind),
       chaining(record.chaining),
       window(record.metadata.window),
+      volume(record.volume),
       tokens(record.metadata.tokens),
       end_key(record.metadata.end_key),
       file(record.file),
@@ -55,15 +56,17 @@ ExtentRecord Extent::record() const {
           .usage = tree.usage,
           .stored_us = stored_us,
           .chaining = chaining,
-          .nodes = nodes};
+          .nodes = nodes,
+          .volume = volume};
 }
 
-ExtentRecord record_of_file(const Footer& footer, const FileInfo& file) {
+ExtentRecord record_of_file(const Footer& footer, const FileInfo& file, VolumeId volume) {
   const uint64_t oldest = std::ranges::min_element(footer.blocks, {}, &BlockFooter::file_id)->file_id;
   ExtentRecord record{.metadata = footer.blocks.back().metadata,
                       .file = file,
                       .stored_us = microseconds_of(oldest),
-                      .chaining = footer.chaining};
+                      .chaining = footer.chaining,
+                      .volume = volume};
   record.metadata.tokens.begin = footer.blocks.front().metadata.tokens.begin;
   return record;
 }

@@ -97,6 +97,7 @@ struct Extent : SiblingHook, boost::intrusive_ref_counter<Extent> {
   const Chaining chaining;
   std::atomic<bool> has_attachments = false;  // or once had; ExtentMap has the list
   const uint32_t window;
+  std::atomic<VolumeId> volume;  // a file keeps its id and its bytes when it moves
   const Range tokens;
   const Digest end_key;
   const FileInfo file;
@@ -116,6 +117,7 @@ struct Extent : SiblingHook, boost::intrusive_ref_counter<Extent> {
     uint32_t pins = 0;
     uint32_t retentions = 0;
     bool is_queued = false;  // for eviction
+    bool is_moving = false;  // to a disk, or to another
     bool has_unsaved_usage = false;
     bool is_freed = false;  // its file has gone to the deleter
   } tree;
@@ -127,6 +129,7 @@ struct Extent : SiblingHook, boost::intrusive_ref_counter<Extent> {
   }
   // The node with the token at that position. Not for a batch.
   uint32_t node_at(uint64_t position) const;
+  bool is_in_memory() const { return is_memory(volume); }
   uint64_t disk_bytes() const;
   Totals totals() const;
 
@@ -139,7 +142,7 @@ struct Extent : SiblingHook, boost::intrusive_ref_counter<Extent> {
 };
 
 // The record of a new file, still without its nodes and its parent.
-ExtentRecord record_of_file(const Footer& footer, const FileInfo& file);
+ExtentRecord record_of_file(const Footer& footer, const FileInfo& file, VolumeId volume);
 
 // One node of an extent.
 struct NodeRef {

@@ -33,14 +33,14 @@ class ManifestRegistry::FileTurn {
 };
 
 std::string ManifestRegistry::path_of(const Digest& id) const {
-  return directory_ + "/" + to_hex(id) + ".json";
+  return directory_() + "/" + to_hex(id) + ".json";
 }
 
 Status ManifestRegistry::open() {
   std::map<Digest, Entry> entries;
   std::vector<std::string> strays;
-  SC_TRY(util::list_directory(directory_, [&](std::string_view name) {
-    const std::string path = directory_ + "/" + std::string(name);
+  SC_TRY(util::list_directory(directory_(), [&](std::string_view name) {
+    const std::string path = directory_() + "/" + std::string(name);
     if (const auto id = parse_digest(name.substr(0, name.find('.'))); id && path_of(*id) == path) {
       entries.try_emplace(*id);
     } else {
@@ -102,6 +102,16 @@ size_t ManifestRegistry::size() const {
   return entries_.size();
 }
 
+std::vector<Digest> ManifestRegistry::ids() const {
+  const util::MutexLock lock(mutex_);
+  std::vector<Digest> all;
+  all.reserve(entries_.size());
+  for (const auto& [id, entry] : entries_) {
+    all.push_back(id);
+  }
+  return all;
+}
+
 std::optional<ManifestRegistry::Claim> ManifestRegistry::claim_if_cached(const Digest& id) {
   const util::MutexLock lock(mutex_);
   const auto found = entries_.find(id);
@@ -125,6 +135,7 @@ Result<ManifestRegistry::Claim> ManifestRegistry::add(const Manifest& manifest) 
   Entry& entry = entries_[manifest.id()];
   entry.manifest = saved.value_or(manifest);
   ++entry.claims_made;
+  ++changes_;
   return entry.claim;
 }
 
@@ -152,6 +163,7 @@ void ManifestRegistry::remove_unused(const std::function<std::set<Digest>()>& us
         continue;
       }
       entries_.erase(found);
+      ++changes_;
     }
     (void)util::remove_file(path_of(id));
   }

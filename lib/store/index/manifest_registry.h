@@ -2,6 +2,7 @@
 // first needed. Thread-safe. No file is touched under its lock.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <optional>
@@ -18,7 +19,8 @@ class ManifestRegistry {
   // Keeps a manifest registered while a put is being committed under it.
   using Claim = std::shared_ptr<const void>;
 
-  explicit ManifestRegistry(std::string directory) : directory_(std::move(directory)) {}
+  // The directory may change while the store runs.
+  explicit ManifestRegistry(std::function<std::string()> directory) : directory_(std::move(directory)) {}
 
   // Learns which manifests there are, from the files' names.
   Status open();
@@ -29,6 +31,9 @@ class ManifestRegistry {
   std::optional<Manifest> find_cached(const Digest& id) const;
   bool contains(const Digest& id) const;
   size_t size() const;
+  std::vector<Digest> ids() const;
+  // Rises whenever one is added or removed.
+  uint64_t changes() const { return changes_; }
 
   // Saves the manifest if it is new. It replaces nothing, so the first label stays.
   Result<Claim> add(const Manifest& manifest);
@@ -50,7 +55,8 @@ class ManifestRegistry {
   std::optional<Claim> claim_if_cached(const Digest& id);
   Result<std::optional<Manifest>> read(const Digest& id);
 
-  const std::string directory_;
+  const std::function<std::string()> directory_;
+  std::atomic<uint64_t> changes_ = 0;
   mutable util::Mutex mutex_;
   util::CondVar file_released_;
   std::map<Digest, Entry> entries_ SC_GUARDED_BY(mutex_);

@@ -111,6 +111,8 @@ SC_INSTANTIATE(Clears);
 SC_INSTANTIATE(std::vector<PinRecord>);
 SC_INSTANTIATE(std::vector<Removal>);
 SC_INSTANTIATE(eviction::PolicyState);
+SC_INSTANTIATE(VolumeLabel);
+SC_INSTANTIATE(WriteBalance);
 SC_INSTANTIATE(uint64_t);
 
 }  // namespace statecache::store

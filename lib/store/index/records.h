@@ -64,6 +64,15 @@ struct ExtentId {
   }
 };
 
+// Names a directory of block files. It is random, so an emptied or replaced one never passes for the old. The
+// only directory of a store that never had more is 0.
+using VolumeId = uint32_t;
+constexpr VolumeId kMemoryVolumeBit = 1U << 31U;
+
+constexpr bool is_memory(VolumeId volume) {
+  return (volume & kMemoryVolumeBit) != 0;
+}
+
 struct FileInfo {
   uint64_t id = 0;
   uint64_t bytes = 0;
@@ -126,12 +135,13 @@ struct ExtentRecord {
   int64_t stored_us = 0;  // when its oldest block was put; a copy keeps that
   Chaining chaining = Chaining::Prefix;
   std::vector<Node> nodes;  // none for an attachment
+  VolumeId volume = 0;
 
   ExtentId id() const { return {node, metadata.kind, file.id}; }
 
   template <class Archive>
   void serialize(Archive& archive) {
-    archive(metadata, node, parent, owner_file_id, file, usage, stored_us, chaining, nodes);
+    archive(metadata, node, parent, owner_file_id, file, usage, stored_us, chaining, nodes, volume);
   }
 };
 
@@ -218,6 +228,33 @@ struct PinRecord {
   template <class Archive>
   void serialize(Archive& archive) {
     archive(node, tokens, expires_us, end_key);
+  }
+};
+
+// Ties a directory to its store. A store in one directory needs none.
+struct VolumeLabel {
+  uint64_t store_id = 0;
+  VolumeId volume = 0;
+  VolumeId home = 0;     // the disk with the index
+  uint64_t epoch = 0;    // rises whenever that changes
+  uint32_t volumes = 1;  // how many the store had at its last start
+
+  bool operator==(const VolumeLabel&) const = default;
+
+  template <class Archive>
+  void serialize(Archive& archive) {
+    archive(store_id, volume, home, epoch, volumes);
+  }
+};
+
+// What is left of disk_write_budget.
+struct WriteBalance {
+  int64_t bytes = 0;
+  int64_t time_us = 0;  // since 1970; 0 if none was saved
+
+  template <class Archive>
+  void serialize(Archive& archive) {
+    archive(bytes, time_us);
   }
 };
 

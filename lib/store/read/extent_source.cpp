@@ -1,23 +1,52 @@
 #include "store/read/extent_source.h"
 
+#include <algorithm>
+
 #include "util/fail.h"
 #include "util/try.h"
 
 namespace statecache::store {
 
+bool StoredExtents::is_usable(const ExtentPtr& extent) const {
+  const Volume& volume = dir_.volume(extent->volume);
+  if (volume.is_usable()) {
+    return true;
+  }
+  if (unusable_ == Unusable::Dropped) {
+    drop_damaged_(extent, volume.unusable());
+  }
+  return false;
+}
+
+NodeRef StoredExtents::find_loaded(const Digest& key) const {
+  NodeRef node = map_.find(key);
+  return node && !is_usable(node.extent) ? NodeRef() : node;
+}
+
+Attachments StoredExtents::attachments_of(const Extent& extent) {
+  Attachments all = map_.attachments_of(extent);
+  const auto is_kept = [&](const ExtentPtr& attachment) { return is_usable(attachment); };
+  if (all == nullptr || !dir_.has_several() || std::ranges::all_of(*all, is_kept)) {
+    return all;
+  }
+  std::vector<ExtentPtr> kept;
+  std::ranges::copy_if(*all, std::back_inserter(kept), is_kept);
+  return std::make_shared<const std::vector<ExtentPtr>>(std::move(kept));
+}
+
 Result<NodeRef> StoredExtents::find(const Digest& key) {
   // In this order, since the load may end in between.
   const bool may_be_unloaded = is_loading();
-  NodeRef node = map_.find(key);
+  NodeRef node = find_loaded(key);
   if (node || !may_be_unloaded) {
     return node;
   }
   SC_TRY(loader_->load(key));
-  return map_.find(key);
+  return find_loaded(key);
 }
 
 Result<FooterCache::FooterPtr> StoredExtents::footer_of(const ExtentPtr& extent) {
-  auto footer = footers_.get(extent->file);
+  auto footer = footers_.get(*extent);
   if (!footer && is_damage(footer.error())) {
     drop_damaged_(extent, footer.error());
   }
@@ -31,7 +60,7 @@ Error CachedExtents::refuse() {
 
 Result<NodeRef> CachedExtents::find(const Digest& key) {
   const bool may_be_unloaded = stored_.is_loading();
-  NodeRef node = stored_.map_.find(key);
+  NodeRef node = stored_.find_loaded(key);
   if (!node && may_be_unloaded) {
     return refuse();
   }

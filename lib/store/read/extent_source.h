@@ -33,12 +33,21 @@ using DropDamaged = std::function<bool(const ExtentPtr& extent, const Error& cau
 // The store's extents. Thread-safe. It may wait for the disk, with no lock held.
 class StoredExtents final : public ExtentSource {
  public:
+  // What becomes of an extent on a disk that is stalled or gone. A writer drops it, so as to store it again.
+  enum class Unusable : uint8_t { Hidden, Dropped };
+
   // It borrows them all. Without a loader it sees only what is in the tree.
-  StoredExtents(const ExtentMap& map, FooterCache& footers, NodeLoader* loader, DropDamaged drop_damaged)
-      : map_(map), footers_(footers), loader_(loader), drop_damaged_(std::move(drop_damaged)) {}
+  StoredExtents(const DataDir& dir, const ExtentMap& map, FooterCache& footers, NodeLoader* loader,
+                DropDamaged drop_damaged, Unusable unusable)
+      : dir_(dir),
+        map_(map),
+        footers_(footers),
+        loader_(loader),
+        drop_damaged_(std::move(drop_damaged)),
+        unusable_(unusable) {}
 
   Result<NodeRef> find(const Digest& key) override;
-  Attachments attachments_of(const Extent& extent) override { return map_.attachments_of(extent); }
+  Attachments attachments_of(const Extent& extent) override;
   Result<FooterCache::FooterPtr> footer_of(const ExtentPtr& extent) override;
 
   bool drop_damaged(const ExtentPtr& extent, const Error& cause) const {
@@ -50,10 +59,15 @@ class StoredExtents final : public ExtentSource {
 
   bool is_loading() const { return loader_ != nullptr && loader_->is_loading(); }
 
+  bool is_usable(const ExtentPtr& extent) const;
+  NodeRef find_loaded(const Digest& key) const;
+
+  const DataDir& dir_;
   const ExtentMap& map_;
   FooterCache& footers_;
   NodeLoader* const loader_;
   const DropDamaged drop_damaged_;
+  const Unusable unusable_;
 };
 
 // The same for a thread that must not wait: a call that needs the disk fails. For one thread.

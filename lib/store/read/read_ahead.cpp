@@ -5,7 +5,8 @@
 namespace statecache::store {
 namespace {
 
-constexpr size_t kThreads = 8;  // each waits for the disk, so this is the depth of its queue
+constexpr size_t kThreadsPerDisk = 8;  // each waits for the disk, so this is the depth of its queue
+constexpr size_t kMaxThreads = 64;
 constexpr size_t kMaxJobs = 64;
 constexpr uint64_t kMinHitBytes = 8 << 20;
 constexpr uint64_t kMaxHitBytes = uint64_t{4} << 30;  // more could push its own start out of memory
@@ -16,16 +17,21 @@ constexpr uint64_t kStripeBytes = 2 << 20;
 // A hit's start is shared by the most prompts, so its end is what goes cold first.
 bool is_cold(const DataDir& dir, const LeasePart& part) {
   const auto is_absent = [&](const FileRange& range) {
-    const auto file = open_block_file(dir, range.extent->file.id);
+    const auto file = open_block_file(dir, *range.extent);
     return file && !file->is_resident(0, 1);
   };
-  return is_absent(part.ranges.back()) || is_absent(part.ranges[part.ranges.size() / 2]);
+  // An end in the memory tier says nothing of the rest.
+  const auto last = std::find_if(part.ranges.rbegin(), part.ranges.rend(),
+                                 [](const FileRange& range) { return !range.extent->is_in_memory(); });
+  const auto count = static_cast<size_t>(part.ranges.rend() - last);
+  return count > 0 && (is_absent(*last) || is_absent(part.ranges[count / 2]));
 }
 
 }  // namespace
 
 ReadAhead::ReadAhead(const DataDir& dir) : dir_(dir) {
-  while (threads_.size() < kThreads) {
+  const auto disks = static_cast<size_t>(std::ranges::count(dir.volumes(), false, &Volume::is_memory));
+  while (threads_.size() < std::min(kThreadsPerDisk * disks, kMaxThreads)) {
     threads_.emplace_back([this] {
       while (std::optional<Job> job = take()) {
         step(*std::move(job));
@@ -102,28 +108,35 @@ void ReadAhead::step(Job job) {
   }
   const std::vector<FileRange>& ranges = part->ranges;
   const auto reaches = [&](const FileRange& range) { return range.extent->file.bytes > job.offset; };
-  auto range = std::find_if(ranges.begin() + static_cast<ptrdiff_t>(job.next_file), ranges.end(), reaches);
-  if (range == ranges.end() && !job.is_by_file) {
+  // File by file, it takes as many at a time as there are volumes, so that every disk is busy.
+  const size_t width = job.is_by_file ? dir_.volumes().size() : ranges.size();
+  const auto at = [&](size_t place) {
+    return ranges.begin() + static_cast<ptrdiff_t>(std::min(place, ranges.size()));
+  };
+  const auto end = at(job.first_file + width);
+  auto range = std::find_if(at(job.next_file), end, reaches);
+  if (range == end) {
     job.offset += kStripeBytes;
-    range = std::ranges::find_if(ranges, reaches);
+    range = std::find_if(at(job.first_file), end, reaches);
+  }
+  if (range == end) {
+    job.first_file += width;
+    job.offset = 0;
+    range = at(job.first_file);
   }
   if (range == ranges.end() || job.bytes >= kMaxHitBytes) {
     return;
   }
-  const FileInfo file = range->extent->file;
+  const ExtentPtr extent = range->extent;
+  const FileInfo& file = extent->file;
   const uint64_t offset = job.offset;
   const uint64_t bytes = std::min(kStripeBytes, file.bytes - offset);
   job.next_file = range - ranges.begin() + 1;
-  if (job.is_by_file) {
-    const bool has_more = offset + bytes < file.bytes;
-    job.next_file -= has_more ? 1 : 0;
-    job.offset = has_more ? offset + bytes : 0;
-  }
   job.bytes += bytes;
   // Another thread takes the next stripe meanwhile, and a stalled disk doesn't keep the lease alive.
   put_back(std::move(job));
   part.reset();
-  if (const auto opened = open_block_file(dir_, file.id)) {
+  if (const auto opened = open_block_file(dir_, *extent)) {
     (void)opened->bring_into_cache(offset, bytes);
   }
 }

@@ -28,8 +28,9 @@ class ReadAhead {
     std::weak_ptr<const LeasePart> part;
     const LeasePart* id = nullptr;
     bool is_by_file = false;
-    bool is_cold = false;  // else that is yet to be seen
-    uint64_t offset = 0;   // of the stripe that is due
+    bool is_cold = false;   // else that is yet to be seen
+    uint64_t offset = 0;    // of the stripe that is due
+    size_t first_file = 0;  // of those that it is striping through
     size_t next_file = 0;
     uint64_t bytes = 0;
     std::shared_ptr<const LeasePart> own_part;  // of a prefetch

@@ -10,6 +10,9 @@
 namespace statecache::store {
 namespace {
 
+// A batch that is unpacked lies in memory, so it ends sooner.
+constexpr uint64_t kMaxUnpackedBatchBytes = 8 << 20;
+
 // Collects the reads of one batch, within its limits.
 class BatchBuilder {
  public:
@@ -56,7 +59,7 @@ class BatchBuilder {
     }
     batch_.reads.resize(reads);
     batch_.descriptor_of.resize(reads);
-    files_.resize(files);
+    files_.erase(files_.begin() + static_cast<ptrdiff_t>(files), files_.end());
     return false;
   }
 
@@ -84,10 +87,32 @@ class BatchBuilder {
     return {};
   }
 
+  // Makes it ready to be sent.
+  Status prepare() {
+    if (!request_.unpacks || !has_packed_) {
+      return request_.warm ? for_each_run([](const VolumeFile& file, Range bytes) {
+        return file.bring_into_cache(bytes.begin, bytes.size());
+      })
+                           : Status();
+    }
+    for (size_t read = 0; read < batch_.reads.size(); ++read) {
+      const Opened& opened = files_[batch_.descriptor_of[read]];
+      const Digest& key = batch_.reads[read].key;
+      culprit_ = opened.range;
+      for (auto& [segment, rows] : batch_.reads[read].items) {
+        SC_ASSIGN(const std::string bytes, read_unpacked(opened.file, key, segment));
+        segment.checksum = model::segment_checksum(key, segment, util::as_bytes(bytes));
+        batch_.payload += bytes;
+      }
+    }
+    files_.clear();
+    return {};
+  }
+
   ReadBatch& batch() { return batch_; }
   ReadBatch finish() {
     for (Opened& opened : files_) {
-      batch_.descriptors.push_back(std::move(opened.file.fd));
+      batch_.descriptors.push_back(opened.file.take_descriptor());
     }
     return std::move(batch_);
   }
@@ -97,7 +122,7 @@ class BatchBuilder {
  private:
   struct Opened {
     const FileRange* range = nullptr;
-    util::File file;
+    VolumeFile file;
   };
 
   bool is_wanted(const FileRange& range) const {
@@ -109,7 +134,10 @@ class BatchBuilder {
            !range.tokens.clip(request_.tokens).empty();
   }
 
-  bool is_full() const { return segments_ == kMaxBatchSegments || bytes_ >= kMaxBatchBytes; }
+  bool is_full() const {
+    return segments_ == kMaxBatchSegments ||
+           bytes_ >= (request_.unpacks && has_packed_ ? kMaxUnpackedBatchBytes : kMaxBatchBytes);
+  }
 
   bool can_share_descriptor(const FileRange& range) const {
     return request_.shares_descriptors && !files_.empty() && files_.back().range->extent == range.extent;
@@ -121,7 +149,7 @@ class BatchBuilder {
       batch_.next = at;
       return {};
     }
-    SC_ASSIGN(const auto footer, footers_.get(range.extent->file));
+    SC_ASSIGN(const auto footer, footers_.get(*range.extent));
     const bool is_rows = range.extent->kind == ExtentKind::Rows;
     const Range tokens = is_rows ? range.tokens.clip(request_.tokens) : range.tokens;
     SC_ASSIGN(const BlockFooter* first,
@@ -159,12 +187,13 @@ class BatchBuilder {
       read.items.push_back({segment, rows});
       ++segments_;
       bytes_ += segment.bytes;
+      has_packed_ |= segment.is_packed();
     }
     if (read.items.empty()) {
       return {};
     }
     if (!can_share_descriptor(range)) {
-      SC_ASSIGN(util::File file, open_block_file(dir_, read.file_id));
+      SC_ASSIGN(VolumeFile file, open_block_file(dir_, *range.extent));
       files_.push_back({&range, std::move(file)});
     }
     batch_.reads.push_back(std::move(read));
@@ -179,16 +208,13 @@ class BatchBuilder {
   std::vector<bool> is_wanted_;
   std::set<uint32_t> wanted_windows_;  // 0 stands for append-only rows
   bool wants_state_ = false;
+  bool has_packed_ = false;
   ReadBatch batch_;
   std::vector<Opened> files_;
   const FileRange* culprit_ = nullptr;
   size_t segments_ = 0;
   uint64_t bytes_ = 0;
 };
-
-Status bring_into_cache(const util::File& file, Range bytes) {
-  return file.bring_into_cache(bytes.begin, bytes.size());
-}
 
 bool is_small(const LeasePart& part) {
   uint64_t bytes = 0;
@@ -204,8 +230,8 @@ Result<ReadBatch> Reader::read(const LeasePart& part, const ReadRequest& request
   BatchBuilder builder(dir_, footers_, part.manifest, request);
   SC_TRY(builder.note_tensors());
   Status built = builder.add(part.ranges, request.cursor);
-  if (built && request.warm) {
-    built = builder.for_each_run(bring_into_cache);
+  if (built) {
+    built = builder.prepare();
   }
   if (built) {
     count_bytes(builder.batch());
@@ -236,8 +262,8 @@ Result<WholeBlocks> Reader::read_blocks(std::span<const LeasePart* const> parts,
   while (whole.blocks < parts.size() && builder.add_whole(parts[whole.blocks]->ranges)) {
     whole.block_of.resize(builder.batch().reads.size(), whole.blocks++);
   }
-  if (const Status warm = request.warm ? builder.for_each_run(bring_into_cache) : Status(); !warm) {
-    return note_failure(warm.error(), builder.culprit());
+  if (const Status ready = builder.prepare(); !ready) {
+    return note_failure(ready.error(), builder.culprit());
   }
   count_bytes(builder.batch());
   whole.batch = builder.finish();
@@ -263,7 +289,7 @@ WholeBlocks Reader::read_small_blocks(std::span<const LeasePtr> leases) {
       small.block_of.resize(batch.reads.size(), block);
     }
   }
-  const auto check_resident = [](const util::File& file, Range bytes) {
+  const auto check_resident = [](const VolumeFile& file, Range bytes) {
     return file.is_resident(bytes.begin, bytes.size()) ? Status() : Error{ErrorCode::Busy};
   };
   if (!builder.for_each_run(check_resident)) {
@@ -291,7 +317,7 @@ Status Reader::report_damage(const Lease& lease, uint64_t file_id) {
   if (suspect == extents.end()) {
     return util::invalid("the lease has no file {:016x}", file_id);
   }
-  Status whole = verify_block_file(dir_, (*suspect)->file);
+  Status whole = verify_block_file(dir_, **suspect);
   if (whole || !is_damage(whole.error())) {
     return whole;
   }

@@ -10,7 +10,8 @@ IndexRebuilder::IndexRebuilder(const DataDir& dir, const ExtentMap& map, FooterC
                                const std::atomic<bool>& is_stopping)
     : dir_(dir),
       map_(map),
-      extents_(map, footers, nullptr, std::bind_front(&Committer::drop_damaged, &committer)),
+      extents_(dir, map, footers, nullptr, std::bind_front(&Committer::drop_damaged, &committer),
+               StoredExtents::Unusable::Dropped),
       ids_(ids),
       committer_(committer),
       health_(health),
@@ -18,13 +19,15 @@ IndexRebuilder::IndexRebuilder(const DataDir& dir, const ExtentMap& map, FooterC
       is_stopping_(is_stopping) {}
 
 Status IndexRebuilder::rebuild(std::string_view why, uint64_t adopt_below) {
-  SC_ASSIGN(std::vector<uint64_t> file_ids, dir_.list_blocks());
-  const bool is_empty = file_ids.empty();
+  SC_ASSIGN(FileListing listing, FileListing::of(dir_));
+  std::vector<ListedFile>& files = listing.files;
+  const bool is_empty = files.empty();
   if (!is_empty) {
-    log::warning("rebuilding the index from {} block files: {}", file_ids.size(), why);
-    ids_.skip_to(file_ids.back());
+    log::warning("rebuilding the index from {} block files: {}", files.size(), why);
+    ids_.skip_to(files.back().id);
   }
-  SC_TRY(committer_.reset_index());
+  SC_TRY(committer_.reset_index(dir_.index_path()));
+
   std::vector<uint64_t> known_ids;
   NodesByEndKey nodes;
   for (size_t shard = 0; shard < ExtentMap::kShards; ++shard) {
@@ -41,12 +44,20 @@ Status IndexRebuilder::rebuild(std::string_view why, uint64_t adopt_below) {
     }
   }
   std::ranges::sort(known_ids);
-  std::erase_if(file_ids,
-                [&](uint64_t id) { return id >= adopt_below || std::ranges::binary_search(known_ids, id); });
-  SC_TRY(adopt_all(std::move(file_ids), nodes));
+  std::erase_if(files, [&](const ListedFile& file) {
+    return file.id >= adopt_below || std::ranges::binary_search(known_ids, file.id);
+  });
+  SC_TRY(adopt_all(std::move(files), nodes));
 
   // The journal went with the old index, so nothing may be left unsynced.
-  const Status synced = is_empty ? Status() : dir_.sync_file_system();
+  Status synced;
+  for (const std::unique_ptr<Volume>& volume : dir_.volumes().first(is_empty ? 0 : dir_.volumes().size())) {
+    std::future<Status> job = volume->start([&disk = *volume] { return disk.sync_file_system(); });
+    if (const Status own = volume->await(job); !own) {
+      volume->note_failed_write(own.error());
+      synced = volume.get() == &dir_.home() ? own : synced;
+    }
+  }
   const auto end_rebuild = [](Catalog& catalog) {
     catalog.end_rebuild();
     return Status();
@@ -62,39 +73,43 @@ Status IndexRebuilder::rebuild(std::string_view why, uint64_t adopt_below) {
   return {};
 }
 
-Status IndexRebuilder::adopt_all(std::vector<uint64_t> file_ids, NodesByEndKey& nodes) {
+Status IndexRebuilder::adopt_all(std::vector<ListedFile> files, NodesByEndKey& nodes) {
   // Rows come before those that follow them, and before any attachment.
-  std::vector<std::tuple<bool, uint64_t, uint64_t>> order;
-  for (const uint64_t file_id : std::exchange(file_ids, {})) {
-    SC_ASSIGN(const auto file, open(file_id));
+  std::vector<std::tuple<bool, uint64_t, ListedFile>> order;
+  for (const ListedFile& listed : std::exchange(files, {})) {
+    SC_ASSIGN(const auto file, open(listed));
     if (file) {
       const BlockMetadata& first = file->footer->blocks.front().metadata;
-      order.emplace_back(first.kind != ExtentKind::Rows, first.tokens.begin, file_id);
+      order.emplace_back(first.kind != ExtentKind::Rows, first.tokens.begin, listed);
     }
   }
   std::ranges::sort(order);
-  for (const auto& [is_attachment, begin, file_id] : order) {
-    SC_ASSIGN(const auto file, open(file_id));
+  for (const auto& [is_attachment, begin, listed] : order) {
+    SC_ASSIGN(const auto file, open(listed));
     SC_ASSIGN(const bool is_adopted, file ? adopt(*file, nodes) : false);
     if (!is_adopted) {
-      (void)util::remove_file(dir_.block_path(file_id));
+      (void)remove_listed(dir_, listed);
     }
   }
   return {};
 }
 
 // Nothing for a file that is unfinished or damaged, which is deleted.
-Result<std::optional<FinishedFile>> IndexRebuilder::open(uint64_t file_id) const {
+Result<std::optional<FinishedFile>> IndexRebuilder::open(const ListedFile& listed) const {
   SC_TRY(check_running(is_stopping_));
-  auto file = BlockFile::open_unindexed(dir_, file_id);
+  const Volume& volume = dir_.volume(listed.volume);
+  auto file = BlockFile::open_unindexed(volume, listed.id);
   if (file) {
-    return FinishedFile{file->info, std::make_shared<const Footer>(std::move(file->footer))};
+    return FinishedFile{file->info, std::make_shared<const Footer>(std::move(file->footer)), listed.volume};
+  }
+  if (!volume.is_usable()) {
+    return std::nullopt;
   }
   if (!is_damage(file.error())) {
     return file.error();
   }
   log::warning("deleting a block file that is unfinished or damaged: {}", file.error().message);
-  (void)util::remove_file(dir_.block_path(file_id));
+  (void)remove_listed(dir_, listed);
   return std::nullopt;
 }
 

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "store/disk/file_ids.h"
+#include "store/recovery/file_listing.h"
 #include "store/write/committer.h"
 
 namespace statecache::store {
@@ -23,8 +24,8 @@ class IndexRebuilder {
  private:
   using NodesByEndKey = std::unordered_map<uint64_t, Digest>;
 
-  Status adopt_all(std::vector<uint64_t> file_ids, NodesByEndKey& nodes);
-  Result<std::optional<FinishedFile>> open(uint64_t file_id) const;
+  Status adopt_all(std::vector<ListedFile> files, NodesByEndKey& nodes);
+  Result<std::optional<FinishedFile>> open(const ListedFile& listed) const;
   Result<bool> adopt(const FinishedFile& file, NodesByEndKey& nodes);
   Status place(const FinishedFile& file, std::span<const Block> blocks, const NodesByEndKey& nodes,
                Placement& placement) const;

@@ -22,6 +22,16 @@ bool has_windows_on_older_extents(const JournalRecord& put) {
 
 Status Recovery::open() {
   SC_ASSIGN(Clears clears, load_state<Clears>(dir_.path_of(kClearsFile)));
+  // A disk that has just become the home may not have had the latest copy.
+  for (const std::unique_ptr<Volume>& disk : dir_.volumes()) {
+    if (disk.get() != &dir_.home() && disk->is_usable()) {
+      if (auto copy = load_state<Clears>(disk->path_of(kClearsFile));
+          copy && copy->generation > clears.generation) {
+        clears = *std::move(copy);
+        (void)save_state(dir_.path_of(kClearsFile), clears);  // the next start looks again
+      }
+    }
+  }
   committer_.call([&](Catalog& catalog) { catalog.restore(std::move(clears)); });
   if (const Status opened = open_index(); !opened) {
     SC_TRY(opened.error().code == ErrorCode::Damaged ? rebuild(opened.error().message) : opened);
@@ -88,7 +98,7 @@ Status Recovery::check_unsynced_puts(uint64_t watermark) {
     }
     uint64_t bytes = 0;
     for (size_t i = 0; whole && i < extents.size(); ++i) {
-      whole = verify_block_file(dir_, extents[i]->file);
+      whole = verify_block_file(dir_, *extents[i]);
       bytes += extents[i]->file.bytes;
     }
     if (!whole && !is_damage(whole.error())) {
@@ -132,15 +142,16 @@ Status Recovery::finish() {
 }
 
 Status Recovery::reconcile_files() {
-  SC_ASSIGN(const std::vector<uint64_t> file_ids, dir_.list_blocks());
-  std::vector<bool> is_known(file_ids.size());
+  SC_ASSIGN(const FileListing listing, FileListing::of(dir_));
+  const std::vector<ListedFile>& files = listing.files;
+  std::vector<bool> is_known(files.size());
   std::vector<ExtentPtr> missing;
   for (size_t shard = 0; shard < ExtentMap::kShards; ++shard) {
     for (const ExtentPtr& extent : map_.extents_in(shard)) {
-      if (const auto found = std::ranges::lower_bound(file_ids, extent->file.id);
-          found != file_ids.end() && *found == extent->file.id) {
-        is_known[found - file_ids.begin()] = true;
-      } else if (extent->file.id < first_new_file_id_) {
+      const ListedFile own{extent->file.id, extent->volume};
+      if (const auto found = std::ranges::lower_bound(files, own); found != files.end() && *found == own) {
+        is_known[found - files.begin()] = true;
+      } else if (own.id < first_new_file_id_ && !listing.unlisted.contains(own.volume)) {
         missing.push_back(extent);
       }
     }
@@ -157,13 +168,13 @@ Status Recovery::reconcile_files() {
     log::warning("dropped {} entries whose block files are missing", missing.size());
   }
   size_t deleted = 0;
-  for (size_t i = 0; i < file_ids.size() && file_ids[i] < first_new_file_id_; ++i) {
-    deleted += !is_known[i] && util::remove_file(dir_.block_path(file_ids[i])) ? 1 : 0;
+  for (size_t i = 0; i < files.size() && files[i].id < first_new_file_id_; ++i) {
+    deleted += !is_known[i] && remove_listed(dir_, files[i]) ? 1 : 0;
   }
   if (deleted > 0) {
     log::info("deleted {} block files of unfinished puts and removed entries", deleted);
   }
-  ids_.skip_to(file_ids.empty() ? 0 : file_ids.back());
+  ids_.skip_to(files.empty() ? 0 : files.back().id);
   return {};
 }
 

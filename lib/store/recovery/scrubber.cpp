@@ -19,7 +19,10 @@ Result<bool> FileCheck::next() {
   }
   const ExtentPtr extent = std::move(queue_.back());
   queue_.pop_back();
-  const Status whole = verify_block_file(dir_, extent->file);
+  const Status whole = verify_block_file(dir_, *extent);
+  if (!whole && !dir_.volume(extent->volume).is_usable()) {
+    return true;
+  }
   if (!whole && !is_damage(whole.error())) {
     log::warning("can't check a block file: {}", whole.error().message);
     return whole.error();

@@ -1,5 +1,7 @@
 #include "store/recovery/snapshot.h"
 
+#include <fcntl.h>
+
 #include <filesystem>
 
 #include "store/disk/state_file.h"
@@ -47,9 +49,12 @@ Result<fs::path> check_target(const DataDir& own_dir, const std::string& directo
   }
   fs::path target = fs::weakly_canonical(directory, error);
   target = target.has_filename() ? target : target.parent_path();
-  const fs::path own = fs::weakly_canonical(own_dir.path(), error);
-  if (std::ranges::mismatch(own, target).in1 == own.end()) {
-    return util::invalid("{} lies within the store itself", util::quote(directory));
+  for (const std::unique_ptr<Volume>& volume : own_dir.volumes()) {
+    const fs::path own =
+        volume->is_usable() ? fs::weakly_canonical(volume->path(), error) : fs::path(volume->path());
+    if (std::ranges::mismatch(own, target).in1 == own.end()) {
+      return util::invalid("{} lies within the store itself", util::quote(directory));
+    }
   }
   if (fs::exists(target, error) && (!fs::is_directory(target, error) || !fs::is_empty(target, error))) {
     return util::invalid("{} exists, and isn't an empty directory", util::quote(directory));
@@ -80,9 +85,10 @@ Result<Totals> Snapshotter::copy_to(const std::string& path, const Progress& pro
   SC_ASSIGN(const auto tier, util::read_small_file(dir_.path_of(kTierFile), kMaxTierFileBytes));
   Moment moment = committer_.call([&](Catalog& catalog) { return capture(catalog, refs_); });
 
-  SC_ASSIGN(const DataDir target, DataDir::open(path));
+  SC_ASSIGN(const auto copy, DataDir::open({{path}}, false));
+  const DataDir& target = *copy;
   std::map<ModelNamespace, ModelRecord> models;
-  ManifestRegistry manifests(target.manifests_path());
+  ManifestRegistry manifests([&] { return target.manifests_path(); });
   for (const ExtentRecord& record : moment.records) {
     const ModelNamespace& scope = record.metadata.scope;
     if (models.try_emplace(scope, ModelRecord{.scope = scope, .generation = moment.clears.generation})
@@ -106,7 +112,10 @@ Result<Totals> Snapshotter::copy_to(const std::string& path, const Progress& pro
   for (; !moment.records.empty(); moment.records.pop_back(), moment.extents.release_last(1)) {
     SC_TRY(check_running(is_stopping_));
     const ExtentPtr& extent = moment.extents.extents().back();
-    const auto file = BlockFile::open_verified(dir_, extent->file);
+    const auto file = BlockFile::open_verified(dir_, *extent);
+    if (!file && !dir_.volume(extent->volume).is_usable()) {
+      continue;
+    }
     if (!file && !is_damage(file.error())) {
       return file.error();
     }
@@ -115,7 +124,10 @@ Result<Totals> Snapshotter::copy_to(const std::string& path, const Progress& pro
       committer_.drop_damaged(extent, file.error());
       continue;
     }
-    SC_TRY(file->file.copy_to(target.block_path(extent->file.id), extent->file.bytes));
+    SC_ASSIGN(const VolumeFile written,
+              VolumeFile::open_for_writing(target.home(), extent->file.id, O_CREAT | O_EXCL));
+    SC_TRY(file->file.copy_to(written, extent->file.bytes));
+    moment.records.back().volume = target.home().id();
     batch.add_extent(moment.records.back());
     SC_TRY(database.write(batch.changes(), false));
     batch.clear();
@@ -129,7 +141,7 @@ Result<Totals> Snapshotter::copy_to(const std::string& path, const Progress& pro
   batch.set_high_water_marks({moment.last_file_id, moment.clears.generation});
   batch.set_watermark(0, 0);
   SC_TRY(database.write(batch.changes(), true));
-  SC_TRY(target.sync_file_system());
+  SC_TRY(target.home().sync_file_system());
   return copied;
 }
 

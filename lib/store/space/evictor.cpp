@@ -7,6 +7,28 @@ namespace {
 
 using eviction::EvictionRank;
 
+// The policy queues no more than this, so that a synced put needn't wait long behind it.
+constexpr uint64_t kMaxMovingBytes = 1 << 30;
+constexpr size_t kMaxMovesAtOnce = 256;
+
+bool is_on_disk(const Extent& extent) {
+  return !extent.is_in_memory();
+}
+
+bool is_bound_for_disk(const Extent& extent) {
+  return is_on_disk(extent) || extent.tree.is_moving;
+}
+
+// Of the extent and those above it.
+uint64_t bytes_to_move(const Extent& extent) {
+  uint64_t bytes = 0;
+  for (const Extent* above = &extent; above != nullptr && !is_bound_for_disk(*above);
+       above = above->tree.parent) {
+    bytes += above->disk_bytes();
+  }
+  return bytes;
+}
+
 bool any_extent(const Extent&) {
   return true;
 }
@@ -41,7 +63,7 @@ int64_t Evictor::now_us() {
 Evictor::Queue& Evictor::queue_of(const Extent& extent) {
   const auto found = tenant_queues_.find(namespace_of(extent));
   Queues& queues = found == tenant_queues_.end() ? other_queues_ : found->second;
-  return extent.tree.retentions > 0 ? queues.retained : queues.ordinary;
+  return (extent.tree.retentions > 0 ? queues.retained : queues.ordinary)[extent.is_in_memory() ? 1 : 0];
 }
 
 void Evictor::dequeue(Extent& extent) {
@@ -51,7 +73,7 @@ void Evictor::dequeue(Extent& extent) {
 }
 
 void Evictor::requeue(Extent& extent) {
-  if (extent.refs.is_removed() || !extent.is_leaf()) {
+  if (extent.refs.is_removed() || !extent.is_leaf() || extent.tree.is_moving) {
     dequeue(extent);
   } else if (!std::exchange(extent.tree.is_queued, true)) {
     queue_of(extent).insert(extent, extent.tree.usage.rank, extent.tree.usage.last_used_us);
@@ -62,10 +84,12 @@ void Evictor::configure(const Settings& settings) {
   settings_ = settings;
   std::vector<Extent*> moved;
   const auto take_all = [&](const Queues& queues) {
-    for (const Queue* queue : {&queues.ordinary, &queues.retained}) {
-      while (Extent* extent = queue->longest_unused()) {
-        dequeue(*extent);
-        moved.push_back(extent);
+    for (const ByTier* kind : {&queues.ordinary, &queues.retained}) {
+      for (const Queue& queue : *kind) {
+        while (Extent* extent = queue.longest_unused()) {
+          dequeue(*extent);
+          moved.push_back(extent);
+        }
       }
     }
   };
@@ -90,7 +114,19 @@ void Evictor::configure(const Settings& settings) {
 
 void Evictor::on_added(Extent& extent) {
   tracker_.catch_up(extent.tree.usage.rank.tick);
-  budget_.add_file(namespace_of(extent), extent.disk_bytes());
+  budget_.add_file(namespace_of(extent), extent.volume, extent.disk_bytes());
+  requeue(extent);
+}
+
+// A put that didn't fit the memory may build on what is there. A new child is the last.
+void Evictor::on_links_changed(Extent& extent) {
+  const auto ends_on_disk = [](const ExtentList& list) {
+    return !list.empty() && is_bound_for_disk(list.back());
+  };
+  if (!is_bound_for_disk(extent) && !extent.model->is_detached &&
+      (ends_on_disk(extent.tree.branches) || ends_on_disk(extent.tree.attachments))) {
+    move_with_prefix(extent);
+  }
   requeue(extent);
 }
 
@@ -125,13 +161,13 @@ void Evictor::set_retentions(Extent& extent, uint32_t retentions) {
 }
 
 void Evictor::on_unloaded_bytes(const ModelNamespace& scope, int64_t change) {
-  budget_.adjust_files(scope.namespace_name, change);
+  budget_.adjust_unloaded(scope.namespace_name, change);
 }
 
 void Evictor::free_if_unused(Extent& extent) {
   if (!extent.refs.is_used() && !std::exchange(extent.tree.is_freed, true)) {
-    budget_.free_file(namespace_of(extent), extent.disk_bytes());
-    dead_files_.push_back({extent.file.id, extent.disk_bytes()});
+    budget_.free_file(namespace_of(extent), extent.volume, extent.disk_bytes());
+    dead_files_.push_back({extent.volume, extent.file.id, extent.disk_bytes()});
   }
 }
 
@@ -204,6 +240,88 @@ void Evictor::restore_policy(const ExtentTree& tree, eviction::PolicyState state
 
 void Evictor::note_lookup(const Access& access) {
   apply(access, tracker_.note_lookup({access.keys, access.stored, access.ends_short}));
+  offer_shared_prefix(access);
+}
+
+// A popular prefix would otherwise stay in memory for good, and be lost with it.
+void Evictor::offer_shared_prefix(const Access& access) {
+  for (auto use = access.uses.rbegin(); use != access.uses.rend() && settings_.memory_bytes > 0; ++use) {
+    Extent& extent = *use->extent;
+    if (has_started_ && !is_bound_for_disk(extent) && !extent.refs.is_removed() &&
+        eviction::is_widely_shared(extent.tree.usage.rank.access_class) && !offer_to_disk(extent)) {
+      return;
+    }
+  }
+}
+
+void Evictor::move_away(Extent& extent) {
+  dequeue(extent);
+  extent.tree.is_moving = true;
+  budget_.begin_move(extent.volume, extent.disk_bytes());
+  moves_.emplace_back(&extent);
+}
+
+void Evictor::move_with_prefix(Extent& extent) {
+  const auto first = static_cast<ptrdiff_t>(moves_.size());
+  for (Extent* above = &extent; above != nullptr && !is_bound_for_disk(*above); above = above->tree.parent) {
+    move_away(*above);
+  }
+  std::reverse(moves_.begin() + first, moves_.end());
+}
+
+bool Evictor::offer_to_disk(Extent& extent) {
+  const uint64_t bytes = bytes_to_move(extent);
+  const std::optional<bool> has_room = budget_.disks_have_room(bytes);
+  if (!has_room || extent.model->is_detached) {
+    return false;
+  }
+  // What a client retains, or what a tenant's reserved share covers, needn't compete.
+  const bool is_owed = extent.tree.retentions > 0 || !is_above_share(extent);
+  if (!*has_room && !is_owed) {
+    const Extent* least = least_valuable(&Queues::ordinary, settings_.eviction, [&](const Extent& other) {
+      return is_on_disk(other) && is_above_share(other);
+    });
+    if (least == nullptr ||
+        !eviction::is_worth_a_write(settings_.eviction, worth_of(extent), worth_of(*least))) {
+      return false;
+    }
+  }
+  if (budget_.limits_writes() &&
+      !budget_.may_write(
+          bytes, extent.tree.retentions > 0 ? 1 : eviction::chance_of(extent.tree.usage.rank, tracker_))) {
+    return false;
+  }
+  move_with_prefix(extent);
+  return true;
+}
+
+bool Evictor::demand_disk(Extent& extent) {
+  if (const uint64_t bytes = bytes_to_move(extent); bytes > 0 && !budget_.may_write(bytes, std::nullopt)) {
+    return false;
+  }
+  move_with_prefix(extent);
+  return true;
+}
+
+std::vector<ExtentPtr> Evictor::take_moves(uint64_t bytes) {
+  std::vector<ExtentPtr> taken;
+  for (; has_started_ && !moves_.empty() && bytes > 0 && taken.size() < kMaxMovesAtOnce; moves_.pop_front()) {
+    bytes = minus(bytes, moves_.front()->disk_bytes());
+    taken.push_back(moves_.front());
+  }
+  return taken;
+}
+
+void Evictor::end_move(Extent& extent, std::optional<VolumeId> target) {
+  const VolumeId from = extent.volume;
+  budget_.end_move(from, target, extent.disk_bytes());
+  if (target) {
+    extent.volume = *target;
+    dead_files_.push_back({from, extent.file.id, extent.disk_bytes()});
+    counters_.add(&Counters::moved_bytes, extent.disk_bytes());
+  }
+  extent.tree.is_moving = false;
+  requeue(extent);
 }
 
 void Evictor::note_put(const ExtentTree& tree, const Access& access) {
@@ -262,13 +380,15 @@ void Evictor::discount_rows_under(const Extent& victim) {
 }
 
 // A queue is passed over if `may_go` refuses its next extent.
-Extent* Evictor::least_valuable(Queue Queues::*kind, eviction::Policy policy,
+Extent* Evictor::least_valuable(ByTier Queues::*kind, eviction::Policy policy,
                                 const ExtentTree::Filter& may_go) {
   Queue::Choice best = Queue::kNoChoice;
-  const auto consider = [&](const Queue& queue) {
-    if (const Queue::Choice choice = queue.choose(policy, tracker_);
-        choice < best && may_go(*std::get<Extent*>(choice))) {
-      best = choice;
+  const auto consider = [&](const ByTier& queues) {
+    for (const Queue& queue : queues) {
+      if (const Queue::Choice choice = queue.choose(policy, tracker_);
+          choice < best && may_go(*std::get<Extent*>(choice))) {
+        best = choice;
+      }
     }
   };
   consider(other_queues_.*kind);
@@ -278,32 +398,42 @@ Extent* Evictor::least_valuable(Queue Queues::*kind, eviction::Policy policy,
   return std::get<Extent*>(best);
 }
 
+Extent* Evictor::next_unretained(ExtentTree& tree, const ExtentTree::Filter& may_go) {
+  Extent* unreachable = tree.unreachable_leaf(may_go);
+  return unreachable != nullptr ? unreachable : least_valuable(&Queues::ordinary, settings_.eviction, may_go);
+}
+
+Extent* Evictor::next_victim(ExtentTree& tree, const ExtentTree::Filter& may_go) {
+  Extent* unretained = next_unretained(tree, may_go);
+  return unretained != nullptr ? unretained : least_valuable(&Queues::retained, settings_.eviction, may_go);
+}
+
+bool Evictor::is_above_share(const Extent& extent) const {
+  return settings_.namespaces.empty() || budget_.may_lose(namespace_of(extent), extent.disk_bytes());
+}
+
 Extent* Evictor::choose_victim(ExtentTree& tree, const Surplus& surplus) {
-  const auto next_unretained = [&](const ExtentTree::Filter& may_go) {
-    Extent* unreachable = tree.unreachable_leaf(may_go);
-    return unreachable != nullptr ? unreachable
-                                  : least_valuable(&Queues::ordinary, settings_.eviction, may_go);
-  };
-  const auto next_of = [&](const ExtentTree::Filter& may_go) {
-    Extent* unretained = next_unretained(may_go);
-    return unretained != nullptr ? unretained : least_valuable(&Queues::retained, settings_.eviction, may_go);
-  };
-  const auto is_above_share = [&](const Extent& extent) {
-    return settings_.namespaces.empty() || budget_.may_lose(namespace_of(extent), extent.disk_bytes());
-  };
+  const auto may_go = [&](const Extent& extent) { return is_above_share(extent); };
+  const auto may_leave_disk = [&](const Extent& extent) { return is_on_disk(extent) && may_go(extent); };
   for (const std::string& name : surplus.over_quota) {
-    if (Extent* own = next_of([&](const Extent& extent) { return namespace_of(extent) == name; })) {
+    if (Extent* own = next_victim(tree, [&](const Extent& extent) { return namespace_of(extent) == name; })) {
       return own;
     }
   }
-  if (Extent* common = surplus.is_common_overfull ? next_of(is_above_share) : nullptr) {
+  if (Extent* on_disk = surplus.is_disk_overfull ? next_victim(tree, may_leave_disk) : nullptr) {
+    return on_disk;
+  }
+  // What is on the disk may have to wait for its tail in memory. The memory makes its own room.
+  const bool is_overfull =
+      surplus.is_disk_overfull || (surplus.is_common_overfull && !surplus.is_memory_short);
+  if (Extent* common = is_overfull ? next_victim(tree, may_go) : nullptr) {
     return common;
   }
-  if (surplus.is_over_capacity) {
-    return next_of(any_extent);
+  if (surplus.is_over_capacity && !surplus.is_memory_short) {
+    return next_victim(tree, any_extent);
   }
   // Evicting ahead never frees more than the headroom, and spares the latest put, which may fill the store.
-  Extent* ahead = surplus.headroom_lacking > 0 ? next_unretained(is_above_share) : nullptr;
+  Extent* ahead = surplus.headroom_lacking > 0 ? next_unretained(tree, may_leave_disk) : nullptr;
   return ahead != nullptr && ahead->disk_bytes() <= surplus.headroom_lacking &&
                  ahead->tree.usage.rank.tick < tracker_.now()
              ? ahead
@@ -319,8 +449,20 @@ Evictor::Outcome Evictor::evict(ExtentTree& tree) {
   for (size_t nodes = 0; nodes < kNodesPerStep;) {
     const Surplus surplus = budget_.surplus();
     Extent* victim = choose_victim(tree, surplus);
+    if (victim == nullptr && surplus.is_memory_short && surplus.moving_bytes < kMaxMovingBytes) {
+      victim = tree.unreachable_leaf([](const Extent& extent) { return !is_bound_for_disk(extent); });
+      if (victim == nullptr) {
+        victim = next_victim(tree, [](const Extent& extent) { return !is_bound_for_disk(extent); });
+        if (victim != nullptr && offer_to_disk(*victim)) {
+          nodes += cost_of(*victim);
+          continue;
+        }
+      }
+    }
     if (victim == nullptr) {
-      outcome = surplus.is_due() ? Outcome::Stuck : Outcome::Done;
+      outcome = surplus.moving_bytes > 0 ? Outcome::Moving
+                : surplus.is_due()       ? Outcome::Stuck
+                                         : Outcome::Done;
       break;
     }
     nodes += cost_of(*victim);

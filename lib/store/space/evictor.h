@@ -6,7 +6,13 @@
 // before the rows under them. A lookup takes its references without telling the evictor. So a victim may turn
 // out to be in use; it then leaves the queue, and comes back when its last user lets go. Retained extents
 // have queues of their own, which it turns to only when nothing else can go.
+//
+// When the memory tier runs short, its least valuable leaf is dropped, or is handed to the Mover if it is
+// worth a write. An extent goes to the disk together with those above it, so what is on the disk outlives the
+// memory.
 #pragma once
+
+#include <deque>
 
 #include "eviction/queue.h"
 #include "store/disk/file_deleter.h"
@@ -23,6 +29,7 @@ class Evictor final : public ExtentTree::Observer {
     Done,     // the store is within its limits
     More,     // a step wasn't enough
     Stuck,    // it is over a limit, and nothing more may go
+    Moving,   // the memory will have room once the Mover has caught up
     Loading,  // it can't tell leaves yet
   };
 
@@ -49,6 +56,21 @@ class Evictor final : public ExtentTree::Observer {
   bool expire(ExtentTree& tree);
   bool save_usage(ExtentTree& tree);
 
+  // Whether the policy takes the extent for a disk. It is then queued for the Mover, with those above it.
+  bool offer_to_disk(Extent& extent);
+  // The same for a pin or a synced put. Only the write budget can refuse it.
+  bool demand_disk(Extent& extent);
+  // Queues that one file, for another disk.
+  void move_away(Extent& extent);
+  bool has_moves() const { return has_started_ && !moves_.empty(); }
+  // About that many bytes, parents first. Each must be passed to end_move().
+  std::vector<ExtentPtr> take_moves(uint64_t bytes);
+  // With a target, its file is there now, and the old one is freed. It must not have been removed then.
+  void end_move(Extent& extent, std::optional<VolumeId> target);
+  float worth_of(const Extent& extent) { return eviction::worth_of(extent.tree.usage.rank, tracker_); }
+  // That the block with that short key, which may be absent, is used again.
+  float chance_of(uint64_t key) { return eviction::chance_of(tracker_.rank_of_block(key), tracker_); }
+
   // The files that nothing refers to any more.
   std::vector<DeadFile> take_dead_files() { return std::exchange(dead_files_, {}); }
 
@@ -59,16 +81,18 @@ class Evictor final : public ExtentTree::Observer {
   void restore_policy(const ExtentTree& tree, eviction::PolicyState state);
 
   void on_added(Extent& extent) override;
-  void on_links_changed(Extent& extent) override { requeue(extent); }
+  void on_links_changed(Extent& extent) override;
   void on_removed(Extent& extent) override;
   void on_unloaded_bytes(const ModelNamespace& scope, int64_t change) override;
 
  private:
   using Queue = eviction::Queue<Extent>;
 
+  using ByTier = std::array<Queue, 2>;
+
   struct Queues {
-    Queue ordinary;
-    Queue retained;
+    ByTier ordinary;
+    ByTier retained;
   };
 
   Queue& queue_of(const Extent& extent);
@@ -82,7 +106,12 @@ class Evictor final : public ExtentTree::Observer {
   void fit_history(const ExtentTree& tree);
   void discount_passed_checkpoints(const Path& path);
   void discount_rows_under(const Extent& victim);
-  Extent* least_valuable(Queue Queues::*kind, eviction::Policy policy, const ExtentTree::Filter& may_go);
+  Extent* least_valuable(ByTier Queues::*kind, eviction::Policy policy, const ExtentTree::Filter& may_go);
+  Extent* next_victim(ExtentTree& tree, const ExtentTree::Filter& may_go);
+  Extent* next_unretained(ExtentTree& tree, const ExtentTree::Filter& may_go);
+  bool is_above_share(const Extent& extent) const;
+  void move_with_prefix(Extent& extent);
+  void offer_shared_prefix(const Access& access);
   Extent* choose_victim(ExtentTree& tree, const Surplus& surplus);
   void free_if_unused(Extent& extent);
 
@@ -97,6 +126,7 @@ class Evictor final : public ExtentTree::Observer {
   std::map<std::string, uint64_t> retained_bytes_;  // by namespace
   std::vector<ExtentPtr> unsaved_;
   std::vector<DeadFile> dead_files_;
+  std::deque<ExtentPtr> moves_;
   int64_t last_now_us_ = 0;
 };
 

@@ -5,6 +5,7 @@
 namespace statecache::store {
 
 void PinTable::count(const Pin& pin, bool is_added) {
+  ++changes_;
   for (const FileRange& range : pin.ranges) {
     Extent& extent = *range.extent;
     if (is_added && extent.tree.pins++ == 0) {

@@ -30,6 +30,8 @@ class PinTable {
   bool covers(const NodeRef& node) const;
   std::vector<PinRecord> records() const;
   std::vector<PinRecord> records_of(const Digest& node) const;
+  // Rises with every change.
+  uint64_t changes() const { return changes_; }
   size_t size() const { return pins_.size(); }
   uint64_t pinned_bytes() const { return pinned_bytes_; }
 
@@ -45,6 +47,7 @@ class PinTable {
   RefTracker& tracker_;
   std::map<Key, Pin> pins_;
   uint64_t pinned_bytes_ = 0;
+  uint64_t changes_ = 0;
 };
 
 }  // namespace statecache::store

@@ -76,7 +76,7 @@ Result<ExportedBlock> Exporter::verify(const ExportPlan::Part& part) {
   const auto check = [&]() -> Result<BlockFooter> {
     SC_ASSIGN(const auto footer, extents_.footer_of(extent));
     SC_ASSIGN(const BlockFooter* block, block_of(*footer, part.node));
-    SC_ASSIGN(const util::File file, open_block_file(dir_, extent->file.id));
+    SC_ASSIGN(const VolumeFile file, open_block_file(dir_, *extent));
     SC_TRY(verify_block(file, *block));
     return *block;
   };
@@ -104,8 +104,8 @@ Result<ExportedBlock> Exporter::verify(const ExportPlan::Part& part) {
   return exported;
 }
 
-Result<util::File> Exporter::open(const ExportPlan::Part& part) const {
-  auto file = open_block_file(dir_, part.node.extent->file.id);
+Result<VolumeFile> Exporter::open(const ExportPlan::Part& part) const {
+  auto file = open_block_file(dir_, *part.node.extent);
   if (!file) {
     return unless_merged(*part.node.extent, file.error());
   }

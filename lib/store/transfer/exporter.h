@@ -51,7 +51,7 @@ class Exporter {
   Result<std::optional<ExportPlan>> plan(const PrefixRef& prefix);
   // Checks all of the block, and drops its file if that is damaged.
   Result<ExportedBlock> verify(const ExportPlan::Part& part);
-  Result<util::File> open(const ExportPlan::Part& part) const;
+  Result<VolumeFile> open(const ExportPlan::Part& part) const;
 
   // Whether that part is still stored, in its own file or in a copy. What was put again since doesn't count.
   bool has(const NodeRef& part) const;

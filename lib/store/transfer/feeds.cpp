@@ -26,7 +26,7 @@ void copy_tokens(const BlockFooter& block, Change& change) {
 }
 
 // Empty if it is too large, or isn't in whole exact rows.
-Result<std::string> read_note(const util::File& file, const BlockFooter& block, uint32_t tensor, Range rows) {
+Result<std::string> read_note(const VolumeFile& file, const BlockFooter& block, uint32_t tensor, Range rows) {
   std::string note;
   std::string bytes;
   for (const model::Segment& segment : block.segments) {
@@ -40,7 +40,7 @@ Result<std::string> read_note(const util::File& file, const BlockFooter& block, 
       return std::string();
     }
     bytes.resize(segment.bytes);
-    SC_TRY(read_segment(file, block, segment, std::as_writable_bytes(std::span(bytes))));
+    SC_TRY(read_segment(file, block.metadata.end_key, segment, std::as_writable_bytes(std::span(bytes))));
     note.resize(row_bytes * rows.size());
     const uint64_t first = std::max(own.begin, rows.begin);
     const uint64_t count = (std::min(own.end, rows.end) - first) * row_bytes;
@@ -179,7 +179,7 @@ class Feeds::OpenFeed final : public Feed {
       copy_tokens(*block, change);
     }
     if (note) {
-      SC_ASSIGN(const util::File file, open_block_file(feeds_.dir_, node.extent->file.id));
+      SC_ASSIGN(const VolumeFile file, open_block_file(feeds_.dir_, *node.extent));
       SC_ASSIGN(change.note, read_note(file, *block, *note, node.tokens()));
     }
     return {};

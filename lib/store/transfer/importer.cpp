@@ -38,14 +38,15 @@ Status IncomingFiles::reserve() {
   for (const BlockFooter& footer : footers_) {
     bytes += disk_bytes_of(footer);
   }
-  return new_files_.reserve(bytes);
+  return new_files_.reserve(bytes, {});
 }
 
 Status IncomingFiles::write(util::Bytes bytes) {
   while (!is_whole()) {
     const BlockFooter& footer = footers_[finished_.size()];
     if (!open_) {
-      SC_TRY(new_files_.claim(disk_bytes_of(footer)));
+      SC_TRY(new_files_.place(finished_.size(), disk_bytes_of(footer)));
+      SC_TRY(new_files_.claim(finished_.size(), disk_bytes_of(footer)));
       SC_ASSIGN(open_, new_files_.open(finished_.size()));
       segments_ = by_offset(footer.segments);
       next_segment_ = 0;

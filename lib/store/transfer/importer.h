@@ -33,7 +33,7 @@ class IncomingFiles {
   std::vector<BlockFooter> footers_;
   NewFiles new_files_;
   std::vector<FinishedFile> finished_;
-  std::optional<util::File> open_;
+  std::optional<VolumeFile> open_;
   std::vector<model::Segment> segments_;  // the open file's, by offset
   size_t next_segment_ = 0;
   std::vector<std::byte> partial_;  // the start of that segment

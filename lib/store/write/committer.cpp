@@ -82,7 +82,10 @@ bool Committer::run_round() {
   deleter_.remove(evictor.take_dead_files());
   summary_.exchange({tree.totals(), tree.manifest_count(), catalog_.clears().generation, catalog_.copies(),
                      catalog_.journal().unsynced().size(), catalog_.journal().unsynced_bytes(),
-                     catalog_.pins().size(), catalog_.pins().pinned_bytes()});
+                     catalog_.pins().size(), catalog_.pins().pinned_bytes(), catalog_.pins().changes()});
+  if (evictor.has_moves()) {
+    moves_due_.signal();
+  }
   for (Queued& queued : commands) {
     queued.written.set_value(written);
   }
@@ -111,10 +114,10 @@ Status Committer::open_index() {
   return call([&](Catalog&) { return database_.writable() ? Status() : database_.open(); });
 }
 
-Status Committer::reset_index() {
+Status Committer::reset_index(const std::string& path) {
   return call([&](Catalog& catalog) {
     catalog.begin_rebuild();
-    return database_.reset();
+    return database_.reset(path);
   });
 }
 

@@ -27,6 +27,7 @@ class Committer {
     uint64_t unsynced_bytes = 0;
     uint64_t pins = 0;
     uint64_t pinned_bytes = 0;
+    uint64_t pin_changes = 0;
   };
   enum class Sync : bool { No, Yes };
 
@@ -50,11 +51,13 @@ class Committer {
 
   // Opens the database, or opens it again after a failed write.
   Status open_index();
-  // Empties the database, for a rebuild.
-  Status reset_index();
+  // Starts an empty database at that path, for a rebuild.
+  Status reset_index(const std::string& path);
 
   // For a change in the budget that may call for eviction.
   void wake() { wake_.signal(); }
+  // Signalled while the evictor has moves for the Mover.
+  util::Event& moves_due() { return moves_due_; }
   // Evicts one step's worth.
   Evictor::Outcome evict();
   // Removes an extent whose file failed a check. False if it is gone already.
@@ -84,6 +87,7 @@ class Committer {
   SharedCounters& counters_;
   util::Guarded<std::vector<Queued>> queue_;
   util::Guarded<Summary> summary_;
+  util::Event moves_due_;
   std::atomic<bool> is_stopping_ = false;
   std::thread thread_;
 };

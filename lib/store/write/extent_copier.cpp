@@ -1,5 +1,6 @@
 #include "store/write/extent_copier.h"
 
+#include "codec/packing.h"
 #include "manifest/stored_size.h"
 #include "util/try.h"
 
@@ -14,6 +15,7 @@ Error gone() {
 struct Rows {
   model::Segment segment;
   std::string bytes;
+  bool was_packed = false;  // it is exact now
 };
 
 // A segment holds any parameters of its transform, and then its rows, each of which stands alone.
@@ -26,6 +28,14 @@ Rows cut(const model::Segment& whole, std::string_view stored, Range rows) {
   part.segment.piece.first_row = static_cast<uint32_t>(rows.begin);
   part.segment.piece.rows = static_cast<uint32_t>(rows.size());
   return part;
+}
+
+void pack_again(Rows& rows) {
+  std::vector<std::byte> output(rows.bytes.size());
+  if (const auto packed = codec::pack(util::as_bytes(rows.bytes), output.data())) {
+    rows.bytes = util::as_text(std::span(output).first(packed->bytes));
+    rows.segment.encoding = model::Segment::kPacked;
+  }
 }
 
 // Whether a put could have sent the two as one piece, and would have got the same bytes.
@@ -84,21 +94,28 @@ class CopyBuilder {
     BlockFooter& block = footer.blocks.back();
     block.segments.clear();
     block.raw_bytes = 0;
+    std::vector<Rows> joined;
     for (Rows& rows : std::exchange(pending_, {})) {
       const model::Piece& piece = rows.segment.piece;
       const TensorSpec& tensor = manifest_.tensors()[piece.tensor];
-      block.raw_bytes += uint64_t{piece.rows} * piece.values * size_of(tensor.dtype);
-      if (!block.segments.empty() && can_join(tensor, block.segments.back(), rows.segment)) {
-        block.segments.back().piece.rows += piece.rows;
+      block.raw_bytes += piece.value_count() * size_of(tensor.dtype);
+      if (!joined.empty() && can_join(tensor, joined.back().segment, rows.segment)) {
+        joined.back().segment.piece.rows += piece.rows;
+        joined.back().bytes += rows.bytes;
+        joined.back().was_packed |= rows.was_packed;
       } else {
-        block.segments.emplace_back(rows.segment).offset = bytes.size();
+        joined.push_back(std::move(rows));
       }
-      bytes += rows.bytes;
-      block.segments.back().bytes = static_cast<uint32_t>(bytes.size() - block.segments.back().offset);
     }
-    for (model::Segment& segment : block.segments) {
-      const util::Bytes stored = util::as_bytes(bytes).subspan(segment.offset, segment.bytes);
-      segment.checksum = model::segment_checksum(block.metadata.end_key, segment, stored);
+    for (Rows& rows : joined) {
+      if (rows.was_packed) {
+        pack_again(rows);
+      }
+      model::Segment& segment = block.segments.emplace_back(rows.segment);
+      segment.offset = bytes.size();
+      segment.bytes = static_cast<uint32_t>(rows.bytes.size());
+      segment.checksum = model::segment_checksum(block.metadata.end_key, segment, util::as_bytes(rows.bytes));
+      bytes += rows.bytes;
     }
   }
 
@@ -108,8 +125,7 @@ class CopyBuilder {
 
  private:
   Status read_rows(const Extent& extent, const BlockFooter& source, Range tokens) {
-    SC_ASSIGN(const util::File file, open_block_file(dir_, extent.file.id));
-    std::string stored;
+    SC_ASSIGN(const VolumeFile file, open_block_file(dir_, extent));
     for (const model::Segment& segment : source.segments) {
       if (segment.piece.tensor >= manifest_.tensors().size() || segment.piece.rows == 0 ||
           segment.bytes < model::parameter_bytes(segment.transform(), segment.piece.values)) {
@@ -118,9 +134,10 @@ class CopyBuilder {
       const Range rows =
           segment.piece.row_range().clip(model::rows_of(manifest_.tensors()[segment.piece.tensor], tokens));
       if (!rows.empty()) {
-        stored.resize(segment.bytes);
-        SC_TRY(read_segment(file, source, segment, std::as_writable_bytes(std::span(stored))));
-        pending_.push_back(cut(segment, stored, rows));
+        model::Segment plain = segment;
+        SC_ASSIGN(const std::string stored, read_unpacked(file, source.metadata.end_key, plain));
+        pending_.push_back(cut(plain, stored, rows));
+        pending_.back().was_packed = segment.is_packed();
       }
     }
     return {};
@@ -163,17 +180,26 @@ Result<Removed> ExtentCopier::replace_with_copy(std::span<const NodeRef> nodes) 
   for (const BlockFooter& block : copy.footer.blocks) {
     bytes += footer_bytes_of(block);
   }
-  SC_TRY(files.claim(util::disk_bytes_of(bytes)));
-  SC_ASSIGN(const util::File file, files.open(0));
+  bytes = util::disk_bytes_of(bytes);
+  const auto has_original_on_disk = [&] {
+    return !std::ranges::all_of(originals.extents(), &Extent::is_in_memory);
+  };
+  // A merge only makes reads quicker, so it competes for the write budget. A removal insists.
+  const bool is_merge = originals.extents().size() > 1;
+  SC_TRY(files.reserve(bytes, {has_original_on_disk(),
+                               is_merge ? std::optional(short_key(nodes.back().key())) : std::nullopt}));
+  SC_TRY(files.place(0, bytes));
+  SC_TRY(files.claim(0, bytes));
+  SC_ASSIGN(const VolumeFile file, files.open(0));
   SC_TRY(file.write_at(0, copy.bytes));
   SC_ASSIGN(const FinishedFile finished, files.finish(file, copy.bytes.size(), std::move(copy.footer)));
   // The originals may be synced, so the copy must be before it takes their place. And the puts that brought
   // them must be, since recovery couldn't take such a put out of the copy again.
   SC_TRY(file.sync());
-  SC_TRY(util::sync_directory(dir_.shard_path(DataDir::shard_of(finished.info.id))));
+  SC_TRY(file.volume().sync_shard(Volume::shard_of(finished.info.id)));
   SC_TRY(syncer_.sync_puts());
 
-  ExtentRecord record = record_of_file(*finished.footer, finished.info);
+  ExtentRecord record = record_of_file(*finished.footer, finished.info, finished.volume);
   record.nodes = std::move(copy.nodes);
   const ExtentPtr extent(new Extent(std::move(record)));
   Removed removed;
@@ -181,7 +207,8 @@ Result<Removed> ExtentCopier::replace_with_copy(std::span<const NodeRef> nodes) 
     const auto is_gone = [](const ExtentPtr& original) {
       return original->refs.is_removed() || original->model->is_detached;
     };
-    if (std::ranges::any_of(originals.extents(), is_gone)) {
+    if (std::ranges::any_of(originals.extents(), is_gone) ||
+        (extent->is_in_memory() && has_original_on_disk())) {
       return gone();
     }
     removed = catalog.replace(originals.extents(), extent);

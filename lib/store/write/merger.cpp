@@ -26,7 +26,8 @@ class RunFinder {
     const bool is_small = extent.file.stored_bytes / tensors_ < kSmallSegmentBytes &&
                           (fits_in_a_block(extent.tokens) || extent.file.bytes <= extent_bytes_ / 4);
     const bool is_whole = range.tokens == extent.tokens;
-    if (!run_.empty() && (!is_small || !has_room_for(extent) || extent.writer != run_.back()->writer)) {
+    if (!run_.empty() && (!is_small || !has_room_for(extent) || extent.writer != run_.back()->writer ||
+                          extent.is_in_memory() != run_.back()->is_in_memory())) {
       close(kMinClosedRun);
     }
     if (is_small && is_whole) {

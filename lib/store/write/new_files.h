@@ -23,8 +23,9 @@ class FileAllocator {
 
   // Before a writer plans its files. It waits for a sync if too much is unsynced, and measures the disk.
   Status prepare();
-  // Only measures the disk, and fails if it takes no writes.
+  // Only measures the disks, and fails if the store takes no writes.
   Status check_disk();
+  void measure_space();
 
  private:
   friend class NewFiles;
@@ -39,35 +40,59 @@ class FileAllocator {
   WriteBack write_back_;
 };
 
-// One writer's files. Those that never enter the tree go to the deleter at its end. claim() is thread-safe,
-// and so are calls for different files.
+// What a writer's claim on the disks rests on. A plain value.
+struct WriteIntent {
+  bool needs_disk = false;  // otherwise its files go to the memory tier, if there is one
+  // Under disk_write_budget, the short key of the block whose chance of a reuse decides. Without one, the
+  // writer insists.
+  std::optional<uint64_t> first_key;
+};
+
+// One writer's files. Those that never enter the tree go to the deleter at its end. Calls for different files
+// are thread-safe, and so is claim().
 class NewFiles {
  public:
   NewFiles(FileAllocator& allocator, std::string namespace_name, size_t count);
+  // For the one file of an extent that is moving. Its space is reserved already.
+  NewFiles(FileAllocator& allocator, const Extent& moving);
   NewFiles(const NewFiles&) = delete;
   NewFiles& operator=(const NewFiles&) = delete;
   ~NewFiles();
 
   uint64_t id_of(size_t file) const { return first_id_ + file; }
+  // Once it is placed.
+  VolumeId volume_of(size_t file) const { return files_[file].volume.value(); }
 
-  // Never waits: eviction starts in the background.
-  Status reserve(uint64_t bytes);
-  // Before that many more bytes are written. It waits until eviction has made the room.
-  Status claim(uint64_t bytes);
+  // Doesn't wait for room: eviction starts in the background.
+  Status reserve(uint64_t bytes, const WriteIntent& intent);
+  // Chooses the volume for a file of about that size. It waits until eviction has made the room on one.
+  Status place(size_t file, uint64_t bytes);
+  // Before that many more bytes are written to a placed file. It waits until the room is really there.
+  Status claim(size_t file, uint64_t bytes);
   // For writing. The first call creates it.
-  Result<util::File> open(size_t file);
-  Result<FinishedFile> finish(const util::File& file, uint64_t offset, Footer footer);
-
+  Result<VolumeFile> open(size_t file);
+  // For a file that someone else creates.
+  void note_created(size_t file) { files_[file].state = State::Created; }
+  Result<FinishedFile> finish(const VolumeFile& file, uint64_t offset, Footer footer);
   // For the committer's thread, once those of the files have entered the tree.
   void keep(std::span<const ExtentPtr> extents);
 
  private:
   enum class State : uint8_t { Absent, Created, Kept };
+  struct File {
+    State state = State::Absent;
+    std::optional<VolumeId> volume;
+  };
+
+  Status admit_to_disk(uint64_t bytes);
+  // False if nothing more can be evicted first. It also waits for the deletions on `volume`.
+  Result<bool> wait_for_room(const std::function<Result<bool>()>& attempt, std::optional<VolumeId> volume);
 
   FileAllocator& allocator_;
   Reservation reservation_;
+  WriteIntent intent_;
   const uint64_t first_id_;
-  std::vector<State> states_;
+  std::vector<File> files_;
 };
 
 }  // namespace statecache::store

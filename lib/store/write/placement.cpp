@@ -74,7 +74,7 @@ ExtentPtr Placement::add_extent(ExtentRecord record, const FinishedFile& file) {
 
 Status Placement::add_rows(const FinishedFile& file, std::span<const Block> blocks, uint64_t begin,
                            const Digest& parent, Path& path) {
-  ExtentRecord record = record_of_file(*file.footer, file.info);
+  ExtentRecord record = record_of_file(*file.footer, file.info, file.volume);
   record.metadata.tokens.begin = begin;
   record.parent = parent;
   record.nodes.reserve(file.footer->blocks.size());
@@ -97,7 +97,7 @@ Status Placement::add_rows(const FinishedFile& file, std::span<const Block> bloc
 }
 
 Status Placement::add_keyed_blocks(const FinishedFile& file, std::span<const Digest> nodes) {
-  ExtentRecord record = record_of_file(*file.footer, file.info);
+  ExtentRecord record = record_of_file(*file.footer, file.info, file.volume);
   record.nodes.reserve(nodes.size());
   for (uint32_t block = 0; block < nodes.size(); ++block) {
     const BlockFooter& footer = file.footer->blocks[block];
@@ -118,7 +118,7 @@ Status Placement::add_keyed_blocks(const FinishedFile& file, std::span<const Dig
 }
 
 void Placement::add_attachment(const FinishedFile& file, Path& path) {
-  ExtentRecord record = record_of_file(*file.footer, file.info);
+  ExtentRecord record = record_of_file(*file.footer, file.info, file.volume);
   const Range tokens = record.metadata.tokens;
   const bool is_stored = record.metadata.kind == ExtentKind::Checkpoint
                              ? checkpoint_at(path, tokens.end) != nullptr

@@ -16,6 +16,7 @@ namespace statecache::store {
 struct FinishedFile {
   FileInfo info;
   FooterCache::FooterPtr footer;
+  VolumeId volume = 0;
 };
 
 class Placement final : public ExtentSource {

@@ -26,8 +26,11 @@ void add_to_journal(Journal& journal, std::span<const ExtentPtr> extents) {
   std::vector<ExtentId> ids;
   uint64_t bytes = 0;
   for (const ExtentPtr& extent : extents) {
-    ids.push_back(extent->id());
-    bytes += extent->disk_bytes();
+    // The memory needs no sync: it is whole after a kill, and gone after power loss.
+    if (!extent->is_in_memory()) {
+      ids.push_back(extent->id());
+      bytes += extent->disk_bytes();
+    }
   }
   if (!ids.empty()) {
     journal.add(std::move(ids), bytes);
@@ -45,7 +48,7 @@ Error as_local(Error error) {
 Status Publisher::publish(WriteSet& set, NewFiles& files, int64_t used_us, const Place& place) {
   const auto claim = manifests_.add(set.manifest);
   if (!claim) {
-    (void)dir_.create_layout();  // someone may have deleted a directory
+    (void)dir_.home().create_layout();  // someone may have deleted a directory
     return as_local(claim.error());
   }
   for (int attempt = 0; attempt < kMaxPlacements; ++attempt) {
@@ -85,7 +88,10 @@ Status Publisher::publish(WriteSet& set, NewFiles& files, int64_t used_us, const
 }
 
 Status Publisher::sync(const WriteSet& set) {
-  if (const Status synced = syncer_.sync_puts(); !synced) {
+  std::vector<ExtentPtr> all = set.reused.extents();
+  all.insert(all.end(), set.added.extents().begin(), set.added.extents().end());
+  const Status moved = mover_.persist(all);
+  if (const Status synced = moved ? syncer_.sync_puts() : moved; !synced) {
     return as_local(synced.error());
   }
   // An earlier sync may have failed on these very files.

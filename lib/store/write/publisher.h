@@ -6,6 +6,7 @@
 // first, and the writer works out a new placement that keeps only what that put lacks.
 #pragma once
 
+#include "store/write/mover.h"
 #include "store/write/new_files.h"
 
 namespace statecache::store {
@@ -25,13 +26,14 @@ class Publisher {
 
   // It borrows them all.
   Publisher(const DataDir& dir, ManifestRegistry& manifests, StoredExtents& extents, RefTracker& refs,
-            Committer& committer, Syncer& syncer, DiskHealth& health)
+            Committer& committer, Syncer& syncer, Mover& mover, DiskHealth& health)
       : dir_(dir),
         manifests_(manifests),
         extents_(extents),
         refs_(refs),
         committer_(committer),
         syncer_(syncer),
+        mover_(mover),
         health_(health) {}
 
   uint64_t generation() const { return committer_.summary().generation; }
@@ -52,6 +54,7 @@ class Publisher {
   RefTracker& refs_;
   Committer& committer_;
   Syncer& syncer_;
+  Mover& mover_;
   DiskHealth& health_;
 };
 

@@ -20,9 +20,10 @@ uint64_t last_token_of(const TensorSpec& tensor, uint64_t row) {
 }  // namespace
 
 PutWriter::PutWriter(FileAllocator& allocator, const Manifest& manifest, const BlockMetadata& common,
-                     std::span<const PlannedFile> plan, size_t subjects, uint64_t tokens)
+                     std::span<const PlannedFile> plan, size_t subjects, uint64_t tokens, bool packs)
     : manifest_(manifest),
       common_(common),
+      packs_(packs),
       new_files_(allocator, common.scope.namespace_name, plan.size()),
       subject_blocks_(subjects) {
   for (uint32_t tensor = 0; tensor < manifest.tensors().size(); ++tensor) {
@@ -59,7 +60,8 @@ void PutWriter::add_file(const PlannedFile& planned) {
     footer_bytes += footer_bytes_of(common_, token_ids + block.group->omitted.size());
   }
   segments += stored_bytes / kNominalSegmentBytes;
-  nominal_disk_bytes_ += util::disk_bytes_of(stored_bytes + footer_bytes + segments * kSegmentFooterBytes);
+  file.nominal_bytes = util::disk_bytes_of(stored_bytes + footer_bytes + segments * kSegmentFooterBytes);
+  nominal_disk_bytes_ += file.nominal_bytes;
   footer_bytes_.push_back(footer_bytes);
   const util::MutexLock lock(file.mutex);
   file.missing_raw_bytes = raw_bytes;
@@ -186,7 +188,7 @@ Status PutWriter::append(std::span<const Part> parts) {
           "tensor {}: a piece would take {} bytes once padded and encoded, and the limit is {}",
           util::quote(spec.name), bytes, kMaxSegmentBytes);
     }
-    most_bytes += bytes;
+    most_bytes += packs_ && can_pack(spec) ? part.raw.size() : bytes;
   }
   if ((open_segments_ += parts.size()) > kMaxOpenSegments) {
     return util::invalid(
@@ -201,7 +203,7 @@ Status PutWriter::append(std::span<const Part> parts) {
   for (const Part& part : parts) {
     const OpenBlock& block = *part.block;
     encoded.push_back(
-        encoder.encode(manifest_.tensors()[part.piece.tensor], block.end_key, part.piece, part.raw));
+        encoder.encode(manifest_.tensors()[part.piece.tensor], block.end_key, part.piece, part.raw, packs_));
     bytes += encoded.back().stored.size() + kSegmentFooterBytes;
   }
   const size_t index = parts.front().block->file;
@@ -212,10 +214,13 @@ Status PutWriter::append(std::span<const Part> parts) {
 
 // A file's first bytes claim the room of its footer too.
 Status PutWriter::claim(size_t index, uint64_t more_bytes) {
-  const uint64_t before = files_[index].expected_bytes.fetch_add(more_bytes);
+  OpenFile& file = files_[index];
+  std::call_once(file.placing, [&] { file.placed = new_files_.place(index, file.nominal_bytes); });
+  SC_TRY(file.placed);
+  const uint64_t before = file.expected_bytes.fetch_add(more_bytes);
   const uint64_t claimed = before == 0 ? 0 : util::disk_bytes_of(footer_bytes_[index] + before);
   const uint64_t needed = util::disk_bytes_of(footer_bytes_[index] + before + more_bytes);
-  return needed == claimed ? Status() : new_files_.claim(needed - claimed);
+  return needed == claimed ? Status() : new_files_.claim(index, needed - claimed);
 }
 
 // Returns whether the file now has all of its values.
@@ -312,7 +317,7 @@ Status PutWriter::finish_file(size_t index) {
          .segments = std::move(open.segments),
          .keyed_parent = open.keyed_parent});
   }
-  std::optional<util::File> descriptor;
+  std::optional<VolumeFile> descriptor;
   uint64_t end_offset = 0;
   {
     const util::MutexLock lock(file.mutex);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <deque>
+#include <mutex>
 
 #include "store/requests.h"
 #include "store/write/new_files.h"
@@ -31,7 +32,7 @@ class PutWriter {
   // `common` has the fields that all of the blocks share. Subjects, and within each a group's blocks, come in
   // order. `tokens` is the longest subject's length.
   PutWriter(FileAllocator& allocator, const Manifest& manifest, const BlockMetadata& common,
-            std::span<const PlannedFile> plan, size_t subjects, uint64_t tokens);
+            std::span<const PlannedFile> plan, size_t subjects, uint64_t tokens, bool packs);
 
   NewFiles& new_files() { return new_files_; }
   uint64_t nominal_disk_bytes() const { return nominal_disk_bytes_; }
@@ -62,11 +63,14 @@ class PutWriter {
     Chaining chaining = Chaining::Prefix;
     size_t first_block = 0;
     size_t block_count = 0;
+    uint64_t nominal_bytes = 0;
+    std::once_flag placing;
+    Status placed;                             // once that has run
     std::atomic<uint64_t> expected_bytes = 0;  // its size with the pieces that have begun to be written
     // Held through a write. The file system lets one thread at a time extend a file, and makes the others
     // spin.
     mutable util::Mutex mutex;
-    std::optional<util::File> descriptor SC_GUARDED_BY(mutex);
+    std::optional<VolumeFile> descriptor SC_GUARDED_BY(mutex);
     uint64_t missing_raw_bytes SC_GUARDED_BY(mutex) = 0;
     uint64_t end_offset SC_GUARDED_BY(mutex) = 0;
     EncodingCounts encodings SC_GUARDED_BY(mutex);
@@ -92,6 +96,7 @@ class PutWriter {
 
   const Manifest& manifest_;
   const BlockMetadata& common_;
+  const bool packs_;
   std::vector<uint64_t> row_values_;  // for each tensor
   NewFiles new_files_;
   std::vector<OpenBlock> blocks_;

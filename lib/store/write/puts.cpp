@@ -48,7 +48,8 @@ class Puts::OpenPut : public Put {
                                    puts.publisher_.generation())),
         common_{.scope = set_.scope, .writer = caller.name, .generation = set_.generation},
         blocks_per_extent_(
-            blocks_per_extent(manifest, extent_bytes(*puts.settings_.get(), caller.namespace_name))) {}
+            blocks_per_extent(manifest, extent_bytes(*puts.settings_.get(), caller.namespace_name))),
+        packs_(caller.knows_packing && puts.settings_.get()->packs) {}
 
   const std::vector<uint64_t>& reused_tokens() const override { return reused_tokens_; }
 
@@ -75,17 +76,17 @@ class Puts::OpenPut : public Put {
   // Other puts may have stored any of it since this one began. It sets prefixes_.
   virtual Status place(Placement& placement) = 0;
 
-  Status reserve() {
-    if (const Status reserved = writer_->new_files().reserve(writer_->nominal_disk_bytes()); !reserved) {
-      return count_failure(reserved);
-    }
-    return {};
+  // `first_node` is the first that it adds, or else its last.
+  Status reserve(const Digest& first_node) {
+    return count_failure(
+        writer_->new_files().reserve(writer_->nominal_disk_bytes(), {.first_key = short_key(first_node)}));
   }
 
   Puts& puts_;
   WriteSet set_;
   const BlockMetadata common_;
   const uint32_t blocks_per_extent_;
+  const bool packs_;
   std::vector<uint64_t> reused_tokens_;
   std::vector<PlannedFile> planned_;
   std::optional<PutWriter> writer_;
@@ -154,12 +155,14 @@ class Puts::PromptPut final : public OpenPut {
       set_.reused.add(parent->extent);
     }
     plan_files();
-    writer_.emplace(puts_.allocator_, set_.manifest, common_, planned_, 1, keyed_.length());
+    writer_.emplace(puts_.allocator_, set_.manifest, common_, planned_, 1, keyed_.length(), packs_);
     if (planned_.empty()) {
       return {};
     }
     SC_TRY(check_it_can_fit());
-    return reserve();
+    const uint64_t first_new =
+        std::min(plan_.reused_tokens, keyed_.block_of(keyed_.length() - 1).range().begin);
+    return reserve(keyed_.block_of(first_new).key_at(first_new + 1));
   }
 
   const std::vector<model::TensorRows>& missing() const override { return plan_.missing; }
@@ -285,8 +288,8 @@ class Puts::BatchPut final : public OpenPut {
         SC_TRY(plan_block(names, subject));
       }
     }
-    writer_.emplace(puts_.allocator_, manifest, common_, planned_, names.size(), longest);
-    return planned_.empty() ? Status() : reserve();
+    writer_.emplace(puts_.allocator_, manifest, common_, planned_, names.size(), longest, packs_);
+    return planned_.empty() ? Status() : reserve(prefixes_[planned_.front().blocks.front().subject].node);
   }
 
   const std::vector<model::TensorRows>& missing() const override { return nothing_; }

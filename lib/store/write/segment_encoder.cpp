@@ -1,5 +1,6 @@
 #include "store/write/segment_encoder.h"
 
+#include "codec/packing.h"
 #include "codec/segment_codec.h"
 #include "manifest/stored_size.h"
 
@@ -7,7 +8,9 @@ namespace statecache::store {
 
 void EncodedSegment::count_in(EncodingCounts& counts) const {
   const auto type = segment.type();
-  const size_t index = type ? type->to_u8() : EncodingCounts::kExact;
+  const size_t index = type                  ? type->to_u8()
+                       : segment.is_packed() ? EncodingCounts::kPacked
+                                             : EncodingCounts::kExact;
   ++counts.segments[index];
   counts.stored_bytes[index] += segment.bytes;
   if (error) {
@@ -26,7 +29,7 @@ void SegmentEncoder::reset(size_t bytes) {
 }
 
 EncodedSegment SegmentEncoder::encode(const TensorSpec& tensor, const Digest& key, const model::Piece& piece,
-                                      util::Bytes raw) {
+                                      util::Bytes raw, bool may_pack) {
   EncodedSegment encoded{.segment = {.piece = piece}, .stored = raw};
   const size_t count = size_t{piece.rows} * piece.values;
   bool known_finite = !is_float(tensor.dtype);
@@ -40,6 +43,12 @@ EncodedSegment SegmentEncoder::encode(const TensorSpec& tensor, const Digest& ke
     used_ += result.bytes;
     encoded.segment.encoding = model::Segment::encoding_of(*result.type, result.transform);
     known_finite = result.type->group_values() > 1;
+  } else if (const auto packed =
+                 may_pack && can_pack(tensor) ? codec::pack(raw, memory_.get() + used_) : std::nullopt) {
+    encoded.stored = {memory_.get() + used_, packed->bytes};
+    used_ += packed->bytes;
+    encoded.segment.encoding = model::Segment::kPacked;
+    known_finite = !packed->has_non_finite;
   } else {
     encoded.fell_back = storage.type.has_value() && storage.max_error == 0;
   }

@@ -1,4 +1,4 @@
-// Turns pieces into segments: quantizes and checksums them. For one thread at a time.
+// Turns pieces into segments: quantizes or packs them, and checksums them. For one thread at a time.
 #pragma once
 
 #include <memory>
@@ -18,12 +18,17 @@ struct EncodedSegment {
   void count_in(EncodingCounts& counts) const;
 };
 
+inline bool can_pack(const TensorSpec& tensor) {
+  return tensor.dtype == DType::BF16 && !tensor.storage.type;
+}
+
 class SegmentEncoder {
  public:
   // `stored` is `raw` itself, or memory of this encoder that lasts until reset().
   EncodedSegment encode(const TensorSpec& tensor, const Digest& key, const model::Piece& piece,
-                        util::Bytes raw);
-  // Makes room for the next pieces, whose codec::most_encoded_bytes add up to at most `bytes`.
+                        util::Bytes raw, bool may_pack);
+  // Makes room for the next pieces, whose codec::most_encoded_bytes, or raw bytes if they may be packed, add
+  // up to at most `bytes`.
   void reset(size_t bytes);
 
  private:

@@ -1,5 +1,5 @@
 // Brings puts to the disk in order: their files, those files' directories, then the index's watermark. It
-// does so on its own thread, each sync interval and when asked. Thread-safe.
+// does so on its own thread and on each disk's, each sync interval and when asked. Thread-safe.
 #pragma once
 
 #include "store/write/committer.h"
@@ -28,9 +28,11 @@ class Syncer {
   Status sync_all();
 
  private:
+  struct Unsynced;
+
   Status sync_and_note_failure();
   Status sync_now();
-  Status sync_files(const std::vector<JournalRecord>& puts);
+  Status sync_files(const Unsynced& unsynced);
   void write_synced_sequence(uint64_t sequence) const;
 
   const DataDir& dir_;

@@ -18,9 +18,11 @@ from ._streams import Stream
 
 _ROWS, _HEADS, _HEAD_VALUES = 3, 2, 36  # so that a row ends inside a group, and its last page is half full
 _VALUES = _HEADS * _HEAD_VALUES
-_EXACT = (-1, 0)
+_EXACT, _PACKED = (-1, 0), (9, 0)
+_ESCAPES = 11
 _ENCODINGS = [
     _EXACT,
+    _PACKED,
     *(
         (kind.to_u8(), transform)
         for kind in CacheQuantType
@@ -35,6 +37,14 @@ def _random_bytes(
     """A segment's rows and parameters. Floats get any bits, and groups any codes with finite scales."""
     if encoding == _EXACT:
         return draw.bytes(_ROWS * _VALUES * dtype.itemsize), b""
+    if encoding == _PACKED:
+        count = _ROWS * _VALUES
+        codes = draw.integers(16, size=(-(-count // 32), 2, 16), dtype=np.uint8)
+        places = np.sort(draw.choice(count, _ESCAPES, replace=False))
+        codes.ravel()[places] = 0
+        escapes = (places << 8 | draw.choice([1, 200, 255], _ESCAPES)).astype("<u4")
+        planes = draw.bytes(codes.size) + (codes[:, 0] | codes[:, 1] << 4).tobytes()
+        return (_ESCAPES << 8 | 115).to_bytes(4, "little") + planes + escapes.tobytes(), b""
     kind = CacheQuantType.from_u8(encoding[0])
     stored = np.frombuffer(bytearray(draw.bytes(_ROWS * kind.row_bytes(_VALUES))), np.uint8)
     if kind.group_values > 1:
@@ -52,7 +62,8 @@ def _difference(kernels: ModuleType, device: torch.device, dtype: torch.dtype) -
         packed += bytes(aligned(len(packed) + len(means)) - len(packed) - len(means)) + means
         table.append([0, number * _ROWS, _ROWS, 0, _VALUES, *encoding, len(packed)])
         packed += stored
-        expected.append(_native.decode_stored((_ROWS, _VALUES, *encoding), stored, means, name, name))
+        source = "bf16" if encoding == _PACKED else name
+        expected.append(_native.decode_stored((_ROWS, _VALUES, *encoding), stored, means, source, name))
     segments_at = aligned(len(packed))
     packed = packed.ljust(segments_at) + np.array(table, np.int64).tobytes()
 
@@ -76,7 +87,9 @@ def _difference(kernels: ModuleType, device: torch.device, dtype: torch.dtype) -
             encodings, gathered.cpu().chunk(len(encodings)), expected, strict=True
         ):
             if ours.numpy().tobytes() != theirs:
-                kind = "exact rows" if encoding == _EXACT else CacheQuantType.from_u8(encoding[0])
+                kind = {_EXACT: "exact rows", _PACKED: "packed rows"}.get(encoding) or CacheQuantType.from_u8(
+                    encoding[0]
+                )
                 transform = " with the transform" if encoding[1] else ""
                 return f"{step} {kind}{transform} as {name} gives other bits than on the CPU"
     del sent

@@ -9,6 +9,7 @@ import triton.language as tl
 
 # CacheQuantType's numbers.
 F32, F16, BF16, Q8_0, Q5_1, Q5_0, Q4_1, Q4_0, IQ4_NL = (tl.constexpr(number) for number in range(9))
+PACKED = tl.constexpr(9)  # exact bf16
 RAW = tl.constexpr(-1)  # integers and f64, which are only copied
 CENTERED = tl.constexpr(2)
 SEGMENT_FIELDS = tl.constexpr(8)
@@ -115,6 +116,27 @@ def _dequantize(start, group, lane, has_group, kind):
 
 
 @triton.jit
+def _unpack(start, count, index, mask):
+    """The bits of bf16, widened. Each value whose code is 0 looks for itself among the escapes, by halves."""
+    header, groups = tl.load(_elements(start, 4)), tl.cdiv(count, 32)
+    base, escapes = header & 255, (header >> 8).to(tl.int32)
+    fraction = tl.load(_elements(start, 1) + 4 + index, mask=mask, other=0).to(tl.uint32)
+    pair = tl.load(_elements(start, 1) + 4 + groups * 32 + index // 32 * 16 + index % 16, mask=mask, other=0)
+    code = (pair.to(tl.uint32) >> (index // 16 % 2 * 4).to(tl.uint32)) & 15
+    exponent, may_escape = tl.where(code > 0, base + code, 0), mask & (code == 0)
+    listed = _elements(start, 4) + 1 + groups * 12
+    place, left = tl.zeros_like(index), escapes
+    while left > 1:
+        later = place + left // 2
+        is_before = (tl.load(listed + later, mask=may_escape, other=0) >> 8).to(tl.int32) <= index
+        place = tl.where(is_before, later, place)
+        left -= left // 2
+    escape = tl.load(listed + place, mask=may_escape & (escapes > 0), other=0)
+    exponent = exponent | tl.where((escape >> 8).to(tl.int32) == index, escape & 255, 0)
+    return ((fraction & 1) << 15) | (exponent << 7) | (fraction >> 1)
+
+
+@triton.jit
 def _butterfly(values, GROUPS: tl.constexpr, DISTANCE: tl.constexpr):
     pairs = tl.permute(tl.reshape(values, (GROUPS, 16 // DISTANCE, 2, DISTANCE)), (0, 1, 3, 2))
     low, high = tl.split(pairs)
@@ -170,6 +192,12 @@ def decode(
             target = _in_cache(tables, tensor, first_row + row, first_value + value, has_row, BYTES)
             if TARGET == RAW or kind == TARGET:
                 tl.store(target, tl.load(_elements(start, BYTES) + index, mask=mask), mask=mask)
+            elif kind == PACKED:
+                half = _unpack(start, (tl.load(segment + 2) * tl.load(segment + 4)).to(tl.int32), index, mask)
+                if TARGET == BF16:
+                    tl.store(target, half.to(tl.uint16), mask=mask)
+                else:
+                    tl.store(target, _narrow(half << 16, TARGET), mask=mask)
             elif kind <= BF16:
                 tl.store(target, _narrow(_floats(start, index, mask, kind), TARGET), mask=mask)
             else:

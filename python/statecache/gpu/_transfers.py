@@ -230,7 +230,7 @@ class Transfers:
         ):
             names, memory = [span.placement.spec.name for span in piece.spans], pinned.memory
             options = read.hit._options(**read.options(piece))
-            return _native.pack_stored(read.hit._native, names, options, memory.data_ptr(), len(memory))
+            return _native.collect_stored(read.hit._native, names, options, memory.data_ptr(), len(memory))
         with torch.inference_mode():
             read.hit.read(
                 {span.placement.spec.name: span.view_of(pinned.memory) for span in piece.spans},

@@ -158,6 +158,7 @@ def write_shared(writer, folder):
         ("plain", prompt(9, salt="pepper"), "Team B/é"),
         ("many_files", prompt(33), "default"),
         ("dtypes", prompt(5), "default"),
+        ("packed", prompt(19), "default"),
         ("cache_types", prompt(11), "default"),
         ("transformed", prompt(36), "default"),
         ("bounded", prompt(11), "default"),
@@ -215,9 +216,9 @@ def save_bucket(server, folder):
     names = {}
     for number, key in enumerate(sorted(server.sizes(f"{PREFIX}/"))):
         name, content = key.removeprefix(f"{PREFIX}/"), server.get(key)
-        assert content.startswith(
-            spec.envelope(name, content[24 : 24 + int.from_bytes(content[8:16], "little")])
-        )
+        fields = content[24 : 24 + int.from_bytes(content[8:16], "little")]
+        is_packed = spec.manifest_id(MANIFESTS["packed"]).hex() in name and "/b/" in name
+        assert content.startswith(spec.envelope(name, fields, version=2 if is_packed else 1))
         names[name] = f"{number:03}"
         (folder / "bucket" / names[name]).write_bytes(content)
     plain = MANIFESTS["plain"]
@@ -246,8 +247,11 @@ def generate(folder, scratch):
         closed.bind(("127.0.0.1", 0))
         # The restart also turns the index's log into a table, so that the store has both.
         settings["s3_endpoint"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        with sc.Daemon(store, **settings) as daemon:
+        # These leave the files `volume` and `writes`. The last start gives the memory tier up again.
+        with sc.Daemon(store, memory_capacity="8M", disk_write_budget="1T", **settings) as daemon:
             reads += write_unsent(Writer(daemon))
+        with sc.Daemon(store, **settings):
+            pass
     shutil.copytree(store, folder / "store")
     empty = [
         path for path in sorted((folder / "store").rglob("*")) if path.is_dir() and not any(path.iterdir())

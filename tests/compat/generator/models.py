@@ -50,6 +50,7 @@ MANIFESTS = {
         *(rows(dtype, dtype=dtype, shape=[3, "prefix_tokens"]) for dtype in DTYPES),
         identity={"precision": {"policy": {}}, "topology": {"tensor": {"size": 1, "rank": 0}}},
     ),
+    "packed": manifest("packed", rows("k", "key", "bf16", ["prefix_tokens", 40]), block_tokens=8),
     "cache_types": manifest(
         "cache types",
         *(rows(name, shape=["prefix_tokens", 40], store=name) for name in CACHE_TYPES),

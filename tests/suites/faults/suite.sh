@@ -32,7 +32,7 @@ faults_mutants() {
   build release faults_test statecached_without_sync faults_test_without_checksum
   # Timing decides which broken promise the audit meets first.
   caught "a put that was owed is lost|a put is neither whole nor absent" \
-    env FAULTS_DAEMON="$tests/statecached_without_sync" "$tests/faults_test" --gtest_filter=Crashes.PowerLoss
+    env FAULTS_DAEMON="$tests/statecached_without_sync" "$tests/faults_test" --gtest_filter=Crashes.PowerLoss/OneDisk
   caught "wrong bytes" "$tests/faults_test_without_checksum" '--gtest_filter=Damage.*'
 }
 
@@ -59,7 +59,7 @@ faults_tsan() {
   local left_out='Fork|AChild'
   [[ -n ${FAULTS_LONG:-} ]] || left_out+='|FallsBehind|/tcp|/tls|Oracle.*/[1-9]|Retentions\.(Last|End|Give|Cover)'
   run_ctest tsan -R '^(client|store)\.' -E "$left_out"
-  FAULTS_LONG='' "$root/build/tsan/tests/faults_test" '--gtest_filter=Crashes.Kills:Daemon.*:Soak.*:CorruptIndex.*'
+  FAULTS_LONG='' "$root/build/tsan/tests/faults_test" '--gtest_filter=Crashes.Kills/*:Daemon.*:Soak.*:CorruptIndex.*'
 }
 
 for part in "${parts[@]}"; do

@@ -73,6 +73,21 @@ def test_every_half_and_the_edges_of_f32_convert_as_on_the_cpu(device, client, s
     assert_same_bits(ours, theirs)
 
 
+@pytest.mark.parametrize("target", FLOATS)
+def test_packed_rows_and_their_escapes_decode_as_on_the_cpu(device, client, target):
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(1, 41, 100, generator=generator).bfloat16()
+    odd = values.view(torch.int16).flatten()[::29]
+    odd.copy_(torch.randint(1 << 16, odd.shape, generator=generator).to(torch.int16))
+    manifest = manifest_of(rows("k", "bf16", 1, 100))
+    assert client.put(manifest, list(range(41)), {"k": values}).stored_bytes < 0.9 * values.nbytes
+    ours, theirs = (torch.empty(1, 37, 100, dtype=DTYPE_OF[target], device=each) for each in (device, "cpu"))
+    with client.lookup(manifest, list(range(37))) as hit:
+        hit.read({"k": theirs})
+        transfers_with_kernels(device).restore(hit, {"k": ours})
+    assert_same_bits(ours, theirs)
+
+
 def random_tensor(draw, name, tokens):
     dtype = draw.choice([*FLOATS * 4, "f64", "u8", "i32", "u32", "i64"])
     shape = [draw.choice([1, 2, 3, 8]) for _ in range(draw.choice([0, 1, 1, 1, 2]))] + [

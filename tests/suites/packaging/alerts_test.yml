@@ -23,6 +23,17 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'statecache_directory_failed{instance="bad",directory="/one"}', values: 0x120}
+      - {series: 'statecache_directory_failed{instance="bad",directory="/two"}', values: 1x120}
+      - {series: 'statecache_directory_failed{instance="good",directory="/one"}', values: 1 1 0x118}
+    promql_expr_test:
+      - expr: &DirectoryFailed 'count by (instance) (ALERTS{alertname="StatecacheDirectoryFailed",alertstate="firing"})'
+        eval_time: 3m
+        exp_samples: []
+      - {expr: *DirectoryFailed, eval_time: 6m, exp_samples: [{labels: '{instance="bad"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
       - {series: 'statecache_disk_free_bytes{instance="bad"}', values: 400x120}
       - {series: 'statecache_disk_free_bytes{instance="good"}', values: 900x120}
       - {series: 'statecache_min_free_bytes{instance="bad"}', values: 1000x120}

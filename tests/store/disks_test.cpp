@@ -1,0 +1,143 @@
+#include "store/disks.h"
+
+#include <sys/statvfs.h>
+
+namespace statecache::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+TEST_F(SeveralDisks, OnePrefixLiesOnAllAndTheirOrderDoesNotMatter) {
+  daemon_.start();
+  must(put_state(client_, dense(), make_prompt(480)));
+  for (const std::string& disk : kThreeDisks) {
+    EXPECT_NEAR(files_on(disk), 10, 2) << disk;
+  }
+  restart_with({"three", "one", "two"});
+  EXPECT_TRUE(restores(client_, dense(), make_prompt(480), 480));
+  EXPECT_EQ(daemon_.stat("index_rebuilds"), 0);
+}
+
+TEST_F(SeveralDisks, EachStaysWithinItsOwnCapacity) {
+  daemon_.options().arguments = {"--capacity", "4M", "--capacity", "2M", "--capacity", "8M"};
+  daemon_.start();
+  for (uint32_t seed = 1; seed < 200; ++seed) {
+    must(put_state(client_, dense(), make_prompt(200, seed)));
+  }
+  for (const auto& [disk, bytes] :
+       {std::pair("one", 4 << 20), std::pair("two", 2 << 20), std::pair("three", 8 << 20)}) {
+    EXPECT_LE(disk_usage(daemon_.disk(disk)), bytes) << disk;
+    EXPECT_GE(disk_usage(daemon_.disk(disk)), bytes / 3) << disk;
+  }
+}
+
+TEST_F(SeveralDisks, ACapacityMayBeAPercentage) {
+  daemon_.options().arguments = {"--capacity", "10%"};
+  daemon_.start();
+  struct statvfs space {};
+  ASSERT_EQ(::statvfs(daemon_.data_dir().c_str(), &space), 0);
+  EXPECT_NEAR(status_of("two").at("capacity_bytes").get<double>(), space.f_blocks * space.f_frsize / 10.0,
+              4096);
+}
+
+TEST_F(SeveralDisks, OneCanBeAddedToAStoreThatHadOne) {
+  daemon_.options().disks = {"two"};
+  daemon_.start();
+  put_all();
+  restart_with(kThreeDisks);
+  EXPECT_EQ(count_hits(), kPrompts);
+  EXPECT_TRUE(takes_a_put(1));
+  EXPECT_GT(files_on("one"), 0);
+  EXPECT_EQ(status_of("two").at("has_index"), true);
+}
+
+TEST_F(SeveralDisks, ADirectoryOfAnotherStoreIsRefusedAndLeftAlone) {
+  for (const char* disk : {"one", "two"}) {
+    daemon_.options().disks = {disk};
+    daemon_.start();
+    put_all();
+    daemon_.stop();
+  }
+  const auto before = content_of(daemon_.data_dir());
+  daemon_.options().disks = {"one", "two"};
+  ASSERT_FALSE(daemon_.try_start());
+  EXPECT_TRUE(contains(daemon_.process().errors(), "belong to different stores"));
+  EXPECT_TRUE(content_of(daemon_.data_dir()) == before);
+}
+
+TEST_F(SeveralDisks, AClearHoldsWhenADiskComesBack) {
+  daemon_.start();
+  put_all();
+  restart_with({"one", "two"});
+  order(daemon_, "clear --all");
+  fs::remove_all(daemon_.disk("one") + "/index");
+  restart_with(kThreeDisks);
+  EXPECT_EQ(count_hits(), 0);
+}
+
+TEST_F(SeveralDisks, FsckTakesThemAllAndRefusesFewer) {
+  daemon_.start();
+  put_all();
+  daemon_.stop();
+  std::vector<std::string> command = daemon_.store_flags();
+  command.insert(command.begin(), {program_path("statecached"), "--fsck", "check"});
+  const ProcessResult all = run_program(command);
+  EXPECT_EQ(all.status, 0) << all.out << all.err;
+  EXPECT_TRUE(contains(fsck(daemon_.disk("one"), "repair").err, "the store has 3 directories"));
+}
+
+TEST_F(SeveralDisks, ASnapshotOpensAsOneDirectory) {
+  daemon_.start();
+  put_all();
+  order(daemon_, "snapshot " + daemon_.disk("copy"));
+  restart_with({"copy"});
+  EXPECT_EQ(count_hits(), kPrompts);
+}
+
+ON_EACH_DISK(OneDisk);
+
+TEST_P(OneDisk, IsDrainedAndRemovedWithoutLoss) {
+  daemon_.start();
+  put_all();
+  order(daemon_, "pin " + id_of(client_, dense(), prompt_of(0)));
+  const ProcessResult drained =
+      run_program({program_path("statecache"), "drain", "--disk", daemon_.disk(GetParam()), "--admin-socket",
+                   daemon_.admin_socket()});
+  ASSERT_EQ(drained.status, 0) << drained.err;
+  EXPECT_TRUE(takes_a_put(1));
+  EXPECT_EQ(count_hits(), kPrompts);
+  restart_with(other_disks());
+  EXPECT_EQ(count_hits(), kPrompts);
+  EXPECT_GT(daemon_.stat("pinned_bytes"), 0);
+}
+
+TEST_P(OneDisk, ThatIsLeftOutCostsOnlyItsOwnBlocks) {
+  daemon_.start();
+  put_all();
+  order(daemon_, "flush");
+  restart_with(other_disks());
+  EXPECT_EQ(count_hits(), kPrompts - files_on(GetParam()));
+  put_all();
+  EXPECT_EQ(count_hits(), kPrompts);
+}
+
+TEST_P(OneDisk, ThatGoesCostsOnlyItsOwnBlocksAndBringsNoClearedStateBack) {
+  daemon_.start();
+  must(put_state(client_, hybrid(), make_prompt(100), {.sync = true}));
+  order(daemon_, "clear --all");
+  put_all();
+  order(daemon_, "flush");
+  ASSERT_TRUE(eventually([&] { return files_on("one") + files_on("two") + files_on("three") == kPrompts; }));
+  const size_t left = kPrompts - files_on(GetParam());
+  fs::remove_all(daemon_.disk(GetParam()));
+  EXPECT_TRUE(becomes(GetParam(), "gone"));
+  EXPECT_EQ(count_hits(), left);
+  EXPECT_TRUE(takes_a_put(1)) << daemon_.process().errors();
+  restart_with(kThreeDisks);
+  EXPECT_EQ(count_hits(), left);
+  EXPECT_TRUE(restores(client_, dense(), make_prompt(200, 1), 200));
+  EXPECT_EQ(must(client_.probe(hybrid(), make_prompt(100))).matched_tokens, 0);
+}
+
+}  // namespace
+}  // namespace statecache::test
