@@ -101,7 +101,7 @@ Result<Report> drain_disk(const Arguments& arguments) {
     const auto disk = std::ranges::find(disks, path, [](const Answer& each) { return each["path"].text(); });
     const std::string state = disk == disks.end() ? "gone" : (*disk)["state"].text();
     if (state != "draining" && state != "read_only") {
-      return util::fail(ErrorCode::Refused, "{} isn't draining any more: it is {}", path, state);
+      return util::fail(ErrorCode::Refused, "{} can't be emptied just now: it is {}", path, state);
     }
     const uint64_t left = (*disk)["file_bytes"].number();
     if (left == 0 && (*disk)["has_index"].text() != "true" && status["state"].text() != "loading") {

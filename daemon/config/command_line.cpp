@@ -94,6 +94,11 @@ Result<Invocation> parse_command_line(std::span<const std::string> words) {
   }
   for (const Setting& setting : settings()) {
     if (const CLI::Option* option = app.get_option(setting.flag()); option->count() > 0) {
+      if (setting.is_list() && std::ranges::any_of(option->results(), [](const std::string& value) {
+            return value.find('\n') != std::string::npos;
+          })) {
+        return util::invalid("{} holds a line break; for several values, repeat the flag", setting.flag());
+      }
       // With one directory, a later --capacity overrides an earlier one, as for any other flag.
       const bool takes_all = setting.is_list() && app.get_option("--data-dir")->count() > 1;
       invocation.sources.flags.emplace(setting.key, takes_all

@@ -28,6 +28,7 @@ class WriteBudget {
   // Whether a write that someone insists on may go ahead. Those can borrow one day's allowance.
   bool can_borrow(uint64_t amount, double now);
   void spend(uint64_t amount, double now);
+  void refund(uint64_t amount) { balance_ += static_cast<double>(amount); }
 
   // Negative while it is in debt.
   double balance(double now);

@@ -60,12 +60,12 @@ Evictions in_generation(Evictions evictions, int64_t generation) {
 
 }  // namespace
 
-ClearLog::ClearLog(s3::Bucket& bucket, store::Remover& store, std::string path, Clock::duration max_age)
-    : bucket_(bucket), store_(store), path_(std::move(path)), max_age_(max_age) {}
+ClearLog::ClearLog(s3::Bucket& bucket, store::Remover& store, store::TierFile& file, Clock::duration max_age)
+    : bucket_(bucket), store_(store), file_(file), max_age_(max_age) {}
 
 Status ClearLog::load() {
   const std::string bucket = bucket_.location().url();
-  SC_ASSIGN(const auto content, util::read_small_file(path_, kMaxEnvelopeBytes));
+  const auto content = file_.latest().content;
   const auto saved = content ? open_record<State>(kStateName, *content) : State();
   if (!saved && saved.error().code != ErrorCode::Damaged) {
     return saved.error();
@@ -76,7 +76,8 @@ Status ClearLog::load() {
     return {};
   }
   if (!saved) {
-    log::warning("{} is damaged, so the bucket's clears will all be applied again", util::printable(path_));
+    log::warning("{} is damaged, so the bucket's clears will all be applied again",
+                 util::printable(file_.path()));
   }
   const State joined{.bucket = bucket, .joined_us = saved ? util::now_us() : 0};
   // A full disk mustn't keep the daemon from serving. The next change is saved, or fails.
@@ -89,7 +90,7 @@ Status ClearLog::load() {
 }
 
 Status ClearLog::save(const State& state) const {
-  return util::replace_small_file(path_, seal_record(kStateName, state));
+  return file_.save(seal_record(kStateName, state));
 }
 
 void ClearLog::adopt(State state) {

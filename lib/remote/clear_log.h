@@ -12,6 +12,7 @@
 #include "remote/names.h"
 #include "remote/s3/bucket.h"
 #include "store/admin/remover.h"
+#include "store/disk/tier_file.h"
 #include "util/worker_thread.h"
 
 namespace statecache::remote {
@@ -29,8 +30,8 @@ class ClearLog {
  public:
   using Clock = std::chrono::steady_clock;
 
-  // It borrows the bucket and the store. What it knows is out of date after `max_age`.
-  ClearLog(s3::Bucket& bucket, store::Remover& store, std::string path, Clock::duration max_age);
+  // It borrows them all. What it knows is out of date after `max_age`.
+  ClearLog(s3::Bucket& bucket, store::Remover& store, store::TierFile& file, Clock::duration max_age);
 
   // Reads its own file, and sends no request.
   Status load();
@@ -94,7 +95,7 @@ class ClearLog {
 
   s3::Bucket& bucket_;
   store::Remover& store_;
-  const std::string path_;
+  store::TierFile& file_;
   const Clock::duration max_age_;
 
   mutable util::Mutex mutex_;

@@ -58,8 +58,7 @@ class Poller {
 struct Tier::Wiring {
   Wiring(const Settings& settings, store::Store& store, s3::Location location)
       : bucket(std::move(location), s3::find_credentials(settings.bucket)),
-        clears(bucket, store.remover(), store.path_of(store::kTierFile),
-               kMissedPolls * settings.poll_interval),
+        clears(bucket, store.remover(), store.tier_file(), kMissedPolls * settings.poll_interval),
         shared(bucket, clears, store.exporter()),
         uploader(shared, store.exporter()),
         fetcher(shared, store.importer()),

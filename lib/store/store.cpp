@@ -60,6 +60,7 @@ struct Store::Wiring {
   DiskHealth health{counters};
   FileIds file_ids;
   FooterCache footers{dir};
+  TierFile tier_file{dir};
   SpaceBudget budget{settings.get(), volume_ids(dir)};
   FileDeleter deleter{dir, std::bind_front(&SpaceBudget::note_deleted, &budget)};
   util::Event wake_committer;
@@ -75,7 +76,7 @@ struct Store::Wiring {
   StoredExtents writers_extents{dir, map, footers, &loader, drop_damaged, StoredExtents::Unusable::Dropped};
   Syncer syncer{dir, settings, committer, health};
   FileAllocator allocator{dir, file_ids, budget, committer, syncer, deleter, health};
-  Mover mover{dir, map, budget, refs, allocator, committer, health};
+  Mover mover{dir, map, budget, refs, allocator, committer, deleter, health};
   Publisher publisher{dir, manifests, writers_extents, refs, committer, syncer, mover, health};
   Puts puts{settings, writers_extents, budget, allocator, publisher, counters};
   ExtentCopier copier{dir, manifests, extents, refs, allocator, committer, syncer};
@@ -107,13 +108,13 @@ struct Store::Wiring {
   IndexRebuilder rebuilder{dir, map, footers, file_ids, committer, health, counters, is_stopping};
   Recovery recovery{dir, database, map, file_ids, committer, loader, rebuilder, health, counters};
   Scrubber scrubber{dir, settings, map, committer, counters, is_stopping};
-  Snapshotter snapshotter{dir, manifests, refs, committer, is_stopping};
+  Snapshotter snapshotter{dir, tier_file, manifests, refs, committer, is_stopping};
 
   // admin/
   Inspector inspector{map, manifests, loader, committer};
   PinKeeper pins{dir, settings, map, manifests, committer, syncer, mover};
   Remover remover{dir, map, history, manifests, extents, loader, committer, deleter, copier, pins};
-  DiskKeeper disks{dir, database, map, manifests, committer, counters, pins, remover};
+  DiskKeeper disks{dir, database, map, manifests, committer, counters, pins, remover, deleter, tier_file};
   Maintenance maintenance{dir,       settings,  database, map,       history, manifests, budget,
                           leases,    committer, syncer,   deleter,   health,  loader,    recovery,
                           rebuilder, pins,      scrubber, allocator, disks};
@@ -124,6 +125,7 @@ Store::Store(std::unique_ptr<Wiring> wiring) : wiring_(std::move(wiring)) {}
 Result<std::unique_ptr<Store>> Store::open(const StoreOptions& options) {
   SC_ASSIGN(auto dir, DataDir::open(options.directories, options.settings.memory_bytes > 0));
   auto wiring = std::make_unique<Wiring>(std::move(dir), options.settings);
+  SC_TRY(wiring->tier_file.load());
   SC_TRY(wiring->maintenance.start(options.loads_all));
   return std::unique_ptr<Store>(new Store(std::move(wiring)));
 }
@@ -375,6 +377,10 @@ Exporter& Store::exporter() {
 
 Importer& Store::importer() {
   return wiring_->importer;
+}
+
+TierFile& Store::tier_file() {
+  return wiring_->tier_file;
 }
 
 std::string Store::path_of(std::string_view name) const {

@@ -18,6 +18,7 @@ class Exporter;
 class Importer;
 class Inspector;
 class Remover;
+class TierFile;
 
 struct StoreOptions {
   Directories directories;
@@ -83,6 +84,7 @@ class Store {
   // An operator's commands. Any may take long, and most wait for the index to be loaded.
   Inspector& inspector();
   Remover& remover();
+  TierFile& tier_file();
   // Pins the longest hit of up to `max_tokens` that ends in that node or above it.
   Result<PinRecord> pin(const Digest& prefix, uint64_t max_tokens,
                         std::optional<std::chrono::milliseconds> life);

@@ -54,6 +54,22 @@ TEST_P(FailingDisk, ThatIsFullLeavesThePutsToTheOthers) {
   EXPECT_TRUE(restores(client_, dense(), make_prompt(200, 20), 200));
 }
 
+TEST(MemoryAndTwoDisks, ADrainThatStallsHoldsUpNoSyncedPut) {
+  Daemon daemon({.arguments = {"--extent-size", "0"},
+                 .started = false,
+                 .disks = {"one", "two"},
+                 .memory_capacity = "4M"});
+  const FaultyDisk shim(daemon);
+  daemon.start();
+  must(put_state(daemon.client(), dense(), make_prompt(200), {.sync = true}));
+  std::string_view("/data/two/blocks")
+      .copy(shim->stalled_path_part.data(), shim->stalled_path_part.size() - 1);
+  shim->stalled = true;
+  order(daemon, "drain --disk " + daemon.disk("two"));
+  ASSERT_TRUE(eventually([&] { return contains(daemon.admin("status"), R"("stalled")"); }));
+  must(put_state(daemon.client(), dense(), make_prompt(200, 2), {.sync = true}));
+}
+
 TEST(MemoryAndThreeDisks, FillAndEmptyUnderLoad) {
   Daemon daemon(
       {.arguments = {"--capacity", "1G"}, .started = false, .disks = kThreeDisks, .memory_capacity = "1M"});

@@ -96,6 +96,17 @@ TEST_F(Config, TakesValuesAsPeopleWriteThem) {
   }
 }
 
+TEST_F(Config, TakesSeveralDisksFromEachPlace) {
+  const ProcessResult listed = check("data_dir = ['/a', '/b']\ncapacity = ['1G', '90 %']");
+  EXPECT_EQ(settings_of(listed).at("capacity").value, "1 GiB, 90%");
+  const std::string disks = settings_of(listed).at("data_dir").value;
+  EXPECT_EQ(settings_of(check(listed.out)).at("data_dir").value, disks);
+  EXPECT_EQ(settings_of(check("", {"--data-dir", "/a", "--data-dir", "/b"})).at("data_dir").value, disks);
+  EXPECT_EQ(settings_of(check("", {}, {"STATECACHE_DATA_DIR=/a\n/b"})).at("data_dir").value, disks);
+  EXPECT_THAT(refusal("", {"--data-dir", "/a\nb"}), HasSubstr("holds a line break"));
+  EXPECT_THAT(refusal("capacity = ['1G', '2G']"), HasSubstr("give one for all, or one for each"));
+}
+
 TEST_F(Config, AMistakeNamesItsLineAndTheNearestWord) {
   const std::string cases[][2] = {
       {"capcity = '1G'", "did you mean 'capacity'"},

@@ -16,9 +16,8 @@ using ::testing::EndsWith;
 using ::testing::StartsWith;
 
 TEST(Logs, AreJsonOnRequestWhateverTextTheyHold) {
-  const TempDir dir;
-  Daemon daemon({.arguments = {"--log-format", "json", "--log-level", "debug", "--data-dir",
-                               dir.path("a\"b\\c\n\x1b\xff é")}});
+  Daemon daemon(
+      {.arguments = {"--log-format", "json", "--log-level", "debug"}, .disks = {"a\"b\\c\r\x1b\xff é"}});
   must(put_state(daemon.client(), dense(), make_prompt(20)));
   const std::string log = daemon.stop().err;
   EXPECT_THAT(log, AllOf(HasSubstr(R"(a\"b\\)"), HasSubstr("é")));

@@ -63,7 +63,10 @@ class SeveralDisks : public ::testing::Test {
 
   Daemon daemon_{
       {.arguments = {"--capacity", "64M", "--extent-size", "0"}, .started = false, .disks = kThreeDisks}};
-  const Client client_ = daemon_.client();
+  const Client client_{{.address = daemon_.socket(),
+                        .namespace_name = "default",
+                        .name = "writer",
+                        .lookup_timeout = kPatience}};
 };
 
 // "one" has the index.

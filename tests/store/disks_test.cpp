@@ -94,9 +94,66 @@ TEST_F(SeveralDisks, ASnapshotOpensAsOneDirectory) {
   EXPECT_EQ(count_hits(), kPrompts);
 }
 
+TEST_F(SeveralDisks, AShortOutageCostsNoPinAndKeepsNoEvictedFile) {
+  daemon_.start();
+  put_all();
+  must(put_state(daemon_.client(), dense(), make_prompt(96)));
+  order(daemon_, "pin " + id_of(client_, dense(), make_prompt(96)));
+  fs::rename(daemon_.disk("two"), daemon_.disk("away"));
+  ASSERT_TRUE(becomes("two", "gone"));
+  EXPECT_TRUE(fails(put_state(client_, dense(), make_prompt(96)), ErrorCode::Busy, "is gone"));
+  order(daemon_, "evict --writer writer");
+  fs::rename(daemon_.disk("away"), daemon_.disk("two"));
+  ASSERT_TRUE(becomes("two", "serving"));
+  EXPECT_TRUE(restores(client_, dense(), make_prompt(96), 96));
+  EXPECT_TRUE(eventually([&] { return files_on("one") + files_on("two") + files_on("three") == 6; }));
+  EXPECT_EQ(daemon_.stat("pins"), 1);
+}
+
+TEST_F(SeveralDisks, ADrainWithNowhereToGoEvictsNothing) {
+  daemon_.start();
+  put_all();
+  order(daemon_, "set min_free 100T");
+  order(daemon_, "drain --disk " + daemon_.disk("two"));
+  order(daemon_, "set capacity 63M");
+  EXPECT_EQ(count_hits(), kPrompts);
+}
+
+TEST_F(SeveralDisks, ADrainSpendsNoWriteBudget) {
+  daemon_.start();
+  must(put_state(client_, dense(), make_prompt(6000)));
+  order(daemon_, "set disk_write_budget 1M");
+  order(daemon_, "drain --disk " + daemon_.disk("two"));
+  ASSERT_TRUE(eventually([&] { return files_on("two") == 0; }));
+  must(put_state(client_, dense(), make_prompt(1, 2)));
+}
+
 ON_EACH_DISK(OneDisk);
 
-TEST_P(OneDisk, IsDrainedAndRemovedWithoutLoss) {
+TEST_P(OneDisk, ThatIsNotMountedGetsNoFilesAndBringsNoEvictedStateBack) {
+  daemon_.start();
+  put_all();
+  daemon_.stop();
+  fs::rename(daemon_.disk(GetParam()), daemon_.disk("away"));
+  daemon_.start();
+  EXPECT_EQ(status_of(GetParam()).at("state"), "gone");
+  order(daemon_, "evict --writer writer");
+  ASSERT_EQ(count_hits(), 0);
+  EXPECT_TRUE(takes_a_put(1));
+  restart_with(kThreeDisks);
+  EXPECT_TRUE(fs::is_empty(daemon_.disk(GetParam())));
+  daemon_.kill();
+  fs::rename(daemon_.disk("away"), daemon_.disk(GetParam()));
+  for (const std::string& disk : kThreeDisks) {
+    fs::remove_all(daemon_.disk(disk) + "/index");
+  }
+  daemon_.start();
+  EXPECT_EQ(status_of(GetParam()).at("state"), "serving");
+  EXPECT_EQ(count_hits(), 0);
+  EXPECT_TRUE(restores(client_, dense(), make_prompt(200, 1), 200));
+}
+
+TEST_P(OneDisk, IsDrainedAndReplacedWithoutLoss) {
   daemon_.start();
   put_all();
   order(daemon_, "pin " + id_of(client_, dense(), prompt_of(0)));
@@ -106,7 +163,10 @@ TEST_P(OneDisk, IsDrainedAndRemovedWithoutLoss) {
   ASSERT_EQ(drained.status, 0) << drained.err;
   EXPECT_TRUE(takes_a_put(1));
   EXPECT_EQ(count_hits(), kPrompts);
-  restart_with(other_disks());
+  daemon_.stop();
+  fs::remove_all(daemon_.disk(GetParam()));
+  daemon_.start();
+  EXPECT_EQ(status_of(GetParam()).at("state"), "serving");
   EXPECT_EQ(count_hits(), kPrompts);
   EXPECT_GT(daemon_.stat("pinned_bytes"), 0);
 }

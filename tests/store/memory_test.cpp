@@ -124,7 +124,7 @@ TEST_F(MemoryTier, TurningItOffKeepsTheDiskAndFreesTheMemory) {
   put(prompt_, {.sync = true});
   put(make_prompt(100, 2));
   daemon_.kill();
-  daemon_.options().memory_capacity = "off";
+  daemon_.options().arguments = {"--memory-capacity", "off", "--memory-dir", "/dev/shm"};
   daemon_.start();
   EXPECT_TRUE(restores(client_, hybrid(), prompt_, 100));
   EXPECT_EQ(must(client_.probe(hybrid(), make_prompt(100, 2))).tokens, 0);
@@ -136,6 +136,16 @@ TEST_F(MemoryTier, ASyncedPutBorrowsUpToADaysBudget) {
   must(put_state(client_, dense(), make_prompt(2000, 1), {.sync = true}));
   EXPECT_TRUE(fails(put_state(client_, dense(), make_prompt(2000, 2), {.sync = true}), ErrorCode::NoSpace,
                     "disk_write_budget"));
+}
+
+TEST_F(MemoryTier, APutThatNoTierCanHoldEvictsNothing) {
+  order(daemon_, "set capacity 3M");
+  put(prompt_, {.sync = true});
+  put(make_prompt(100, 2));
+  EXPECT_TRUE(fails(put_state(client_, dense(), make_prompt(4500)), ErrorCode::NoSpace));
+  EXPECT_TRUE(fails(put_state(client_, dense(), make_prompt(3200), {.sync = true}), ErrorCode::NoSpace));
+  EXPECT_TRUE(restores(client_, hybrid(), prompt_, 100));
+  EXPECT_TRUE(restores(client_, hybrid(), make_prompt(100, 2), 100));
 }
 
 TEST(MemoryDir, MustBeOnATmpfs) {

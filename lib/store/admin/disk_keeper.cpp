@@ -20,6 +20,7 @@ struct SmallFiles {
   std::set<std::string> manifest_names;
   std::vector<Manifest> manifests;  // those that could be read
   std::optional<std::pair<Clears, std::vector<PinRecord>>> lists;
+  std::shared_ptr<const std::string> tier;
 
   Status write_to(const Volume& disk) const {
     const auto call = [&](const auto& function) { return disk.call(function, kMaxSyncTime); };
@@ -41,6 +42,9 @@ struct SmallFiles {
       if (!manifest_names.contains(name)) {
         SC_TRY(call([&] { return util::remove_file(fmt::format("{}/{}", folder, name)); }));
       }
+    }
+    if (tier) {
+      SC_TRY(call([&] { return util::replace_small_file(disk.path_of(kTierFile), *tier); }));
     }
     SC_TRY(call([&] { return save_if_changed(disk.path_of(kClearsFile), lists->first); }));
     return call([&] { return save_if_changed(disk.path_of(kPinsFile), lists->second); });
@@ -81,6 +85,8 @@ bool DiskKeeper::run_round() {
       emptied_.erase(volume->id());
     }
   }
+  dir_.update_labels();
+  deleter_.retry_missed();
   update_copies();
   return has_moved;
 }
@@ -138,6 +144,7 @@ Status DiskKeeper::move_home(Volume& disk) {
   // What changed since the copy went to the old home.
   start_copying(disk, true);
   (void)remover_.save_clears();
+  (void)tier_file_.save_again();
   pins_.note_file_lost();
   return {};
 }
@@ -153,6 +160,7 @@ std::future<Status> DiskKeeper::start_copying(const Volume& disk, bool only_mani
     }
   }
   if (!only_manifests) {
+    files.tier = tier_file_.latest().content;
     files.lists = committer_.call(
         [](Catalog& catalog) { return std::pair(catalog.clears(), catalog.pins().records()); });
   }
@@ -167,7 +175,8 @@ std::future<Status> DiskKeeper::start_copying(const Volume& disk, bool only_mani
 
 void DiskKeeper::update_copies() {
   const Committer::Summary summary = committer_.summary();
-  const Version version{manifests_.changes(), summary.generation, summary.pin_changes};
+  const Version version{manifests_.changes(), summary.generation, summary.pin_changes,
+                        tier_file_.latest().changes};
   for (size_t place = 0; place < copies_.size(); ++place) {
     const Volume& disk = *dir_.volumes()[place];
     Copies& copies = copies_[place];
@@ -183,6 +192,9 @@ void DiskKeeper::update_copies() {
 }
 
 void DiskKeeper::copy_now() {
+  if (dir_.has_several()) {
+    dir_.update_labels();
+  }
   // The first pass may only wait for older copies.
   for (int pass = 0; pass < 2 && dir_.has_several(); ++pass) {
     update_copies();

@@ -1,9 +1,10 @@
 // Looks after a store with several volumes. It drops what a lost one held, moves the index off a home that
-// has failed or is draining, and keeps copies of the manifests, the clears and the pins on every other disk.
+// has failed or is draining, and keeps copies of the small files on every other disk.
 // For one thread at a time, unless a method says otherwise.
 #pragma once
 
 #include "store/admin/remover.h"
+#include "store/disk/tier_file.h"
 #include "store/recovery/index_rebuilder.h"
 
 namespace statecache::store {
@@ -12,7 +13,8 @@ class DiskKeeper {
  public:
   // It borrows them all.
   DiskKeeper(DataDir& dir, const Database& database, const ExtentMap& map, ManifestRegistry& manifests,
-             Committer& committer, SharedCounters& counters, PinKeeper& pins, Remover& remover)
+             Committer& committer, SharedCounters& counters, PinKeeper& pins, Remover& remover,
+             FileDeleter& deleter, TierFile& tier_file)
       : dir_(dir),
         database_(database),
         map_(map),
@@ -21,6 +23,8 @@ class DiskKeeper {
         counters_(counters),
         pins_(pins),
         remover_(remover),
+        deleter_(deleter),
+        tier_file_(tier_file),
         copies_(dir.volumes().size()) {}
 
   // For twice a second. Thread-safe, and it never waits.
@@ -33,7 +37,7 @@ class DiskKeeper {
   Result<std::string> set_draining(const std::string& path, bool is_draining);
 
  private:
-  using Version = std::array<uint64_t, 3>;
+  using Version = std::array<uint64_t, 4>;
   struct Copies {
     std::optional<Version> version;  // that the disk has, or is getting
     std::future<Status> job;
@@ -53,6 +57,8 @@ class DiskKeeper {
   SharedCounters& counters_;
   PinKeeper& pins_;
   Remover& remover_;
+  FileDeleter& deleter_;
+  TierFile& tier_file_;
   std::vector<Copies> copies_;  // for each volume
   std::set<VolumeId> emptied_;  // lost volumes whose extents are dropped
   uint32_t unwritable_rounds_ = 0;

@@ -66,6 +66,16 @@ std::unique_ptr<Volume> leave_out(const std::string& path, const Error& cause) {
   return volume;
 }
 
+Error two_stores(const Volume& a, const Volume& b) {
+  return util::invalid("{} and {} belong to different stores; to add a disk, give an empty directory",
+                       util::quote(a.path()), util::quote(b.path()));
+}
+
+size_t directory_count(const VolumeLabel& label) {
+  return std::ranges::count(label.disks, false, &VolumeLabel::Disk::is_lost) +
+         (label.memory_dir.empty() ? 0 : 1);
+}
+
 // Without CURRENT, the rest is never mistaken for an index.
 Status discard_index(const Volume& disk) {
   if (disk.has("index/CURRENT")) {
@@ -126,47 +136,36 @@ Status DataDir::lock_disks(const Directories& directories, bool may_create) {
 }
 
 // Gives each disk its id, and finds the home.
-Result<std::vector<std::optional<VolumeLabel>>> DataDir::read_labels() {
-  std::vector<std::optional<VolumeLabel>> labels;
-  const Volume* latest = nullptr;      // the first with the latest label
-  const Volume* unlabelled = nullptr;  // a store that has only ever had that directory
-  const auto two_stores = [](const Volume& a, const Volume& b) {
-    return util::invalid("{} and {} belong to different stores; to add a disk, give an empty directory",
-                         util::quote(a.path()), util::quote(b.path()));
-  };
+Result<DataDir::Labels> DataDir::read_labels() {
+  Labels labels;
+  const Volume* latest = nullptr;  // the first with the latest label
   for (const std::unique_ptr<Volume>& disk : volumes_) {
     std::optional<VolumeLabel>& label = labels.emplace_back();
-    if (!disk->is_usable()) {
+    if (!disk->is_usable() || !disk->has(kLabelFile)) {
       continue;
     }
-    if (const bool has_label = disk->has(kLabelFile); has_label) {
-      SC_ASSIGN(const VolumeLabel found, load_state<VolumeLabel>(disk->path_of(kLabelFile)));
-      label = found.store_id == 0 ? std::nullopt : std::optional(found);
-      is_index_stale_ |= !label;
-    } else if (volumes_.size() == 1 || disk->has("index/CURRENT")) {
-      if (unlabelled != nullptr) {
-        return two_stores(*unlabelled, *disk);
-      }
-      unlabelled = disk.get();
+    SC_ASSIGN(const VolumeLabel found, load_state<VolumeLabel>(disk->path_of(kLabelFile)));
+    disk->set_id(found.store_id == 0 ? new_disk_id() : found.volume);
+    if (found.store_id == 0) {
+      is_index_stale_ = true;
       continue;
     }
-    disk->set_id(label ? label->volume : new_disk_id());
-    if (label && latest != nullptr && label->store_id != label_.store_id) {
+    label = found;
+    if (latest != nullptr && found.store_id != label_.store_id) {
       return two_stores(*latest, *disk);
     }
-    if (label && (latest == nullptr || label->epoch > label_.epoch)) {
-      label_ = *label;
+    if (latest == nullptr || found.epoch > label_.epoch) {
+      label_ = found;
       latest = disk.get();
     }
-    if (const Volume& first = volume(disk->id());
-        label && &first != disk.get() && labels[place_of(disk->id())]) {
-      return util::invalid("{} is a copy of {}; give only one of them", util::quote(disk->path()),
-                           util::quote(first.path()));
+    for (size_t other = 0; other + 1 < labels.size(); ++other) {
+      if (labels[other] && labels[other]->volume == found.volume) {
+        return util::invalid("{} is a copy of {}; give only one of them", util::quote(disk->path()),
+                             util::quote(volumes_[other]->path()));
+      }
     }
   }
-  if (latest != nullptr && unlabelled != nullptr) {
-    return two_stores(*latest, *unlabelled);
-  }
+  SC_TRY(check_unlabelled_disks(latest));
   if (const size_t place = place_of(label_.home); place < volumes_.size()) {
     home_ = volumes_[place].get();
     return labels;
@@ -178,6 +177,101 @@ Result<std::vector<std::optional<VolumeLabel>>> DataDir::read_labels() {
   ++label_.epoch;
   is_index_stale_ = true;
   return labels;
+}
+
+// Each is new, isn't mounted, or is a store that has only ever had that directory.
+Status DataDir::check_unlabelled_disks(const Volume* labelled) {
+  const Volume* store = labelled;
+  for (std::unique_ptr<Volume>& disk : volumes_) {
+    if (!disk->is_usable() || disk->has(kLabelFile)) {
+      continue;
+    }
+    if (std::ranges::count(label_.disks, disk->path(), &VolumeLabel::Disk::path) > 0) {
+      disk = leave_out(disk->path(), {ErrorCode::Io,
+                                      "the store's files aren't there, so it may not be mounted; for a new "
+                                      "disk, choose another directory, or start once without it"});
+    } else if (volumes_.size() > 1 && !disk->has("index/CURRENT")) {
+      disk->set_id(new_disk_id());
+    } else if (store != nullptr) {
+      return two_stores(*store, *disk);
+    } else {
+      store = disk.get();
+    }
+  }
+  return {};
+}
+
+// A disk that the store went on without has missed evictions, so a rebuild must never find its files.
+Status DataDir::empty_former_disks(Labels& labels) {
+  for (size_t place = 0; place < labels.size(); ++place) {
+    Volume& disk = *volumes_[place];
+    const auto member = std::ranges::find(label_.disks, disk.id(), &VolumeLabel::Disk::volume);
+    if (!labels[place] || &disk == &home() || (member != label_.disks.end() && !member->is_lost)) {
+      continue;
+    }
+    log::warning("emptying {}, since the store has gone on without it", util::printable(disk.path()));
+    std::error_code error;
+    if (fs::remove_all(disk.path_of("blocks"), error); error) {
+      return util::file_error("empty", disk.path(), error.value());
+    }
+    SC_TRY(util::sync_directory(disk.path()));
+    disk.set_id(new_disk_id());
+    labels[place].reset();
+  }
+  return {};
+}
+
+std::vector<VolumeLabel::Disk> DataDir::describe_disks() const {
+  const bool is_alone = volumes_.size() == (has_memory() ? 2 : 1);
+  std::vector<VolumeLabel::Disk> disks;
+  for (const std::unique_ptr<Volume>& disk : volumes_) {
+    const bool is_known = std::ranges::count(label_.disks, disk->path(), &VolumeLabel::Disk::path) > 0;
+    if (!disk->is_memory() && (is_known || !disk->is_lost())) {
+      disks.push_back({disk->id(), disk->is_lost(), is_alone || disk->is_draining() ? "" : disk->path()});
+    }
+  }
+  return disks;
+}
+
+// The home comes first, or else a crash could leave it looking like another store.
+Status DataDir::for_each_disk(const std::function<Status(const Volume& disk)>& step) {
+  SC_TRY(step(home()));
+  for (std::unique_ptr<Volume>& disk : volumes_) {
+    const Status done = disk.get() == &home() || !disk->is_usable() ? Status() : step(*disk);
+    if (!done && !is_disk_failure(done.error())) {
+      return done;
+    }
+    if (!done) {
+      disk = leave_out(disk->path(), done.error());
+    }
+  }
+  return {};
+}
+
+Status DataDir::label_disks(Labels& labels, const std::string& memory_dir) {
+  while (label_.store_id == 0) {
+    std::random_device random;
+    label_.store_id = uint64_t{random()} << 32U | random();
+  }
+  const auto write = [&](const Volume& disk) {
+    std::optional<VolumeLabel>& old = labels[place_of(disk.id())];
+    Status written = old == label_of(disk) ? Status() : write_label(disk);
+    old = written ? label_of(disk) : old;
+    // On a full disk, an old label will do while it names the same home.
+    return old && old->home == label_.home ? Status() : written;
+  };
+  // A new disk is listed only once it has a label. Otherwise a crash could leave it looking unmounted.
+  for (int pass = 0; pass < 2; ++pass) {
+    std::vector<VolumeLabel::Disk> disks = describe_disks();
+    std::erase_if(disks, [&](const VolumeLabel::Disk& disk) {
+      return !disk.is_lost && disk.volume != label_.home && !labels[place_of(disk.volume)];
+    });
+    label_.epoch += disks != label_.disks || memory_dir != label_.memory_dir ? 1 : 0;
+    label_.disks = std::move(disks);
+    label_.memory_dir = memory_dir;
+    SC_TRY(for_each_disk(write));
+  }
+  return {};
 }
 
 VolumeLabel DataDir::label_of(const Volume& volume) const {
@@ -213,52 +307,28 @@ Result<std::unique_ptr<DataDir>> DataDir::open(const Directories& directories, b
   SC_TRY(has_memory ? check_is_memory(directories.memory) : Status());
   std::unique_ptr<DataDir> dir(new DataDir);
   SC_TRY(dir->lock_disks(directories, true));
-  SC_ASSIGN(const auto labels, dir->read_labels());
-  const auto count = static_cast<uint32_t>(directories.disks.size() + (has_memory ? 1 : 0));
-  if (count < dir->label_.volumes) {
+  SC_ASSIGN(Labels labels, dir->read_labels());
+  const size_t count = directories.disks.size() + (has_memory ? 1 : 0);
+  if (count < directory_count(dir->label_)) {
     log::warning("the store had {} directories and now has {}, so what the others held is dropped",
-                 dir->label_.volumes, count);
+                 directory_count(dir->label_), count);
   }
-  dir->label_.volumes = count;
-  const bool has_labels = count > 1 || dir->home().has(kLabelFile);
-  while (has_labels && dir->label_.store_id == 0) {
-    std::random_device random;
-    dir->label_.store_id = uint64_t{random()} << 32U | random();
-  }
-  const auto prepare = [&](const Volume& disk) -> Status {
+  SC_TRY(dir->empty_former_disks(labels));
+  const auto format = [&](const Volume& disk) -> Status {
     SC_TRY(disk.format());
-    if (&disk != &dir->home() || dir->is_index_stale_) {
-      SC_TRY(discard_index(disk));
-    }
-    if (!has_labels || labels[dir->place_of(disk.id())] == dir->label_of(disk)) {
-      return {};
-    }
-    // On a full disk, an old label will do while it names the same home.
-    const auto& old = labels[dir->place_of(disk.id())];
-    const Status written = dir->write_label(disk);
-    return old && old->home == dir->label_.home ? Status() : written;
+    return &disk != &dir->home() || dir->is_index_stale_ ? discard_index(disk) : Status();
   };
-  // The home comes first, or else a crash could leave it looking like another store.
-  SC_TRY(prepare(dir->home()));
-  for (std::unique_ptr<Volume>& disk : dir->volumes_) {
-    const Status prepared = disk.get() == &dir->home() || !disk->is_usable() ? Status() : prepare(*disk);
-    if (!prepared && !is_disk_failure(prepared.error())) {
-      return prepared.error();
-    }
-    if (!prepared) {
-      disk = leave_out(disk->path(), prepared.error());
-    }
+  SC_TRY(dir->for_each_disk(format));
+  std::error_code error;
+  const std::string memory_dir = has_memory ? fs::canonical(directories.memory, error) : "";
+  // What an earlier run left there would hold memory, and prompts, until the next reboot.
+  if (const std::string old = memory_path(dir->label_.memory_dir, dir->label_.store_id);
+      !dir->label_.memory_dir.empty() && dir->label_.memory_dir != memory_dir && fs::exists(old, error) &&
+      util::make_private_directory(old) && Volume::lock(old)) {
+    fs::remove_all(old, error);
   }
-  if (has_memory) {
-    SC_TRY(dir->add_memory(directories.memory, true));
-  } else if (has_labels) {
-    // What an earlier run left there would hold memory, and prompts, until the next reboot.
-    const std::string path = memory_path(directories.memory, dir->label_.store_id);
-    std::error_code error;
-    if (fs::exists(path, error) && util::make_private_directory(path) && Volume::lock(path)) {
-      fs::remove_all(path, error);
-    }
-  }
+  SC_TRY(count > 1 || dir->home().has(kLabelFile) ? dir->label_disks(labels, memory_dir) : Status());
+  SC_TRY(has_memory ? dir->add_memory(directories.memory, true) : Status());
   for (const std::unique_ptr<Volume>& volume : dir->volumes_) {
     if (count > 1) {
       volume->start_watching();
@@ -271,12 +341,12 @@ Result<std::unique_ptr<DataDir>> DataDir::open_existing(const Directories& direc
   std::unique_ptr<DataDir> dir(new DataDir);
   SC_TRY(dir->lock_disks(directories, false));
   SC_TRY(dir->read_labels());
-  if (const size_t count = directories.disks.size() + (has_memory ? 1 : 0); count < dir->label_.volumes) {
+  if (const size_t count = directories.disks.size() + (has_memory ? 1 : 0);
+      count < directory_count(dir->label_)) {
     return util::invalid(
-        "the store has {} directories, counting any in memory, and the settings give {}; use the daemon's "
-        "own "
-        "settings",
-        dir->label_.volumes, count);
+        "the store has {} directories, counting any in memory, and the settings give {}; "
+        "use the daemon's own settings",
+        directory_count(dir->label_), count);
   }
   SC_TRY(has_memory ? dir->add_memory(directories.memory, false) : Status());
   return dir;
@@ -300,14 +370,30 @@ Status DataDir::move_home(Volume& disk) {
   SC_TRY(disk.await(labelled));
   label_ = label;
   home_ = &disk;
-  for (const std::unique_ptr<Volume>& other : volumes_) {
-    if (other.get() != &disk && other->is_usable()) {
-      other->start([&volume = *other, own = label_of(*other)] {
-        return volume.call([&] { return save_state(volume.path_of(kLabelFile), own); }, kMaxSyncTime);
+  send_labels();
+  return {};
+}
+
+void DataDir::update_labels() {
+  if (std::vector<VolumeLabel::Disk> disks = describe_disks(); disks != label_.disks) {
+    label_.disks = std::move(disks);
+    ++label_.epoch;
+    send_labels();
+  }
+}
+
+void DataDir::send_labels() const {
+  for (const std::unique_ptr<Volume>& volume : volumes_) {
+    if (!volume->is_memory() && volume->is_usable()) {
+      volume->start([&disk = *volume, own = label_of(*volume)] {
+        // What shows at the path of an unmounted disk is another file system.
+        const auto write = [&] {
+          return disk.has(kLabelFile) ? save_state(disk.path_of(kLabelFile), own) : Status();
+        };
+        return disk.call(write, kMaxSyncTime);
       });
     }
   }
-  return {};
 }
 
 Status DataDir::restore_memory() {

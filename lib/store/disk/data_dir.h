@@ -46,6 +46,8 @@ class DataDir {
   // These are for one thread at a time.
   // From now on, also after a crash, the index is expected on that disk. It has none yet.
   Status move_home(Volume& disk);
+  // Records which disks are lost or draining. It doesn't wait.
+  void update_labels();
   // Makes the memory's directory again, after someone has deleted it.
   Status restore_memory();
 
@@ -53,7 +55,16 @@ class DataDir {
   DataDir() = default;
 
   Status lock_disks(const Directories& directories, bool may_create);
-  Result<std::vector<std::optional<VolumeLabel>>> read_labels();
+  using Labels = std::vector<std::optional<VolumeLabel>>;  // as found, for each disk
+
+  Result<Labels> read_labels();
+  Status check_unlabelled_disks(const Volume* labelled);
+  Status empty_former_disks(Labels& labels);
+  // One that fails is left out, unless it is the home.
+  Status for_each_disk(const std::function<Status(const Volume& disk)>& step);
+  Status label_disks(Labels& labels, const std::string& memory_dir);
+  std::vector<VolumeLabel::Disk> describe_disks() const;
+  void send_labels() const;
   Status add_memory(const std::string& parent, bool may_create);
   Status write_label(const Volume& volume) const;
   VolumeLabel label_of(const Volume& volume) const;

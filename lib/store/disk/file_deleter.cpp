@@ -46,12 +46,30 @@ void FileDeleter::delete_now(const DeadFile& file) {
   if (!removed && volume.is_usable()) {
     log::warning("{}", removed.error().message);
   }
+  const bool was_away = dir_.has_several() && !volume.is_lost() && !volume.has(kLabelFile);
   on_deleted_(file.volume, file.disk_bytes);
   {
     const util::MutexLock lock(mutex_);
+    if (was_away) {
+      missed_.push_back({file.volume, file.id});
+    }
     ++counts_[dir_.place_of(file.volume)].deleted;
   }
   progress_.notify_all();
+}
+
+void FileDeleter::retry_missed() {
+  std::vector<DeadFile> missed;
+  {
+    const util::MutexLock lock(mutex_);
+    missed.swap(missed_);
+  }
+  remove(missed);
+}
+
+std::shared_future<void> FileDeleter::when_settled(VolumeId volume, uint64_t id) {
+  retry_missed();
+  return threads_[thread_of({volume, id})].start([] {});
 }
 
 bool FileDeleter::wait_for_one(VolumeId volume, util::CondVar::Clock::time_point deadline) {

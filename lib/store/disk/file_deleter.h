@@ -32,6 +32,11 @@ class FileDeleter {
   // For files of one volume whose sizes are known only in sum, which the last one carries.
   void remove_in_order(std::vector<DeadFile> files);
 
+  // Deletes the files again whose disk was away, if it is back.
+  void retry_missed();
+  // Ready once no deletion of that file waits, so that it can be created again.
+  std::shared_future<void> when_settled(VolumeId volume, uint64_t id);
+
   // Waits until one more of that volume's files is gone. False if none is queued, or at the deadline.
   bool wait_for_one(VolumeId volume, util::CondVar::Clock::time_point deadline);
   // Waits for the files that are queued now, apart from those on a stalled disk.
@@ -55,7 +60,8 @@ class FileDeleter {
   util::Mutex mutex_;
   util::CondVar progress_;
   std::vector<Count> counts_ SC_GUARDED_BY(mutex_);  // for each volume
-  std::vector<util::WorkerThread> threads_;          // last, so that they end first
+  std::vector<DeadFile> missed_ SC_GUARDED_BY(mutex_);
+  std::vector<util::WorkerThread> threads_;  // last, so that they end first
 };
 
 }  // namespace statecache::store

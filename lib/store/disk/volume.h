@@ -97,6 +97,7 @@ class Volume {
   bool takes_files() const { return is_usable() && !has_failed_write_ && !is_draining_; }
   // It has been gone for so long that its files count as lost.
   bool is_lost() const { return failed_probes_ >= kMaxFailedProbes; }
+  bool may_return_soon() const { return is_gone_ && !is_lost() && !is_memory(); }
   bool is_draining() const { return is_draining_; }
   size_t overdue_calls() const { return overdue_calls_; }
   Error unusable() const;

@@ -233,17 +233,31 @@ struct PinRecord {
 
 // Ties a directory to its store. A store in one directory needs none.
 struct VolumeLabel {
+  struct Disk {
+    VolumeId volume = 0;
+    bool is_lost = false;
+    std::string path;  // empty for the only disk, and for one that drains, whose place a new one may take
+
+    bool operator==(const Disk&) const = default;
+
+    template <class Archive>
+    void serialize(Archive& archive) {
+      archive(volume, is_lost, path);
+    }
+  };
+
   uint64_t store_id = 0;
   VolumeId volume = 0;
-  VolumeId home = 0;     // the disk with the index
-  uint64_t epoch = 0;    // rises whenever that changes
-  uint32_t volumes = 1;  // how many the store had at its last start
+  VolumeId home = 0;   // the disk with the index
+  uint64_t epoch = 0;  // rises whenever the home or the fields below change
+  std::vector<Disk> disks;
+  std::string memory_dir;  // empty without a memory tier
 
   bool operator==(const VolumeLabel&) const = default;
 
   template <class Archive>
   void serialize(Archive& archive) {
-    archive(store_id, volume, home, epoch, volumes);
+    archive(store_id, volume, home, epoch, disks, memory_dir);
   }
 };
 

@@ -12,7 +12,7 @@ bool StoredExtents::is_usable(const ExtentPtr& extent) const {
   if (volume.is_usable()) {
     return true;
   }
-  if (unusable_ == Unusable::Dropped) {
+  if (unusable_ == Unusable::Dropped && !volume.may_return_soon()) {
     drop_damaged_(extent, volume.unusable());
   }
   return false;
@@ -38,6 +38,11 @@ Result<NodeRef> StoredExtents::find(const Digest& key) {
   // In this order, since the load may end in between.
   const bool may_be_unloaded = is_loading();
   NodeRef node = find_loaded(key);
+  if (const NodeRef away =
+          !node && unusable_ == Unusable::Dropped && dir_.has_several() ? map_.find(key) : NodeRef();
+      away && dir_.volume(away.extent->volume).may_return_soon()) {
+    return dir_.volume(away.extent->volume).unusable();
+  }
   if (node || !may_be_unloaded) {
     return node;
   }

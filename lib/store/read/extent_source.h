@@ -33,7 +33,8 @@ using DropDamaged = std::function<bool(const ExtentPtr& extent, const Error& cau
 // The store's extents. Thread-safe. It may wait for the disk, with no lock held.
 class StoredExtents final : public ExtentSource {
  public:
-  // What becomes of an extent on a disk that is stalled or gone. A writer drops it, so as to store it again.
+  // What becomes of an extent on a disk that is stalled or gone. A writer drops it, so as to store it again,
+  // but fails instead while the disk may return soon.
   enum class Unusable : uint8_t { Hidden, Dropped };
 
   // It borrows them all. Without a loader it sees only what is in the tree.

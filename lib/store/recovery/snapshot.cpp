@@ -12,7 +12,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr uint64_t kMaxTierFileBytes = 64 << 20;
 constexpr size_t kWriteBufferBytes = 8 << 20;
 
 // The store at one moment. Its files stay until they are copied.
@@ -82,7 +81,7 @@ Status move_into_place(const std::string& from, const std::string& to) {
 
 Result<Totals> Snapshotter::copy_to(const std::string& path, const Progress& progress) {
   // First, so that the copy never claims a fleet's clear that its blocks haven't been through.
-  SC_ASSIGN(const auto tier, util::read_small_file(dir_.path_of(kTierFile), kMaxTierFileBytes));
+  const auto tier = tier_file_.latest().content;
   Moment moment = committer_.call([&](Catalog& catalog) { return capture(catalog, refs_); });
 
   SC_ASSIGN(const auto copy, DataDir::open({{path}}, false));
@@ -113,9 +112,6 @@ Result<Totals> Snapshotter::copy_to(const std::string& path, const Progress& pro
     SC_TRY(check_running(is_stopping_));
     const ExtentPtr& extent = moment.extents.extents().back();
     const auto file = BlockFile::open_verified(dir_, *extent);
-    if (!file && !dir_.volume(extent->volume).is_usable()) {
-      continue;
-    }
     if (!file && !is_damage(file.error())) {
       return file.error();
     }

@@ -303,6 +303,11 @@ bool Evictor::demand_disk(Extent& extent) {
   return true;
 }
 
+void Evictor::note_index_synced() {
+  dead_files_.insert(dead_files_.end(), moved_files_.begin(), moved_files_.end());
+  moved_files_.clear();
+}
+
 std::vector<ExtentPtr> Evictor::take_moves(uint64_t bytes) {
   std::vector<ExtentPtr> taken;
   for (; has_started_ && !moves_.empty() && bytes > 0 && taken.size() < kMaxMovesAtOnce; moves_.pop_front()) {
@@ -317,7 +322,7 @@ void Evictor::end_move(Extent& extent, std::optional<VolumeId> target) {
   budget_.end_move(from, target, extent.disk_bytes());
   if (target) {
     extent.volume = *target;
-    dead_files_.push_back({from, extent.file.id, extent.disk_bytes()});
+    moved_files_.push_back({from, extent.file.id, extent.disk_bytes()});
     counters_.add(&Counters::moved_bytes, extent.disk_bytes());
   }
   extent.tree.is_moving = false;

@@ -65,8 +65,10 @@ class Evictor final : public ExtentTree::Observer {
   bool has_moves() const { return has_started_ && !moves_.empty(); }
   // About that many bytes, parents first. Each must be passed to end_move().
   std::vector<ExtentPtr> take_moves(uint64_t bytes);
-  // With a target, its file is there now, and the old one is freed. It must not have been removed then.
+  // With a target, its file is there now. The old one is freed once the index is synced. It must not have
+  // been removed then.
   void end_move(Extent& extent, std::optional<VolumeId> target);
+  void note_index_synced();
   float worth_of(const Extent& extent) { return eviction::worth_of(extent.tree.usage.rank, tracker_); }
   // That the block with that short key, which may be absent, is used again.
   float chance_of(uint64_t key) { return eviction::chance_of(tracker_.rank_of_block(key), tracker_); }
@@ -126,6 +128,7 @@ class Evictor final : public ExtentTree::Observer {
   std::map<std::string, uint64_t> retained_bytes_;  // by namespace
   std::vector<ExtentPtr> unsaved_;
   std::vector<DeadFile> dead_files_;
+  std::vector<DeadFile> moved_files_;  // where the synced index still has them
   std::deque<ExtentPtr> moves_;
   int64_t last_now_us_ = 0;
 };

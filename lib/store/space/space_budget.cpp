@@ -107,17 +107,12 @@ void SpaceBudget::note_deleted(VolumeId volume, uint64_t bytes) {
   volumes_.note_deleted(volume, bytes);
 }
 
-void SpaceBudget::count_written(uint64_t bytes) {
-  written_bytes_ += bytes;
-  if (writes_.is_limited()) {
-    writes_.spend(bytes, now_seconds());
-  }
-}
-
 void SpaceBudget::begin_move(VolumeId from, uint64_t bytes) {
   const util::MutexLock lock(mutex_);
   volumes_.begin_move(from, bytes);
-  count_written(bytes);
+  if (is_memory(from)) {
+    writes_.spend(bytes, now_seconds());
+  }
 }
 
 void SpaceBudget::end_move(VolumeId from, std::optional<VolumeId> target, uint64_t bytes) {
@@ -126,17 +121,28 @@ void SpaceBudget::end_move(VolumeId from, std::optional<VolumeId> target, uint64
   if (target) {
     volumes_.free_file(from, bytes);
     volumes_.add_file(*target, bytes);
+    written_bytes_ += bytes;
+  } else if (is_memory(from)) {
+    writes_.refund(bytes);
   }
 }
 
 // The evictor keeps its headroom free, which is no sign of room.
 std::optional<bool> SpaceBudget::disks_have_room(uint64_t bytes) const {
   const util::MutexLock lock(mutex_);
-  if (!volumes_.is_open(Tier::Disk)) {
+  const uint64_t space = volumes_.space_bytes(Tier::Disk, Limit::Floor);
+  if (!volumes_.is_open(Tier::Disk) || bytes > space) {
     return std::nullopt;
   }
-  const uint64_t space = volumes_.space_bytes(Tier::Disk, Limit::Floor);
   return volumes_.demand_bytes(Tier::Disk) + bytes + headroom_of(space) <= space;
+}
+
+Status SpaceBudget::check_fits_disks(uint64_t bytes) const {
+  const util::MutexLock lock(mutex_);
+  if (bytes > volumes_.space_bytes(Tier::Disk, Limit::Floor)) {
+    return Error{ErrorCode::NoSpace, "it needs more than the disks can hold beside their pins"};
+  }
+  return {};
 }
 
 uint64_t SpaceBudget::excess_bytes(VolumeId disk) const {
@@ -324,7 +330,8 @@ Result<bool> SpaceBudget::claim(Reservation& reservation, VolumeId volume, uint6
   reservation.claimed_bytes += bytes;
   adjust(name, &NamespaceUsage::claimed_bytes, as_change(bytes));
   if (!is_memory(volume)) {
-    count_written(bytes);
+    written_bytes_ += bytes;
+    writes_.spend(bytes, now_seconds());
   }
   return true;
 }

@@ -84,12 +84,15 @@ class SpaceBudget {
   void free_file(const std::string& namespace_name, VolumeId volume, uint64_t bytes);
   void note_deleted(VolumeId volume, uint64_t bytes);
 
-  // A file is to move to a disk, which counts as written at once. The mover then calls reserve_move().
+  // A file is to move to a disk. One from memory is charged to the write budget at once. The mover then calls
+  // reserve_move().
   void begin_move(VolumeId from, uint64_t bytes);
   // With a target, the file now counts there, and as being deleted where it was.
   void end_move(VolumeId from, std::optional<VolumeId> target, uint64_t bytes);
-  // Whether the disks take that much more without evicting. Nothing if none takes files.
+  // Whether the disks take that much more without evicting. Nothing if they can't take it at all.
   std::optional<bool> disks_have_room(uint64_t bytes) const;
+  // With a memory tier, the store may have room for more than its disks alone.
+  Status check_fits_disks(uint64_t bytes) const;
   uint64_t excess_bytes(VolumeId disk) const;
 
   bool limits_writes() const;
@@ -146,7 +149,6 @@ class SpaceBudget {
   uint64_t largest_bytes(const Division& division, std::string_view name) const SC_REQUIRES(mutex_);
   uint64_t certain_room(const Division& division, std::string_view name, uint64_t step) const
       SC_REQUIRES(mutex_);
-  void count_written(uint64_t bytes) SC_REQUIRES(mutex_);
   Status check_room_locked(const std::string& name, uint64_t bytes) const SC_REQUIRES(mutex_);
 
   mutable util::Mutex mutex_;

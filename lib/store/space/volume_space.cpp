@@ -89,7 +89,7 @@ uint64_t VolumeSpace::space_of(const Usage& volume, Limit limit) const {
   const uint64_t by_capacity = minus(volume.capacity_bytes, volume.overhead_bytes);
   // One of several that takes no files keeps what it has, and costs the others nothing.
   if (has_several() && !is_open(volume)) {
-    return volume.is_draining
+    return volume.is_draining && is_open(Tier::Disk)
                ? 0
                : std::min(taken_bytes(volume), is_memory(volume.id) ? by_capacity : UINT64_MAX);
   }

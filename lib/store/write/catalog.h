@@ -57,7 +57,10 @@ class Catalog {
 
   // Completes the batch, before it is written.
   void end_round();
-  void note_index_synced() { replaced_.release_last(replaced_.extents().size()); }
+  void note_index_synced() {
+    replaced_.release_last(replaced_.extents().size());
+    evictor_.note_index_synced();
+  }
   // Whether the pins have changed since the last call, by no operator's command.
   bool take_pins_moved() { return std::exchange(pins_moved_, false); }
 

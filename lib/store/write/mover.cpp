@@ -51,15 +51,15 @@ struct Mover::Move {
 };
 
 Mover::Mover(const DataDir& dir, const ExtentMap& map, SpaceBudget& budget, RefTracker& refs,
-             FileAllocator& allocator, Committer& committer, DiskHealth& health)
+             FileAllocator& allocator, Committer& committer, FileDeleter& deleter, DiskHealth& health)
     : dir_(dir),
       map_(map),
       budget_(budget),
       refs_(refs),
       allocator_(allocator),
       committer_(committer),
-      health_(health),
-      copiers_(dir.has_several() ? dir.volumes().size() : 0) {
+      deleter_(deleter),
+      health_(health) {
   if (dir.has_several()) {
     thread_ = std::thread([this] { run(); });
   }
@@ -119,8 +119,12 @@ Status Mover::begin(Move& move) {
   }
   SC_TRY(move.files.claim(0, move.extent->disk_bytes()));
   move.files.note_created(0);
-  move.step = copiers_[dir_.place_of(to.id())].start(
-      [&from, &to, file = move.extent->file] { return copy_file(from, to, file); });
+  const FileInfo file = move.extent->file;
+  move.step = copiers_[{from.id(), to.id()}].start(
+      [&from, &to, file, settled = deleter_.when_settled(to.id(), file.id)] {
+        settled.wait();
+        return copy_file(from, to, file);
+      });
   return {};
 }
 
@@ -148,7 +152,7 @@ bool Mover::move_some() {
   for (Move& move : moves) {
     if (await_step(move)) {
       const Volume& to = dir_.volume(move.files.volume_of(0));
-      move.step = copiers_[dir_.place_of(to.id())].start(
+      move.step = copiers_[{move.extent->volume, to.id()}].start(
           [&to, id = move.extent->file.id] { return sync_file(to, id); });
     } else if (move.status.error().code == ErrorCode::Damaged) {
       committer_.drop_damaged(move.extent, move.status.error());
@@ -213,28 +217,34 @@ Status Mover::persist(std::span<const ExtentPtr> extents) {
   int attempts = 0;
   // Gives whether any is still in memory.
   const auto demand = [&](Catalog& catalog) -> Result<bool> {
-    bool is_waiting = false;
-    bool has_demanded = false;
+    std::vector<Extent*> in_memory;
+    uint64_t unpinned_bytes = 0;
     std::set<const Extent*> seen;
     for (const ExtentPtr& wanted : extents) {
       Extent* extent = map_.follow_merge(wanted).get();
       for (; extent != nullptr && !extent->refs.is_removed() && !extent->model->is_detached &&
              seen.insert(extent).second;
            extent = extent->tree.parent) {
-        is_waiting |= extent->is_in_memory();
-        if (!extent->is_in_memory() || extent->tree.is_moving) {
-          continue;
-        }
-        if (!std::exchange(has_demanded, true) && ++attempts > kMaxAttempts) {
-          return last_failure_.get();
-        }
-        if (!catalog.evictor().demand_disk(*extent)) {
-          return util::fail(ErrorCode::NoSpace,
-                            "it is only in memory, since disk_write_budget is a whole day behind");
+        unpinned_bytes += extent->tree.pins > 0 ? 0 : extent->disk_bytes();
+        if (extent->is_in_memory()) {
+          in_memory.push_back(extent);
         }
       }
     }
-    return is_waiting;
+    if (std::ranges::all_of(in_memory, [](const Extent* extent) { return extent->tree.is_moving; })) {
+      return !in_memory.empty();
+    }
+    if (++attempts > kMaxAttempts) {
+      return last_failure_.get();
+    }
+    SC_TRY(budget_.check_fits_disks(unpinned_bytes + catalog.pins().pinned_bytes()));
+    for (Extent* extent : in_memory) {
+      if (!catalog.evictor().demand_disk(*extent)) {
+        return Error{ErrorCode::NoSpace,
+                     "it is only in memory, since disk_write_budget is a whole day behind"};
+      }
+    }
+    return true;
   };
   while (true) {
     const uint64_t before = batches();

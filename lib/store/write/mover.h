@@ -5,6 +5,7 @@
 // So a crash at any step leaves it whole where the index has it. Readers that have it open read on.
 #pragma once
 
+#include <map>
 #include <thread>
 
 #include "store/write/new_files.h"
@@ -15,7 +16,7 @@ class Mover {
  public:
   // It borrows them all.
   Mover(const DataDir& dir, const ExtentMap& map, SpaceBudget& budget, RefTracker& refs,
-        FileAllocator& allocator, Committer& committer, DiskHealth& health);
+        FileAllocator& allocator, Committer& committer, FileDeleter& deleter, DiskHealth& health);
   ~Mover();
 
   // Returns once those of the extents that are still stored are on a disk, and all above them.
@@ -41,6 +42,7 @@ class Mover {
   RefTracker& refs_;
   FileAllocator& allocator_;
   Committer& committer_;
+  FileDeleter& deleter_;
   DiskHealth& health_;
 
   util::Mutex mutex_;
@@ -48,9 +50,10 @@ class Mover {
   uint64_t batches_ SC_GUARDED_BY(mutex_) = 0;
   util::Guarded<Error> last_failure_;
   std::atomic<bool> is_stopping_ = false;
-  size_t next_shard_ = 0;                    // for its thread
-  std::vector<util::WorkerThread> copiers_;  // one for each target
-  std::thread thread_;                       // none with a single volume
+  // These two are for its thread. Each source and target have a copier, so a stall holds up no other pair.
+  size_t next_shard_ = 0;
+  std::map<std::pair<VolumeId, VolumeId>, util::WorkerThread> copiers_;
+  std::thread thread_;  // none with a single volume
 };
 
 }  // namespace statecache::store

@@ -78,6 +78,9 @@ NewFiles::~NewFiles() {
 }
 
 Status NewFiles::admit_to_disk(uint64_t bytes) {
+  if (allocator_.dir_.has_memory()) {
+    SC_TRY(allocator_.budget_.check_fits_disks(bytes + allocator_.committer_.summary().pinned_bytes));
+  }
   if (!allocator_.budget_.limits_writes()) {
     return {};
   }

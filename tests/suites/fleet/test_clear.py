@@ -280,3 +280,20 @@ def test_a_clear_that_is_sent_late_does_not_hide_another(fleet, proxy):
     proxy.heal()
     late.settle()
     assert restore(late.client(), text(200)) == restore(other.client(), text(200)) == 0
+
+
+def test_a_clear_that_waits_outlasts_the_disk_that_it_was_saved_on(fleet, proxy, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    node = fleet.node(proxy, first)
+    node.stop()
+    node._flags.append(f"--data-dir={second}")
+    node.start()
+    put(node.client(), text(200))
+    node.settle()
+    proxy.spoil(lambda _: s3_error(503, "SlowDown"))
+    assert not node.admin.clear(all=True)["bucket"]["reached"]
+    assert node.cli("drain", "--disk", str(first))[0] == 0
+    node.stop()
+    proxy.heal()
+    fleet.node(proxy, second).settle()
+    assert restore(fleet.node().client(), text(200)) == 0
