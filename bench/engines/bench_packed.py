@@ -13,7 +13,7 @@ import misses_and_hits
 import torch
 import transformers
 from bench_quality import MODELS
-from bench_s3 import alternate, print_rates, wait_for_uploads
+from bench_s3 import alternate, new_daemon, print_rates, wait_for_uploads
 from s3_server import S3Server
 
 import statecache
@@ -31,11 +31,14 @@ class State:
         model: Any = transformers.AutoModel.from_pretrained(name, dtype=torch.bfloat16)
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
         self._tokens = tokenizer(" ".join(topics["specialnames"].split())[: 10 * TOKENS]).input_ids[:TOKENS]
-        layers = model(torch.tensor([self._tokens]), use_cache=True).past_key_values.layers
-        self.values = {}
-        for number, layer in enumerate(layers):
-            self.values |= {f"key.{number}": layer.keys, f"value.{number}": layer.values}
-        self.values = {name: values.contiguous() for name, values in self.values.items()}
+        cache = transformers.DynamicCache()
+        model(torch.tensor([self._tokens]), cache=cache, use_cache=True)
+        layers: list[Any] = list(cache.layers)
+        self.values: dict[str, torch.Tensor] = {
+            f"{role}.{number}": values.contiguous()
+            for number, layer in enumerate(layers)
+            for role, values in (("key", layer.keys), ("value", layer.values))
+        }
         _, heads, _, width = self.values["key.0"].shape
         common = {"layers": len(layers), "dtype": "bf16", "shape": ["batch", heads, "prefix_tokens", width]}
         tensors = [{"name": role + ".{layer}", "role": role, **common} for role in ("key", "value")]
@@ -111,7 +114,7 @@ def local(state: State, directory: Path) -> dict[str, float]:
 def bucket(state: State, directory: Path) -> dict[str, float]:
     with (
         S3Server(directory / "s3") as server,
-        statecache.Daemon(directory / "writer", **server.settings("bench")) as daemon,
+        new_daemon(directory / "writer", server) as daemon,
     ):
         daemon.client().put(state.manifest, state.prompt(0), state.values)
         wait_for_uploads(daemon)
