@@ -87,9 +87,8 @@ def _difference(kernels: ModuleType, device: torch.device, dtype: torch.dtype) -
             encodings, gathered.cpu().chunk(len(encodings)), expected, strict=True
         ):
             if ours.numpy().tobytes() != theirs:
-                kind = {_EXACT: "exact rows", _PACKED: "packed rows"}.get(encoding) or CacheQuantType.from_u8(
-                    encoding[0]
-                )
+                plain = {_EXACT: "exact rows", _PACKED: "packed rows"}
+                kind = plain.get(encoding) or CacheQuantType.from_u8(encoding[0])
                 transform = " with the transform" if encoding[1] else ""
                 return f"{step} {kind}{transform} as {name} gives other bits than on the CPU"
     del sent

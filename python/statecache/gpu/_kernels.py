@@ -131,7 +131,7 @@ def _unpack(start, count, index, mask):
         is_before = (tl.load(listed + later, mask=may_escape, other=0) >> 8).to(tl.int32) <= index
         place = tl.where(is_before, later, place)
         left -= left // 2
-    escape = tl.load(listed + place, mask=may_escape & (escapes > 0), other=0)
+    escape = tl.load(listed + place, mask=may_escape & (place < escapes), other=0)
     exponent = exponent | tl.where((escape >> 8).to(tl.int32) == index, escape & 255, 0)
     return ((fraction & 1) << 15) | (exponent << 7) | (fraction >> 1)
 
