@@ -33,5 +33,5 @@ set(archives statecache_daemon statecache_remote statecache_s3 statecache_store 
 list(TRANSFORM archives REPLACE "(.+)" "$<TARGET_FILE:\\1>" OUTPUT_VARIABLE archive_files)
 add_custom_command(OUTPUT statecache-fuzz DEPENDS ${objects} ${archives}
   COMMAND ${CLANGXX} ${flags} ${objects} ${archive_files} -lrocksdb -lspdlog -lfmt -lssl -lcrypto -lxxhash
-    -lcurl -lexpat -ltomlplusplus -o statecache-fuzz)
+    -lcurl -lexpat -ltomlplusplus -lzstd -o statecache-fuzz)
 add_custom_target(fuzzer DEPENDS statecache-fuzz)

@@ -130,7 +130,8 @@ TEST_F(Isolation, AFloodLeavesAReservedShare) {
     flood("blue", 0, 8);
     flood("red", 0, 40);
     EXPECT_GE(used_bytes("blue"), 4 * kMiB) << policy;
-    EXPECT_LE(daemon_.stat("used_bytes"), 16 * kMiB) << policy;
+    // The last put's entry in the index may have made one more eviction due.
+    EXPECT_TRUE(eventually([&] { return daemon_.stat("used_bytes") <= 16 * kMiB; })) << policy;
     if (policy == std::string("lru")) {
       EXPECT_LT(used_bytes("blue"), 4 * kMiB + kMiB / 2);
       EXPECT_EQ(stored("blue", 7), 1024);

@@ -63,7 +63,7 @@ void PutWriter::add_file(const PlannedFile& planned) {
   file.nominal_bytes = util::disk_bytes_of(stored_bytes + footer_bytes + segments * kSegmentFooterBytes);
   nominal_disk_bytes_ += file.nominal_bytes;
   footer_bytes_.push_back(footer_bytes);
-  const util::MutexLock lock(file.mutex);
+  const std::lock_guard lock(file.mutex);
   file.missing_raw_bytes = raw_bytes;
 }
 
@@ -239,7 +239,7 @@ Result<bool> PutWriter::write_segments(std::span<const Part> parts, std::span<En
 
   const size_t index = parts.front().block->file;
   OpenFile& file = files_[index];
-  const util::MutexLock lock(file.mutex);
+  const std::lock_guard lock(file.mutex);
   if (raw_bytes > file.missing_raw_bytes) {
     return util::invalid("some values of tokens {} to {} are written twice",
                          blocks_[file.first_block].tokens.begin,
@@ -320,7 +320,7 @@ Status PutWriter::finish_file(size_t index) {
   std::optional<VolumeFile> descriptor;
   uint64_t end_offset = 0;
   {
-    const util::MutexLock lock(file.mutex);
+    const std::lock_guard lock(file.mutex);
     descriptor.swap(file.descriptor);
     end_offset = file.end_offset;
   }
@@ -349,7 +349,7 @@ Result<std::vector<FinishedFile>> PutWriter::finish() {
 EncodingCounts PutWriter::encodings() const {
   EncodingCounts all;
   for (const OpenFile& file : files_) {
-    const util::MutexLock lock(file.mutex);
+    const std::lock_guard lock(file.mutex);
     all.add(file.encodings);
   }
   return all;
@@ -357,7 +357,7 @@ EncodingCounts PutWriter::encodings() const {
 
 bool PutWriter::has_non_finite() const {
   return std::ranges::any_of(files_, [](const OpenFile& file) {
-    const util::MutexLock lock(file.mutex);
+    const std::lock_guard lock(file.mutex);
     return file.has_non_finite;
   });
 }

@@ -69,12 +69,14 @@ class PutWriter {
     std::atomic<uint64_t> expected_bytes = 0;  // its size with the pieces that have begun to be written
     // Held through a write. The file system lets one thread at a time extend a file, and makes the others
     // spin.
-    mutable util::Mutex mutex;
-    std::optional<VolumeFile> descriptor SC_GUARDED_BY(mutex);
-    uint64_t missing_raw_bytes SC_GUARDED_BY(mutex) = 0;
-    uint64_t end_offset SC_GUARDED_BY(mutex) = 0;
-    EncodingCounts encodings SC_GUARDED_BY(mutex);
-    bool has_non_finite SC_GUARDED_BY(mutex) = false;
+    // It guards the fields below. It is no util::Mutex, since a write takes its volume's lock within this
+    // one.
+    mutable std::mutex mutex;
+    std::optional<VolumeFile> descriptor;
+    uint64_t missing_raw_bytes = 0;
+    uint64_t end_offset = 0;
+    EncodingCounts encodings;
+    bool has_non_finite = false;
     std::optional<FinishedFile> finished;  // for the thread that wrote its last piece
   };
   struct Part {
