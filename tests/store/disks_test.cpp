@@ -157,10 +157,10 @@ TEST_P(OneDisk, IsDrainedAndReplacedWithoutLoss) {
   daemon_.start();
   put_all();
   order(daemon_, "pin " + id_of(client_, dense(), prompt_of(0)));
-  const ProcessResult drained =
-      run_program({program_path("statecache"), "drain", "--disk", daemon_.disk(GetParam()), "--admin-socket",
-                   daemon_.admin_socket()});
-  ASSERT_EQ(drained.status, 0) << drained.err;
+  order(daemon_, "drain --disk " + daemon_.disk(GetParam()));
+  ASSERT_TRUE(eventually(
+      [&] { return files_on(GetParam()) == 0 && status_of(GetParam()).at("has_index") == false; }));
+  order(daemon_, "flush");
   EXPECT_TRUE(takes_a_put(1));
   EXPECT_EQ(count_hits(), kPrompts);
   daemon_.stop();
