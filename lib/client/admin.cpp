@@ -51,7 +51,7 @@ Result<std::string> admin_command(std::string_view line, const AdminOptions& opt
     const client::Deadline deadline(options.timeout);
     const client::Endpoint endpoint = admin_endpoint(options);
     SC_ASSIGN(client::ProcessFd fd, client::dial(endpoint, deadline));
-    client::Socket socket(std::move(fd), endpoint.address);
+    client::Socket socket(std::move(fd), endpoint);
     const Status sent = socket.send(util::as_bytes(line), util::as_bytes("\n"), deadline);
     // A daemon that refuses a line may answer and close before it has taken all of it.
     auto answer = receive_answer(socket, sent ? deadline : client::Deadline::now());

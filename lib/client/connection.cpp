@@ -24,12 +24,16 @@ Result<std::unique_ptr<Connection>> Connection::open(const Route& route, protoco
                                                      const Deadline& deadline) {
   SC_ASSIGN(hello.credential, route.token());
   SC_ASSIGN(Socket socket, route.connect(deadline));
+  return open(std::move(socket), std::move(hello), deadline);
+}
+
+Result<std::unique_ptr<Connection>> Connection::open(Socket socket, protocol::Hello hello,
+                                                     const Deadline& deadline) {
   std::unique_ptr<Connection> connection(new Connection(std::move(socket)));
   SC_ASSIGN(const protocol::Welcome welcome, connection->call(hello, deadline));
   if (welcome.version != protocol::kProtocolVersion) {
-    return util::fail(ErrorCode::VersionMismatch,
-                      "the daemon at {} speaks protocol version {}, and this client version {}",
-                      util::quote(route.address()), welcome.version, protocol::kProtocolVersion);
+    return util::fail(ErrorCode::VersionMismatch, "{} speaks protocol version {}, and this client version {}",
+                      connection->socket_.name(), welcome.version, protocol::kProtocolVersion);
   }
   connection->features_ = welcome.features & hello.features;
   connection->credential_ = std::move(hello.credential);

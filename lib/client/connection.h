@@ -20,6 +20,8 @@ class Connection {
   // Connects and exchanges the hello, to which it adds the route's token.
   static Result<std::unique_ptr<Connection>> open(const Route& route, protocol::Hello hello,
                                                   const Deadline& deadline);
+  static Result<std::unique_ptr<Connection>> open(Socket socket, protocol::Hello hello,
+                                                  const Deadline& deadline);
 
   // Sends a request and takes its reply's message. Any payload must then be received or skipped.
   template <class Request>
@@ -77,6 +79,7 @@ class Connection {
   bool passes_descriptors() const { return (features_ & protocol::kFeatureDescriptors) != 0; }
   bool shares_descriptors() const { return (features_ & protocol::kFeatureSharedDescriptors) != 0; }
   bool takes_block_batches() const { return (features_ & protocol::kFeatureBlockBatches) != 0; }
+  bool has_exports() const { return (features_ & protocol::kFeatureExports) != 0; }
   Status check_feeds_and_hints() const {
     if ((features_ & protocol::kFeatureFeedsAndHints) == 0) {
       return util::fail(ErrorCode::VersionMismatch, "this daemon has neither feeds nor hints; upgrade it");

@@ -23,13 +23,12 @@ constexpr int kMaxResolvers = 32;
 
 using Addresses = std::shared_ptr<addrinfo>;
 
-Error unreachable(std::string_view address, int number) {
-  return util::os_error(ErrorCode::Unavailable,
-                        fmt::format("can't reach the daemon at {}", util::quote(address)), number);
+Error unreachable(const Endpoint& endpoint, int number) {
+  return util::os_error(ErrorCode::Unavailable, fmt::format("can't reach {}", endpoint.name()), number);
 }
 
-Error too_slow(std::string_view address, const Deadline& deadline) {
-  return deadline.error(fmt::format("connecting to the daemon at {}", util::quote(address)));
+Error too_slow(const Endpoint& endpoint, const Deadline& deadline) {
+  return deadline.error(fmt::format("connecting to {}", endpoint.name()));
 }
 
 // Each is a tuning hint, so a refusal is harmless.
@@ -37,20 +36,21 @@ void set_option(const ProcessFd& fd, int level, int name, int value) {
   ::setsockopt(fd.get(), level, name, &value, sizeof value);
 }
 
-Result<ProcessFd> dial_unix(const std::string& path, const Deadline& deadline) {
+Result<ProcessFd> dial_unix(const Endpoint& endpoint, const Deadline& deadline) {
+  const std::string& path = endpoint.address;
   SC_TRY(protocol::check_socket_path(path));
   sockaddr_un address{.sun_family = AF_UNIX};
   path.copy(address.sun_path, path.size());
   ProcessFd fd(::socket(AF_UNIX, kSocketType, 0));
   if (fd.get() < 0) {
-    return unreachable(path, errno);
+    return unreachable(endpoint, errno);
   }
   while (::connect(fd.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
     if (errno != EAGAIN && errno != EINTR) {
-      return unreachable(path, errno);
+      return unreachable(endpoint, errno);
     }
     if (deadline.passed()) {
-      return too_slow(path, deadline);
+      return too_slow(endpoint, deadline);
     }
     // poll can't wait for room in a backlog.
     std::this_thread::sleep_for(std::min(kBacklogRetry, deadline.left()));
@@ -131,8 +131,8 @@ int connect_tcp(const ProcessFd& fd, const addrinfo& address, const Deadline& de
   return ::getsockopt(fd.get(), SOL_SOCKET, SO_ERROR, &number, &size) == 0 ? number : errno;
 }
 
-Result<ProcessFd> dial_tcp(const std::string& text, const Deadline& deadline) {
-  SC_ASSIGN(const protocol::TcpAddress parsed, protocol::parse_tcp_address(text));
+Result<ProcessFd> dial_tcp(const Endpoint& endpoint, const Deadline& deadline) {
+  SC_ASSIGN(const protocol::TcpAddress parsed, protocol::parse_tcp_address(endpoint.address));
   SC_ASSIGN(const Addresses addresses, resolve(parsed, deadline));
   int number = 0;
   for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
@@ -146,7 +146,7 @@ Result<ProcessFd> dial_tcp(const std::string& text, const Deadline& deadline) {
       return fd;
     }
   }
-  return deadline.passed() ? too_slow(text, deadline) : unreachable(text, number);
+  return deadline.passed() ? too_slow(endpoint, deadline) : unreachable(endpoint, number);
 }
 
 }  // namespace
@@ -159,7 +159,7 @@ Result<ProcessFd> dial(const Endpoint& endpoint, const Deadline& deadline) {
                         util::quote(endpoint.address), status.error().message);
     }
   }
-  return endpoint.is_unix ? dial_unix(endpoint.address, deadline) : dial_tcp(endpoint.address, deadline);
+  return endpoint.is_unix ? dial_unix(endpoint, deadline) : dial_tcp(endpoint, deadline);
 }
 
 }  // namespace statecache::client

@@ -27,9 +27,9 @@ std::string option_or_variable(const std::string& option, const char* variable) 
 
 Route::Route(const ClientOptions& options)
     : token_file_(option_or_variable(options.token_file, "STATECACHE_TOKEN_FILE")),
-      tls_ca_(option_or_variable(options.tls_ca, "STATECACHE_TLS_CA")),
-      tls_certificate_(option_or_variable(options.tls_certificate, "STATECACHE_TLS_CERTIFICATE")),
-      tls_key_(option_or_variable(options.tls_key, "STATECACHE_TLS_KEY")) {
+      tls_(option_or_variable(options.tls_ca, "STATECACHE_TLS_CA"),
+           option_or_variable(options.tls_certificate, "STATECACHE_TLS_CERTIFICATE"),
+           option_or_variable(options.tls_key, "STATECACHE_TLS_KEY")) {
   std::string& address = endpoint_.address = option_or_variable(options.address, "STATECACHE_ADDRESS");
   if (address.empty()) {
     address = protocol::default_socket();
@@ -44,25 +44,9 @@ Route::Route(const ClientOptions& options)
   }
   endpoint_.is_unix = scheme_ == Scheme::None && protocol::is_socket_path(address);
   endpoint_.in_default_dir = endpoint_.is_unix && address == protocol::default_socket();
-  const bool has_tls_option = !tls_ca_.empty() || !tls_certificate_.empty() || !tls_key_.empty();
-  if (scheme_ == Scheme::None && !endpoint_.is_unix && has_tls_option) {
+  if (scheme_ == Scheme::None && !endpoint_.is_unix && tls_.has_files()) {
     scheme_ = Scheme::Tls;
   }
-}
-
-Result<std::shared_ptr<const protocol::TlsContext>> Route::tls_context() const {
-  SC_ASSIGN(protocol::TlsFiles files, protocol::TlsFiles::read(tls_certificate_, tls_key_, tls_ca_));
-  auto lock = lock_process();
-  std::shared_ptr<const protocol::TlsContext> context = tls_;
-  lock.unlock();
-  if (context == nullptr || context->files() != files) {
-    SC_ASSIGN(context, protocol::TlsContext::make(protocol::TlsRole::Client, std::move(files)));
-    // The old one is freed outside the lock, which OpenSSL's users must not hold.
-    lock.lock();
-    const auto old = std::exchange(tls_, context);
-    lock.unlock();
-  }
-  return context;
 }
 
 Result<Socket> Route::connect(const Deadline& deadline) const {
@@ -73,8 +57,7 @@ Result<Socket> Route::connect(const Deadline& deadline) const {
   std::unique_ptr<protocol::TlsSession> session;
   if (scheme_ == Scheme::Tls) {
     SC_ASSIGN(const protocol::TcpAddress parsed, protocol::parse_tcp_address(address()));
-    SC_ASSIGN(const auto context, tls_context());
-    SC_ASSIGN(session, protocol::TlsSession::as_client(*context, parsed.host));
+    SC_ASSIGN(session, tls_.begin(parsed.host));
   }
   SC_ASSIGN(ProcessFd fd, dial(endpoint_, deadline));
   if (!token_file_.empty() && !is_unix()) {
@@ -85,7 +68,7 @@ Result<Socket> Route::connect(const Deadline& deadline) const {
       SC_TRY(check_token_is_safe(peer));
     }
   }
-  Socket socket(std::move(fd), address());
+  Socket socket(std::move(fd), endpoint_);
   if (session != nullptr) {
     SC_TRY(socket.start_tls(std::move(session), deadline));
   }

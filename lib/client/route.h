@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "client/socket.h"
+#include "client/tls_connector.h"
 #include "statecache/client.h"
 
 namespace statecache::client {
@@ -28,16 +29,10 @@ class Route {
  private:
   enum class Scheme { None, Tcp, Tls, Unknown };
 
-  Result<std::shared_ptr<const protocol::TlsContext>> tls_context() const;
-
   Endpoint endpoint_;
   Scheme scheme_ = Scheme::None;
   std::string token_file_;
-  std::string tls_ca_;
-  std::string tls_certificate_;
-  std::string tls_key_;
-  mutable std::shared_ptr<const protocol::TlsContext>
-      tls_;  // of the files as last read; under lock_process()
+  TlsConnector tls_;
 };
 
 // The option, or if that is empty the environment variable.

@@ -43,24 +43,21 @@ bool wait_for(int fd, short events, const Deadline& deadline) {
 Status Socket::await_retry(short events, const Deadline& deadline) const {
   const int number = errno;
   if (number != EAGAIN && number != EINTR) {
-    return util::os_error(ErrorCode::Unavailable,
-                          fmt::format("the connection to the daemon at {} broke", util::quote(address_)),
-                          number);
+    return util::os_error(ErrorCode::Unavailable, fmt::format("the connection to {} broke", name_), number);
   }
   if (!wait_for(fd_.get(), events, deadline)) {
-    return deadline.error(fmt::format("waiting for the daemon at {}", util::quote(address_)));
+    return deadline.error(fmt::format("waiting for {}", name_));
   }
   return {};
 }
 
 Status Socket::await_step(const Result<protocol::TlsSession::Step>& step, const Deadline& deadline) const {
   if (!step) {
-    return util::fail(step.error().code, "TLS with the daemon at {} failed: {}", util::quote(address_),
-                      step.error().message);
+    return util::fail(step.error().code, "TLS with {} failed: {}", name_, step.error().message);
   }
   if (step->wait != Wait::Nothing &&
       !wait_for(fd_.get(), step->wait == Wait::Readable ? POLLIN : POLLOUT, deadline)) {
-    return deadline.error(fmt::format("waiting for the daemon at {}", util::quote(address_)));
+    return deadline.error(fmt::format("waiting for {}", name_));
   }
   return {};
 }
@@ -77,12 +74,10 @@ Status Socket::check_answers_in_tls() const {
   const size_t size = std::min<size_t>(frame.header.message_bytes, frame.message.size());
   if (const auto failure = protocol::decode<protocol::Failure>(std::span(frame.message).first(size));
       failure && failure->code == ErrorCode::Busy) {
-    return util::fail(ErrorCode::Busy, "the daemon at {} has reached its limit of connections",
-                      util::quote(address_));
+    return util::fail(ErrorCode::Busy, "{} has reached its limit of connections", name_);
   }
   return util::fail(ErrorCode::Protocol,
-                    "the daemon at {} doesn't speak TLS; give it a tls_certificate, or connect with tcp://",
-                    util::quote(address_));
+                    "{} doesn't speak TLS; give it a tls_certificate, or connect with tcp://", name_);
 }
 
 Status Socket::start_tls(std::unique_ptr<protocol::TlsSession> session, const Deadline& deadline) {
@@ -90,9 +85,7 @@ Status Socket::start_tls(std::unique_ptr<protocol::TlsSession> session, const De
   for (bool is_first = true;; is_first = false) {
     const auto step = tls_->handshake(fd_.get());
     if (const Status ready = await_step(step, deadline); !ready) {
-      return step
-                 ? deadline.error(fmt::format("waiting for the TLS handshake with {}", util::quote(address_)))
-                 : ready;
+      return step ? deadline.error(fmt::format("waiting for the TLS handshake with {}", name_)) : ready;
     }
     if (step->wait == Wait::Nothing) {
       return {};
@@ -164,8 +157,7 @@ Result<size_t> Socket::receive_some(util::MutableBytes bytes, const Deadline& de
     }
     const ssize_t received = ::recvmsg(fd_.get(), &message, MSG_CMSG_CLOEXEC);
     if (received == 0) {
-      return util::fail(ErrorCode::Unavailable, "the daemon at {} closed the connection",
-                        util::quote(address_));
+      return util::fail(ErrorCode::Unavailable, "{} closed the connection", name_);
     }
     if (received > 0) {
       if (passed != nullptr) {

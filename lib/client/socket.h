@@ -8,6 +8,7 @@
 #include "client/process.h"
 #include "tls/tls.h"
 #include "util/bytes.h"
+#include "util/text.h"
 
 namespace statecache::client {
 
@@ -15,6 +16,10 @@ struct Endpoint {
   std::string address;
   bool is_unix = true;
   bool in_default_dir = false;  // which must then be private
+  std::string_view server = "the daemon";
+
+  // For messages.
+  std::string name() const { return fmt::format("{} at {}", server, util::quote(address)); }
 };
 
 // Descriptors that came with some bytes.
@@ -31,7 +36,9 @@ Result<ProcessFd> dial(const Endpoint& endpoint, const Deadline& deadline);
 
 class Socket {
  public:
-  Socket(ProcessFd fd, std::string address) : fd_(std::move(fd)), address_(std::move(address)) {}
+  Socket(ProcessFd fd, const Endpoint& endpoint) : fd_(std::move(fd)), name_(endpoint.name()) {}
+
+  const std::string& name() const { return name_; }
 
   // Shakes hands. All that follows goes through the session.
   Status start_tls(std::unique_ptr<protocol::TlsSession> session, const Deadline& deadline);
@@ -56,7 +63,7 @@ class Socket {
   Result<size_t> receive_some_tls(util::MutableBytes bytes, const Deadline& deadline);
 
   ProcessFd fd_;
-  std::string address_;
+  std::string name_;
   std::unique_ptr<protocol::TlsSession> tls_;  // null without TLS
 };
 

@@ -41,7 +41,7 @@ Status check_header(const FrameHeader& header) {
                       header.descriptors, kMaxBatchFiles);
   }
   const bool has_segments = header.type == MessageType::ReadBatch || header.type == MessageType::GotBlocks ||
-                            header.type == MessageType::BlockReads;
+                            header.type == MessageType::BlockReads || header.type == MessageType::ExportBatch;
   const uint64_t max_payload = is_write(header.type) ? kMaxWritePayloadBytes
                                : has_segments        ? kMaxBatchSegments * 4 * model::kMaxPieceBytes
                                                      : 0;

@@ -64,5 +64,10 @@ SC_INSTANTIATE(ReadFeed);
 SC_INSTANTIATE(Changes);
 SC_INSTANTIATE(Hint);
 SC_INSTANTIATE(Hinted);
+SC_INSTANTIATE(OpenExport);
+SC_INSTANTIATE(Export);
+SC_INSTANTIATE(ReadExport);
+SC_INSTANTIATE(ExportBatch);
+SC_INSTANTIATE(CloseExport);
 
 }  // namespace statecache::protocol

@@ -65,6 +65,11 @@ enum class MessageType : uint16_t {
   Changes = 36,
   Hint = 37,
   Hinted = 38,
+  OpenExport = 39,
+  Export = 40,
+  ReadExport = 41,
+  ExportBatch = 42,
+  CloseExport = 43,
 };
 
 constexpr bool is_write(MessageType type) {
@@ -100,6 +105,7 @@ constexpr uint64_t kFeatureBlockBatches = 4;    // the messages from GetBlocks t
 constexpr uint64_t kFeatureRing = 8;            // writes may go through shared memory
 constexpr uint64_t kFeatureFeedsAndHints = 16;  // the messages from ReadFeed to Hinted
 constexpr uint64_t kFeaturePacking = 32;  // its puts may be packed, and its reads may have packed segments
+constexpr uint64_t kFeatureExports = 64;  // the messages from OpenExport to CloseExport, for other daemons
 
 struct Welcome {
   uint32_t version = kProtocolVersion;
@@ -393,6 +399,52 @@ struct Hint {
   Prompt prompt;
   std::vector<std::string> keys;  // with any, there is one manifest, and the prompt is ignored
   SC_MESSAGE(Hint, action, name, duration_ms, manifests, prompt, keys)
+};
+
+// A hit that another daemon may read, with what it needs to store it.
+struct Export {
+  uint64_t tokens = 0;   // zero for keyed blocks
+  uint32_t batches = 0;  // with none, there is nothing to read or to close
+  LeaseId id{};
+  SC_MESSAGE(Export, tokens, batches, id)
+};
+
+// It fails with Busy while the daemon serves as many as it may.
+struct OpenExport {
+  using Reply = Export;
+  Digest proof{};  // that the sender is in the fleet, and has applied the same clears and evictions
+  std::vector<Digest> manifests;
+  Prompt prompt;
+  uint64_t min_tokens = 0;  // a shorter hit is of no use
+  uint64_t max_tokens = 0;
+  uint32_t align = 1;
+  std::vector<uint64_t> held_tokens;  // for each manifest: the sender has those rows
+  std::vector<std::string> keys;      // with any, there is one manifest, and the prompt is ignored
+  std::vector<Digest> listed_nodes;   // the directory's entries that led here, which may be stale
+  SC_MESSAGE(OpenExport, proof, manifests, prompt, min_tokens, max_tokens, align, held_tokens, keys,
+             listed_nodes)
+};
+
+// The frame's payload is each block's segments, in the order of their offsets.
+struct ExportBatch {
+  std::vector<uint32_t> subjects;  // for each block, the place of its manifest or its key in the request
+  int64_t idle_us = 0;             // the longest that one has gone unused
+  std::string footers;             // as in a bucket's objects
+  SC_MESSAGE(ExportBatch, subjects, idle_us, footers)
+};
+
+// From any connection in the namespace.
+struct ReadExport {
+  using Reply = ExportBatch;
+  LeaseId id{};
+  uint32_t batch = 0;
+  SC_MESSAGE(ReadExport, id, batch)
+};
+
+struct CloseExport {
+  LeaseId id{};
+  std::optional<uint32_t> damaged_batch;  // the daemon checks it before it drops anything
+  SC_MESSAGE(CloseExport, id, damaged_batch)
 };
 
 #undef SC_MESSAGE

@@ -9,6 +9,8 @@
 #include "store/recovery/snapshot.h"
 #include "store/transfer/exporter.h"
 #include "store/transfer/feeds.h"
+#include "store/transfer/hit_export.h"
+#include "store/transfer/holdings.h"
 #include "store/transfer/importer.h"
 #include "store/write/hints.h"
 #include "store/write/merger.h"
@@ -104,6 +106,8 @@ struct Store::Wiring {
   // transfer/ and recovery/
   Feeds feeds{dir, settings, map, manifests, extents, refs, loader, committer};
   Exporter exporter{dir, settings, manifests, extents, loader, committer};
+  HitExporter hit_exporter{dir, settings, extents, lookups, committer};
+  Holdings holdings{map, manifests, loader, committer};
   Importer importer{manifests, map, writers_extents, refs, allocator, publisher, committer};
   IndexRebuilder rebuilder{dir, map, footers, file_ids, committer, health, counters, is_stopping};
   Recovery recovery{dir, database, map, file_ids, committer, loader, rebuilder, health, counters};
@@ -150,8 +154,9 @@ Result<LookupResult> Store::lookup(const Caller& caller, const LookupRequest& re
 }
 
 Result<std::optional<LookupResult>> Store::lookup_in_memory(const Caller& caller,
-                                                            const LookupRequest& request) {
-  return wiring_->lookups.lookup_in_memory(caller, request);
+                                                            const LookupRequest& request,
+                                                            uint64_t min_tokens) {
+  return wiring_->lookups.lookup_in_memory(caller, request, min_tokens);
 }
 
 Result<std::vector<LookupResult>> Store::lookup_blocks(const Caller& caller,
@@ -373,6 +378,14 @@ void Store::interrupt() {
 
 Exporter& Store::exporter() {
   return wiring_->exporter;
+}
+
+HitExporter& Store::hit_exporter() {
+  return wiring_->hit_exporter;
+}
+
+Holdings& Store::holdings() {
+  return wiring_->holdings;
 }
 
 Importer& Store::importer() {

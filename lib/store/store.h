@@ -15,6 +15,8 @@
 namespace statecache::store {
 
 class Exporter;
+class HitExporter;
+class Holdings;
 class Importer;
 class Inspector;
 class Remover;
@@ -35,8 +37,10 @@ class Store {
 
   // A hit below `min_tokens` takes no lease and counts for nothing, since the caller will ask again.
   Result<LookupResult> lookup(const Caller& caller, const LookupRequest& request, uint64_t min_tokens = 0);
-  // It never waits. Where the answer needs the disk, it gives nothing and has no effect.
-  Result<std::optional<LookupResult>> lookup_in_memory(const Caller& caller, const LookupRequest& request);
+  // It never waits. Where the answer needs the disk, or is below `min_tokens`, it gives nothing and has no
+  // effect.
+  Result<std::optional<LookupResult>> lookup_in_memory(const Caller& caller, const LookupRequest& request,
+                                                       uint64_t min_tokens = 0);
   // A result for each key, with a lease of its own. A block is found whole or not at all.
   Result<std::vector<LookupResult>> lookup_blocks(const Caller& caller, const BlockLookupRequest& request);
 
@@ -104,6 +108,8 @@ class Store {
 
   // For the shared tier.
   Exporter& exporter();
+  HitExporter& hit_exporter();
+  Holdings& holdings();
   Importer& importer();
   // For a small file of the caller's own, beside the index.
   std::string path_of(std::string_view name) const;

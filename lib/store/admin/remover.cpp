@@ -210,7 +210,7 @@ Result<std::vector<NodeSpan>> Remover::eviction_path(const Digest& prefix) {
   return path;
 }
 
-Result<Removed> Remover::evict_from(const Cut& cut, int64_t stored_before_us) {
+Result<Removed> Remover::evict_from(const Cut& cut, int64_t stored_before_us, NodesAbove above) {
   SC_TRY(loader_.wait_until_loaded());
   // Tokens that can't be read count as the cut's.
   const auto holds_token = [&](const NodeRef& node) {
@@ -223,7 +223,9 @@ Result<Removed> Remover::evict_from(const Cut& cut, int64_t stored_before_us) {
        committer_.call([&](Catalog& catalog) { return suspects_of(catalog.tree(), cut); })) {
     if (suspect.node.extent->stored_us < stored_before_us &&
         (suspect.is_certain || holds_token(suspect.node))) {
-      SC_ASSIGN(const Removed more, remove_from(suspect.node.key(), Pinned::Goes));
+      const auto path = above == NodesAbove::Go ? nodes_to_evict(suspect.node.key()) : std::vector<NodeRef>();
+      const NodeRef& top = path && !path->empty() ? path->back() : suspect.node;
+      SC_ASSIGN(const Removed more, remove_from(top.key(), Pinned::Goes));
       removed += more;
     }
   }

@@ -38,6 +38,9 @@ struct NodeSpan {
 using FileFilter =
     std::function<bool(const ModelNamespace& scope, const std::string& writer, int64_t stored_us)>;
 
+// What becomes of the nodes before an evicted one that serve no other prompt.
+enum class NodesAbove : bool { Stay, Go };
+
 class Remover {
  public:
   // It borrows them all.
@@ -63,7 +66,7 @@ class Remover {
 
   // These remove what matches and all that builds on it, pinned or not.
   Result<Removed> evict_writer(const std::string& writer);
-  Result<Removed> evict_from(const Cut& cut, int64_t stored_before_us);
+  Result<Removed> evict_from(const Cut& cut, int64_t stored_before_us, NodesAbove above = NodesAbove::Stay);
   Result<Removed> evict_matching(const FileFilter& filter);
 
   // Final once it returns. Leases that were taken before stay readable.

@@ -3,8 +3,8 @@
 namespace statecache::store {
 namespace {
 
-size_t cost_of(const ChangeLog::Entry& entry) {
-  return entry.extent->nodes.size() + 16;
+size_t cost_of(const Extent& extent) {
+  return extent.nodes.size() + 16;
 }
 
 const Digest& root_of(const Extent& extent) {
@@ -47,16 +47,32 @@ void ChangeLog::append(const ModelNamespace& scope, Entry entry) {
       continue;
     }
     reader->backlog_.push_back(entry);
-    if ((reader->backlog_cost_ += cost_of(entry)) > kMaxBacklog) {
+    if ((reader->backlog_cost_ += cost_of(*entry.extent)) > kMaxBacklog) {
       restart(*reader);
     }
   }
+}
+
+void ChangeLog::touch(Extent& extent) {
+  if (!touched_ || extent.kind != ExtentKind::Rows) {
+    return;
+  }
+  touched_->emplace_back(&extent);
+  if ((touched_cost_ += cost_of(extent)) > kMaxBacklog) {
+    touched_.reset();
+  }
+}
+
+std::optional<std::vector<ExtentPtr>> ChangeLog::take_touched() {
+  touched_cost_ = 0;
+  return std::exchange(touched_, std::vector<ExtentPtr>());
 }
 
 void ChangeLog::note_added(std::span<const ExtentPtr> extents) {
   const Extent* last = nullptr;
   Digest root{};
   for (const ExtentPtr& extent : extents) {
+    touch(*extent);
     if (extent->kind != ExtentKind::Rows || !is_watched(extent->model->scope)) {
       continue;
     }
@@ -69,7 +85,11 @@ void ChangeLog::note_added(std::span<const ExtentPtr> extents) {
 }
 
 void ChangeLog::note_removed(Extent& extent) {
-  if (extent.kind == ExtentKind::Rows && !extent.model->is_detached && !extent.refs.is_merged()) {
+  if (extent.refs.is_merged()) {
+    return;
+  }
+  touch(extent);
+  if (extent.kind == ExtentKind::Rows && !extent.model->is_detached) {
     append(extent.model->scope, {.extent = &extent, .is_removal = true});
   }
 }
@@ -128,7 +148,7 @@ ChangeLog::Step ChangeLog::take(Reader& reader, const Models& models, const Exte
     } else if (reader.backlog_.empty()) {
       return step;
     } else {
-      reader.backlog_cost_ -= cost_of(reader.backlog_.front());
+      reader.backlog_cost_ -= cost_of(*reader.backlog_.front().extent);
       step.entries.push_back(std::move(reader.backlog_.front()));
       reader.backlog_.pop_front();
     }

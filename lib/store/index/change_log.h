@@ -60,6 +60,10 @@ class ChangeLog {
   std::pair<size_t, size_t> count_readers(std::string_view namespace_name);
   bool is_watched(const ModelNamespace& scope) const { return readers_.contains(scope); }
 
+  // The extents of any model that were added or removed since the last call, in no order. Nothing if there
+  // were too many, or if this is the first call.
+  std::optional<std::vector<ExtentPtr>> take_touched();
+
   // Parents first.
   void note_added(std::span<const ExtentPtr> extents);
   void note_removed(Extent& extent);
@@ -70,6 +74,7 @@ class ChangeLog {
 
  private:
   void append(const ModelNamespace& scope, Entry entry);
+  void touch(Extent& extent);
   static void restart(Reader& reader);
   static std::optional<Entry> walk_on(Reader& reader, const Models& models, const ExtentMap& map);
 
@@ -78,6 +83,8 @@ class ChangeLog {
     uint32_t part = 0;
   };
   std::multimap<ModelNamespace, Watcher> readers_;
+  std::optional<std::vector<ExtentPtr>> touched_;
+  size_t touched_cost_ = 0;
 };
 
 }  // namespace statecache::store

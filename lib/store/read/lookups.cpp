@@ -153,7 +153,8 @@ Result<LookupResult> Lookups::lookup(const Caller& caller, const LookupRequest& 
 }
 
 Result<std::optional<LookupResult>> Lookups::lookup_in_memory(const Caller& caller,
-                                                              const LookupRequest& request) {
+                                                              const LookupRequest& request,
+                                                              uint64_t min_tokens) {
   SC_TRY(check_lookup(request));
   if (is_hidden(caller, request.manifests)) {
     return std::nullopt;
@@ -161,8 +162,8 @@ Result<std::optional<LookupResult>> Lookups::lookup_in_memory(const Caller& call
   SC_ASSIGN(auto candidates,
             candidates_of(caller, request, [&](const Digest& id) { return manifests_.find_cached(id); }));
   CachedExtents source(extents_);
-  const Hit hit = find_hit(source, candidates, request, 0, request.lease.count() > 0);
-  if (candidates.empty() || source.needed_the_disk()) {
+  const Hit hit = find_hit(source, candidates, request, min_tokens, request.lease.count() > 0);
+  if (candidates.empty() || source.needed_the_disk() || hit.match.tokens < min_tokens) {
     return std::nullopt;
   }
   SC_ASSIGN(LookupResult result, conclude(caller, request, candidates, hit));

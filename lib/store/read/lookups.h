@@ -31,7 +31,8 @@ class Lookups {
 
   // As in Store.
   Result<LookupResult> lookup(const Caller& caller, const LookupRequest& request, uint64_t min_tokens);
-  Result<std::optional<LookupResult>> lookup_in_memory(const Caller& caller, const LookupRequest& request);
+  Result<std::optional<LookupResult>> lookup_in_memory(const Caller& caller, const LookupRequest& request,
+                                                       uint64_t min_tokens);
   Result<std::vector<LookupResult>> lookup_blocks(const Caller& caller, const BlockLookupRequest& request);
   // The hits that a lookup would give. It counts nothing, and leaves recency alone.
   Result<std::vector<LeasePtr>> peek(const Caller& caller, const LookupRequest& request);

@@ -12,6 +12,24 @@ Error unless_merged(const Extent& extent, Error error) {
 
 }  // namespace
 
+ExportedBlock ExportedBlock::of(BlockFooter stored) {
+  ExportedBlock exported{std::move(stored)};
+  std::vector<model::Segment*> by_offset;
+  for (model::Segment& segment : exported.footer.segments) {
+    by_offset.push_back(&segment);
+  }
+  std::ranges::sort(by_offset, {}, &model::Segment::offset);
+  uint64_t offset = 0;
+  for (model::Segment* segment : by_offset) {
+    if (exported.runs.empty() || exported.runs.back().end != segment->offset) {
+      exported.runs.push_back({segment->offset, segment->offset});
+    }
+    exported.runs.back().end += segment->bytes;
+    segment->offset = std::exchange(offset, offset + segment->bytes);
+  }
+  return exported;
+}
+
 Result<std::optional<ExportPlan>> Exporter::plan(const PrefixRef& prefix) {
   SC_TRY(loader_.wait_until_loaded());
   SC_ASSIGN(const NodeRef last, extents_.find(prefix.node));
@@ -87,21 +105,7 @@ Result<ExportedBlock> Exporter::verify(const ExportPlan::Part& part) {
     }
     return unless_merged(*extent, checked.error());
   }
-  ExportedBlock exported{*std::move(checked)};
-  std::vector<model::Segment*> by_offset;
-  for (model::Segment& segment : exported.footer.segments) {
-    by_offset.push_back(&segment);
-  }
-  std::ranges::sort(by_offset, {}, &model::Segment::offset);
-  uint64_t offset = 0;
-  for (model::Segment* segment : by_offset) {
-    if (exported.runs.empty() || exported.runs.back().end != segment->offset) {
-      exported.runs.push_back({segment->offset, segment->offset});
-    }
-    exported.runs.back().end += segment->bytes;
-    segment->offset = std::exchange(offset, offset + segment->bytes);
-  }
-  return exported;
+  return ExportedBlock::of(*std::move(checked));
 }
 
 Result<VolumeFile> Exporter::open(const ExportPlan::Part& part) const {

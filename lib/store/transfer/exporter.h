@@ -32,6 +32,8 @@ struct ExportPlan {
 struct ExportedBlock {
   BlockFooter footer;       // its segments adjoin, from offset 0
   std::vector<Range> runs;  // where those bytes lie in the real file, in order
+
+  static ExportedBlock of(BlockFooter stored);
 };
 
 class Exporter {
