@@ -11,6 +11,34 @@
 namespace statecache::cli {
 namespace {
 
+std::string describe_writes(const Answer& bucket) {
+  const std::string verdict = bucket["conditional_writes"].text();
+  if (bucket["read_only"].text() == "true") {
+    return "none: this daemon is read-only (s3_read_only)";
+  }
+  if (verdict == "ignored") {
+    return "the server ignores conditional writes, so clear and evict from one daemon at a time";
+  }
+  if (verdict == "refused") {
+    return "the server refuses conditional writes, which uploads, clears and evictions need";
+  }
+  if (verdict == "unchecked") {
+    return "conditional writes aren't checked yet";
+  }
+  return verdict == "hold" ? "conditional writes hold" : verdict;
+}
+
+std::string describe_credentials(const Answer& credentials) {
+  std::string text = credentials["source"].text();
+  if (const Answer left = credentials["seconds_left"]; !left.is_null()) {
+    text += ", with " + short_duration(left.number()) + " left";
+  }
+  if (const Answer failure = credentials["renewal_failure"]; !failure.is_null()) {
+    text += "; their renewal fails: " + failure.text();
+  }
+  return text;
+}
+
 using enum Column::Kind;
 
 Result<Report> run_help(const Arguments& arguments) {
@@ -69,6 +97,8 @@ Result<Report> run_status(const Arguments& arguments) {
     add("bucket", fmt::format("{} at {}; waiting: {}, {}", bucket["url"].text(), bucket["endpoint"].text(),
                               count_of(bucket["queued_uploads"].number(), "upload"),
                               count_of(bucket["pending_clears"].number(), "clear")));
+    add("bucket writes", describe_writes(bucket));
+    add("credentials", describe_credentials(bucket["credentials"]));
     add("bucket fails", bucket["failure"].text());
   }
   for (const std::string& name : status["namespaces"].names()) {

@@ -56,10 +56,18 @@ Json bucket_of(const Service& service) {
   if (service.tier() == nullptr) {
     return nullptr;
   }
+  constexpr std::array kVerdicts = {"unchecked", "hold", "ignored", "refused"};
   const remote::Stats stats = service.tier()->stats();
+  const s3::CredentialReport& credentials = stats.access.credentials;
   return {{"url", stats.url},
           {"endpoint", stats.endpoint},
           {"failure", text_or_null(stats.failure)},
+          {"read_only", stats.access.is_read_only},
+          {"conditional_writes", kVerdicts.at(static_cast<size_t>(stats.access.conditional_writes))},
+          {"credentials",
+           {{"source", text_or_null(credentials.source)},
+            {"seconds_left", credentials.seconds_left ? Json(*credentials.seconds_left) : Json()},
+            {"renewal_failure", text_or_null(credentials.renewal_failure)}}},
           {"queued_uploads", stats.queued_uploads},
           {"pending_clears", stats.pending_clears}};
 }

@@ -23,6 +23,9 @@ using enum Setting::Change;
 constexpr auto kLevelWords = model::words("debug", "info", "warning", "error");
 constexpr auto kPolicyWords = model::words("default", "lru");
 constexpr auto kSwitchWords = model::words("false", "true", "off", "on", "no", "yes", "0", "1");
+constexpr auto kAddressingWords = model::words("path", "virtual");
+// Each has two names, and the last two are the values of the header.
+constexpr auto kEncryptionWords = model::words("off", "sse-s3", "sse-kms", "none", "aes256", "aws:kms");
 constexpr auto kFormatWords = model::words("text", "json");
 
 Status parse_socket(Text text, std::string& target) {
@@ -249,6 +252,43 @@ const Setting kSettings[] = {
     {"s3_credentials_file", "FILE", "A file in AWS's format, in place of AWS's variables and files", AtStart,
      [](Text text, Config& config) { return parse_file(text, config.tier.bucket.credentials_file); },
      [](const Config& config) { return or_off(config.tier.bucket.credentials_file); }},
+    {"s3_instance_role", "BOOL", "Without other credentials, ask EC2's metadata service", AtStart,
+     [](Text text, Config& config) { return parse_switch(text, config.tier.bucket.uses_instance_role); },
+     [](const Config& config) {
+       return std::string(config.tier.bucket.uses_instance_role ? "true" : "false");
+     }},
+    {"s3_read_only", "BOOL", "Fetch from the bucket, and never write to it", AtStart,
+     [](Text text, Config& config) { return parse_switch(text, config.tier.bucket.is_read_only); },
+     [](const Config& config) { return std::string(config.tier.bucket.is_read_only ? "true" : "false"); }},
+    {"s3_addressing", "STYLE", "path for HOST/BUCKET, or virtual for BUCKET.HOST", AtStart,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(const size_t style, model::find_word("style", text, kAddressingWords));
+       config.tier.bucket.addressing = static_cast<s3::Addressing>(style);
+       return {};
+     },
+     [](const Config& config) {
+       return std::string(model::word_for(config.tier.bucket.addressing, kAddressingWords));
+     }},
+    {"s3_proxy", "URL", "An HTTP proxy for the bucket; environment is HTTPS_PROXY and the like", AtStart,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(config.tier.bucket.proxy, is_off(text) ? std::string() : s3::parse_proxy(text));
+       return {};
+     },
+     [](const Config& config) { return or_off(config.tier.bucket.proxy); }},
+    {"s3_encryption", "KIND", "Ask the server to encrypt what is uploaded: sse-s3 or sse-kms", AtStart,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(const size_t kind, model::find_word("kind", is_off(text) ? "off" : text, kEncryptionWords));
+       config.tier.bucket.encryption = static_cast<s3::Encryption>(kind % 3);
+       return {};
+     },
+     [](const Config& config) {
+       return std::string(model::word_for(config.tier.bucket.encryption, kEncryptionWords));
+     }},
+    {"s3_kms_key", "KEY", "The key for sse-kms, by id, alias or ARN; auto is the server's", AtStart,
+     [](Text text, Config& config) {
+       return parse_optional(text, s3::parse_kms_key, config.tier.bucket.kms_key);
+     },
+     [](const Config& config) { return or_auto(config.tier.bucket.kms_key); }},
     {"s3_poll_interval", "DURATION", "How often other daemons' clears are looked for", AtStart,
      [](Text text, Config& config) { return parse_time(text, 100ms, 1h, config.tier.poll_interval); },
      [](const Config& config) { return util::exact_duration(config.tier.poll_interval); }},

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "remote/s3/access_report.h"
 #include "store/stats.h"
 
 namespace statecache::remote {
@@ -27,6 +28,7 @@ struct Stats {
   std::string url;
   std::string endpoint;
   std::string failure;  // empty while it works
+  s3::AccessReport access;
   uint64_t queued_uploads = 0;
   uint64_t fetches = 0;
   uint64_t pending_clears = 0;

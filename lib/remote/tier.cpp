@@ -4,7 +4,6 @@
 #include "remote/fleet_remover.h"
 #include "remote/parallel.h"
 #include "remote/sweep.h"
-#include "util/log.h"
 #include "util/try.h"
 
 namespace statecache::remote {
@@ -13,43 +12,27 @@ namespace {
 constexpr int kMissedPolls = 3;  // then a fetch or an upload reads the clears first
 constexpr std::chrono::seconds kMaxFirstPollWait{2};
 
-// Renews the credentials and exchanges clears with the bucket, each poll interval, on a thread of its own.
+// Exchanges clears with the bucket, each poll interval, on a thread of its own.
 class Poller {
  public:
-  // It borrows the bucket and the remover.
-  Poller(Settings settings, s3::Bucket& bucket, FleetRemover& remover)
-      : settings_(std::move(settings)), bucket_(bucket), remover_(remover) {}
+  // It borrows the remover.
+  Poller(Settings settings, FleetRemover& remover) : settings_(std::move(settings)), remover_(remover) {}
 
   void start() {
     thread_.repeat([this] { return settings_.poll_interval; },
                    [this] {
                      // The breakers and the clear log say what fails.
-                     (void)without_exceptions([this] {
-                       renew_credentials();
-                       return remover_.poll();
-                     });
+                     (void)without_exceptions([this] { return remover_.poll(); });
                      polled_.signal();
                    });
   }
   void wait_for_first_poll() { polled_.wait_until(std::chrono::steady_clock::now() + kMaxFirstPollWait); }
 
  private:
-  // Temporary credentials are renewed in their file. One that is half written keeps the old ones.
-  void renew_credentials() {
-    const auto credentials = s3::find_credentials(settings_.bucket);
-    bucket_.set_credentials(credentials);
-    if (!credentials && could_read_credentials_ && bucket_.check_credentials()) {
-      log::warning("keeping the S3 credentials that were read before: {}", credentials.error().message);
-    }
-    could_read_credentials_ = credentials.has_value();
-  }
-
   const Settings settings_;
-  s3::Bucket& bucket_;
   FleetRemover& remover_;
   util::Event polled_;
-  bool could_read_credentials_ = true;  // for its thread
-  util::WorkerThread thread_;           // last, so that it ends first
+  util::WorkerThread thread_;  // last, so that it ends first
 };
 
 }  // namespace
@@ -57,13 +40,13 @@ class Poller {
 // Each part gets only those that it uses, which come before it. So they are destroyed in a safe order.
 struct Tier::Wiring {
   Wiring(const Settings& settings, store::Store& store, s3::Location location)
-      : bucket(std::move(location), s3::find_credentials(settings.bucket)),
+      : bucket(std::move(location), settings.bucket, settings.poll_interval),
         clears(bucket, store.remover(), store.tier_file(), kMissedPolls * settings.poll_interval),
         shared(bucket, clears, store.exporter()),
         uploader(shared, store.exporter()),
         fetcher(shared, store.importer()),
         remover(shared, store.remover(), uploader),
-        poller(settings, bucket, remover) {}
+        poller(settings, remover) {}
 
   s3::Bucket bucket;
   ClearLog clears;
@@ -76,8 +59,8 @@ struct Tier::Wiring {
 
 Status check_settings(const Settings& settings) {
   if (!settings.bucket.url.empty()) {
-    SC_TRY(s3::find_location(settings.bucket));
-    SC_TRY(s3::find_credentials(settings.bucket));
+    SC_ASSIGN(const s3::Location location, s3::find_location(settings.bucket));
+    SC_TRY(s3::check_credential_source(settings.bucket, location.region));
   }
   return {};
 }
@@ -87,7 +70,9 @@ Result<std::unique_ptr<Tier>> Tier::open(const Settings& settings, store::Store&
   std::unique_ptr<Tier> tier(new Tier(std::make_unique<Wiring>(settings, store, std::move(location))));
   Wiring& wiring = *tier->wiring_;
   SC_TRY(wiring.clears.load());
-  SC_TRY(wiring.uploader.start(store.path_of(store::kUploadsFile)));
+  if (!wiring.bucket.is_read_only()) {
+    SC_TRY(wiring.uploader.start(store.path_of(store::kUploadsFile)));
+  }
   wiring.poller.start();
   if (store.stats().held.files() > 0) {
     wiring.poller.wait_for_first_poll();
@@ -107,11 +92,15 @@ void Tier::interrupt() {
 }
 
 void Tier::upload(const store::PrefixRef& prefix) {
-  wiring_->uploader.upload(prefix);
+  if (!wiring_->bucket.is_read_only()) {
+    wiring_->uploader.upload(prefix);
+  }
 }
 
 void Tier::note_hit(const store::PrefixRef& prefix, std::chrono::milliseconds time_to_live) {
-  wiring_->uploader.renew(prefix, time_to_live);
+  if (!wiring_->bucket.is_read_only()) {
+    wiring_->uploader.renew(prefix, time_to_live);
+  }
 }
 
 std::shared_ptr<Wait> Tier::fetch(const std::string& namespace_name,
@@ -131,18 +120,22 @@ void Tier::count_late_lookup() {
 }
 
 Result<Cleared> Tier::clear(const store::ModelFilter& filter) {
+  SC_TRY(wiring_->bucket.check_writable());
   return wiring_->remover.clear(filter);
 }
 
 Result<Cleared> Tier::evict(const Digest& prefix) {
+  SC_TRY(wiring_->bucket.check_writable());
   return wiring_->remover.evict(prefix);
 }
 
 Result<Cleared> Tier::evict_writer(const std::string& writer) {
+  SC_TRY(wiring_->bucket.check_writable());
   return wiring_->remover.evict_writer(writer);
 }
 
 Result<Swept> Tier::collect_garbage(uint64_t max_bytes) {
+  SC_TRY(wiring_->bucket.check_writable());
   Swept swept;
   SC_TRY(wiring_->clears.sync());
   SC_TRY(remote::collect_garbage(wiring_->shared, max_bytes, swept));
@@ -159,6 +152,7 @@ Stats Tier::stats() const {
   Stats stats{.url = bucket.location().url(),
               .endpoint = bucket.location().endpoint,
               .failure = failure,
+              .access = bucket.access(),
               .pending_clears = wiring_->clears.pending(),
               .requests = counted.requests,
               .failed_requests = counted.failed_requests,

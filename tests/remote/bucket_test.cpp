@@ -2,7 +2,10 @@
 #include <gmock/gmock.h>
 
 #include "remote/s3/breaker.h"
+#include "remote/s3/credential_fetch.h"
 #include "remote/s3/location.h"
+#include "remote/s3/signature.h"
+#include "remote/s3/subprocess.h"
 #include "remote/s3/transfer.h"
 #include "remote/s3/xml.h"
 #include "support/assertions.h"
@@ -76,9 +79,64 @@ TEST(Credentials, ATrailingSeparatorIsNamed) {
   const s3::Settings settings{.credentials_file = dir.path("credentials")};
   const std::string lines = "[default]\naws_access_key_id = id\naws_secret_access_key = secret";
   write_file(settings.credentials_file, lines);
-  EXPECT_EQ(must(s3::find_credentials(settings)).secret_key, "secret");
+  EXPECT_EQ(std::get<s3::Credentials>(must(s3::find_credential_source(settings, "us-east-1"))).secret_key,
+            "secret");
   write_file(settings.credentials_file, lines + ";");
-  EXPECT_TRUE(fails(s3::find_credentials(settings), ErrorCode::InvalidArgument, "ends with a separator"));
+  EXPECT_TRUE(fails(s3::find_credential_source(settings, "us-east-1"), ErrorCode::InvalidArgument,
+                    "ends with a separator"));
+}
+
+TEST(Credentials, AnExpiryMayHaveAFractionAndAZone) {
+  for (const char* text : {"2001-09-09T01:46:40Z", "2001-09-09T01:46:40.123456Z", "2001-09-09T01:46:40",
+                           "2001-09-09T03:46:40+02:00", "2001-09-08T20:16:40.5-0530"}) {
+    EXPECT_EQ(s3::parse_expiry(text), std::chrono::sys_seconds(1'000'000'000s)) << text;
+  }
+  for (const char* text : {"", "soon", "1000000000", "2001-09-09", "2001-09-09T01:46:40Zulu"}) {
+    EXPECT_EQ(s3::parse_expiry(text), std::nullopt) << text;
+  }
+}
+
+// These only compare text, and open no socket.
+TEST(Address, PlainHttpAndProxiesGoByTheHost) {
+  for (const char* host :
+       {"localhost", "127.9.9.9", "[::1]", "169.254.170.2", "169.254.170.23", "[fd00:ec2:0::23]"}) {
+    EXPECT_TRUE(s3::is_container_host(host) && s3::is_on_link(host)) << host;
+  }
+  for (const char* host : {"169.254.170.3", "[fe80::1]", "[fd00:ec2::24]", "a.localhost"}) {
+    EXPECT_TRUE(!s3::is_container_host(host) && s3::is_on_link(host)) << host;
+  }
+  for (const char* host :
+       {"192.0.2.1", "127.0.0.1.invalid", "localhost.invalid", "[2001:db8::1]", "cafe", ""}) {
+    EXPECT_FALSE(s3::is_container_host(host) || s3::is_on_link(host)) << host;
+  }
+  EXPECT_EQ(s3::host_of("http://[::1]:80"), "[::1]");
+  EXPECT_EQ(s3::authority_of("https://a.invalid:443"), "a.invalid");
+  EXPECT_EQ(s3::authority_of("https://a.invalid:80"), "a.invalid:80");
+  EXPECT_FALSE(s3::parse_http_url("http://127.0.0.1@a.invalid/"));
+}
+
+// The example of a GET in S3's API reference, with its made-up keys.
+TEST(Signature, AgreesWithTheExampleOfAws) {
+  s3::Request request{.target = "/test.txt", .headers = {"Range: bytes=0-9"}};
+  s3::sign(request,
+           {"examplebucket.s3.amazonaws.com", "us-east-1",
+            "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855", 1'369'353'600},
+           {"AKIAIOSFODNN7EXAMPLE", "wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY"});
+  EXPECT_THAT(
+      request.headers.back(),
+      testing::EndsWith("Signature=f0e8bdb87c964420e857bd35b5d6ed310bd44f0170aba48dd91039c6036bdb41"));
+}
+
+TEST(Subprocess, EndsAtItsLimits) {
+  const std::atomic<bool> stopping = false;
+  const auto run = [&](const std::string& command, std::chrono::seconds timeout = 30s) {
+    return s3::output_of(command, 100'000, timeout, stopping);
+  };
+  EXPECT_EQ(must(run("head -c 100000 /dev/zero; cat; echo unseen >&2")).size(), 100'000);
+  EXPECT_TRUE(fails(run("yes"), ErrorCode::Unavailable, "more than the limit"));
+  EXPECT_TRUE(fails(run("sleep 60", 1s), ErrorCode::Unavailable, "within 1 s"));
+  EXPECT_TRUE(fails(run("kill -TERM $$"), ErrorCode::Unavailable, "signal 15"));
+  EXPECT_TRUE(fails(run("/no/such/program"), ErrorCode::Unavailable, "wasn't found"));
 }
 
 }  // namespace

@@ -1,5 +1,8 @@
 find_package(CURL 7.87 REQUIRED)
 find_package(EXPAT REQUIRED)
+find_package(nlohmann_json REQUIRED)
 
-add_library(statecache_s3 STATIC breaker.cpp bucket.cpp location.cpp transfer.cpp xml.cpp)
-target_link_libraries(statecache_s3 PUBLIC statecache_log PRIVATE CURL::libcurl EXPAT::EXPAT)
+add_library(statecache_s3 STATIC
+  address.cpp aws_config.cpp breaker.cpp bucket.cpp conditions.cpp credential_fetch.cpp credential_keeper.cpp
+  credential_source.cpp credentials.cpp location.cpp signature.cpp subprocess.cpp transfer.cpp xml.cpp)
+target_link_libraries(statecache_s3 PUBLIC statecache_log PRIVATE CURL::libcurl EXPAT::EXPAT nlohmann_json::nlohmann_json)

@@ -1,11 +1,15 @@
 // The objects under one prefix of an S3 bucket. Thread-safe. Every call blocks, with retries, within the
-// limits in transfer.h. Keys leave out the prefix.
+// limits in transfer.h. Keys leave out the prefix. It owns the threads that renew its credentials and check
+// its conditional writes.
 #pragma once
 
 #include <condition_variable>
 #include <optional>
 
+#include "remote/s3/access_report.h"
 #include "remote/s3/breaker.h"
+#include "remote/s3/conditions.h"
+#include "remote/s3/credential_keeper.h"
 #include "remote/s3/transfer.h"
 #include "remote/s3/xml.h"
 
@@ -41,8 +45,9 @@ struct Counters {
 class Bucket {
  public:
   // Until it has credentials, every call fails with Unavailable and the reason, and sends nothing.
-  Bucket(Location location, Result<Credentials> credentials)
-      : location_(std::move(location)), credentials_(std::move(credentials)) {}
+  // AWS's files are read again each `reread_interval`.
+  Bucket(Location location, const Settings& settings, std::chrono::milliseconds reread_interval);
+  ~Bucket() { stop(); }
 
   // These give nothing for an object that isn't there.
   Result<std::optional<Version>> head(std::string_view key);
@@ -65,9 +70,11 @@ class Bucket {
   // Whether any answer so far has shown that the bucket keeps versions.
   bool has_shown_versions() const { return has_shown_versions_; }
 
-  // An error never replaces credentials.
-  void set_credentials(Result<Credentials> credentials);
+  // If so, every put and removal fails as check_writable() does, with Refused, and sends nothing.
+  bool is_read_only() const { return is_read_only_; }
+  Status check_writable() const;
   Status check_credentials() const;
+  AccessReport access() const;
   // Makes every call give up, now and later.
   void stop();
 
@@ -79,10 +86,16 @@ class Bucket {
 
  private:
   std::string target_of(std::string_view key) const;
-  Response attempt(const Request& request);
+  Request put_request(std::string_view key, uint64_t bytes, const Source& source,
+                      const std::string& condition, const std::string& metadata) const;
+  Response attempt(Request request, const Credentials& credentials);
+  Result<Response> call_once(const Request& request);
   Result<Response> call(const Request& request);
 
   const Location location_;
+  const Route route_;
+  const bool is_read_only_;
+  const std::vector<std::string> encryption_headers_;
   Counters counters_;
   // Apart, so that credentials which may only read still give hits.
   Breaker reads_{"reading"};
@@ -90,10 +103,12 @@ class Bucket {
   std::atomic<bool> stopping_ = false;
   std::atomic<bool> has_shown_versions_ = false;
 
-  mutable std::mutex mutex_;  // guards those below
+  std::mutex mutex_;  // guards the next two
   std::condition_variable stopped_;
-  Result<Credentials> credentials_;
   std::vector<std::unique_ptr<Transfer>> idle_;
+
+  CredentialKeeper credentials_;
+  Conditions conditions_;  // last, since its thread sends requests through all the rest
 };
 
 }  // namespace statecache::s3

@@ -1,128 +1,74 @@
 #include "remote/s3/location.h"
 
-#include <unistd.h>
-
-#include <algorithm>
-#include <cstdlib>
-#include <map>
-
+#include "remote/s3/aws_config.h"
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/text_file.h"
 #include "util/try.h"
-#include "util/units.h"
 
 namespace statecache::s3 {
 namespace {
 
-constexpr uint64_t kMaxProfileFileBytes = 1 << 20;
 constexpr size_t kMaxPrefixBytes = 512;  // a whole key may have 1024
-constexpr size_t kMaxCredentialBytes = 8192;
-
-// A nested setting is named as in "s3.endpoint_url".
-using Profile = std::map<std::string, std::string>;
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return std::string(util::trim(value == nullptr ? "" : value));
-}
-
-std::string first_of(std::initializer_list<std::string> values) {
-  const auto* found = std::ranges::find_if(values, [](const std::string& value) { return !value.empty(); });
-  return found == values.end() ? "" : *found;
-}
-
-bool is_made_of(std::string_view text, std::string_view punctuation) {
-  return std::ranges::all_of(text, [&](char c) {
-    return (c >= '0' && c <= '9') || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') ||
-           punctuation.find(c) != std::string_view::npos;
-  });
-}
+constexpr size_t kMaxKmsKeyBytes = 2048;
 
 std::string_view without_last_slashes(std::string_view text) {
   return text.substr(0, text.find_last_not_of('/') + 1);
 }
 
-std::string profile_name() {
-  return first_of({variable("AWS_PROFILE"), "default"});
-}
-
-// Empty if nobody named a file, and the usual one can't be read.
-std::string aws_file(const char* variable_name, const char* usual_name) {
-  const std::string usual = variable("HOME") + "/.aws/" + usual_name;
-  const bool has_usual = !variable("HOME").empty() && ::access(usual.c_str(), R_OK) == 0;
-  return first_of({variable(variable_name), has_usual ? usual : ""});
-}
-
-Result<Profile> read_section(const std::string& path, std::string_view kind, const std::string& name) {
-  Profile profile;
-  if (path.empty()) {
-    return profile;
-  }
-  SC_ASSIGN(const std::vector<std::string> lines, util::read_lines(path, kMaxProfileFileBytes));
-  bool is_inside = false;
-  std::string parent;
-  for (size_t i = 0; i < lines.size(); ++i) {
-    const std::string_view line = util::trim(lines[i]);
-    const size_t equals = line.find('=');
-    if (line.starts_with('[') && line.find(']') != std::string_view::npos) {
-      std::string_view section = util::trim(line.substr(1, line.find(']') - 1));
-      if (util::to_lower(section).starts_with(std::string(kind) + " ")) {
-        section = util::trim(section.substr(kind.size()));
-      }
-      is_inside = section == name || (name == "default" && util::to_lower(section) == name);
-      parent.clear();
-    } else if (!is_inside || line.empty() || line.starts_with('#') || line.starts_with(';')) {
-      continue;
-    } else if (equals == std::string_view::npos) {
-      return util::invalid("{}, line {}: expected KEY = VALUE", util::printable(path), i + 1);
-    } else {
-      const std::string key = util::to_lower(util::trim(line.substr(0, equals)));
-      const std::string_view value = util::trim(line.substr(equals + 1));
-      const bool is_nested = !parent.empty() && lines[i].find_first_of(" \t") == 0;
-      profile[is_nested ? parent + key : key] = value;
-      parent = is_nested ? parent : value.empty() ? key + "." : "";
-    }
-  }
-  return profile;
-}
-
-Result<Profile> read_config() {
-  const std::string path = aws_file("AWS_CONFIG_FILE", "config");
-  SC_ASSIGN(Profile profile, read_section(path, "profile", profile_name()));
-  if (const auto services = profile.find("services"); services != profile.end()) {
-    SC_ASSIGN(Profile nested, read_section(path, "services", services->second));
-    profile.merge(nested);
-  }
-  return profile;
-}
-
-Credentials credentials_in(Profile profile) {
-  return {profile["aws_access_key_id"], profile["aws_secret_access_key"], profile["aws_session_token"]};
-}
-
-Result<Credentials> checked(Credentials found, const std::string& source) {
-  if (found.access_key.empty() || found.secret_key.empty()) {
-    return util::invalid("{} has no {}", source,
-                         found.access_key.empty() ? "access key id" : "secret access key");
-  }
-  // They go into headers.
-  for (const std::string* value : {&found.access_key, &found.secret_key, &found.session_token}) {
-    if (value->size() > kMaxCredentialBytes ||
-        !std::ranges::all_of(*value, [](char c) { return c > ' ' && c <= '~'; })) {
-      return util::invalid("{} has a credential that isn't one word of at most {} ASCII characters", source,
-                           kMaxCredentialBytes);
-    }
-    if (value->ends_with(',') || value->ends_with(';')) {
-      return util::invalid("{} has a credential that ends with a separator; remove it", source);
-    }
-  }
-  return found;
-}
-
 Result<std::string> named(std::string_view what, const std::string& text, const Result<std::string>& parsed) {
   return parsed ? parsed
                 : util::invalid("the S3 {} is {}: {}", what, util::quote(text), parsed.error().message);
+}
+
+// The first of those variables that is set. Its user and password never reach an error.
+Result<Proxy> proxy_in_variables(std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    std::string text = variable(name);
+    if (text.empty()) {
+      continue;
+    }
+    if (text.find("://") == std::string::npos) {
+      text.insert(0, "http://");
+    }
+    Proxy proxy{.obeys_no_proxy = true};
+    const size_t user = text.find("://") + 3;
+    if (const size_t at = text.rfind('@'); at != std::string::npos && at >= user) {
+      proxy.user_and_password = text.substr(user, at - user);
+      text.erase(user, at + 1 - user);
+    }
+    const auto origin = parse_endpoint(text);
+    if (!origin) {
+      return util::invalid("{} isn't an HTTP proxy: expected http://[USER:PASSWORD@]HOST[:PORT]", name);
+    }
+    proxy.origin = *origin;
+    return proxy;
+  }
+  return Proxy();
+}
+
+Status find_proxies(const std::string& setting, Location& location) {
+  if (setting == kProxyFromEnvironment) {
+    SC_ASSIGN(location.http_proxy, proxy_in_variables({"http_proxy", "HTTP_PROXY"}));
+    SC_ASSIGN(location.https_proxy, proxy_in_variables({"https_proxy", "HTTPS_PROXY"}));
+  } else {
+    location.http_proxy = location.https_proxy = {.origin = setting};
+  }
+  return {};
+}
+
+Status check_virtual_host(const Location& location) {
+  if (is_ip_address(host_of(location.endpoint))) {
+    return util::invalid("s3_addressing is virtual, which needs a host name in the endpoint, and not {}",
+                         location.endpoint);
+  }
+  const std::string& bucket = location.bucket;
+  if (bucket != util::to_lower(bucket) || !is_made_of(bucket, "-.") || bucket.starts_with('.') ||
+      bucket.ends_with('.') || bucket.find("..") != std::string::npos) {
+    return util::invalid("s3_addressing is virtual, but the bucket {} can't be part of a host name",
+                         util::quote(bucket));
+  }
+  return {};
 }
 
 }  // namespace
@@ -147,27 +93,48 @@ Result<std::string> parse_url(std::string_view text) {
   return "s3://" + std::string(text);
 }
 
-Result<std::string> parse_endpoint(std::string_view text) {
-  text = without_last_slashes(util::trim(text));
-  const std::string lower = util::to_lower(text);
-  const size_t host = lower.starts_with("https://") ? 8 : lower.starts_with("http://") ? 7 : 0;
-  if (host == 0 || text.size() == host || !is_made_of(text.substr(host), "-._:[]")) {
-    return util::invalid("expected https://HOST[:PORT] or http://HOST[:PORT], with no path or user");
-  }
-  const size_t colon = text.find_last_of(":]");
-  if (colon >= host && text[colon] == ':' &&
-      (colon == host || !util::parse_count(text.substr(colon + 1), 1, UINT16_MAX))) {
-    return util::invalid("expected a host, and after it a port from 1 to {}", UINT16_MAX);
-  }
-  return lower;
-}
-
 Result<std::string> parse_region(std::string_view text) {
   text = util::trim(text);
   if (text.empty() || text.size() > 64 || !is_made_of(text, "-_")) {
     return util::invalid("expected a name such as us-east-1");
   }
   return util::to_lower(text);
+}
+
+Result<std::string> parse_proxy(std::string_view text) {
+  if (util::to_lower(util::trim(text)) == kProxyFromEnvironment) {
+    return std::string(kProxyFromEnvironment);
+  }
+  auto origin = parse_endpoint(text);
+  if (!origin) {
+    return util::invalid(
+        "expected http://HOST[:PORT], off, or environment; a proxy with a password goes into HTTPS_PROXY");
+  }
+  return origin;
+}
+
+Result<std::string> parse_kms_key(std::string_view text) {
+  text = util::trim(text);
+  if (text.empty() || text.size() > kMaxKmsKeyBytes || !is_made_of(text, "-_:/.")) {
+    return util::invalid("expected a key's id, alias or ARN, of at most {} characters", kMaxKmsKeyBytes);
+  }
+  return std::string(text);
+}
+
+Route Location::route_to(const std::string& origin) const {
+  return {origin, origin.starts_with("https:") ? https_proxy : http_proxy, ca_file};
+}
+
+Route Location::route() const {
+  std::string origin = endpoint;
+  if (addressing == Addressing::Virtual) {
+    origin.insert(origin.find("://") + 3, bucket + ".");
+  }
+  return route_to(origin);
+}
+
+std::string Location::path() const {
+  return addressing == Addressing::Virtual ? "" : "/" + bucket;
 }
 
 Result<Location> find_location(const Settings& settings) {
@@ -177,7 +144,8 @@ Result<Location> find_location(const Settings& settings) {
                 config["s3.endpoint_url"], config["endpoint_url"]});
   const std::string region = first_of({settings.region, variable("AWS_REGION"),
                                        variable("AWS_DEFAULT_REGION"), config["region"], "us-east-1"});
-  Location location{.ca_file = first_of({variable("AWS_CA_BUNDLE"), config["ca_bundle"]})};
+  Location location{.addressing = settings.addressing,
+                    .ca_file = first_of({variable("AWS_CA_BUNDLE"), config["ca_bundle"]})};
   SC_ASSIGN(location.region, named("region", region, parse_region(region)));
   if (endpoint.empty()) {
     return util::invalid(
@@ -191,30 +159,14 @@ Result<Location> find_location(const Settings& settings) {
   const std::string path = url.substr(5) + "/";
   location.bucket = path.substr(0, path.find('/'));
   location.prefix = path.substr(location.bucket.size() + 1);
+  if (settings.addressing == Addressing::Virtual) {
+    SC_TRY(check_virtual_host(location));
+  }
+  if (!settings.kms_key.empty() && settings.encryption != Encryption::Kms) {
+    return util::invalid("s3_kms_key is set, so s3_encryption must be sse-kms");
+  }
+  SC_TRY(find_proxies(settings.proxy, location));
   return location;
-}
-
-Result<Credentials> find_credentials(const Settings& settings) {
-  const Credentials from_variables{variable("AWS_ACCESS_KEY_ID"), variable("AWS_SECRET_ACCESS_KEY"),
-                                   variable("AWS_SESSION_TOKEN")};
-  if (settings.credentials_file.empty() && !(from_variables.access_key + from_variables.secret_key).empty()) {
-    return checked(from_variables, "the environment");
-  }
-  const std::string path =
-      first_of({settings.credentials_file, aws_file("AWS_SHARED_CREDENTIALS_FILE", "credentials")});
-  SC_ASSIGN(Profile profile, read_section(path, "profile", profile_name()));
-  if (settings.credentials_file.empty() && profile.empty()) {
-    SC_ASSIGN(profile, read_config());
-    if (!profile.contains("aws_access_key_id")) {
-      return util::invalid(
-          "there are no S3 credentials for profile {}: set s3_credentials_file, or AWS_ACCESS_KEY_ID and "
-          "AWS_SECRET_ACCESS_KEY",
-          util::quote(profile_name()));
-    }
-  }
-  return checked(credentials_in(std::move(profile)),
-                 fmt::format("profile {} in {}", util::quote(profile_name()),
-                             path.empty() ? "AWS's config file" : util::printable(path)));
 }
 
 }  // namespace statecache::s3

@@ -5,9 +5,11 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "remote/s3/xml.h"
 #include "util/ca_bundle.h"
+#include "util/fail.h"
 #include "util/text.h"
 
 namespace statecache::s3 {
@@ -108,6 +110,9 @@ void set_method(CURL* handle, Call& call) {
     case Method::Delete:
       curl_easy_setopt(handle, CURLOPT_CUSTOMREQUEST, "DELETE");
       break;
+    case Method::Post:
+      curl_easy_setopt(handle, CURLOPT_CUSTOMREQUEST, "POST");
+      [[fallthrough]];
     case Method::Put:
       curl_easy_setopt(handle, CURLOPT_UPLOAD, 1L);
       curl_easy_setopt(handle, CURLOPT_INFILESIZE_LARGE, static_cast<curl_off_t>(call.request.source_bytes));
@@ -117,6 +122,27 @@ void set_method(CURL* handle, Call& call) {
       curl_easy_setopt(handle, CURLOPT_SEEKFUNCTION, on_seek);
       curl_easy_setopt(handle, CURLOPT_SEEKDATA, &call);
       break;
+  }
+}
+
+void set_route(CURL* handle, const Route& route) {
+  // An empty one overrides libcurl's variables: like a redirect, they give an address that nobody gave us.
+  curl_easy_setopt(handle, CURLOPT_PROXY, route.proxy.origin.c_str());
+  if (!route.proxy.obeys_no_proxy) {
+    curl_easy_setopt(handle, CURLOPT_NOPROXY, "");
+  }
+  if (!route.proxy.user_and_password.empty()) {
+    curl_easy_setopt(handle, CURLOPT_PROXYUSERPWD, route.proxy.user_and_password.c_str());
+  }
+  if (!route.origin.starts_with("https:") && !route.proxy.origin.starts_with("https:")) {
+    return;
+  }
+  const char* bundle = route.ca_file.empty()
+                           ? util::find_ca_bundle(curl_version_info(CURLVERSION_NOW)->cainfo)
+                           : route.ca_file.c_str();
+  if (bundle != nullptr) {
+    curl_easy_setopt(handle, CURLOPT_CAINFO, bundle);
+    curl_easy_setopt(handle, CURLOPT_PROXY_CAINFO, bundle);
   }
 }
 
@@ -130,29 +156,22 @@ std::unique_ptr<Transfer> Transfer::create() {
   return std::unique_ptr<Transfer>(handle == nullptr ? nullptr : new Transfer(handle));
 }
 
-Response Transfer::perform(const Location& location, const Credentials& credentials, const Request& request,
-                           const std::atomic<bool>& stopping) {
+Response Transfer::perform(const Route& route, const Request& request, const std::atomic<bool>& stopping) {
   CURL* handle = handle_.get();
   Call call{handle, request, stopping};
-  // Objects carry their own checksums, and hashing a body before it is sent would read it twice.
-  const std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(
-      curl_slist_append(nullptr, "x-amz-content-sha256: UNSIGNED-PAYLOAD"), curl_slist_free_all);
-  if (!headers) {
-    return {.transport = "there is no memory"};
-  }
-  if (!credentials.session_token.empty()) {
-    curl_slist_append(headers.get(), ("x-amz-security-token: " + credentials.session_token).c_str());
-  }
+  std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(nullptr, curl_slist_free_all);
   for (const std::string& header : request.headers) {
-    curl_slist_append(headers.get(), header.c_str());
+    curl_slist* first = curl_slist_append(headers.get(), header.c_str());
+    if (first == nullptr) {
+      return {.transport = "there is no memory"};
+    }
+    if (!headers) {
+      headers.reset(first);
+    }
   }
   std::array<char, CURL_ERROR_SIZE> reason{};
-  curl_easy_setopt(handle, CURLOPT_URL, (location.endpoint + request.target).c_str());
-  curl_easy_setopt(handle, CURLOPT_PROXY, "");  // like a redirect, it would be an address that nobody gave us
+  curl_easy_setopt(handle, CURLOPT_URL, (route.origin + request.target).c_str());
   curl_easy_setopt(handle, CURLOPT_HTTP_VERSION, long{CURL_HTTP_VERSION_1_1});
-  curl_easy_setopt(handle, CURLOPT_AWS_SIGV4, fmt::format("aws:amz:{}:s3", location.region).c_str());
-  curl_easy_setopt(handle, CURLOPT_USERNAME, credentials.access_key.c_str());
-  curl_easy_setopt(handle, CURLOPT_PASSWORD, credentials.secret_key.c_str());
   curl_easy_setopt(handle, CURLOPT_HTTPHEADER, headers.get());
   curl_easy_setopt(handle, CURLOPT_NOSIGNAL, 1L);
   curl_easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, static_cast<long>(kConnectTimeout.count()));
@@ -163,13 +182,7 @@ Response Transfer::perform(const Location& location, const Credentials& credenti
   curl_easy_setopt(handle, CURLOPT_NOPROGRESS, 0L);
   curl_easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, on_progress);
   curl_easy_setopt(handle, CURLOPT_XFERINFODATA, &call);
-  if (!location.ca_file.empty()) {
-    curl_easy_setopt(handle, CURLOPT_CAINFO, location.ca_file.c_str());
-  } else if (location.endpoint.starts_with("https:")) {
-    if (const char* bundle = util::find_ca_bundle(curl_version_info(CURLVERSION_NOW)->cainfo)) {
-      curl_easy_setopt(handle, CURLOPT_CAINFO, bundle);
-    }
-  }
+  set_route(handle, route);
   set_method(handle, call);
 
   const CURLcode result = curl_easy_perform(handle);
@@ -187,6 +200,30 @@ Response Transfer::perform(const Location& location, const Credentials& credenti
   response.age_s = age_of(handle);
   curl_easy_reset(handle);  // it keeps the connection, and forgets the pointers to this frame
   return std::move(response);
+}
+
+Source from_text(std::string_view text) {
+  return [text](uint64_t offset, util::MutableBytes bytes) {
+    std::memcpy(bytes.data(), text.data() + offset, bytes.size());
+    return Status();
+  };
+}
+
+Sink into_text(std::string& text, uint64_t max_bytes) {
+  return [&text, max_bytes](uint64_t offset, util::Bytes bytes) -> Status {
+    if (offset + bytes.size() > max_bytes) {
+      return util::fail(ErrorCode::Damaged, "it is larger than the limit of {}",
+                        util::format_bytes(max_bytes));
+    }
+    text.resize(offset);
+    text += util::as_text(bytes);
+    return {};
+  };
+}
+
+const char* name_of(Method method) {
+  constexpr std::array kNames = {"GET", "HEAD", "PUT", "POST", "DELETE"};
+  return kNames.at(static_cast<size_t>(method));
 }
 
 std::string encode(std::string_view text, bool keeps_slashes) {

@@ -128,10 +128,25 @@ Result<VersionPage> parse_version_page(std::string_view xml) {
   return page;
 }
 
+std::map<std::string, std::string> parse_role_credentials(std::string_view xml) {
+  std::map<std::string, std::string> fields;
+  const bool is_xml = visit_elements(xml, [&](std::string_view path, std::string text) {
+    constexpr std::string_view kParent =
+        "/AssumeRoleWithWebIdentityResponse/AssumeRoleWithWebIdentityResult/Credentials/";
+    if (path.starts_with(kParent)) {
+      fields[std::string(path.substr(kParent.size()))] = std::move(text);
+    }
+  });
+  if (!is_xml) {
+    fields.clear();
+  }
+  return fields;
+}
+
 std::string parse_error_code(std::string_view xml) {
   std::string code;
   visit_elements(xml, [&](std::string_view path, std::string text) {
-    if (path == "/Error/Code") {
+    if (path == "/Error/Code" || path == "/ErrorResponse/Error/Code") {
       code = std::move(text);
     }
   });

@@ -1,6 +1,7 @@
-// The answers that S3 gives as XML. Safe to call from any thread.
+// The answers that S3 and STS give as XML. Safe to call from any thread.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -36,6 +37,8 @@ struct VersionPage {
 Result<Page> parse_page(std::string_view xml);
 // Of ListObjectVersions.
 Result<VersionPage> parse_version_page(std::string_view xml);
+// Of AssumeRoleWithWebIdentity: the fields of its credentials, by name. Empty if it is malformed.
+std::map<std::string, std::string> parse_role_credentials(std::string_view xml);
 // Such as "NoSuchKey". Empty if there is none.
 std::string parse_error_code(std::string_view xml);
 

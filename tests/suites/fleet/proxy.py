@@ -29,7 +29,8 @@ class Request:
 
     @property
     def is_poll(self):
-        return self.path.endswith("/clears")
+        """Whether the daemon sends it unasked: for the clears, or to check conditional writes."""
+        return self.path.endswith(("/clears", "/conditional-writes"))
 
 
 @dataclass
