@@ -58,6 +58,9 @@ int run(std::span<const std::string> words) {
     if (const Status found = remote::check_settings(config->tier); !found) {
       return refuse(found.error());
     }
+    if (const Status found = remote::check_credentials(config->tier); !found) {
+      return refuse(found.error());
+    }
     print_settings(*config);
     return 0;
   }

@@ -99,9 +99,7 @@ Status serve(const ConfigSources& sources, const Config& config) {
   raise_descriptor_limit();
   const Signals signals;
   SC_ASSIGN(const std::unique_ptr<TlsIdentity> tls, TlsIdentity::load(config));
-  if (!config.tier.bucket.url.empty()) {
-    SC_TRY(s3::find_location(config.tier.bucket));  // credentials may come later
-  }
+  SC_TRY(remote::check_settings(config.tier));
   SC_ASSIGN(Sockets sockets, Sockets::prepare(config));
 
   // In this order, so that the servers end before what they use.
@@ -113,11 +111,14 @@ Status serve(const ConfigSources& sources, const Config& config) {
   }
   SC_ASSIGN(auto store, open_store(config, signals));
   std::unique_ptr<remote::Tier> tier;
-  if (!config.tier.bucket.url.empty()) {
+  if (config.tier.is_on()) {
     SC_ASSIGN(tier, remote::Tier::open(config.tier, *store));
   }
   SC_TRY(sockets.open(config));
   const Addresses addresses = sockets.addresses();
+  if (tier != nullptr) {
+    SC_TRY(tier->announce(addresses.listen));
+  }
   service.emplace(sources, config, std::move(store), std::move(tier), addresses);
   SC_TRY(service->follow_trace_file(config));
   servers.push_back(serve_data(*service, sockets.data, tls.get()));

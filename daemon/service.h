@@ -41,6 +41,9 @@ class Service {
   store::Store& store() { return *store_; }
   // Null without one.
   remote::Tier* tier() const { return tier_.get(); }
+  // Nothing without a bucket, or without a directory.
+  std::optional<remote::Stats> bucket_stats() const { return tier_ ? tier_->bucket_stats() : std::nullopt; }
+  std::optional<remote::PeerStats> peer_stats() const { return tier_ ? tier_->peer_stats() : std::nullopt; }
   Clients& clients() { return clients_; }
   Refusals& refusals() { return refusals_; }
   const Refusals& refusals() const { return refusals_; }

@@ -101,6 +101,16 @@ Result<Report> run_status(const Arguments& arguments) {
     add("credentials", describe_credentials(bucket["credentials"]));
     add("bucket fails", bucket["failure"].text());
   }
+  if (const Answer directory = status["directory"]; !directory.is_null()) {
+    const uint64_t clears = directory["pending_clears"].number();
+    add("directory",
+        fmt::format("{}, fleet {}; {}{}", directory["url"].text(), directory["fleet"].text(),
+                    directory["address"].is_null() ? "it only pulls, since listen is off"
+                                                   : "peers connect to " + directory["address"].text(),
+                    clears == 0 ? "" : "; waiting: " + count_of(clears, "clear")));
+    add("directory fails", directory["failure"].text());
+    add("peer fails", directory["pull_failure"].text());
+  }
   for (const std::string& name : status["namespaces"].names()) {
     const Answer space = status["namespaces"][name];
     const Answer quota = space["quota_bytes"];

@@ -110,6 +110,12 @@ Result<Report> remove(const Arguments& arguments, const std::string& line) {
     report.text +=
         fmt::format("didn't reach the bucket; the daemon keeps trying: {}\n", bucket["error"].text());
     report.status = ExitStatus::Failed;
+  } else if (const Answer directory = removed["directory"]; directory["reached"].json() == "true") {
+    report.text += "reached the directory, so the other daemons follow\n";
+  } else if (!directory.is_null()) {
+    report.text +=
+        fmt::format("didn't reach the directory; the daemon keeps trying: {}\n", directory["error"].text());
+    report.status = ExitStatus::Failed;
   }
   return report;
 }

@@ -19,23 +19,32 @@ Result<Json> report(std::string_view what, const Result<store::Removed>& removed
     return removed.error();
   }
   log::info("{}: {} files, {}", what, removed->files, util::format_bytes(removed->disk_bytes));
-  return Json{{"removed_files", removed->files}, {"removed_bytes", removed->disk_bytes}, {"bucket", nullptr}};
+  return Json{{"removed_files", removed->files},
+              {"removed_bytes", removed->disk_bytes},
+              {"bucket", nullptr},
+              {"directory", nullptr}};
 }
 
-Result<Json> report(std::string_view what, const Result<remote::Cleared>& cleared) {
+Result<Json> report(std::string_view what, const remote::Tier& tier, const Result<remote::Cleared>& cleared) {
   if (!cleared) {
     return cleared.error();
   }
   SC_ASSIGN(Json fields, report(what, cleared->local));
   if (!cleared->reached) {
-    log::warning("that hasn't reached the bucket, and will be sent again: {}", cleared->error);
+    log::warning("that hasn't reached the {}, and will be sent again: {}",
+                 tier.has_bucket() ? "bucket" : "directory", cleared->error);
   } else if (!cleared->error.empty()) {
     log::warning("removed state is left in the bucket: {}", cleared->error);
+  }
+  const Json error = cleared->error.empty() ? Json() : Json(cleared->error);
+  if (!tier.has_bucket()) {
+    fields["directory"] = {{"reached", cleared->reached}, {"error", error}};
+    return fields;
   }
   fields["bucket"] = {{"reached", cleared->reached},
                       {"removed_objects", cleared->swept.removed_objects},
                       {"removed_bytes", cleared->swept.removed_bytes},
-                      {"error", cleared->error.empty() ? Json() : Json(cleared->error)}};
+                      {"error", error}};
   return fields;
 }
 
@@ -99,11 +108,12 @@ Result<Json> evict(Service& service, const Request& request) {
     const std::string& writer = request.text("--writer");
     const std::string what = "evicted writer " + util::quote(writer);
     return tier == nullptr ? report(what, service.store().remover().evict_writer(writer))
-                           : report(what, tier->evict_writer(writer));
+                           : report(what, *tier, tier->evict_writer(writer));
   }
   SC_ASSIGN(const Digest id, service.store().inspector().find_prefix(request.words.front()));
   const std::string what = "evicted prefix " + to_hex(id);
-  return tier == nullptr ? report(what, service.store().remover().evict(id)) : report(what, tier->evict(id));
+  return tier == nullptr ? report(what, service.store().remover().evict(id))
+                         : report(what, *tier, tier->evict(id));
 }
 
 Result<Json> clear(Service& service, const Request& request) {
@@ -117,7 +127,7 @@ Result<Json> clear(Service& service, const Request& request) {
       filter.namespace_name ? "namespace " + util::quote(*filter.namespace_name) : "every namespace");
   remote::Tier* tier = tier_of(service, request);
   return tier == nullptr ? report(what, service.store().remover().clear(filter))
-                         : report(what, tier->clear(filter));
+                         : report(what, *tier, tier->clear(filter));
 }
 
 Result<Json> gc(Service& service, const Request& request) {
@@ -127,7 +137,7 @@ Result<Json> gc(Service& service, const Request& request) {
     return util::invalid("--max-size is {}: {}", util::quote(request.text("--max-size")),
                          max_bytes.error().message);
   }
-  if (service.tier() == nullptr) {
+  if (service.tier() == nullptr || !service.tier()->has_bucket()) {
     return util::invalid("gc works on a bucket, and s3_url is off");
   }
   SC_ASSIGN(const remote::Swept swept, service.tier()->collect_garbage(*max_bytes));

@@ -53,11 +53,12 @@ Json by_namespace(const store::Stats& stats) {
 }
 
 Json bucket_of(const Service& service) {
-  if (service.tier() == nullptr) {
+  const auto found = service.bucket_stats();
+  if (!found) {
     return nullptr;
   }
   constexpr std::array kVerdicts = {"unchecked", "hold", "ignored", "refused"};
-  const remote::Stats stats = service.tier()->stats();
+  const remote::Stats& stats = *found;
   const s3::CredentialReport& credentials = stats.access.credentials;
   return {{"url", stats.url},
           {"endpoint", stats.endpoint},
@@ -70,6 +71,20 @@ Json bucket_of(const Service& service) {
             {"renewal_failure", text_or_null(credentials.renewal_failure)}}},
           {"queued_uploads", stats.queued_uploads},
           {"pending_clears", stats.pending_clears}};
+}
+
+Json directory_of(const Service& service) {
+  const auto stats = service.peer_stats();
+  if (!stats) {
+    return nullptr;
+  }
+  return {{"url", stats->url},
+          {"fleet", stats->fleet},
+          {"address", text_or_null(stats->address)},
+          {"is_announcing", stats->is_announcing},
+          {"pending_clears", stats->pending_clears},
+          {"failure", text_or_null(stats->failure)},
+          {"pull_failure", text_or_null(stats->pull_failure)}};
 }
 
 Json json_of(const store::VolumeStats& volume) {
@@ -190,6 +205,7 @@ Result<Json> status(Service& service, const Request&) {
               {"puts_in_flight", service.puts_in_flight.load()},
               {"namespaces", by_namespace(stats)},
               {"bucket", bucket_of(service)},
+              {"directory", directory_of(service)},
               {"jobs", jobs}};
 }
 

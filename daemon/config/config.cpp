@@ -81,6 +81,34 @@ Status apply_file(const ConfigSources& sources, Config& config) {
   return {};
 }
 
+Status complete_peers(Config& config) {
+  peers::Settings& peers = config.tier.peers;
+  peers.certificate = config.tls_certificate;
+  peers.key = config.tls_key;
+  peers.client_ca = config.tls_client_ca;
+  if (!peers.is_on()) {
+    return {};
+  }
+  if (peers.secret_file.empty()) {
+    return util::invalid(
+        "directory needs directory_secret_file, with the same secret on every daemon; `openssl rand -hex 32` "
+        "makes one");
+  }
+  if (peers.networks.empty()) {
+    return util::invalid(
+        "directory needs peer_networks, the addresses that this daemon may connect to, such as 10.0.0.0/8");
+  }
+  if (!peers.address.empty() && config.listen.empty()) {
+    return util::invalid("peer_address needs listen");
+  }
+  if (!peers.has_tls() && !peers.networks.are_loopback() && !config.allow_insecure_listen) {
+    return util::invalid(
+        "peer_networks goes beyond loopback, so pulling from peers takes TLS (peer_ca), or else "
+        "allow_insecure_listen");
+  }
+  return {};
+}
+
 }  // namespace
 
 std::string path_in_file(const std::string& file, const std::string& path) {
@@ -142,6 +170,7 @@ Status complete_config(Config& config) {
   if (!config.tls_client_ca.empty() && config.tls_certificate.empty()) {
     return util::invalid("tls_client_ca needs tls_certificate and tls_key");
   }
+  SC_TRY(complete_peers(config));
   uint64_t unreserved_bytes = config.store.capacity_bytes;
   for (const auto& [name, quota] : config.store.namespaces) {
     if (quota.reserved_bytes > unreserved_bytes) {

@@ -60,7 +60,7 @@ struct Setting {
   std::string (*print)(const Config& config) = nullptr;
 
   // It takes a list: in a file, by its flag more than once, or as lines.
-  bool is_list() const { return key == "data_dir" || key == "capacity"; }
+  bool is_list() const { return key == "data_dir" || key == "capacity" || key == "peer_networks"; }
   std::string flag() const;
   std::string variable() const;
 };

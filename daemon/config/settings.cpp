@@ -301,6 +301,64 @@ const Setting kSettings[] = {
        return {};
      },
      [](const Config& config) { return std::to_string(config.tier.min_tokens); }},
+    {"directory", "URL", "The Valkey server through which daemons find each other", AtStart,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(config.tier.peers.directory,
+                 is_off(text) ? peers::DirectoryUrl() : peers::DirectoryUrl::parse(text));
+       return {};
+     },
+     [](const Config& config) {
+       return config.tier.peers.is_on() ? config.tier.peers.directory.to_string() : "off";
+     }},
+    {"directory_secret_file", "FILE", "A secret that all daemons of the fleet share", AtStart,
+     [](Text text, Config& config) { return parse_file(text, config.tier.peers.secret_file); },
+     [](const Config& config) { return or_off(config.tier.peers.secret_file); }},
+    {"directory_ca", "FILE", "The authority of the directory's certificate, in place of the system's",
+     AtStart, [](Text text, Config& config) { return parse_file(text, config.tier.peers.directory_ca); },
+     [](const Config& config) { return or_off(config.tier.peers.directory_ca); }},
+    {"peer_networks", "NETWORKS", "The only addresses at which peers are asked, such as 10.0.0.0/8", AtStart,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(config.tier.peers.networks, peers::Networks::parse(is_off(text) ? "" : text));
+       return {};
+     },
+     [](const Config& config) { return or_off(config.tier.peers.networks.to_string()); }},
+    {"peer_address", "HOST:PORT", "Where peers reach this daemon; auto is where it listens", AtStart,
+     [](Text text, Config& config) {
+       return parse_address(util::to_lower(text) == "auto" ? "" : text, config.tier.peers.address);
+     },
+     [](const Config& config) { return or_auto(config.tier.peers.address); }},
+    {"peer_ca", "FILE", "The authority of the peers' certificates", AtStart,
+     [](Text text, Config& config) { return parse_file(text, config.tier.peers.ca); },
+     [](const Config& config) { return or_off(config.tier.peers.ca); }},
+    {"peer_tls_name", "NAME", "The name in the peers' certificates; auto is each one's address", AtStart,
+     [](Text text, Config& config) {
+       return parse_optional(
+           text,
+           [](Text name) -> Result<std::string> {
+             SC_TRY(model::validate_name(name));
+             return std::string(name);
+           },
+           config.tier.peers.tls_name);
+     },
+     [](const Config& config) { return or_auto(config.tier.peers.tls_name); }},
+    {"peer_token_file", "FILE", "The token that this daemon shows to its peers", AtStart,
+     [](Text text, Config& config) { return parse_file(text, config.tier.peers.token_file); },
+     [](const Config& config) { return or_off(config.tier.peers.token_file); }},
+    {"peer_lookup_timeout", "DURATION", "The most that a lookup waits for peers", WhileRunning,
+     [](Text text, Config& config) { return parse_time(text, 1ms, 10min, config.tier.peers.lookup_timeout); },
+     [](const Config& config) { return util::exact_duration(config.tier.peers.lookup_timeout); }},
+    {"peer_min_tokens", "N", "Ask peers when a local hit is this many tokens short", WhileRunning,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(config.tier.peers.min_tokens, util::parse_count(text, 1, UINT32_MAX));
+       return {};
+     },
+     [](const Config& config) { return std::to_string(config.tier.peers.min_tokens); }},
+    {"max_peer_reads", "N", "The most hits that peers read from this daemon at once", WhileRunning,
+     [](Text text, Config& config) -> Status {
+       SC_ASSIGN(config.tier.peers.max_exports, util::parse_count(text, 1, 256));
+       return {};
+     },
+     [](const Config& config) { return std::to_string(config.tier.peers.max_exports); }},
     {"max_connections", "N", "The most connections from engines", WhileRunning,
      [](Text text, Config& config) -> Status {
        SC_ASSIGN(config.max_connections, util::parse_count(text, 1, 65536));

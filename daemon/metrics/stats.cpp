@@ -6,7 +6,8 @@ std::vector<Stat> stats_of(const Service& service, const store::Stats& stats) {
   using enum Stat::Kind;
   const store::Totals& held = stats.held;
   const store::Counters& counted = stats.counters;
-  const remote::Stats s3 = service.tier() == nullptr ? remote::Stats() : service.tier()->stats();
+  const remote::Stats s3 = service.bucket_stats().value_or(remote::Stats());
+  const remote::PeerStats peers = service.peer_stats().value_or(remote::PeerStats());
   return {
       {"stored_bytes", Gauge, held.stored_bytes, "Tensor payload held, after quantization."},
       {"raw_bytes", Gauge, held.raw_bytes, "Tensor payload held, before quantization."},
@@ -79,6 +80,21 @@ std::vector<Stat> stats_of(const Service& service, const store::Stats& stats) {
        "Requests not sent because the bucket was failing."},
       {"s3_received_bytes", Counter, s3.received_bytes, "Bytes received from the bucket."},
       {"s3_sent_bytes", Counter, s3.sent_bytes, "Bytes sent to the bucket."},
+      {"directory_paused", Gauge, peers.failure.empty() ? 0U : 1U, "1 while the directory fails."},
+      {"directory_commands", Counter, peers.directory_commands, "Commands sent to the directory."},
+      {"directory_sent_bytes", Counter, peers.directory_sent_bytes, "Bytes sent to the directory."},
+      {"directory_received_bytes", Counter, peers.directory_received_bytes,
+       "Bytes received from the directory."},
+      {"peer_lookups", Counter, peers.lookups, "Lookups and probes that asked the directory."},
+      {"peer_late_lookups", Counter, peers.late_lookups,
+       "Those that were answered before their pull had ended."},
+      {"peer_pulls", Counter, peers.pulls, "Hits that were pulled whole from a peer."},
+      {"peer_failed_pulls", Counter, peers.failed_pulls, "Pulls that failed, or ended early."},
+      {"peer_pulled_bytes", Counter, peers.pulled_bytes, "Tensor payload received from peers."},
+      {"peer_served_hits", Counter, peers.served_hits, "Hits that peers began to read from this daemon."},
+      {"peer_served_bytes", Counter, peers.served_bytes, "Tensor payload sent to peers."},
+      {"peer_busy_answers", Counter, peers.busy_answers,
+       "Peers that were told to try again, at max_peer_reads."},
   };
 }
 

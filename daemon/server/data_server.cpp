@@ -25,6 +25,7 @@ using protocol::MessageType;
 
 constexpr auto kHelloTimeout = 10s;
 constexpr auto kHelloGrace = 250ms;  // before a silent newcomer can be displaced
+constexpr auto kPeerGrace = 250ms;   // the same for another daemon that is idle
 constexpr auto kMaxPutTime = 1h;
 // A connection may always hold one frame of this size. More comes out of limits that all share, and that
 // nobody waits for, so a stalled client can't hold up another.
@@ -58,6 +59,9 @@ struct WorkerPools {
     if (type == MessageType::ReadFeed || type == MessageType::Hint) {
       return advice;
     }
+    if (protocol::is_for_peers(type)) {
+      return type == MessageType::OpenExport ? peer_lookups : peer_reads;
+    }
     const bool ends_put =
         type == MessageType::Commit || type == MessageType::CommitBlocks || type == MessageType::Abort;
     return ends_put ? commits : lookups;
@@ -75,6 +79,8 @@ struct WorkerPools {
   asio::thread_pool writes;
   asio::thread_pool commits;
   asio::thread_pool advice{4};  // feeds and hints, which no request of an engine waits for
+  asio::thread_pool peer_lookups{1};
+  asio::thread_pool peer_reads{4};
   asio::thread_pool tls_files{1};
 };
 
@@ -156,7 +162,9 @@ class Connection {
       socket_.expire_at(std::min(now + stall_timeout_, *began + kMaxPutTime));
     } else if (session_.is_greeted()) {
       socket_.never_expire();
-      slot_.yields_at = now + stall_timeout_;
+      // A large fleet's idle connections mustn't keep an engine out.
+      slot_.yields_at =
+          now + (session_.is_peer() ? std::min<Clock::duration>(kPeerGrace, stall_timeout_) : stall_timeout_);
       spare_buffers_.clear();
     }
   }
@@ -441,7 +449,8 @@ class DataServer final : public Server {
  public:
   DataServer(Service& service, std::span<const Listener> listeners, TlsIdentity* tls)
       : pools_(service, tls, thread_count(*service.config())),
-        reactors_(std::max<size_t>(1, thread_count(*service.config()) / (tls == nullptr ? 2 : 1))) {
+        reactors_each_(std::max<size_t>(1, thread_count(*service.config()) / (tls == nullptr ? 2 : 1))),
+        reactors_(reactors_each_ * (service.config()->tier.peers.is_on() ? 2 : 1)) {
     for (const Listener& listener : listeners) {
       acceptor_.listen(listener, [this, is_local = listener.is_unix()](util::UniqueFd fd) {
         accept(std::move(fd), is_local);
@@ -484,12 +493,15 @@ class DataServer final : public Server {
       return;
     }
     const auto guard = std::make_shared<ConnectionGuard>(pools_, std::move(slot));
-    reactors_[next_reactor_++ % reactors_.size()].serve(
+    // With peers, TCP has threads of its own, so that sending to them doesn't delay local engines.
+    const size_t first = is_local ? 0 : reactors_.size() - reactors_each_;
+    reactors_[first + next_reactor_++ % reactors_each_].serve(
         std::move(fd), [guard, is_local](Socket& socket) { return serve(*guard, socket, is_local); });
   }
 
   WorkerPools pools_;
   SpareThreads spare_threads_{pools_};
+  const size_t reactors_each_;
   std::vector<Reactor> reactors_;
   size_t next_reactor_ = 0;
   Reactor acceptor_;  // last, so that it stops first

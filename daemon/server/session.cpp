@@ -2,6 +2,7 @@
 
 #include "manifest/enum_names.h"
 #include "protocol/address.h"
+#include "remote/exports.h"
 #include "util/fail.h"
 #include "util/scheduling.h"
 #include "util/text.h"
@@ -98,7 +99,8 @@ std::optional<Reply> Session::handle_at_once(const protocol::FrameHeader& header
       header.type == MessageType::Attach) {
     return handle(header, message);
   }
-  if (header.type != MessageType::Lookup || service_.tier() != nullptr) {
+  // With a bucket, a hit may add to the queue of uploads, which is a file.
+  if (header.type != MessageType::Lookup || (service_.tier() != nullptr && service_.tier()->has_bucket())) {
     return std::nullopt;
   }
   auto reply = lookup_in_memory(header.request_id, message);
@@ -107,7 +109,7 @@ std::optional<Reply> Session::handle_at_once(const protocol::FrameHeader& header
 
 Reply Session::resume(const protocol::FrameHeader& header, const Deferral& deferral) {
   if (!deferral.wait->leave()) {
-    service_.tier()->count_late_lookup();
+    service_.tier()->count_late_lookup(*deferral.wait);
   }
   return conclude(header, deferral.answer);
 }
@@ -175,6 +177,9 @@ Result<Reply> Session::dispatch(const protocol::FrameHeader& header, util::Bytes
   if (is_greeted() == (header.type == MessageType::Hello)) {
     return util::fail(ErrorCode::Protocol, "a connection starts with Hello, and has only one");
   }
+  if (protocol::is_for_peers(header.type) && !is_peer()) {
+    return util::fail(ErrorCode::Protocol, "this connection has no exports");
+  }
   switch (header.type) {
     case MessageType::Hello:
       SC_TRY(check_version(message));
@@ -206,6 +211,15 @@ Result<Reply> Session::dispatch(const protocol::FrameHeader& header, util::Bytes
       return answer<protocol::ReadFeed>(id, message);
     case MessageType::Hint:
       return answer<protocol::Hint>(id, message);
+    case MessageType::OpenExport:
+      return answer<protocol::OpenExport>(id, message);
+    case MessageType::ReadExport:
+      return read_export(id, message);
+    case MessageType::CloseExport: {
+      SC_ASSIGN(const auto close, protocol::decode<protocol::CloseExport>(message));
+      service_.tier()->exports()->close(caller_, close.damaged_batch);
+      return Reply{};
+    }
     case MessageType::ReleaseAll: {
       SC_ASSIGN(const auto release, protocol::decode<protocol::ReleaseAll>(message));
       store_.release(caller_, release.leases);
@@ -244,9 +258,11 @@ Result<protocol::Welcome> Session::serve(const protocol::Hello& hello) {
   // Root can reopen a descriptor for writing, and can connect under any user id. So readers get none.
   const uint64_t descriptors =
       peer_.is_local && held == Right::Write ? protocol::kFeatureDescriptors | protocol::kFeatureRing : 0;
-  features_ =
-      hello.features & (descriptors | protocol::kFeatureSharedDescriptors | protocol::kFeatureBlockBatches |
-                        protocol::kFeatureFeedsAndHints | protocol::kFeaturePacking);
+  const uint64_t exports =
+      service_.tier() != nullptr && service_.tier()->exports() != nullptr ? protocol::kFeatureExports : 0;
+  features_ = hello.features &
+              (descriptors | exports | protocol::kFeatureSharedDescriptors | protocol::kFeatureBlockBatches |
+               protocol::kFeatureFeedsAndHints | protocol::kFeaturePacking);
   caller_.knows_packing = (features_ & protocol::kFeaturePacking) != 0;
   client_ = &service_.clients().join(caller_.namespace_name, caller_.name);
   return protocol::Welcome{.features = features_};
@@ -315,6 +331,25 @@ Result<Reply> Session::read_blocks(uint32_t request_id, util::Bytes message) {
   return reply_with_batch(whole.batch, request.delivery, request_id, [&] {
     return protocol::BlockReads{whole.blocks, std::move(whole.batch.reads), std::move(whole.block_of)};
   });
+}
+
+Result<protocol::Export> Session::serve(protocol::OpenExport&& request) {
+  return service_.tier()->exports()->open(caller_, std::move(request),
+                                          service_.config()->tier.peers.max_exports);
+}
+
+Result<Reply> Session::read_export(uint32_t request_id, util::Bytes message) {
+  SC_ASSIGN(const auto request, protocol::decode<protocol::ReadExport>(message));
+  SC_ASSIGN(remote::Exports::Batch batch, service_.tier()->exports()->read(caller_, request));
+  Reply reply{.frame = protocol::make_frame(batch.message, request_id, batch.bytes)};
+  for (store::HitExport::Block& block : batch.blocks) {
+    for (const model::Range run : block.runs) {
+      reply.payload.push_back({reply.files.size(), run.begin, run.size()});
+    }
+    reply.files.push_back(std::move(block.file));
+  }
+  service_.clients().update(*client_, [&](ClientRecord& client) { client.read_bytes += batch.bytes; });
+  return reply;
 }
 
 Result<protocol::Done> Session::serve(const protocol::ReportDamage& report) {
@@ -460,7 +495,7 @@ Result<std::vector<model::PutSize>> Session::commit_put(bool sync) {
   }
   if (service_.tier() != nullptr) {
     for (const store::PrefixRef& prefix : committed->prefixes) {
-      service_.tier()->upload(prefix);
+      service_.tier()->note_put(prefix);
     }
   }
   service_.latency(Call::Put).add(put_began_);
@@ -501,6 +536,9 @@ void Session::end_put() {
 void Session::close() {
   feed_.reset();
   end_put();
+  if (is_peer()) {
+    service_.tier()->exports()->close(caller_);
+  }
   if (is_greeted()) {
     store_.disconnect(caller_);
     service_.clients().leave(*std::exchange(client_, nullptr));

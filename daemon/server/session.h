@@ -64,6 +64,8 @@ class Session {
   void close();
 
   bool is_greeted() const { return client_ != nullptr; }
+  // Whether the client is another daemon.
+  bool is_peer() const { return (features_ & protocol::kFeatureExports) != 0; }
   bool may_have_ring() const { return (features_ & protocol::kFeatureRing) != 0 && right() == Right::Write; }
   // Nothing unless a put is open.
   std::optional<std::chrono::steady_clock::time_point> put_began() const {
@@ -96,6 +98,9 @@ class Session {
                          const MakeMessage& make_message);
   Reply conclude(const protocol::FrameHeader& header, const std::function<Result<Reply>()>& answer);
 
+  Result<protocol::Export> serve(protocol::OpenExport&& request);
+  Result<Reply> read_export(uint32_t request_id, util::Bytes message);
+
   // session_lookups.cpp
   using Clock = std::chrono::steady_clock;
   Result<Reply> lookup(uint32_t request_id, util::Bytes message);
@@ -104,8 +109,8 @@ class Session {
   Reply reply_with_small_blocks(std::vector<store::LookupResult> results, uint32_t request_id);
   Reply reply_with(store::LookupResult found, const store::LookupRequest& request, uint32_t request_id,
                    Clock::time_point started);
-  Result<Reply> answer_or_defer(std::shared_ptr<remote::Wait> wait, Clock::time_point started,
-                                uint32_t wait_ms, std::function<Result<Reply>()> answer);
+  Result<Reply> answer_or_defer(remote::Fetch fetch, Clock::time_point started, uint32_t wait_ms,
+                                std::function<Result<Reply>()> answer);
   Result<protocol::Hinted> serve(protocol::Hint&& hint);
   Result<uint64_t> prefetch(const store::HintSubject& subject);
   // Null unless lookups may go there.

@@ -8,13 +8,6 @@ namespace {
 
 using std::chrono::milliseconds;
 
-// The shortest local hit for which the bucket isn't asked.
-uint64_t enough_tokens(const store::LookupRequest& request, uint64_t min_gain) {
-  uint64_t wanted = std::min(request.max_tokens, request.prompt.length());
-  wanted -= wanted % std::max(request.align, 1U);
-  return wanted == 0 ? 0 : wanted - std::min(wanted, min_gain) + 1;
-}
-
 // It takes the message's prompt.
 store::LookupRequest request_of(protocol::Lookup& asked) {
   return {std::move(asked.manifests), std::move(asked.prompt), asked.max_tokens, asked.align,
@@ -53,13 +46,13 @@ remote::Tier* Session::usable_tier() const {
   return service_.draining ? nullptr : service_.tier();
 }
 
-Result<Reply> Session::answer_or_defer(std::shared_ptr<remote::Wait> wait, Clock::time_point started,
-                                       uint32_t wait_ms, std::function<Result<Reply>()> answer) {
-  if (wait == nullptr) {
+Result<Reply> Session::answer_or_defer(remote::Fetch fetch, Clock::time_point started, uint32_t wait_ms,
+                                       std::function<Result<Reply>()> answer) {
+  if (fetch.wait == nullptr) {
     return answer();
   }
-  const milliseconds time = std::min(milliseconds(wait_ms), service_.config()->tier.lookup_timeout);
-  return Reply{.deferral = Deferral{std::move(wait), started + time, std::move(answer)}};
+  const milliseconds time = std::min(milliseconds(wait_ms), fetch.timeout);
+  return Reply{.deferral = Deferral{std::move(fetch.wait), started + time, std::move(answer)}};
 }
 
 Result<Reply> Session::lookup(uint32_t request_id, util::Bytes message) {
@@ -67,16 +60,17 @@ Result<Reply> Session::lookup(uint32_t request_id, util::Bytes message) {
   SC_ASSIGN(protocol::Lookup asked, protocol::decode<protocol::Lookup>(message));
   const auto request = std::make_shared<const store::LookupRequest>(request_of(asked));
   remote::Tier* tier = usable_tier();
-  const uint64_t enough = tier == nullptr ? 0 : enough_tokens(*request, service_.config()->tier.min_tokens);
+  const uint64_t enough = tier == nullptr ? 0 : remote::enough_tokens(*request, service_.config()->tier);
   SC_ASSIGN(store::LookupResult found, store_.lookup(caller_, *request, enough));
   if (tier == nullptr || found.match.tokens >= enough) {
     return reply_with(std::move(found), *request, request_id, started);
   }
-  return answer_or_defer(tier->fetch(caller_.namespace_name, request, service_.config()->tier.lookup_timeout),
-                         started, asked.wait_ms, [this, request, request_id, started]() -> Result<Reply> {
-                           SC_ASSIGN(store::LookupResult later, store_.lookup(caller_, *request));
-                           return reply_with(std::move(later), *request, request_id, started);
-                         });
+  return answer_or_defer(
+      tier->fetch(caller_.namespace_name, request, found.match.tokens, service_.config()->tier), started,
+      asked.wait_ms, [this, request, request_id, started]() -> Result<Reply> {
+        SC_ASSIGN(store::LookupResult later, store_.lookup(caller_, *request));
+        return reply_with(std::move(later), *request, request_id, started);
+      });
 }
 
 Result<std::optional<Reply>> Session::lookup_in_memory(uint32_t request_id, util::Bytes message) {
@@ -86,7 +80,9 @@ Result<std::optional<Reply>> Session::lookup_in_memory(uint32_t request_id, util
   if (request.manifests.size() * message.size() > kMaxQuickMessageBytes) {
     return std::nullopt;
   }
-  SC_ASSIGN(std::optional<store::LookupResult> found, store_.lookup_in_memory(caller_, request));
+  const uint64_t enough =
+      usable_tier() == nullptr ? 0 : remote::enough_tokens(request, service_.config()->tier);
+  SC_ASSIGN(std::optional<store::LookupResult> found, store_.lookup_in_memory(caller_, request, enough));
   if (!found) {
     return std::nullopt;
   }
@@ -112,9 +108,9 @@ Result<Reply> Session::lookup_blocks(const protocol::FrameHeader& header, util::
   // GetBlocks has the same fields.
   SC_ASSIGN(protocol::LookupBlocks asked, protocol::decode<protocol::LookupBlocks>(message));
   store::BlockLookupRequest request{asked.manifest, std::move(asked.keys), milliseconds(asked.lease_ms)};
-  std::shared_ptr<remote::Wait> wait;
+  remote::Fetch fetch;
   if (remote::Tier* tier = usable_tier(); tier != nullptr && request.keys.size() <= model::kMaxBlockKeys) {
-    wait = tier->fetch_blocks(caller_.namespace_name, request, service_.config()->tier.lookup_timeout);
+    fetch = tier->fetch_blocks(caller_.namespace_name, request, service_.config()->tier);
   }
   auto answer = [this, request = std::move(request), header, started]() -> Result<Reply> {
     SC_ASSIGN(std::vector<store::LookupResult> results, store_.lookup_blocks(caller_, request));
@@ -131,7 +127,7 @@ Result<Reply> Session::lookup_blocks(const protocol::FrameHeader& header, util::
     return Reply{.frame = protocol::make_frame(protocol::FoundBlocks{all_to_wire(std::move(results))},
                                                header.request_id)};
   };
-  return answer_or_defer(std::move(wait), started, asked.wait_ms, std::move(answer));
+  return answer_or_defer(std::move(fetch), started, asked.wait_ms, std::move(answer));
 }
 
 Reply Session::reply_with_small_blocks(std::vector<store::LookupResult> results, uint32_t request_id) {
@@ -177,11 +173,11 @@ Result<uint64_t> Session::prefetch(const store::HintSubject& subject) {
   }
   const auto config = service_.config();
   if (const auto* blocks = std::get_if<store::BlockLookupRequest>(&subject)) {
-    tier->fetch_blocks(caller_.namespace_name, *blocks, config->tier.lookup_timeout);
-  } else if (const auto& request = std::get<store::LookupRequest>(subject);
-             tokens < enough_tokens(request, config->tier.min_tokens)) {
-    tier->fetch(caller_.namespace_name, std::make_shared<const store::LookupRequest>(request),
-                config->tier.lookup_timeout);
+    tier->fetch_blocks(caller_.namespace_name, *blocks, config->tier);
+  } else {
+    tier->fetch(caller_.namespace_name,
+                std::make_shared<const store::LookupRequest>(std::get<store::LookupRequest>(subject)), tokens,
+                config->tier);
   }
   return tokens;
 }

@@ -72,6 +72,11 @@ enum class MessageType : uint16_t {
   CloseExport = 43,
 };
 
+constexpr bool is_for_peers(MessageType type) {
+  return type == MessageType::OpenExport || type == MessageType::ReadExport ||
+         type == MessageType::CloseExport;
+}
+
 constexpr bool is_write(MessageType type) {
   return type == MessageType::Write || type == MessageType::WriteBlocks;
 }
@@ -441,10 +446,10 @@ struct ReadExport {
   SC_MESSAGE(ReadExport, id, batch)
 };
 
+// From the connection that opened it. It also ends with that connection.
 struct CloseExport {
-  LeaseId id{};
   std::optional<uint32_t> damaged_batch;  // the daemon checks it before it drops anything
-  SC_MESSAGE(CloseExport, id, damaged_batch)
+  SC_MESSAGE(CloseExport, damaged_batch)
 };
 
 #undef SC_MESSAGE

@@ -1,16 +1,16 @@
-// Keeps the store in step with the clears and evictions in the bucket. Thread-safe.
+// Keeps the store in step with the clears and evictions of its fleet. Thread-safe.
 //
 // A scope's objects lie in a folder named after its last clear. A daemon learns that name only by clearing
 // its own copy, so whatever it still had queued goes to a folder that nobody reads any more.
 // evictions.h says how the same holds for an eviction.
 //
-// Syncs run on one thread of its own, and changes of the store and the state file on another. So neither
-// needs a lock while it waits, and a slow bucket doesn't delay a clear.
+// Changes of the store and of the state file run on a thread of its own. So they need no lock while they
+// wait, and a slow bucket doesn't delay them.
 #pragma once
 
+#include <set>
 #include "remote/clear_rules.h"
 #include "remote/names.h"
-#include "remote/s3/bucket.h"
 #include "store/admin/remover.h"
 #include "store/disk/tier_file.h"
 #include "util/worker_thread.h"
@@ -24,26 +24,40 @@ struct View {
   int64_t generation = 0;  // of the last clear or eviction, in any scope
   std::shared_ptr<const Evictions> evictions;
   uint64_t evictions_applied = 0;
+  int64_t clear_generation = 0;  // of the scope's own last clear
 };
 
 class ClearLog {
  public:
-  using Clock = std::chrono::steady_clock;
+  // What a sync starts from.
+  struct Snapshot {
+    ClearRules applied;
+    std::vector<store::ModelFilter> pending;
+    Evictions pending_evictions;
+    bool is_joining = false;  // no sync has ended yet
+    uint64_t commands = 0;    // calls of clear() and evict() so far
 
-  // It borrows them all. What it knows is out of date after `max_age`.
-  ClearLog(s3::Bucket& bucket, store::Remover& store, store::TierFile& file, Clock::duration max_age);
+    bool has_pending() const { return !pending.empty() || !pending_evictions.empty(); }
+  };
+  // What a board holds after a sync.
+  struct Exchanged {
+    ClearRules all;
+    ClearRules others;  // without those that were pending
+  };
+
+  // It borrows the store and the file. `fleet` names the place that orders the fleet's clears.
+  ClearLog(std::string fleet, store::Remover& store, store::TierFile& file, store::NodesAbove above_cuts);
 
   // Reads its own file, and sends no request.
   Status load();
 
-  // Clears the store, and keeps the scopes from the bucket until a sync has told it.
+  // Clears the store, and keeps the scopes from being shared until a sync has told the fleet.
   Result<store::Removed> clear(const store::ModelFilter& filter);
   // The same for evictions, whose generations don't matter.
   Result<store::Removed> evict(const Evictions& evictions);
-  // Sends this daemon's clears, and applies the others' even if the sending fails.
-  Status sync();
-  // Succeeds if the others' have been applied lately.
-  Status sync_if_out_of_date();
+  Snapshot snapshot() const;
+  // Ends a sync: applies the others' clears, and notes whether the pending ones of `before` were sent.
+  Status apply(const Exchanged& exchanged, const Snapshot& before, bool is_sent);
   // Each gives what was sent since its last call.
   std::vector<store::ModelFilter> take_sent();
   Evictions take_sent_evictions();
@@ -55,12 +69,10 @@ class ClearLog {
   int64_t generation() const;
   ClearRules rules() const;
   size_t pending() const;
-  // Why the last sync failed; empty if it didn't.
-  std::string failure() const;
 
  private:
   struct State {
-    std::string bucket;     // the rest is about this one
+    std::string fleet;      // the rest is about this one
     int64_t joined_us = 0;  // until the first sync. Earlier clears spare what was stored after them.
     ClearRules applied;
     std::vector<store::ModelFilter> pending;
@@ -68,7 +80,7 @@ class ClearLog {
 
     template <class Archive>
     void serialize(Archive& archive) {
-      archive(bucket, joined_us, applied, pending);
+      archive(fleet, joined_us, applied, pending);
     }
     bool has_evictions() const { return applied.has_evictions() || !pending_evictions.empty(); }
     template <class Archive>
@@ -77,26 +89,20 @@ class ClearLog {
     }
   };
 
-  Status sync_and_note();
-  // Each fails unless the bucket's rules could be read. `sent` says whether it has this daemon's too.
-  Status sync_once(Status& sent);
-  // Gives the bucket's rules as they are afterwards, and in `earlier` as they were without the pending ones.
-  Result<ClearRules> exchange_rules(const State& state, ClearRules& earlier, Status& sent);
   Result<store::Removed> clear_store(const store::ModelFilter& filter);
   Result<store::Removed> evict_store(const Evictions& evictions, int64_t joined_us);
-  Status apply(const ClearRules& rules, const State& state);
-  Status apply_and_save(const ClearRules& earlier, const ClearRules& rules, const State& before,
-                        uint64_t clears_before, bool is_sent);
+  Status apply_to_store(const ClearRules& rules, const State& state);
+  Status apply_now(const Exchanged& exchanged, const Snapshot& before, bool is_sent);
   Result<store::Removed> clear_now(const store::ModelFilter& filter);
   Result<store::Removed> evict_now(const Evictions& evictions);
   void adopt(State state) SC_REQUIRES(mutex_);
   Status save(const State& state) const;
   State state() const;
 
-  s3::Bucket& bucket_;
+  const std::string fleet_;
   store::Remover& store_;
   store::TierFile& file_;
-  const Clock::duration max_age_;
+  const store::NodesAbove above_cuts_;
 
   mutable util::Mutex mutex_;
   util::CondVar placed_;
@@ -110,12 +116,8 @@ class ClearLog {
   std::multiset<uint64_t> placing_ SC_GUARDED_BY(mutex_);
   std::vector<store::ModelFilter> sent_ SC_GUARDED_BY(mutex_);
   Evictions sent_evictions_ SC_GUARDED_BY(mutex_);
-  uint64_t clears_ SC_GUARDED_BY(mutex_) = 0;  // by clear() and evict()
-  std::optional<Clock::time_point> synced_at_ SC_GUARDED_BY(mutex_);
-  std::string failure_ SC_GUARDED_BY(mutex_);
-  // Last, so that they end first.
-  util::WorkerThread change_thread_;
-  util::WorkerThread sync_thread_;
+  uint64_t commands_ SC_GUARDED_BY(mutex_) = 0;
+  util::WorkerThread change_thread_;  // last, so that it ends first
 };
 
 }  // namespace statecache::remote

@@ -29,6 +29,10 @@ bool ClearRules::covers(const Rule& rule) const {
 }
 
 bool ClearRules::covers(const ClearRules& others) const {
+  // Nearly every poll compares equal lists, and the search below takes time that grows with their product.
+  if (rules == others.rules && evictions == others.evictions) {
+    return true;
+  }
   return std::ranges::all_of(others.rules, [&](const Rule& rule) { return covers(rule); }) &&
          lacking(others.evictions).empty();
 }
@@ -47,6 +51,13 @@ void ClearRules::merge(const Rule& rule) {
 
 void ClearRules::merge(const Evictions& others) {
   evictions.merge(lacking(others));
+}
+
+void ClearRules::merge(const ClearRules& others) {
+  for (const Rule& rule : others.rules) {
+    merge(rule);
+  }
+  merge(others.evictions);
 }
 
 Evictions ClearRules::lacking(const Evictions& others) const {

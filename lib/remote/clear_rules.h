@@ -14,6 +14,9 @@ struct ClearRules {
     store::ModelFilter filter;
     int64_t generation = 0;  // microseconds since 1970, but above every earlier rule's
 
+    bool operator==(const Rule& other) const {
+      return generation == other.generation && filter.includes(other.filter) && other.filter.includes(filter);
+    }
     template <class Archive>
     void serialize(Archive& archive) {
       archive(filter, generation);
@@ -29,6 +32,7 @@ struct ClearRules {
   // Past kMaxClearRules, they all become one that clears everything.
   void merge(const Rule& rule);
   void merge(const Evictions& others);
+  void merge(const ClearRules& others);
   // Those of `others` that nothing here covers.
   Evictions lacking(const Evictions& others) const;
   int64_t latest() const;

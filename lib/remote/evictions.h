@@ -19,6 +19,7 @@ struct Evictions {
   std::map<std::string, int64_t> writers;
   std::map<store::Cut, int64_t> cuts;
 
+  bool operator==(const Evictions&) const = default;
   size_t size() const { return writers.size() + cuts.size(); }
   bool empty() const { return size() == 0; }
   // Keeps the later generation of each.

@@ -5,6 +5,22 @@
 
 namespace statecache::remote {
 
+uint64_t fetch_bytes_of(const Prompt& prompt) {
+  uint64_t bytes = prompt.length() * prompt.tokens.size() * sizeof(uint32_t);
+  for (const MediaMark& mark : prompt.marks) {
+    bytes += sizeof mark + mark.digest.size();
+  }
+  return bytes;
+}
+
+uint64_t fetch_bytes_of(std::span<const std::string> keys) {
+  uint64_t bytes = 0;
+  for (const std::string& key : keys) {
+    bytes += key.size() + sizeof(std::string);
+  }
+  return bytes;
+}
+
 FetchQueue::FetchQueue() {
   while (threads_.size() < kFetchThreads) {
     threads_.emplace_back([this] {
@@ -32,7 +48,8 @@ void FetchQueue::judge(Fetch& fetch) {
   fetch.is_judged = true;
 }
 
-std::shared_ptr<Wait> FetchQueue::start(Work work, uint64_t bytes, Clock::duration time) {
+std::shared_ptr<Wait> FetchQueue::start(Work work, uint64_t bytes, Clock::duration time,
+                                        std::function<void()> then) {
   const Clock::time_point now = Clock::now();
   auto wait = std::make_shared<Wait>();
   {
@@ -47,7 +64,7 @@ std::shared_ptr<Wait> FetchQueue::start(Work work, uint64_t bytes, Clock::durati
     if (waiting_.size() + running_.size() >= kMaxFetches || bytes_ + bytes > kMaxFetchBytes) {
       return nullptr;
     }
-    waiting_.push_back({std::move(work), wait, bytes, now + time});
+    waiting_.push_back({std::move(work), std::move(then), wait, bytes, now + time});
     bytes_ += bytes;
     wait = late_searches_ < kLateSearchesToStopWaiting ? wait : nullptr;
   }
@@ -76,10 +93,16 @@ void FetchQueue::run(std::list<Fetch>::iterator fetch) {
   const auto work = [&] { return Clock::now() > fetch->deadline ? Status() : fetch->work(searched); };
   // The message may quote a prompt's marks, so only the code is logged.
   if (const Status fetched = without_exceptions(work); !fetched) {
-    log::debug("a fetch from the bucket ended with {}", to_string(fetched.error().code));
+    log::debug("a fetch ended with {}", to_string(fetched.error().code));
     if (fetched.error().code == ErrorCode::VersionMismatch && !has_met_newer_.exchange(true)) {
       log::warning("objects from a later release are misses: {}", fetched.error().message);
     }
+  }
+  if (fetch->then) {
+    (void)without_exceptions([&] {
+      fetch->then();
+      return Status();
+    });
   }
   std::list<Fetch> ended;
   {

@@ -1,4 +1,4 @@
-// Runs fetches on a few threads, and notices when the bucket is too slow to wait for. Thread-safe.
+// Runs fetches on a few threads, and notices when their source is too slow to wait for. Thread-safe.
 #pragma once
 
 #include <atomic>
@@ -7,8 +7,10 @@
 #include <thread>
 #include <vector>
 
+#include <span>
 #include "remote/wait.h"
 #include "statecache/error.h"
+#include "statecache/prompt.h"
 
 namespace statecache::remote {
 
@@ -16,6 +18,10 @@ constexpr size_t kFetchThreads = 16;
 constexpr size_t kMaxFetches = 256;             // waiting or running
 constexpr uint64_t kMaxFetchBytes = 128 << 20;  // of the prompts and keys that those hold
 constexpr uint32_t kLateSearchesToStopWaiting = 3;
+
+// The memory that a waiting fetch holds.
+uint64_t fetch_bytes_of(const Prompt& prompt);
+uint64_t fetch_bytes_of(std::span<const std::string> keys);
 
 class FetchQueue {
  public:
@@ -27,13 +33,15 @@ class FetchQueue {
   ~FetchQueue();
 
   // One that hasn't started within `time` is dropped, and a search that takes longer is late. Gives null if
-  // there is no room, or if searches have been late.
-  std::shared_ptr<Wait> start(Work work, uint64_t bytes, Clock::duration time);
+  // there is no room, or if searches have been late. `then` follows the work, also if that was dropped.
+  std::shared_ptr<Wait> start(Work work, uint64_t bytes, Clock::duration time,
+                              std::function<void()> then = nullptr);
   size_t size() const;
 
  private:
   struct Fetch {
     Work work;
+    std::function<void()> then;
     std::shared_ptr<Wait> wait;
     uint64_t bytes = 0;
     Clock::time_point deadline;

@@ -30,7 +30,7 @@ struct Source {
 // Nothing if neither the store nor the bucket knows the manifest.
 Result<std::optional<Source>> find_source(SharedObjects& shared, store::Importer& store, Downloads& downloads,
                                           const store::ModelNamespace& scope) {
-  SC_TRY(shared.clears().sync_if_out_of_date());
+  SC_TRY(shared.clear_sync().sync_if_out_of_date());
   // In this order, so that a clear voids whatever still comes from its old folder.
   const uint64_t generation = store.generation();
   SC_ASSIGN(const View view, shared.clears().view_of(scope));

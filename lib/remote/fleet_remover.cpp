@@ -9,18 +9,23 @@
 namespace statecache::remote {
 
 Status FleetRemover::poll() {
+  if (shared_ == nullptr) {
+    Swept none;
+    SC_TRY(primary_.sync());
+    return sweep_sent(none);
+  }
   // Taken first: whoever clears or evicts after this sync finds these in the bucket.
-  std::vector<RecentUpload> recent = uploader_.take_recent();
-  Status synced = clears_.sync();
+  std::vector<RecentUpload> recent = uploader_->take_recent();
+  Status synced = primary_.sync();
   if (!synced || commands_ > 0) {
     for (RecentUpload& upload : recent) {
-      uploader_.add_recent(std::move(upload));
+      uploader_->add_recent(std::move(upload));
     }
     return synced;
   }
   thread_.call([&] {
     Swept swept;
-    for (const Status& removed : {sweep_sent(swept), uploader_.remove_late(recent)}) {
+    for (const Status& removed : {sweep_sent(swept), uploader_->remove_late(recent)}) {
       if (!removed) {
         log::warning("removed state is left in the bucket until `statecache gc`: {}",
                      removed.error().message);
@@ -32,15 +37,19 @@ Status FleetRemover::poll() {
 
 Status FleetRemover::sweep_sent(Swept& swept) {
   const Evictions evictions = clears_.take_sent_evictions();
-  for (const store::ModelFilter& filter : clears_.take_sent()) {
-    SC_TRY(remove_cleared(shared_, filter, swept));
+  const std::vector<store::ModelFilter> filters = clears_.take_sent();
+  if (shared_ == nullptr) {
+    return {};
   }
-  return remove_evicted(shared_, evictions, swept);
+  for (const store::ModelFilter& filter : filters) {
+    SC_TRY(remove_cleared(*shared_, filter, swept));
+  }
+  return remove_evicted(*shared_, evictions, swept);
 }
 
 Cleared FleetRemover::send_and_sweep(const store::Removed& local) {
   Cleared cleared{.local = local};
-  Status done = clears_.sync();
+  Status done = primary_.sync();
   cleared.reached = done || clears_.pending() == 0;
   done = cleared.reached ? sweep_sent(cleared.swept) : done;
   cleared.error = done ? "" : done.error().message;
@@ -52,41 +61,72 @@ Status FleetRemover::check_room_for_eviction() const {
     return {};
   }
   return util::fail(ErrorCode::Refused,
-                    "the bucket records {} evictions, which is the limit; a `clear` replaces those that it "
+                    "{} records {} evictions, which is the limit; a `clear` replaces those that it "
                     "covers, and `evict --local` needs no record",
-                    kMaxEvictions);
+                    primary_.board_name(), kMaxEvictions);
 }
 
-Result<Cleared> FleetRemover::run_command(const std::function<Result<Cleared>()>& command) {
+std::shared_ptr<void> FleetRemover::begin_command() {
   ++commands_;
-  const std::shared_ptr<void> count_down(nullptr, [this](void*) { --commands_; });
-  return thread_.call(command);
+  return {nullptr, [this](void*) { --commands_; }};
+}
+
+uint64_t FleetRemover::answered_requests() const {
+  if (shared_ == nullptr) {
+    return 0;
+  }
+  const s3::Counters& counted = shared_->bucket().counters();
+  const uint64_t requests = counted.requests;
+  return requests - std::min<uint64_t>(requests, counted.failed_requests);
+}
+
+Result<Cleared> FleetRemover::finish(std::shared_ptr<void> command, const store::Removed& local,
+                                     const Job& job) {
+  using Clock = std::chrono::steady_clock;
+  auto result = thread_.start([job, command = std::move(command)] { return job(); });
+  uint64_t answered = answered_requests();
+  Clock::time_point deadline = Clock::now() + kClearDeadline;
+  while (result.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready) {
+    // Deleting many objects may take long, so only silence ends the wait for that.
+    const bool is_sent = clears_.pending() == 0;
+    if (const uint64_t now_answered = answered_requests(); is_sent && now_answered > answered) {
+      answered = now_answered;
+      deadline = Clock::now() + kClearDeadline;
+    } else if (Clock::now() >= deadline) {
+      return Cleared{.local = local,
+                     .reached = is_sent,
+                     .error = fmt::format("{} didn't answer within {} s", primary_.board_name(),
+                                          kClearDeadline.count())};
+    }
+  }
+  return result.get();
 }
 
 Result<Cleared> FleetRemover::clear(const store::ModelFilter& filter) {
-  return run_command([&]() -> Result<Cleared> {
-    SC_ASSIGN(const store::Removed removed, clears_.clear(filter));
-    return send_and_sweep(removed);
-  });
+  auto command = begin_command();
+  SC_ASSIGN(const store::Removed removed, clears_.clear(filter));
+  return finish(std::move(command), removed, [this, removed] { return send_and_sweep(removed); });
 }
 
 Result<Cleared> FleetRemover::evict(const Digest& prefix) {
-  return run_command([&] { return evict_now(prefix); });
-}
-
-Result<Cleared> FleetRemover::evict_now(const Digest& prefix) {
+  auto command = begin_command();
   SC_TRY(check_room_for_eviction());
   SC_ASSIGN(const std::vector<store::NodeSpan> path, store_.eviction_path(prefix));
   if (path.empty()) {
     return util::invalid("prefix {} isn't stored any more", to_hex(prefix));
   }
   // The block itself goes at once, since learning what the blocks before it serve can take long.
-  SC_ASSIGN(store::Removed removed, clears_.evict({.cuts = {{path.front().last, 0}}}));
-  if (path.size() == 1) {
-    return send_and_sweep(removed);
-  }
-  const Status synced = clears_.sync();
-  const Result<size_t> unshared = synced ? count_unshared_nodes(shared_, path) : synced.error();
+  SC_ASSIGN(const store::Removed removed, clears_.evict({.cuts = {{path.front().last, 0}}}));
+  return finish(std::move(command), removed, [this, path, removed] {
+    return path.size() == 1 || shared_ == nullptr ? send_and_sweep(removed)
+                                                  : evict_unshared_nodes(path, removed);
+  });
+}
+
+Result<Cleared> FleetRemover::evict_unshared_nodes(std::span<const store::NodeSpan> path,
+                                                   store::Removed removed) {
+  const Status synced = primary_.sync();
+  const Result<size_t> unshared = synced ? count_unshared_nodes(*shared_, path) : synced.error();
   Result<store::Removed> above = store::Removed();
   if (!unshared) {
     // The whole fleet may be using them.
@@ -110,11 +150,10 @@ Result<Cleared> FleetRemover::evict_writer(const std::string& writer) {
   if (const Status valid = model::validate_name(writer); !valid) {
     return util::invalid("no client can have that name: {}", valid.error().message);
   }
-  return run_command([&]() -> Result<Cleared> {
-    SC_TRY(check_room_for_eviction());
-    SC_ASSIGN(const store::Removed removed, clears_.evict({.writers = {{writer, 0}}}));
-    return send_and_sweep(removed);
-  });
+  auto command = begin_command();
+  SC_TRY(check_room_for_eviction());
+  SC_ASSIGN(const store::Removed removed, clears_.evict({.writers = {{writer, 0}}}));
+  return finish(std::move(command), removed, [this, removed] { return send_and_sweep(removed); });
 }
 
 }  // namespace statecache::remote

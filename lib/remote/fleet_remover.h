@@ -1,38 +1,50 @@
-// Clears and evictions that reach the whole fleet: it sends this daemon's, applies the others', and deletes
-// the objects that they void. They run one at a time on its own thread, so that each deletes and counts its
-// own objects. Thread-safe.
+// Clears and evictions that reach the whole fleet. Each takes effect in this daemon at once. It is then sent,
+// and the bucket's objects that it voids are deleted, one command at a time on a thread of its own.
+// Thread-safe.
 #pragma once
 
 #include "remote/uploader.h"
 
 namespace statecache::remote {
 
+// A command answers by then if it isn't sent, or if the bucket has been silent that long. Its work goes on.
+constexpr std::chrono::seconds kClearDeadline{10};
+
 class FleetRemover {
  public:
-  // It borrows them all.
-  FleetRemover(SharedObjects& shared, store::Remover& store, Uploader& uploader)
-      : shared_(shared), clears_(shared.clears()), store_(store), uploader_(uploader) {}
+  // It borrows them all. The last two are null without a bucket.
+  FleetRemover(ClearLog& clears, ClearSync& primary, store::Remover& store, SharedObjects* shared,
+               Uploader* uploader)
+      : clears_(clears), primary_(primary), store_(store), shared_(shared), uploader_(uploader) {}
 
   // As in Tier.
   Result<Cleared> clear(const store::ModelFilter& filter);
   Result<Cleared> evict(const Digest& prefix);
   Result<Cleared> evict_writer(const std::string& writer);
 
-  // Exchanges clears with the bucket. It doesn't wait for an operator's command.
+  // Exchanges clears with the fleet. It doesn't wait for an operator's command.
   Status poll();
 
  private:
-  Result<Cleared> run_command(const std::function<Result<Cleared>()>& command);
-  Result<Cleared> evict_now(const Digest& prefix);
-  Status check_room_for_eviction() const;
-  Status sweep_sent(Swept& swept);
-  // Ends a clear or an eviction.
-  Cleared send_and_sweep(const store::Removed& local);
+  using Job = std::function<Result<Cleared>()>;
 
-  SharedObjects& shared_;
+  // Keeps polls from deleting the objects that a command is going to count, while the result lives.
+  std::shared_ptr<void> begin_command();
+  // Runs the job on the thread, and waits for it within kClearDeadline.
+  Result<Cleared> finish(std::shared_ptr<void> command, const store::Removed& local, const Job& job);
+  uint64_t answered_requests() const;
+  Status check_room_for_eviction() const;
+
+  // For the thread.
+  Cleared send_and_sweep(const store::Removed& local);
+  Result<Cleared> evict_unshared_nodes(std::span<const store::NodeSpan> path, store::Removed removed);
+  Status sweep_sent(Swept& swept);
+
   ClearLog& clears_;
+  ClearSync& primary_;
   store::Remover& store_;
-  Uploader& uploader_;
+  SharedObjects* const shared_;
+  Uploader* const uploader_;
   std::atomic<size_t> commands_ = 0;  // waiting or running
   util::WorkerThread thread_;         // last, so that it ends first
 };

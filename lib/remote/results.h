@@ -18,8 +18,8 @@ struct Swept {
 // Of a clear or an eviction.
 struct Cleared {
   store::Removed local;
-  bool reached =
-      false;  // the bucket has the clear or eviction, so no daemon will use or upload that state again
+  // The bucket has it, or without one the directory. So no daemon will share that state again.
+  bool reached = false;
   Swept swept;
   std::string error;  // why it wasn't reached, or why objects are left
 };
@@ -43,6 +43,27 @@ struct Stats {
   uint64_t skipped_requests = 0;
   uint64_t received_bytes = 0;
   uint64_t sent_bytes = 0;
+};
+
+struct PeerStats {
+  std::string url;           // of the directory, without its password
+  std::string fleet;         // a short hash of the secret, by which operators can compare daemons
+  std::string address;       // that is announced; empty for none
+  std::string failure;       // of the directory; empty while it works
+  std::string pull_failure;  // the latest, for a while
+  bool is_announcing = false;
+  uint64_t pending_clears = 0;
+  uint64_t lookups = 0;
+  uint64_t late_lookups = 0;
+  uint64_t pulls = 0;
+  uint64_t failed_pulls = 0;
+  uint64_t pulled_bytes = 0;
+  uint64_t served_hits = 0;
+  uint64_t served_bytes = 0;
+  uint64_t busy_answers = 0;
+  uint64_t directory_commands = 0;
+  uint64_t directory_sent_bytes = 0;
+  uint64_t directory_received_bytes = 0;
 };
 
 }  // namespace statecache::remote

@@ -5,8 +5,9 @@
 #include <unordered_map>
 
 #include "remote/claims.h"
-#include "remote/clear_log.h"
+#include "remote/clear_sync.h"
 #include "remote/label.h"
+#include "remote/s3/bucket.h"
 #include "store/transfer/exporter.h"
 #include "util/clock.h"
 
@@ -55,12 +56,13 @@ class SeenNames {
 class SharedObjects {
  public:
   // It borrows them all.
-  SharedObjects(s3::Bucket& bucket, ClearLog& clears, const store::Exporter& store)
-      : bucket_(bucket), clears_(clears), store_(store) {}
+  SharedObjects(s3::Bucket& bucket, ClearLog& clears, ClearSync& clear_sync, const store::Exporter& store)
+      : bucket_(bucket), clears_(clears), clear_sync_(clear_sync), store_(store) {}
 
   s3::Bucket& bucket() { return bucket_; }
   // Which of the objects are void.
   ClearLog& clears() { return clears_; }
+  ClearSync& clear_sync() { return clear_sync_; }
   // Zero for never.
   std::chrono::milliseconds time_to_live() const { return store_.time_to_live(); }
 
@@ -91,6 +93,7 @@ class SharedObjects {
  private:
   s3::Bucket& bucket_;
   ClearLog& clears_;
+  ClearSync& clear_sync_;
   const store::Exporter& store_;
   SeenNames seen_;
   Claims claims_;

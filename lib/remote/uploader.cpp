@@ -143,7 +143,7 @@ class Uploader::PrefixUpload {
 };
 
 Status Uploader::upload_now(const store::PrefixRef& prefix) {
-  SC_TRY(shared_.clears().sync_if_out_of_date());
+  SC_TRY(shared_.clear_sync().sync_if_out_of_date());
   SC_ASSIGN(auto plan, store_.plan(prefix));
   if (!plan) {
     return util::fail(ErrorCode::LeaseGone, "it isn't stored any more");

@@ -2,7 +2,10 @@
 
 #include <charconv>
 
+#include "client/tls_connector.h"
 #include "protocol/address.h"
+#include "protocol/credential_file.h"
+#include "remote/peers/fleet_key.h"
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/try.h"
@@ -67,6 +70,25 @@ Result<DirectoryUrl> DirectoryUrl::parse(std::string_view text) {
 std::string DirectoryUrl::to_string() const {
   return fmt::format("{}://{}{}{}", has_tls ? "valkeys" : "valkey", password.empty() ? "" : user + ":***@",
                      join_address(host, port), database == 0 ? "" : fmt::format("/{}", database));
+}
+
+Status check_files(const Settings& settings) {
+  SC_TRY(FleetKey::read(settings.secret_file));
+  if (const auto token =
+          settings.token_file.empty() ? std::string() : protocol::read_token(settings.token_file);
+      !token) {
+    return util::invalid("peer_token_file: {}", token.error().message);
+  }
+  for (const auto& [key, path] :
+       {std::pair("directory_ca", settings.directory_ca), std::pair("peer_ca", settings.ca)}) {
+    if (path.empty()) {
+      continue;
+    }
+    if (const auto session = client::TlsConnector(path, "", "").begin("localhost"); !session) {
+      return util::invalid("{}: {}", key, session.error().message);
+    }
+  }
+  return {};
 }
 
 Result<std::string> own_address(const Settings& settings, const std::string& listen) {

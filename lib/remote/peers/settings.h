@@ -44,6 +44,9 @@ struct Settings {
   bool has_tls() const { return !ca.empty() || !certificate.empty(); }
 };
 
+// Whether the secret, the token and the authorities can be read.
+Status check_files(const Settings& settings);
+
 // Where peers reach a daemon that listens on that numeric address. Empty if it listens nowhere.
 Result<std::string> own_address(const Settings& settings, const std::string& listen);
 

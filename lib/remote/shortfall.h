@@ -1,0 +1,41 @@
+// What the store lacks of one lookup, in the terms of the directory and of a peer. It keeps what the store
+// has from eviction. For one thread at a time.
+#pragma once
+
+#include "remote/pull.h"
+
+namespace statecache::remote {
+
+// One manifest, as it stood when a fetch began.
+struct PullScope {
+  uint64_t local_generation = 0;
+  View view;
+  Manifest manifest;
+};
+
+class Shortfall {
+ public:
+  struct Node {
+    Digest key{};
+    // The store has this node too, so its holders may have nothing more. Only the first is asked.
+    bool is_long_shot = false;
+  };
+
+  virtual ~Shortfall() = default;
+
+  // Looks at the store again. Gives the nodes whose holders may help, the best first; none if it has enough.
+  virtual std::vector<Node> measure() = 0;
+  // As of the last measure().
+  virtual std::string first_missing() const = 0;
+  virtual protocol::OpenExport request() const = 0;
+  virtual std::span<const Destination> destinations() = 0;
+};
+
+// Each borrows the store, the scopes and its last reference. `hit_tokens` is set by each measure().
+Result<std::unique_ptr<Shortfall>> shortfall_of(store::Importer& store, std::span<const PullScope> scopes,
+                                                const store::LookupRequest& request, uint64_t enough_tokens,
+                                                uint64_t& hit_tokens);
+std::unique_ptr<Shortfall> shortfall_of(store::Importer& store, const PullScope& scope,
+                                        std::span<const std::string> keys);
+
+}  // namespace statecache::remote
