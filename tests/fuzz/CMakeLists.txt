@@ -18,6 +18,7 @@ set(flags -std=c++20 -O1 -gline-tables-only -fsanitize=fuzzer,address,undefined 
 foreach(source IN ITEMS ${model}
     lib/util/text.cpp lib/util/units.cpp lib/protocol/admin_line.cpp lib/protocol/frame.cpp lib/protocol/messages.cpp
     lib/store/disk/block_file.cpp lib/store/index/keys.cpp lib/store/index/records.cpp
+    lib/remote/s3/credential_answer.cpp lib/remote/s3/credentials.cpp lib/remote/s3/xml.cpp
     daemon/admin/commands.cpp
     cli/safetensors.cpp cli/tokens.cpp tests/fuzz/entry.cpp tests/fuzz/targets.cpp)
   string(REPLACE / _ object ${source}.o)

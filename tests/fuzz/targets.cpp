@@ -5,6 +5,7 @@
 #include "daemon/admin/commands.h"
 #include "protocol/admin_line.h"
 #include "protocol/frame.h"
+#include "remote/s3/credential_answer.h"
 #include "store/disk/block_file.h"
 #include "store/index/clears.h"
 #include "store/index/removal_history.h"
@@ -239,6 +240,29 @@ Seeds admin_seeds() {
           "set capacity \"1.5 GiB\"", "list --pinned"};
 }
 
+bool parse_credential_answer(util::Bytes input) {
+  bool is_taken = false;
+  for (const auto parse : {s3::parse_sts_answer, s3::parse_process_answer, s3::parse_agent_answer}) {
+    if (const auto found = parse(util::as_text(input), "the source"); taken(found)) {
+      is_taken = true;
+      require(std::ranges::all_of(found->access_key + found->secret_key + found->session_token,
+                                  [](char c) { return c > ' ' && c <= '~'; }),
+              "a credential doesn't fit into a header");
+    }
+  }
+  return is_taken;
+}
+
+Seeds credential_seeds() {
+  return {R"({"Version": 1, "AccessKeyId": "id", "SecretAccessKey": "key", "SessionToken": "token"})",
+          R"({"AccessKeyId": "id", "SecretAccessKey": "key", "Token": "t",
+              "Expiration": "2030-01-02T03:04:05.6+07:00"})",
+          "<AssumeRoleWithWebIdentityResponse><AssumeRoleWithWebIdentityResult><Credentials>"
+          "<AccessKeyId>id</AccessKeyId><SecretAccessKey>key</SecretAccessKey><SessionToken>t</SessionToken>"
+          "<Expiration>2030-01-02T03:04:05Z</Expiration>"
+          "</Credentials></AssumeRoleWithWebIdentityResult></AssumeRoleWithWebIdentityResponse>"};
+}
+
 constexpr FuzzTarget kTargets[] = {
     {"frames", parse_frame, frame_seeds},
     {"records", parse_record, record_seeds},
@@ -247,6 +271,7 @@ constexpr FuzzTarget kTargets[] = {
     {"safetensors", parse_safetensors, safetensors_seeds},
     {"token_files", parse_token_file, token_seeds},
     {"admin_lines", parse_admin_line, admin_seeds},
+    {"credential_answers", parse_credential_answer, credential_seeds},
 };
 
 }  // namespace

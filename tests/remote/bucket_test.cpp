@@ -2,7 +2,8 @@
 #include <gmock/gmock.h>
 
 #include "remote/s3/breaker.h"
-#include "remote/s3/credential_fetch.h"
+#include "remote/s3/credential_answer.h"
+#include "remote/s3/credential_source.h"
 #include "remote/s3/location.h"
 #include "remote/s3/signature.h"
 #include "remote/s3/subprocess.h"
@@ -87,7 +88,7 @@ TEST(Credentials, ATrailingSeparatorIsNamed) {
 }
 
 TEST(Credentials, AnExpiryMayHaveAFractionAndAZone) {
-  for (const char* text : {"2001-09-09T01:46:40Z", "2001-09-09T01:46:40.123456Z", "2001-09-09T01:46:40",
+  for (const char* text : {"2001-09-09T01:46:40Z", "2001-09-09T01:46:40.123456Z", "2001-09-09 01:46:40",
                            "2001-09-09T03:46:40+02:00", "2001-09-08T20:16:40.5-0530"}) {
     EXPECT_EQ(s3::parse_expiry(text), std::chrono::sys_seconds(1'000'000'000s)) << text;
   }
@@ -97,17 +98,14 @@ TEST(Credentials, AnExpiryMayHaveAFractionAndAZone) {
 }
 
 // These only compare text, and open no socket.
-TEST(Address, PlainHttpAndProxiesGoByTheHost) {
+TEST(Address, OnlyLocalAgentsMayGoWithoutTls) {
   for (const char* host :
        {"localhost", "127.9.9.9", "[::1]", "169.254.170.2", "169.254.170.23", "[fd00:ec2:0::23]"}) {
-    EXPECT_TRUE(s3::is_container_host(host) && s3::is_on_link(host)) << host;
+    EXPECT_TRUE(s3::is_container_host(host)) << host;
   }
-  for (const char* host : {"169.254.170.3", "[fe80::1]", "[fd00:ec2::24]", "a.localhost"}) {
-    EXPECT_TRUE(!s3::is_container_host(host) && s3::is_on_link(host)) << host;
-  }
-  for (const char* host :
-       {"192.0.2.1", "127.0.0.1.invalid", "localhost.invalid", "[2001:db8::1]", "cafe", ""}) {
-    EXPECT_FALSE(s3::is_container_host(host) || s3::is_on_link(host)) << host;
+  for (const char* host : {"169.254.170.3", "[fd00:ec2::24]", "192.0.2.1", "127.0.0.1.invalid",
+                           "localhost.invalid", "[2001:db8::1]", "cafe", ""}) {
+    EXPECT_FALSE(s3::is_container_host(host)) << host;
   }
   EXPECT_EQ(s3::host_of("http://[::1]:80"), "[::1]");
   EXPECT_EQ(s3::authority_of("https://a.invalid:443"), "a.invalid");

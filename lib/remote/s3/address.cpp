@@ -41,10 +41,6 @@ bool lies_in(std::string_view host, std::string_view network, size_t bits = 128)
   return address && first;
 }
 
-bool is_loopback(std::string_view host) {
-  return host == "localhost" || lies_in(host, "127.0.0.0", 96 + 8) || lies_in(host, "[::1]");
-}
-
 }  // namespace
 
 bool is_made_of(std::string_view text, std::string_view punctuation) {
@@ -97,14 +93,9 @@ bool is_ip_address(std::string_view host) {
   return parse_ip(host).has_value();
 }
 
-bool is_on_link(std::string_view host) {
-  return is_loopback(host) || host.ends_with(".localhost") || lies_in(host, "169.254.0.0", 96 + 16) ||
-         lies_in(host, "[fe80::]", 10) || lies_in(host, "[fd00:ec2::]", 32);
-}
-
 bool is_container_host(std::string_view host) {
-  return is_loopback(host) || lies_in(host, "169.254.170.2") || lies_in(host, "169.254.170.23") ||
-         lies_in(host, "[fd00:ec2::23]");
+  return host == "localhost" || lies_in(host, "127.0.0.0", 96 + 8) || lies_in(host, "[::1]") ||
+         lies_in(host, "169.254.170.2") || lies_in(host, "169.254.170.23") || lies_in(host, "[fd00:ec2::23]");
 }
 
 }  // namespace statecache::s3

@@ -41,8 +41,6 @@ std::string_view authority_of(std::string_view origin);  // as the Host header h
 
 // These go by the spelling, and resolve no name.
 bool is_ip_address(std::string_view host);
-// Loopback and link-local hosts, which would mean another machine to a proxy.
-bool is_on_link(std::string_view host);
 // Where AWS's SDKs let a container's token go without TLS: loopback, and the agents of ECS and EKS.
 bool is_container_host(std::string_view host);
 

@@ -15,7 +15,4 @@ constexpr std::chrono::seconds kCredentialProcessTimeout{30};
 Result<Credentials> fetch_credentials(const CredentialSource& source, const Location& location,
                                       const std::atomic<bool>& stopping);
 
-// An RFC 3339 time, such as "2030-01-02T03:04:05Z". One without a zone is in UTC.
-std::optional<std::chrono::sys_seconds> parse_expiry(const std::string& text);
-
 }  // namespace statecache::s3

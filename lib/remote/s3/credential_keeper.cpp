@@ -17,6 +17,10 @@ milliseconds time_until(std::chrono::sys_seconds expiry) {
   return expiry - std::chrono::floor<milliseconds>(std::chrono::system_clock::now());
 }
 
+bool has_expired(const Credentials& credentials) {
+  return credentials.expiry && time_until(*credentials.expiry).count() <= 0;
+}
+
 }  // namespace
 
 CredentialKeeper::CredentialKeeper(Settings settings, Location location, milliseconds reread_interval)
@@ -64,7 +68,9 @@ bool CredentialKeeper::is_due(const CredentialSource& source) {
   if (source != source_ || now >= next_fetch_) {
     return true;
   }
-  if (is_refused_.exchange(false) && now >= next_early_fetch_) {
+  // They expire ahead of the schedule if the machine was suspended, or its clock was set.
+  const bool has_expired_early = fetch_failure_.empty() && !current();
+  if ((is_refused_.exchange(false) || has_expired_early) && now >= next_early_fetch_) {
     next_early_fetch_ = now + kLongestRetryPause;
     return true;
   }
@@ -73,9 +79,14 @@ bool CredentialKeeper::is_due(const CredentialSource& source) {
 
 void CredentialKeeper::fetch(const CredentialSource& source) {
   source_ = source;
-  const auto fetched = fetch_credentials(source, location_, stopping_);
+  auto fetched = fetch_credentials(source, location_, stopping_);
   if (stopping_) {
     return;
+  }
+  if (fetched && has_expired(*fetched)) {
+    fetched =
+        util::fail(ErrorCode::Unavailable,
+                   "the source ({}) gave credentials that have expired; check the clock", name_of(source));
   }
   if (!fetched) {
     next_fetch_ = Clock::now() + with_jitter(retry_pause_);
@@ -127,7 +138,7 @@ Result<Credentials> CredentialKeeper::current() const {
   if (!credentials_) {
     return Error{ErrorCode::Unavailable, failure_};
   }
-  if (credentials_->expiry && time_until(*credentials_->expiry).count() <= 0) {
+  if (has_expired(*credentials_)) {
     return util::fail(ErrorCode::Unavailable, "the credentials have expired: {}",
                       failure_.empty() ? "their source hasn't given new ones yet" : failure_);
   }

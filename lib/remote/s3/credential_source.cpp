@@ -86,9 +86,8 @@ Result<CredentialSource> source_in(Profile profile, const std::string& region) {
   }
   // Going on to the next source would sign as somebody whom the user didn't choose.
   return util::invalid(
-      "profile {} has no keys, web_identity_token_file or credential_process; for SSO or a chained role, use "
-      "a "
-      "credential_process that runs `aws configure export-credentials`",
+      "profile {} has no keys, web_identity_token_file or credential_process; for SSO or a chained role, "
+      "use a credential_process that runs `aws configure export-credentials`",
       util::quote(profile_name()));
 }
 

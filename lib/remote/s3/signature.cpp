@@ -1,9 +1,11 @@
 #include "remote/s3/signature.h"
 
 #include <fmt/core.h>
+#include <openssl/hmac.h>
 
 #include <array>
 #include <map>
+#include <new>
 
 #include "util/sha256.h"
 #include "util/text.h"
@@ -13,21 +15,18 @@ namespace statecache::s3 {
 namespace {
 
 std::string hash(std::string_view text) {
-  const auto digest = util::sha256(util::as_bytes(text));
-  return std::string(util::as_text(std::as_bytes(std::span(digest))));
+  const auto digest = util::Sha256().raw(util::as_bytes(text)).finish();
+  return {digest.begin(), digest.end()};
 }
 
-// RFC 2104.
 std::string hmac(std::string_view key, std::string_view text) {
-  constexpr size_t kBlockBytes = 64;
-  std::string inner = key.size() > kBlockBytes ? hash(key) : std::string(key);
-  inner.resize(kBlockBytes);
-  std::string outer = inner;
-  for (size_t i = 0; i < kBlockBytes; ++i) {
-    inner[i] ^= 0x36;
-    outer[i] ^= 0x5c;
+  std::array<uint8_t, 32> code{};
+  // With the built-in provider, it fails only for want of memory.
+  if (::HMAC(::EVP_sha256(), key.data(), static_cast<int>(key.size()),
+             reinterpret_cast<const uint8_t*>(text.data()), text.size(), code.data(), nullptr) == nullptr) {
+    throw std::bad_alloc();
   }
-  return hash(outer + hash(inner.append(text)));
+  return {code.begin(), code.end()};
 }
 
 std::string hex(std::string_view bytes) {

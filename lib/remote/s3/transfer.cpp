@@ -19,6 +19,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr size_t kMaxErrorBytes = 64 << 10;
 constexpr long kBufferBytes = 512 << 10;
+constexpr long kHttpPort = 80;
 
 // What libcurl's callbacks share.
 struct Call {
@@ -128,6 +129,9 @@ void set_method(CURL* handle, Call& call) {
 void set_route(CURL* handle, const Route& route) {
   // An empty one overrides libcurl's variables: like a redirect, they give an address that nobody gave us.
   curl_easy_setopt(handle, CURLOPT_PROXY, route.proxy.origin.c_str());
+  if (route.proxy.origin.starts_with("http:")) {
+    curl_easy_setopt(handle, CURLOPT_PROXYPORT, kHttpPort);  // if it names none, libcurl would take 1080
+  }
   if (!route.proxy.obeys_no_proxy) {
     curl_easy_setopt(handle, CURLOPT_NOPROXY, "");
   }

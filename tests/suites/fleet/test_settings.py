@@ -121,6 +121,7 @@ def test_credentials_that_only_read_still_give_hits(fleet, server, tmp_path):
     for seed in range(1, 7):
         put(node.client(), text(200, seed))
     wait_for(lambda: "AccessDenied" in (node.bucket["failure"] or ""))
+    assert "s3_read_only" in node.bucket["failure"]
     assert restore(node.client(), text(200)) == 200
 
 
@@ -170,6 +171,14 @@ def test_https_verifies_the_server(fleet, new_proxy, monkeypatch, tmp_path, case
         ("s3_credentials_file", "{directory}/missing", "missing"),
         ("s3_credentials_file", "{directory}/half", "no access key id"),
         ("s3_credentials_file", "{directory}/bare", "line 2"),
+        ("s3_addressing", "host", "virtual"),
+        ("s3_addressing", "virtual", "needs a host name"),
+        ("s3_proxy", "http://me:hunter2@127.0.0.1:{port}", "goes into HTTPS_PROXY"),
+        ("s3_proxy", "socks5://127.0.0.1:{port}", "expected http://"),
+        ("s3_encryption", "sse-c", "sse-kms"),
+        ("s3_kms_key", "alias/cache", "must be sse-kms"),
+        ("s3_kms_key", "two words", "alias or ARN"),
+        ("s3_read_only", "maybe", "maybe"),
         ("s3_poll_interval", "99ms", "100ms"),
         ("s3_lookup_timeout", "soon", "soon"),
         ("s3_min_tokens", "-1", "-1"),
