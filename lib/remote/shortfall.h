@@ -3,6 +3,7 @@
 #pragma once
 
 #include "remote/pull.h"
+#include "store/requests.h"
 
 namespace statecache::remote {
 
