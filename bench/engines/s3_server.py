@@ -34,7 +34,7 @@ class Identity(NamedTuple):
         return f"[{name}]\naws_access_key_id = {self.access_key}\naws_secret_access_key = {self.secret_key}\n"
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     ports: list[int] = []
     for port in random.SystemRandom().sample(_PORTS, 1000):
         with socket.socket() as trial, contextlib.suppress(OSError):
@@ -57,7 +57,7 @@ class S3Server:
         self._process: subprocess.Popen[bytes] | None = None
         services = ("s3", "master", "volume", "filer")
         names = [f"{service}.port{kind}" for service in services for kind in ("", ".grpc")]
-        self._ports = dict(zip(names, _free_ports(len(names)), strict=True))
+        self._ports = dict(zip(names, free_ports(len(names)), strict=True))
         self.port = self._ports["s3.port"]
         self.endpoint = f"http://127.0.0.1:{self.port}"
 

@@ -132,7 +132,7 @@ Status check_settings(const Settings& settings) {
   if (settings.has_bucket()) {
     SC_TRY(s3::find_location(settings.bucket));
   }
-  return settings.peers.is_on() ? peers::check_files(settings.peers) : Status();
+  return settings.peers.is_on() ? peers::check_settings(settings.peers) : Status();
 }
 
 Status check_credentials(const Settings& settings) {

@@ -1,6 +1,5 @@
 #include "remote/peers/directory.h"
 
-#include "protocol/address.h"
 #include "util/try.h"
 
 namespace statecache::peers {
@@ -26,7 +25,6 @@ std::string address_key(const HolderId& holder) {
 
 Directory::Directory(const Settings& settings, FleetKey key)
     : key_(std::move(key)),
-      networks_(settings.networks),
       clears_key_("sc:clears:" + key_.name("clears", {}, kKeyBytes)),
       valkey_(settings) {}
 
@@ -82,8 +80,7 @@ Result<std::vector<std::string>> Directory::addresses_of(std::span<const HolderI
   SC_ASSIGN(const std::vector<Value> replies, valkey_.run(commands, deadline));
   std::vector<std::string> addresses(holders.size());
   for (size_t i = 0; i < holders.size(); ++i) {
-    const auto parsed = protocol::parse_tcp_address(replies[i].text);
-    if (parsed && networks_.contains(parsed->host) && id_of(replies[i].text) == holders[i]) {
+    if (id_of(replies[i].text) == holders[i]) {
       addresses[i] = replies[i].text;
     }
   }

@@ -31,7 +31,7 @@ class Directory {
   // For each node, a few of its holders, picked at random.
   Result<std::vector<std::vector<HolderId>>> holders_of(std::span<const Digest> nodes,
                                                         const Deadline& deadline);
-  // Empty for a holder that is gone, or that lies outside the allowed networks.
+  // Empty for a holder that is gone, or whose address is forged.
   Result<std::vector<std::string>> addresses_of(std::span<const HolderId> holders, const Deadline& deadline);
   Result<std::optional<Manifest>> manifest_of(const store::ModelNamespace& scope, const Deadline& deadline);
 
@@ -56,7 +56,6 @@ class Directory {
   Result<Value> call(const Command& command, const Deadline& deadline);
 
   const FleetKey key_;
-  const Networks networks_;
   const std::string clears_key_;
   Valkey valkey_;
 };

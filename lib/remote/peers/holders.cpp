@@ -36,11 +36,14 @@ Result<std::vector<HolderId>> Holders::locate(std::span<const HolderId> holders,
   std::vector<HolderId> gone;
   const util::MutexLock lock(mutex_);
   for (size_t i = 0; i < unknown.size(); ++i) {
-    if (addresses[i].empty()) {
-      located_.erase(unknown[i]);
-      gone.push_back(unknown[i]);
-    } else {
+    const auto address = protocol::parse_tcp_address(addresses[i]);
+    if (address && settings_.networks.contains(address->host)) {
       located_[unknown[i]] = {addresses[i], Clock::now()};
+    } else {
+      located_.erase(unknown[i]);
+    }
+    if (!address) {
+      gone.push_back(unknown[i]);
     }
   }
   return gone;

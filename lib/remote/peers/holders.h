@@ -26,7 +26,7 @@ class Holders {
 
   // Asks the directory for those that it hasn't heard from lately. Gives those that are gone.
   Result<std::vector<HolderId>> locate(std::span<const HolderId> holders, const Deadline& deadline);
-  // False unless it was located, and also for a while after a failure.
+  // False unless it was located within the allowed networks, and also for a while after a failure.
   bool is_worth_asking(const Source& source) const;
 
   Result<ConnectionPtr> connect(const Source& source, const Deadline& deadline);

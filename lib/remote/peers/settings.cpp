@@ -72,8 +72,9 @@ std::string DirectoryUrl::to_string() const {
                      join_address(host, port), database == 0 ? "" : fmt::format("/{}", database));
 }
 
-Status check_files(const Settings& settings) {
+Status check_settings(const Settings& settings) {
   SC_TRY(FleetKey::read(settings.secret_file));
+  SC_TRY(own_address(settings, settings.address));
   if (const auto token =
           settings.token_file.empty() ? std::string() : protocol::read_token(settings.token_file);
       !token) {

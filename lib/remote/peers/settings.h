@@ -44,8 +44,8 @@ struct Settings {
   bool has_tls() const { return !ca.empty() || !certificate.empty(); }
 };
 
-// Whether the secret, the token and the authorities can be read.
-Status check_files(const Settings& settings);
+// Whether the secret, the token and the authorities can be read, and a given address is allowed.
+Status check_settings(const Settings& settings);
 
 // Where peers reach a daemon that listens on that numeric address. Empty if it listens nowhere.
 Result<std::string> own_address(const Settings& settings, const std::string& listen);

@@ -65,7 +65,9 @@ class Front:
         proxy.rule = self.serve
 
     def serve(self, request):
-        access_key, scope, names, signature = AUTHORIZATION.fullmatch(request.headers["Authorization"]).groups()
+        access_key, scope, names, signature = AUTHORIZATION.fullmatch(
+            request.headers["Authorization"]
+        ).groups()
         session = self.sessions.get(access_key)
         must_be_signed = {"host", *(name.lower() for name in request.headers if name.startswith("x-amz-"))}
         if session is None or request.headers["x-amz-security-token"] != session.token:

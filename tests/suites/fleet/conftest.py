@@ -3,11 +3,19 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("states", "support")
+pytest.register_assert_rewrite("peers", "states", "support")
 
+from peers import Peers, Relay  # noqa: E402
 from proxy import Proxy  # noqa: E402
 from s3_server import S3Server  # noqa: E402
 from support import Fleet  # noqa: E402
+from valkey_server import ValkeyServer  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--sanitizer", choices=["asan", "tsan"], help="run the daemon's build with that sanitizer"
+    )
 
 
 def pytest_collection_modifyitems(items):
@@ -26,6 +34,17 @@ def _no_aws_account(tmp_path_factory):
         patch.setenv("AWS_CONFIG_FILE", str(empty))
         patch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(empty))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_sanitizer_report(monkeypatch, tmp_path_factory):
+    """A daemon's findings go to files, so that those of one that a test has stopped count too."""
+    reports = tmp_path_factory.mktemp("reports")
+    for name in ("ASAN_OPTIONS", "UBSAN_OPTIONS", "TSAN_OPTIONS"):
+        monkeypatch.setenv(name, f"{os.environ.get(name, '')}:log_path={reports}/report")
+    yield
+    if findings := [report.read_text() for report in reports.iterdir()]:
+        pytest.fail("\n".join(findings), pytrace=False)
 
 
 @pytest.fixture(scope="session")
@@ -49,3 +68,21 @@ def new_proxy(server):
 @pytest.fixture
 def proxy(new_proxy):
     return new_proxy()
+
+
+@pytest.fixture
+def valkey(tmp_path):
+    with ValkeyServer(tmp_path / "valkey") as started:
+        yield started
+
+
+@pytest.fixture
+def peers(valkey, tmp_path):
+    with contextlib.closing(Peers(valkey, tmp_path)) as made:
+        yield made
+
+
+@pytest.fixture
+def new_relay():
+    with contextlib.ExitStack() as relays:
+        yield lambda *port: relays.enter_context(Relay(*port))

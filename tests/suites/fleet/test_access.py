@@ -148,7 +148,9 @@ def test_virtual_hosted_addresses(fleet, server, proxy):
     assert_shares(fleet, fleet.node(s3_endpoint=f"http://{host}", s3_addressing="virtual"))
     assert {request.headers["Host"] for request in proxy.requests} == {f"{server.bucket}.{host}"}
     assert {request.path for request in proxy.requests if request.is_listing} == {"/"}
-    assert all(request.is_listing or request.path.startswith(f"/{fleet.prefix}/") for request in proxy.requests)
+    assert all(
+        request.is_listing or request.path.startswith(f"/{fleet.prefix}/") for request in proxy.requests
+    )
     assert front.refusals == []
 
 

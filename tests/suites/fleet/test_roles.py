@@ -76,7 +76,9 @@ def test_a_source_is_used_and_renewed_with_its_new_token(fleet, front, role, cho
     assert f"{source}, with " in node.cli("status")[1]
 
 
-def test_a_source_that_fails_costs_only_the_bucket_and_only_after_the_expiry(fleet, front, role, choose, start):
+def test_a_source_that_fails_costs_only_the_bucket_and_only_after_the_expiry(
+    fleet, front, role, choose, start
+):
     choose("web_identity")
     role.life_seconds = 4
     node = start()
