@@ -85,6 +85,13 @@ groups:
         annotations:
           summary: A reload kept the old settings, and a restart would fail. Run `statecached --check-config`.
 
+      - alert: StatecacheDirectoryFailing
+        expr: statecache_directory_paused == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Peers can't find this daemon's state. `statecache status` gives the cause.
+
       - alert: StatecacheBucketFailing
         expr: statecache_s3_paused == 1
         for: 10m

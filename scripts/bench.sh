@@ -69,6 +69,16 @@ bench_s3() {
   python "$root/bench/engines/bench_s3.py" "$@"
 }
 
+bench_peers() {
+  if ! (use_conda valkey-server valkey-server=9.1.0); then
+    echo "Valkey can't be had, so the ratios of peers are left out."
+    return
+  fi
+  use_conda valkey-server valkey-server=9.1.0
+  use_statecache_python
+  python "$root/bench/engines/bench_peers.py" "$@"
+}
+
 bench_packed() {
   use_conda weed seaweedfs=4.18
   use_statecache_python
@@ -95,7 +105,7 @@ bench_sglang() {
   on_loopback python "$root/bench/engines/bench_sglang.py" "$@"
 }
 
-parts=(store mooncake s3 transformers)
+parts=(store mooncake s3 peers transformers)
 only=()
 json=false
 while [[ $# -gt 0 ]]; do
@@ -106,11 +116,12 @@ while [[ $# -gt 0 ]]; do
       [[ $# -gt 1 ]] || refuse "expected a name after --only"
       shift
       case $1 in
-        store | mooncake | s3 | packed | transformers | llama | vllm | sglang | gpu) parts=("$1") only=() ;;
+        store | mooncake | s3 | peers | packed | transformers | llama | vllm | sglang | gpu) parts=("$1") only=() ;;
         put_mooncake | put_disk_mooncake | get_mooncake | get_disk_mooncake | tcp_mooncake)
           parts=(mooncake) only=(--only "$1")
           ;;
         s3_read | s3_fetch | s3_local | s3_local_search | s3_local_lookup) parts=(s3) only=(--only "$1") ;;
+        peer_read | peer_read_tls | peer_local | peer_local_search | peer_local_lookup) parts=(peers) only=(--only "$1") ;;
         gpu_restore_exact | gpu_restore_q8 | gpu_restore_small | gpu_ttft_hit) parts=(gpu) only=(--only "$1") ;;
         vllm_*ttft_hit | vllm_*ttft_short_hit | vllm_*ttft_miss) parts=(vllm) only=(--only "$1") ;;
         packed_size | packed_read | packed_put | packed_bucket_size) parts=(packed) only=(--only "$1") ;;
@@ -125,6 +136,7 @@ while [[ $# -gt 0 ]]; do
       echo "./dev bench also takes --only store for all of those, and:"
       echo "    mooncake: put_mooncake, put_disk_mooncake, get_mooncake, get_disk_mooncake, tcp_mooncake"
       echo "    s3: s3_read, s3_fetch, s3_local, s3_local_search, s3_local_lookup"
+      echo "    peers: peer_read, peer_read_tls, peer_local, peer_local_search, peer_local_lookup"
       echo "    transformers: ttft_hit, ttft_short_hit, ttft_miss, miss_throughput"
       echo "    packed, which runs only on request: packed_size, packed_read, packed_put, packed_bucket_size"
       echo "    llama, which runs only on request: llama_worst_bare, llama_users_bare, llama_ttft_hit, llama_disk"

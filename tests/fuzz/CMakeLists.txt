@@ -19,7 +19,7 @@ foreach(source IN ITEMS ${model}
     lib/util/text.cpp lib/util/units.cpp lib/protocol/admin_line.cpp lib/protocol/frame.cpp lib/protocol/messages.cpp
     lib/store/disk/block_file.cpp lib/store/index/keys.cpp lib/store/index/records.cpp
     lib/remote/s3/credential_answer.cpp lib/remote/s3/credentials.cpp lib/remote/s3/xml.cpp
-    daemon/admin/commands.cpp
+    daemon/admin/commands.cpp lib/remote/peers/networks.cpp lib/remote/peers/resp.cpp lib/remote/peers/settings.cpp
     cli/safetensors.cpp cli/tokens.cpp tests/fuzz/entry.cpp tests/fuzz/targets.cpp)
   string(REPLACE / _ object ${source}.o)
   list(APPEND objects ${object})
@@ -29,7 +29,8 @@ foreach(source IN ITEMS ${model}
       -I${PROJECT_SOURCE_DIR}/tests -c ${PROJECT_SOURCE_DIR}/${source} -o ${object})
 endforeach()
 
-set(archives statecache_daemon statecache_remote statecache_s3 statecache_store statecache_eviction statecache_codec
+set(archives statecache_daemon statecache_remote statecache_peers statecache_client
+  statecache_s3 statecache_store statecache_eviction statecache_codec
   statecache_tls statecache_protocol statecache_system statecache_log statecache_util)
 list(TRANSFORM archives REPLACE "(.+)" "$<TARGET_FILE:\\1>" OUTPUT_VARIABLE archive_files)
 add_custom_command(OUTPUT statecache-fuzz DEPENDS ${objects} ${archives}

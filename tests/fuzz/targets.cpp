@@ -5,6 +5,8 @@
 #include "daemon/admin/commands.h"
 #include "protocol/admin_line.h"
 #include "protocol/frame.h"
+#include "remote/peers/resp.h"
+#include "remote/peers/settings.h"
 #include "remote/s3/credential_answer.h"
 #include "store/disk/block_file.h"
 #include "store/index/clears.h"
@@ -77,7 +79,8 @@ bool parse_frame(util::Bytes input) {
                    ReportDamage, BeginPut, PutPlan, Write, Commit, Committed, Abort, Admit, Admitted,
                    LookupBlocks, FoundBlocks, GetBlocks, GotBlocks, ReleaseAll, BeginBlocks, BlockPlan,
                    WriteBlocks, CommitBlocks, CommittedBlocks, ReadBlocks, BlockReads, OpenRing, Ring,
-                   WriteInRing, ReadFeed, Changes, Hint, Hinted>(header.type, message);
+                   WriteInRing, ReadFeed, Changes, Hint, Hinted, OpenExport, Export, ReadExport, ExportBatch,
+                   CloseExport>(header.type, message);
 }
 
 Seeds frame_seeds() {
@@ -202,6 +205,33 @@ Seeds safetensors_seeds() {
   return {must(cli::safetensors::lay_out(tensors, {{"key", "value"}})) + std::string(19, 'x')};
 }
 
+bool parse_directory_reply(util::Bytes input) {
+  peers::ReplyReader reader([&](util::MutableBytes room) -> Result<size_t> {
+    const size_t count = std::min({room.size(), input.size(), size_t{7}});
+    std::ranges::copy(input.first(count), room.begin());
+    input = input.subspan(count);
+    return count > 0 ? Result<size_t>(count) : Error{.message = "it has ended"};
+  });
+  return taken(reader.next());
+}
+
+Seeds directory_reply_seeds() {
+  return {"*2\r\n$3\r\nabc\r\n*2\r\n:5\r\n$-1\r\n", "+OK\r\n", "-MOVED 1 a:2\r\n"};
+}
+
+bool parse_peer_setting(util::Bytes input) {
+  const auto networks = peers::Networks::parse(util::as_text(input));
+  if (taken(networks)) {
+    const std::string printed = networks->to_string();
+    require(must(peers::Networks::parse(printed)).to_string() == printed, "printing changes the networks");
+  }
+  return taken(peers::DirectoryUrl::parse(util::as_text(input))) || networks;
+}
+
+Seeds peer_setting_seeds() {
+  return {"valkeys://me:a%40b@[::1]:7000/3", "10.0.0.0/8, fd00::/8 127.0.0.1"};
+}
+
 bool parse_token_file(util::Bytes input) {
   const auto lists = cli::parse_tokens(input);
   require(!lists || (!lists->empty() && !lists->front().empty()), "a token file gives no tokens");
@@ -269,6 +299,8 @@ constexpr FuzzTarget kTargets[] = {
     {"block_footers", parse_block_footer, footer_seeds},
     {"manifests", parse_manifest, manifest_seeds},
     {"safetensors", parse_safetensors, safetensors_seeds},
+    {"directory_replies", parse_directory_reply, directory_reply_seeds},
+    {"peer_settings", parse_peer_setting, peer_setting_seeds},
     {"token_files", parse_token_file, token_seeds},
     {"admin_lines", parse_admin_line, admin_seeds},
     {"credential_answers", parse_credential_answer, credential_seeds},

@@ -1,1 +1,1 @@
-statecache_test(remote SOURCES bucket_test.cpp parts_test.cpp LIBRARIES statecache_test_support statecache_remote)
+statecache_test(remote SOURCES bucket_test.cpp parts_test.cpp peers_test.cpp LIBRARIES statecache_test_support statecache_remote)

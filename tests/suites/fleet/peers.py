@@ -113,7 +113,7 @@ class _Link(socketserver.BaseRequestHandler):
 
 
 class Relay(socketserver.ThreadingTCPServer):
-    """Stands before `port`. `rule` gets each chunk of an answer and its offset, and gives bytes, or None to hang up."""
+    """`rule` maps each chunk of an answer and its offset to bytes, or to None to hang up."""
 
     daemon_threads = True
     request_queue_size = 256

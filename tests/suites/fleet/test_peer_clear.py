@@ -9,8 +9,8 @@ from support import wait_for
 def spread(nodes, prompt, **options):
     put(nodes[0].client(**options), prompt)
     nodes[0].announce()
-    for node in nodes[1:]:
-        assert restore(node.client(**options), prompt) == len(prompt)
+    for node in nodes[1:]:  # one may still be recording a clear
+        wait_for(lambda node=node: restore(node.client(**options), prompt) == len(prompt))
 
 
 def removal(kind, node):

@@ -182,7 +182,7 @@ def test_lookups_stop_asking_a_stalled_directory(peers, valkey):
     holder, reader = holder_of(peers, text(300)), peers.node(peer_lookup_timeout="2s")
     with stalled(valkey):
         assert_serves_alone(reader, 1)
-        wait_for(lambda: reader.stat("directory_paused") == 1)
+        wait_for(lambda: "can't use the directory" in reader.log)
         asked = reader.stat("peer_lookups")
         assert restore(reader.client(), text(300)) == 0
         assert reader.stat("peer_lookups") == asked

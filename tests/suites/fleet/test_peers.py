@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import time
+from datetime import datetime
 
 import numpy as np
 import pytest
@@ -221,17 +222,17 @@ def test_a_daemon_that_does_not_listen_only_pulls(peers):
     assert f"peers connect to {writer.admin.status()['listen']}" in writer.cli("status")[1]
 
 
-def test_a_pulled_copy_does_not_outlive_the_time_to_live(peers):
-    writer, reader = peers.node(time_to_live="1h"), peers.node(time_to_live="2s")
+def test_a_pulled_copy_expires_when_the_holders_would(peers):
+    writer, reader = peers.nodes(2, time_to_live="1h")
     put(writer.client(), text(200))
     writer.announce()
-    time.sleep(2)
-    reader.client().probe(DENSE, text(200))
-    pulled = time.monotonic()
-    assert reader.stat("peer_pulls") == 1
-    time.sleep(max(0, pulled + 0.1 - time.monotonic()))
-    writer.stop()
-    assert restore(reader.client(), text(200)) == 0
+    time.sleep(3)
+    reader.client().prefetch(DENSE, text(200))
+    wait_for(lambda: reader.stat("peer_pulls") == 1)
+    held, pulled = (
+        datetime.fromisoformat(node.admin.list()["prefixes"][0]["last_used"]) for node in (writer, reader)
+    )
+    assert abs((pulled - held).total_seconds()) < 3
 
 
 def test_a_prefetch_pulls(peers):

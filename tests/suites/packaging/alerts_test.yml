@@ -145,3 +145,13 @@ tests:
         eval_time: 4m
         exp_samples: []
       - {expr: *BucketFailing, eval_time: 15m, exp_samples: [{labels: '{instance="bad"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'statecache_directory_paused{instance="bad"}', values: 1x30}
+      - {series: 'statecache_directory_paused{instance="good"}', values: 1x5 0x25}
+    promql_expr_test:
+      - expr: &DirectoryFailing 'count by (instance) (ALERTS{alertname="StatecacheDirectoryFailing",alertstate="firing"})'
+        eval_time: 4m
+        exp_samples: []
+      - {expr: *DirectoryFailing, eval_time: 15m, exp_samples: [{labels: '{instance="bad"}', value: 1}]}
