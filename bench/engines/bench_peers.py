@@ -1,4 +1,4 @@
-"""Peers, with Valkey on loopback: a pull beside a direct read, local hits beside no directory, and its load."""
+"""Peers, with Valkey on loopback: a pull beside a direct read, local hits, and the load on Valkey."""
 
 import contextlib
 import os
