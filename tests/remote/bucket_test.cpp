@@ -87,6 +87,18 @@ TEST(Credentials, ATrailingSeparatorIsNamed) {
                     "ends with a separator"));
 }
 
+TEST(Credentials, OnlyACommandKeepsItsQuotesAndComment) {
+  const TempDir dir;
+  const s3::Settings settings{.credentials_file = dir.path("credentials")};
+  write_file(settings.credentials_file,
+             "[default]\naws_access_key_id = \"id\"  # ours\naws_secret_access_key = 'a#b'\t; old\n");
+  EXPECT_EQ(std::get<s3::Credentials>(must(s3::find_credential_source(settings, "us-east-1"))),
+            (s3::Credentials{"id", "a#b"}));
+  write_file(settings.credentials_file, "[default]\ncredential_process = \"a b\" \"c #d\"\n");
+  EXPECT_EQ(std::get<s3::CredentialProcess>(must(s3::find_credential_source(settings, "us-east-1"))).command,
+            R"("a b" "c #d")");
+}
+
 TEST(Credentials, AnExpiryMayHaveAFractionAndAZone) {
   for (const char* text : {"2001-09-09T01:46:40Z", "2001-09-09T01:46:40.123456Z", "2001-09-09 01:46:40",
                            "2001-09-09T03:46:40+02:00", "2001-09-08T20:16:40.5-0530"}) {

@@ -21,6 +21,18 @@ std::string aws_file(const char* variable_name, const char* usual_name) {
   return first_of({variable(variable_name), has_usual ? usual : ""});
 }
 
+// Without a comment after it, and without quotes around it. A command keeps both, since a shell reads it.
+std::string_view value_of(std::string_view key, std::string_view text) {
+  if (key == "credential_process") {
+    return util::trim(text);
+  }
+  text = util::trim(
+      text.substr(0, std::min({text.find(" #"), text.find(" ;"), text.find("\t#"), text.find("\t;")})));
+  const bool is_quoted =
+      text.size() >= 2 && text.front() == text.back() && (text.front() == '"' || text.front() == '\'');
+  return is_quoted ? text.substr(1, text.size() - 2) : text;
+}
+
 Result<Profile> read_section(const std::string& path, std::string_view kind, const std::string& name) {
   Profile profile;
   if (path.empty()) {
@@ -45,7 +57,7 @@ Result<Profile> read_section(const std::string& path, std::string_view kind, con
       return util::invalid("{}, line {}: expected KEY = VALUE", util::printable(path), i + 1);
     } else {
       const std::string key = util::to_lower(util::trim(line.substr(0, equals)));
-      const std::string_view value = util::trim(line.substr(equals + 1));
+      const std::string_view value = value_of(key, line.substr(equals + 1));
       const bool is_nested = !parent.empty() && lines[i].find_first_of(" \t") == 0;
       profile[is_nested ? parent + key : key] = value;
       parent = is_nested ? parent : value.empty() ? key + "." : "";

@@ -58,6 +58,13 @@ Result<CredentialSource> web_identity(WebIdentity identity, const std::string& r
     return util::invalid(
         "a web identity token needs a role: set AWS_ROLE_ARN, or role_arn beside a profile's token");
   }
+  for (const std::string& name : {identity.role_arn, identity.session_name}) {
+    if (!is_made_of(name, "+=,.@_-:/")) {
+      return util::invalid(
+          "{} can't name a role or its session: expected ASCII letters, digits and +=,.@_-:/",
+          util::quote(name));
+    }
+  }
   SC_ASSIGN(Profile config, read_config());
   const std::string usual =
       fmt::format("https://sts.{}.amazonaws.com{}", region, region.starts_with("cn-") ? ".cn" : "");

@@ -129,14 +129,14 @@ class Role:
         program = self.token_file.with_name("a program.py")
         program.write_text(PROGRAM)
         command = f'"{sys.executable}" -IS "{program}" {self.service.server_port} "{self.token_file}"'
-        config.write_text(f"[profile credential_process]\ncredential_process = {command}\n")
+        config.write_text(f"[default]\ncredential_process = {command}\n")
         return {
             "web_identity": {"AWS_WEB_IDENTITY_TOKEN_FILE": self.token_file, "AWS_ROLE_ARN": self.ARN},
             "container": {
                 "AWS_CONTAINER_CREDENTIALS_FULL_URI": f"{self.service.endpoint}/v1/credentials",
                 "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE": self.token_file,
             },
-            "credential_process": {"AWS_CONFIG_FILE": config, "AWS_PROFILE": source},
+            "credential_process": {"AWS_CONFIG_FILE": config},
             "instance_role": {},
         }[source]
 

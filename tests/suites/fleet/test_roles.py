@@ -211,6 +211,7 @@ def test_check_config_contacts_nothing(server, front, role, choose, source):
     ("source", "name", "value", "message"),
     [
         ("web_identity", "AWS_ROLE_ARN", "", "needs a role"),
+        ("web_identity", "AWS_ROLE_SESSION_NAME", "node 1", "'node 1' can't name"),
         ("web_identity", "AWS_WEB_IDENTITY_TOKEN_FILE", "{directory}/missing", "missing"),
         ("web_identity", "AWS_WEB_IDENTITY_TOKEN_FILE", "{directory}/two", "has 2 lines"),
         ("web_identity", "AWS_ENDPOINT_URL_STS", "http://me:hunter2@127.0.0.1:{port}", "the STS endpoint"),
