@@ -112,6 +112,10 @@ Result<Report> remove(const Arguments& arguments, const std::string& line) {
     report.status = ExitStatus::Failed;
   } else if (const Answer directory = removed["directory"]; directory["reached"].json() == "true") {
     report.text += "reached the directory, so the other daemons follow\n";
+    if (!directory["error"].is_null()) {
+      report.text += fmt::format("some may be left on them: {}\n", directory["error"].text());
+      report.status = ExitStatus::Failed;
+    }
   } else if (!directory.is_null()) {
     report.text +=
         fmt::format("didn't reach the directory; the daemon keeps trying: {}\n", directory["error"].text());

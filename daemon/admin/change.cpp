@@ -34,7 +34,8 @@ Result<Json> report(std::string_view what, const remote::Tier& tier, const Resul
     log::warning("that hasn't reached the {}, and will be sent again: {}",
                  tier.has_bucket() ? "bucket" : "directory", cleared->error);
   } else if (!cleared->error.empty()) {
-    log::warning("removed state is left in the bucket: {}", cleared->error);
+    log::warning("removed state is left in the {}: {}", tier.has_bucket() ? "bucket" : "fleet",
+                 cleared->error);
   }
   const Json error = cleared->error.empty() ? Json() : Json(cleared->error);
   if (!tier.has_bucket()) {

@@ -13,7 +13,6 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kIdleTime = 3s;
-constexpr auto kMaxOpenTime = 10min;
 constexpr uint64_t kSlowestBytesPerMs = (4 << 20) / 1000;
 
 }  // namespace
@@ -67,7 +66,7 @@ Result<protocol::Export> Exports::open(const store::Caller& caller, protocol::Op
   announcer_.check_entries(request.listed_nodes);
   expire();
   const Clock::time_point now = Clock::now();
-  Open opened{.namespace_name = caller.namespace_name, .opened_at = now, .expires_at = now + kMaxOpenTime};
+  Open opened{.namespace_name = caller.namespace_name, .opened_at = now, .expires_at = now + kMaxExportTime};
   if (::getentropy(opened.id.data(), opened.id.size()) != 0) {
     return util::fail(ErrorCode::Internal, "the system gives no random bytes");
   }
@@ -97,7 +96,7 @@ std::shared_ptr<const store::HitExport> Exports::keep_open(const store::Caller& 
     for (auto& [connection, open] : all) {
       if (open.id == id && open.namespace_name == caller.namespace_name) {
         open.expires_at =
-            std::min(std::max(open.expires_at, Clock::now() + time), open.opened_at + kMaxOpenTime);
+            std::min(std::max(open.expires_at, Clock::now() + time), open.opened_at + kMaxExportTime);
         return open.hit;
       }
     }

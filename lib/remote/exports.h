@@ -12,6 +12,8 @@
 
 namespace statecache::remote {
 
+constexpr std::chrono::minutes kMaxExportTime{10};
+
 // Two daemons have the same proof if they have the secret, and have applied the same clears and evictions to
 // those scopes. So removed state never comes back from a daemon that hasn't heard yet.
 Digest proof_of(const peers::FleetKey& key, std::span<const View> views);

@@ -7,6 +7,42 @@
 #include "util/try.h"
 
 namespace statecache::remote {
+namespace {
+
+constexpr size_t kMaxTails = 8;
+constexpr size_t kMaxTracedBlocks = 4096;
+constexpr std::chrono::seconds kDirectoryTimeout{2};
+
+// A tail for each block of the path that is the last one that some daemon holds.
+Result<Evictions> tails_of(peers::Directory& directory, std::span<const store::NodeSpan> path) {
+  std::vector<store::Cut> tails;
+  for (size_t i = 0; i < path.size() && tails.size() <= kMaxTracedBlocks; ++i) {
+    if (i == 0 || path[i].last.block_node != path[i - 1].last.block_node) {
+      tails.push_back({path[i].last.scope, path[i].last.tokens});
+    }
+    tails.back().block_node = path[i].first.key;
+  }
+  std::vector<Digest> nodes;
+  std::ranges::transform(tails, std::back_inserter(nodes), &store::Cut::block_node);
+  SC_ASSIGN(const auto holders, directory.holders_of(nodes, peers::Deadline(kDirectoryTimeout)));
+  Evictions found;
+  std::set<peers::HolderId> seen;
+  for (size_t i = 0; i < tails.size() && found.size() < kMaxTails; ++i) {
+    const size_t known = seen.size();
+    seen.insert(holders[i].begin(), holders[i].end());
+    if (seen.size() > known) {
+      found.cuts.emplace(tails[i], 0);
+    }
+  }
+  return found;
+}
+
+void note_local_only(Cleared& cleared, const Error& cause) {
+  cleared.error = fmt::format("{}; the blocks before the named one were removed only from this daemon",
+                              cleared.error.empty() ? cause.message : cleared.error);
+}
+
+}  // namespace
 
 Status FleetRemover::poll() {
   if (shared_ == nullptr) {
@@ -118,9 +154,25 @@ Result<Cleared> FleetRemover::evict(const Digest& prefix) {
   // The block itself goes at once, since learning what the blocks before it serve can take long.
   SC_ASSIGN(const store::Removed removed, clears_.evict({.cuts = {{path.front().last, 0}}}));
   return finish(std::move(command), removed, [this, path, removed] {
-    return path.size() == 1 || shared_ == nullptr ? send_and_sweep(removed)
-                                                  : evict_unshared_nodes(path, removed);
+    if (shared_ == nullptr) {
+      return evict_earlier_turns(path, removed);
+    }
+    return path.size() == 1 ? send_and_sweep(removed) : evict_unshared_nodes(path, removed);
   });
+}
+
+// A chat that has moved leaves its earlier turns on other daemons, and those lack the evicted token.
+Result<Cleared> FleetRemover::evict_earlier_turns(std::span<const store::NodeSpan> path,
+                                                  const store::Removed& removed) {
+  const Result<Evictions> tails = tails_of(*directory_, path);
+  if (tails && !tails->empty()) {
+    SC_TRY(clears_.evict(*tails));
+  }
+  Cleared cleared = send_and_sweep(removed);
+  if (!tails) {
+    note_local_only(cleared, tails.error());
+  }
+  return cleared;
 }
 
 Result<Cleared> FleetRemover::evict_unshared_nodes(std::span<const store::NodeSpan> path,
@@ -140,8 +192,7 @@ Result<Cleared> FleetRemover::evict_unshared_nodes(std::span<const store::NodeSp
   removed += *above;
   Cleared cleared = send_and_sweep(removed);
   if (!unshared) {
-    cleared.error = fmt::format("{}; the blocks before the named one were removed only from this daemon",
-                                cleared.error.empty() ? unshared.error().message : cleared.error);
+    note_local_only(cleared, unshared.error());
   }
   return cleared;
 }

@@ -3,6 +3,7 @@
 // Thread-safe.
 #pragma once
 
+#include "remote/peers/directory.h"
 #include "remote/uploader.h"
 
 namespace statecache::remote {
@@ -12,10 +13,15 @@ constexpr std::chrono::seconds kClearDeadline{10};
 
 class FleetRemover {
  public:
-  // It borrows them all. The last two are null without a bucket.
+  // It borrows them all. Without a bucket, it has a directory in place of `shared` and `uploader`.
   FleetRemover(ClearLog& clears, ClearSync& primary, store::Remover& store, SharedObjects* shared,
-               Uploader* uploader)
-      : clears_(clears), primary_(primary), store_(store), shared_(shared), uploader_(uploader) {}
+               Uploader* uploader, peers::Directory* directory)
+      : clears_(clears),
+        primary_(primary),
+        store_(store),
+        shared_(shared),
+        uploader_(uploader),
+        directory_(directory) {}
 
   // As in Tier.
   Result<Cleared> clear(const store::ModelFilter& filter);
@@ -38,6 +44,7 @@ class FleetRemover {
   // For the thread.
   Cleared send_and_sweep(const store::Removed& local);
   Result<Cleared> evict_unshared_nodes(std::span<const store::NodeSpan> path, store::Removed removed);
+  Result<Cleared> evict_earlier_turns(std::span<const store::NodeSpan> path, const store::Removed& removed);
   Status sweep_sent(Swept& swept);
 
   ClearLog& clears_;
@@ -45,6 +52,7 @@ class FleetRemover {
   store::Remover& store_;
   SharedObjects* const shared_;
   Uploader* const uploader_;
+  peers::Directory* const directory_;
   std::atomic<size_t> commands_ = 0;  // waiting or running
   util::WorkerThread thread_;         // last, so that it ends first
 };

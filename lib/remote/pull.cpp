@@ -1,6 +1,5 @@
 #include "remote/pull.h"
 
-#include "remote/exports.h"
 #include "remote/parallel.h"
 #include "tensor/prompt_archive.h"
 #include "util/archive.h"
@@ -62,6 +61,9 @@ Status Pull::receive_files(client::Connection& connection, store::IncomingFiles&
 }
 
 Result<Pull::Received> Pull::receive_batch(client::Connection& connection, uint32_t batch) {
+  if (deadline_.passed()) {
+    return blame(deadline_.error("pulling"));
+  }
   // The peer reads the batch from its disk before it answers.
   const auto reply =
       connection.call(protocol::ReadExport{export_.id, batch}, Deadline(transfer_time_of(kMaxChunkBytes)));
@@ -75,6 +77,14 @@ Result<Pull::Received> Pull::receive_batch(client::Connection& connection, uint3
       subjects.size() > protocol::kMaxBatchFiles || std::ranges::max(subjects) >= destinations_.size()) {
     return blame(connection.reject("its blocks don't match the request"));
   }
+  // Before any room is made for them.
+  uint64_t bytes = 0;
+  for (const store::BlockFooter& footer : *footers) {
+    bytes += store::segment_bytes_of(footer);
+  }
+  if (bytes != connection.payload_left_bytes()) {
+    return blame(connection.reject("its payload doesn't match its blocks"));
+  }
   const Deadline deadline(transfer_time_of(connection.payload_left_bytes()));
   const int64_t now_us = util::now_us();
   Received received{.last_used_us = now_us - std::clamp<int64_t>(reply->idle_us, 0, now_us)};
@@ -87,9 +97,6 @@ Result<Pull::Received> Pull::receive_batch(client::Connection& connection, uint3
     SC_ASSIGN(auto files, destinations_[subject].import->receive(std::move(own)));
     SC_TRY(receive_files(connection, *files, deadline));
     received.files.emplace_back(&destinations_[subject], std::move(files));
-  }
-  if (connection.payload_left_bytes() > 0) {
-    return blame(connection.reject("bytes follow its last segment"));
   }
   return received;
 }

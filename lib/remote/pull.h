@@ -1,7 +1,7 @@
 // Moves one hit from one peer into the store, over a few connections. For one thread at a time.
 #pragma once
 
-#include "remote/clear_log.h"
+#include "remote/exports.h"
 #include "remote/peers/holders.h"
 #include "store/transfer/importer.h"
 
@@ -60,6 +60,7 @@ class Pull {
   Context& context_;
   const peers::Holders::Source source_;
   const std::span<const Destination> destinations_;
+  const peers::Deadline deadline_{kMaxExportTime};
   protocol::Export export_;
   const client::Connection* opener_ = nullptr;  // the export ends with this connection
 

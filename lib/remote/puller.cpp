@@ -15,6 +15,7 @@ using std::chrono::milliseconds;
 
 constexpr size_t kMaxAskedHolders = 4;  // for one lookup, apart from those that were busy
 constexpr size_t kMaxLocatedHolders = 16;
+constexpr size_t kMaxStaleAnswers = 8;
 constexpr milliseconds kDirectoryPause = 1s;
 constexpr milliseconds kFirstBusyPause = 10ms;
 constexpr milliseconds kLongestBusyPause = 160ms;
@@ -59,9 +60,13 @@ class Puller::Search {
     const auto claim = nodes.empty() ? nullptr : puller_.claims_.claim(shortfall.first_missing());
     milliseconds pause = kFirstBusyPause;
     while (!(nodes = shortfall.measure()).empty() && asked_.size() < kMaxAskedHolders) {
+      const size_t stale_before = stale_answers_;
       SC_ASSIGN(const std::vector<Candidate> candidates, find_candidates(nodes));
       SC_ASSIGN(const Pull::Outcome outcome, ask(candidates, shortfall));
-      if (outcome == Pull::Outcome::Nothing || (outcome == Pull::Outcome::Busy && patience_.left() < pause)) {
+      // The holders that were gone may have hidden one that lives.
+      const bool may_have_others = stale_answers_ > stale_before && stale_answers_ <= kMaxStaleAnswers;
+      if ((outcome == Pull::Outcome::Nothing && !may_have_others) ||
+          (outcome == Pull::Outcome::Busy && patience_.left() < pause)) {
         break;
       }
       // Those that the holders are serving will soon be holders too.
@@ -117,6 +122,7 @@ class Puller::Search {
         stale.push_back({node, holder, false});
       }
     }
+    stale_answers_ += stale.empty() ? 0 : 1;
     (void)puller_.directory_.write_entries(stale, deadline);
     return candidates;
   }
@@ -167,6 +173,7 @@ class Puller::Search {
   const Deadline patience_;  // with busy holders
   std::vector<PullScope> scopes_;
   std::set<HolderId> asked_;
+  size_t stale_answers_ = 0;
 };
 
 bool Puller::start(const std::function<Status(Search&)>& work, const std::string& namespace_name,

@@ -39,7 +39,10 @@ class PromptShortfall final : public Shortfall {
  public:
   PromptShortfall(store::Importer& store, std::span<const PullScope> scopes,
                   const store::LookupRequest& request, uint64_t enough_tokens, uint64_t& hit_tokens)
-      : request_(request), enough_tokens_(enough_tokens), hit_tokens_(hit_tokens) {
+      : request_(request),
+        block_tokens_(scopes.front().manifest.block_tokens()),
+        enough_tokens_(enough_tokens),
+        hit_tokens_(hit_tokens) {
     for (const PullScope& scope : scopes) {
       const Target& target = targets_.emplace_back(store, scope, request.prompt, store::KeyKind::Prefix);
       destinations_.push_back({&scope.view, target.import.get()});
@@ -75,9 +78,13 @@ class PromptShortfall final : public Shortfall {
   std::string first_missing() const override { return to_hex(first_missing_); }
 
   protocol::OpenExport request() const override {
+    // Blocks travel whole, so a few tokens, such as a shared first one, aren't worth a pull.
+    const uint64_t wanted = std::min(request_.max_tokens, request_.prompt.length());
+    const uint64_t min_gain = std::min(
+        {block_tokens_ / 8, (wanted - hit_tokens_) / 8, wanted - std::min(wanted, enough_tokens_) + 1});
     return {.manifests = request_.manifests,
             .prompt = request_.prompt,
-            .min_tokens = hit_tokens_ + 1,
+            .min_tokens = hit_tokens_ + std::max<uint64_t>(min_gain, 1),
             .max_tokens = request_.max_tokens,
             .align = request_.align,
             .held_tokens = row_tokens_};
@@ -102,6 +109,7 @@ class PromptShortfall final : public Shortfall {
   }
 
   const store::LookupRequest& request_;
+  const uint64_t block_tokens_;
   const uint64_t enough_tokens_;
   uint64_t& hit_tokens_;
   std::list<Target> targets_;

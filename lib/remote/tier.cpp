@@ -18,6 +18,9 @@ constexpr int kMissedPolls = 3;  // then a fetch or an upload reads the clears f
 constexpr std::chrono::seconds kDirectoryPollInterval{1};
 constexpr std::chrono::seconds kMaxFirstPollWait{2};
 
+// Neither the secret nor the URL names it, so that its clears outlast a change of either.
+constexpr std::string_view kFleetWithoutBucket = "directory";
+
 // Runs a poll each interval, on a thread of its own. The breakers and the syncs say what fails.
 class Poller {
  public:
@@ -108,13 +111,14 @@ struct Tier::Wiring {
          std::optional<peers::FleetKey> key)
       : importer(store.importer()),
         // Without a bucket, nobody can tell what the blocks before an evicted one serve elsewhere.
-        clears(location ? location->url() : fleet_of(key.value()), store.remover(), store.tier_file(),
-               location ? store::NodesAbove::Stay : store::NodesAbove::Go),
+        clears(location ? location->url() : std::string(kFleetWithoutBucket), store.remover(),
+               store.tier_file(), location ? store::NodesAbove::Stay : store::NodesAbove::Go),
         bucket(location ? std::make_unique<BucketSide>(settings, *std::move(location), store, clears)
                         : nullptr),
         peers(key ? std::make_unique<PeerSide>(settings, *std::move(key), store, clears) : nullptr),
         remover(clears, bucket ? bucket->sync : peers->sync, store.remover(),
-                bucket ? &bucket->shared : nullptr, bucket ? &bucket->uploader : nullptr) {}
+                bucket ? &bucket->shared : nullptr, bucket ? &bucket->uploader : nullptr,
+                peers ? &peers->directory : nullptr) {}
 
   bool uploads() const { return bucket && !bucket->bucket.is_read_only(); }
   Status check_writable() const { return bucket ? bucket->bucket.check_writable() : Status(); }

@@ -10,6 +10,7 @@ using namespace std::chrono_literals;
 
 constexpr auto kHeartbeatInterval = 1s;
 constexpr auto kPassInterval = kEntryLife / 3;
+constexpr auto kManifestInterval = 1min;  // a directory that is full evicts what isn't used
 constexpr auto kWriteTimeout = 2s;
 constexpr auto kFarewellTimeout = 250ms;
 // Puts that come within the pause share a batch. It also bounds what a fleet sends to a flushed directory.
@@ -61,50 +62,59 @@ void Announcer::run() {
     if (failure_.exchange(sent ? "" : sent.error().message).empty() && !sent) {
       log::warning("can't tell the directory what this daemon holds: {}", sent.error().message);
     }
-    is_sending_ =
-        !sent || !changed_.empty() || !unsent_in_shard_.empty() || next_shard_ < store::Holdings::kShards;
+    const bool has_more = !sent || !changed_.empty() || is_in_pass();
+    is_sending_ = has_more || Clock::now() >= next_pass_;
     const Clock::time_point retry = Clock::now() + kHeartbeatInterval;
     std::this_thread::sleep_for(kPause);
     while (!sent && !is_stopping_ && Clock::now() < retry) {
       wake_.wait_until(retry);
     }
-    if (!is_sending_) {
+    if (!has_more) {
       wake_.wait_until(next_heartbeat_);
     }
   }
   (void)directory_.remove_address(address_, Deadline(kFarewellTimeout));
 }
 
-void Announcer::start_over() {
-  next_shard_ = 0;
-  unsent_in_shard_.clear();
-  written_manifests_.clear();
-  next_pass_ = Clock::now() + kPassInterval;
-}
-
 Status Announcer::write_manifests() {
   for (const store::ModelNamespace& scope : store_.models()) {
-    if (written_manifests_.contains(scope) || is_stopping_) {
+    const auto seen = manifests_seen_at_.find(scope);
+    bool is_there = seen != manifests_seen_at_.end();
+    if (is_stopping_ || (is_there && Clock::now() < seen->second + kManifestInterval)) {
       continue;
     }
-    if (const auto manifest = store_.manifest(scope.manifest); manifest && *manifest) {
-      SC_TRY(directory_.write_manifest(scope, **manifest, Deadline(kWriteTimeout)));
-      written_manifests_.insert(scope);
+    if (is_there) {
+      SC_ASSIGN(is_there, directory_.renew_manifest(scope, Deadline(kWriteTimeout)));
     }
+    if (!is_there) {
+      const auto manifest = store_.manifest(scope.manifest);
+      if (!manifest || !*manifest) {
+        continue;
+      }
+      SC_TRY(directory_.write_manifest(scope, **manifest, Deadline(kWriteTimeout)));
+    }
+    manifests_seen_at_[scope] = Clock::now();
+  }
+  return {};
+}
+
+Status Announcer::beat() {
+  SC_ASSIGN(const bool was_known, directory_.renew_address(address_, Deadline(kWriteTimeout)));
+  const Clock::time_point now = Clock::now();
+  next_heartbeat_ = now + kHeartbeatInterval;
+  if (!was_known) {
+    has_lost_in_pass_ = has_lost_in_pass_ || is_in_pass();
+    manifests_seen_at_.clear();
+    next_pass_ = std::min(next_pass_, now);
   }
   return {};
 }
 
 Status Announcer::step() {
   if (Clock::now() >= next_heartbeat_) {
-    SC_ASSIGN(const bool was_known, directory_.renew_address(address_, Deadline(kWriteTimeout)));
-    next_heartbeat_ = Clock::now() + kHeartbeatInterval;
-    if (!was_known || Clock::now() >= next_pass_) {
-      start_over();
-    }
+    SC_TRY(beat());
   }
   if (!store_.is_loaded()) {
-    start_over();
     return {};
   }
   // What isn't withdrawn here is when a peer asks for it, or expires.
@@ -112,8 +122,14 @@ Status Announcer::step() {
     changed_.insert(changed_.end(), changed->begin(), changed->end());
   } else {
     changed_.clear();
-    start_over();
+    next_pass_ = std::min(next_pass_, Clock::now());
   }
+  if (!is_in_pass() && Clock::now() >= std::max(next_pass_, pass_ended_at_ + pass_pause_)) {
+    next_shard_ = 0;
+    manifests_seen_at_.clear();
+    next_pass_ = Clock::now() + kPassInterval;
+  }
+  const bool was_in_pass = is_in_pass();
   std::ranges::copy(doubtful_.exchange({}), std::back_inserter(changed_));
   while (unsent_in_shard_.size() < kPassNodesInBatch && next_shard_ < store::Holdings::kShards) {
     std::ranges::copy(store_.nodes_in(next_shard_++), std::back_inserter(unsent_in_shard_));
@@ -132,6 +148,12 @@ Status Announcer::step() {
   SC_TRY(directory_.write_entries(entries, Deadline(kWriteTimeout)));
   changed_.erase(changed_.begin(), changed_end);
   unsent_in_shard_.resize(left_in_shard);
+  if (was_in_pass && !is_in_pass()) {
+    pass_ended_at_ = Clock::now();
+    pass_pause_ = std::exchange(has_lost_in_pass_, false)
+                      ? std::clamp<Clock::duration>(4 * pass_pause_, kHeartbeatInterval, kPassInterval)
+                      : 0s;
+  }
   return {};
 }
 

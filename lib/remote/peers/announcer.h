@@ -5,7 +5,7 @@
 #pragma once
 
 #include <deque>
-#include <set>
+#include <map>
 #include <thread>
 
 #include "remote/peers/directory.h"
@@ -35,7 +35,8 @@ class Announcer {
 
   void run();
   Status step();
-  void start_over();
+  Status beat();
+  bool is_in_pass() const { return !unsent_in_shard_.empty() || next_shard_ < store::Holdings::kShards; }
   Status write_manifests();
 
   Directory& directory_;
@@ -51,10 +52,14 @@ class Announcer {
   std::string address_;
   std::deque<Digest> changed_;
   std::vector<Digest> unsent_in_shard_;
-  size_t next_shard_ = 0;
-  std::set<store::ModelNamespace> written_manifests_;
+  size_t next_shard_ = store::Holdings::kShards;
+  std::map<store::ModelNamespace, Clock::time_point> manifests_seen_at_;  // in the directory
   Clock::time_point next_heartbeat_;
   Clock::time_point next_pass_;
+  Clock::time_point pass_ended_at_;
+  // A directory that is too small loses the address during every pass. Then the passes grow rare.
+  Clock::duration pass_pause_{};
+  bool has_lost_in_pass_ = false;
   std::thread thread_;
 };
 

@@ -80,6 +80,7 @@ Result<std::vector<std::string>> Directory::addresses_of(std::span<const HolderI
   SC_ASSIGN(const std::vector<Value> replies, valkey_.run(commands, deadline));
   std::vector<std::string> addresses(holders.size());
   for (size_t i = 0; i < holders.size(); ++i) {
+    SC_TRY(check_reply(replies[i]));
     if (id_of(replies[i].text) == holders[i]) {
       addresses[i] = replies[i].text;
     }
@@ -121,6 +122,12 @@ Status Directory::write_manifest(const store::ModelNamespace& scope, const Manif
   SC_ASSIGN(const std::string sealed, key_.seal(key, manifest.to_json()));
   SC_TRY(call({key, {"SET", key, sealed, "EX", seconds_of(kEntryLife)}}, deadline));
   return {};
+}
+
+Result<bool> Directory::renew_manifest(const store::ModelNamespace& scope, const Deadline& deadline) {
+  const std::string key = key_of(scope);
+  SC_ASSIGN(const Value reply, call({key, {"EXPIRE", key, seconds_of(kEntryLife)}}, deadline));
+  return reply.integer == 1;
 }
 
 Result<bool> Directory::renew_address(const std::string& address, const Deadline& deadline) {

@@ -38,7 +38,8 @@ class Directory {
   Status write_entries(std::span<const Entry> entries, const Deadline& deadline);
   Status write_manifest(const store::ModelNamespace& scope, const Manifest& manifest,
                         const Deadline& deadline);
-  // Gives whether the directory still had it.
+  // These two give whether the directory still had it.
+  Result<bool> renew_manifest(const store::ModelNamespace& scope, const Deadline& deadline);
   Result<bool> renew_address(const std::string& address, const Deadline& deadline);
   Status remove_address(const std::string& address, const Deadline& deadline);
 

@@ -1,5 +1,7 @@
 #include "remote/peers/holders.h"
 
+#include <boost/algorithm/string/replace.hpp>
+
 #include "protocol/address.h"
 #include "protocol/credential_file.h"
 #include "util/log.h"
@@ -34,16 +36,19 @@ Result<std::vector<HolderId>> Holders::locate(std::span<const HolderId> holders,
   }
   SC_ASSIGN(const std::vector<std::string> addresses, directory_.addresses_of(unknown, deadline));
   std::vector<HolderId> gone;
-  const util::MutexLock lock(mutex_);
   for (size_t i = 0; i < unknown.size(); ++i) {
     const auto address = protocol::parse_tcp_address(addresses[i]);
-    if (address && settings_.networks.contains(address->host)) {
+    const bool is_allowed = address && settings_.networks.contains(address->host);
+    if (!address) {
+      gone.push_back(unknown[i]);
+    } else if (!is_allowed) {
+      show_failure(fmt::format("the holder at {} lies outside peer_networks", addresses[i]));
+    }
+    const util::MutexLock lock(mutex_);
+    if (is_allowed) {
       located_[unknown[i]] = {addresses[i], Clock::now()};
     } else {
       located_.erase(unknown[i]);
-    }
-    if (!address) {
-      gone.push_back(unknown[i]);
     }
   }
   return gone;
@@ -120,7 +125,7 @@ void Holders::note_success(const Source& source) {
 
 void Holders::note_failure(const Source& source, const Error& cause) {
   const Clock::time_point now = Clock::now();
-  std::string news;
+  std::string address = "a peer";
   {
     const util::MutexLock lock(mutex_);
     if (pauses_.size() >= kMaxPauses) {
@@ -131,14 +136,26 @@ void Holders::note_failure(const Source& source, const Error& cause) {
       pause.length = std::clamp(2 * pause.length, kFirstPause, kLongestPause);
       pause.end = now + pause.length;
     }
-    if (const auto found = located_.find(source.holder); found != located_.end() && now >= failure_ends_) {
-      news = failure_ = fmt::format("a pull from {} failed: {}", found->second.address, cause.message);
-      failure_ends_ = now + kFailureShownTime;
+    if (const auto found = located_.find(source.holder); found != located_.end()) {
+      address = found->second.address;
     }
   }
-  if (!news.empty()) {
-    log::warning("{}", news);
+  // The peer's advice is meant for an engine.
+  show_failure(
+      fmt::format("a pull from {} failed: {}", address,
+                  boost::replace_all_copy(cause.message, "STATECACHE_TOKEN_FILE", "peer_token_file")));
+}
+
+void Holders::show_failure(const std::string& text) {
+  {
+    const util::MutexLock lock(mutex_);
+    if (Clock::now() < failure_ends_) {
+      return;
+    }
+    failure_ = text;
+    failure_ends_ = Clock::now() + kFailureShownTime;
   }
+  log::warning("{}", text);
 }
 
 void Holders::expire() {

@@ -56,6 +56,7 @@ class Holders {
     Clock::time_point since;
   };
 
+  void show_failure(const std::string& text);
   ConnectionPtr take_idle(const Source& source);
 
   const Settings settings_;

@@ -125,8 +125,13 @@ Result<std::vector<Value>> Valkey::run_on(const Servers& servers, std::span<cons
 }
 
 Result<Valkey::Servers> Valkey::find_servers(const Deadline& deadline) {
+  std::vector<std::string> known{address_};
+  for (const auto servers = servers_.get(); const auto& [slot, address] : *servers) {
+    known.push_back(address);
+  }
   SC_ASSIGN(const std::vector<Value> replies,
-            run_on({}, std::array{Command("", {"CLUSTER", "SLOTS"})}, deadline));
+            run_on({{UINT16_MAX, known[searches_++ % known.size()]}},
+                   std::array{Command("", {"CLUSTER", "SLOTS"})}, deadline));
   SC_TRY(check_reply(replies.front()));
   Servers servers;
   for (const Value& range : replies.front().items) {
@@ -148,10 +153,14 @@ Result<Valkey::Servers> Valkey::find_servers(const Deadline& deadline) {
 }
 
 Result<std::vector<Value>> Valkey::run(std::span<const Command> commands, const Deadline& deadline) {
+  if (has_failed_.exchange(false) && !servers_.get()->empty()) {
+    if (auto servers = find_servers(deadline)) {
+      servers_.exchange(std::make_shared<const Servers>(*std::move(servers)));
+    }
+  }
   auto replies = run_on(*servers_.get(), commands, deadline);
   if (!replies) {
-    // Another server may have taken the place of one that failed.
-    servers_.exchange(std::make_shared<const Servers>());
+    has_failed_ = true;
   }
   if (!replies || std::ranges::none_of(*replies, has_moved)) {
     return replies;

@@ -40,6 +40,7 @@ class Valkey {
   Result<std::vector<Value>> receive(client::Socket& socket, size_t count, const Deadline& deadline);
   Result<std::vector<Value>> run_on(const Servers& servers, std::span<const Command> commands,
                                     const Deadline& deadline);
+  // Asks one of those that it knows, and another at the next call.
   Result<Servers> find_servers(const Deadline& deadline);
 
   const DirectoryUrl url_;
@@ -47,6 +48,8 @@ class Valkey {
   const Networks networks_;
   const client::TlsConnector tls_;
   Counters counters_;
+  std::atomic<bool> has_failed_ = false;  // so another server may have taken the place of one
+  std::atomic<size_t> searches_ = 0;
   util::Guarded<std::shared_ptr<const Servers>> servers_{
       std::make_shared<const Servers>()};  // none: the URL's
   util::Guarded<std::multimap<std::string, client::Socket>> idle_;

@@ -51,6 +51,17 @@ std::vector<Suspect> suspects_of(const ExtentTree& tree, const Cut& cut) {
   return suspects;
 }
 
+bool ends_unforked_within(const ExtentTree& tree, NodeRef node, uint64_t tokens) {
+  while (node.tokens().end <= tokens) {
+    std::vector<NodeRef> children = tree.children_of(node);
+    if (children.size() != 1 || children.front().tokens().begin != node.tokens().end) {
+      return children.empty();
+    }
+    node = std::move(children.front());
+  }
+  return false;
+}
+
 // The nodes of its extent that stay when that one goes.
 std::vector<NodeRef> nodes_beside(const NodeRef& node) {
   std::vector<NodeRef> others;
@@ -210,8 +221,22 @@ Result<std::vector<NodeSpan>> Remover::eviction_path(const Digest& prefix) {
   return path;
 }
 
+// It may be another prompt after all, so a pin keeps it.
+Result<Removed> Remover::evict_tail(const Cut& tail, int64_t stored_before_us) {
+  const bool is_named = committer_.call([&](Catalog& catalog) {
+    const NodeRef node = map_.find(tail.block_node);
+    return node && node.extent->stored_us < stored_before_us &&
+           ends_unforked_within(catalog.tree(), node, tail.tokens);
+  });
+  auto removed = is_named ? evict(tail.block_node) : Removed();
+  return !removed && removed.error().code == ErrorCode::Refused ? Removed() : removed;
+}
+
 Result<Removed> Remover::evict_from(const Cut& cut, int64_t stored_before_us, NodesAbove above) {
   SC_TRY(loader_.wait_until_loaded());
+  if (cut.is_tail()) {
+    return evict_tail(cut, stored_before_us);
+  }
   // Tokens that can't be read count as the cut's.
   const auto holds_token = [&](const NodeRef& node) {
     const auto footer = extents_.footer_of(node.extent);

@@ -17,6 +17,9 @@ struct Cut {
   Digest key{};         // of that prefix
   Digest block_node{};  // the node of the first token of its block
 
+  // A cut without a key is a tail. It names the one prompt, if there is only one, that goes through
+  // `block_node` and ends within `tokens`: an earlier turn of an evicted chat.
+  bool is_tail() const { return key == Digest{}; }
   // Whether the token is among the block's.
   bool lies_in(const Block& block) const {
     return block.range().begin < tokens && tokens <= block.range().end && block.key_at(tokens) == key;
@@ -78,6 +81,7 @@ class Remover {
   enum class Pinned : bool { Stays, Goes };
 
   Result<std::vector<NodeRef>> nodes_to_evict(const Digest& prefix);
+  Result<Removed> evict_tail(const Cut& tail, int64_t stored_before_us);
   Removed remove_subtrees(std::span<const ExtentPtr> tops);
   Result<Removed> remove_from(const Digest& key, Pinned pinned);
   Status make_durable();

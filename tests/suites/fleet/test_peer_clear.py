@@ -55,6 +55,33 @@ def test_nothing_is_pulled_from_a_daemon_that_has_not_heard(peers, valkey, new_r
     wait_for(lambda: restore(deaf.client(), text(4 * BLOCK)) == 0)
 
 
+def test_an_evicted_chat_goes_from_every_daemon_that_it_passed_through(peers):
+    *nodes, bystander = peers.nodes(4)
+    other_chat = text(2 * BLOCK) + text(200, 1)
+    put(bystander.client(), other_chat)
+    for node, length in zip(nodes, [500, 1330, 1400], strict=True):
+        restore(node.client(), text(length))
+        put(node.client(), text(length))
+        node.announce()
+    assert nodes[2].cli("evict", nodes[2].client().probe(DENSE, text(1400)).prefix_id)[0] == 0
+    assert restore(nodes[2].client(), text(1400)) <= 2 * BLOCK
+    for node in nodes[:2]:
+        wait_for(lambda node=node: node.stat("stored_bytes") == 0)
+    assert restore(bystander.client(), other_chat) == len(other_chat)
+
+
+def test_a_clear_outlasts_a_change_of_the_secret(peers, tmp_path):
+    node, absent = peers.nodes(2)
+    spread([node, absent], text(300))
+    absent.stop()
+    assert node.cli("clear", "--all")[0] == 0
+    node.stop()
+    (tmp_path / "secret").write_text("a new secret, long enough")
+    node.start()
+    absent.start().announce()
+    assert (restore(node.client(), text(300)), restore(absent.client(), text(300))) == (0, 0)
+
+
 def test_a_clear_waits_for_the_directory_across_a_restart(peers, valkey):
     node, other = peers.nodes(2)
     spread([node, other], text(300))

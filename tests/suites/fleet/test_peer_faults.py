@@ -51,6 +51,12 @@ def test_a_stopped_holder_is_not_asked_and_its_entries_go(peers):
     assert (reader.stat("peer_failed_pulls"), peers.entries()) == (0, [])
 
 
+def test_a_living_holder_is_found_among_the_entries_of_dead_ones(peers, valkey):
+    holder_of(peers, text(BLOCK))
+    valkey.call("SADD", *peers.entries(), *(f"{number:016x}" for number in range(24)))
+    assert restore(peers.node().client(), text(BLOCK)) == BLOCK
+
+
 def test_a_stalled_holder_is_left_alone_for_a_while(peers):
     holder, reader = holder_of(peers, text(300)), peers.node(peer_lookup_timeout="2s")
     with stalled(holder):
@@ -202,6 +208,25 @@ def test_a_full_directory_still_serves_what_it_has(peers, valkey):
     wait_for(lambda: restore(reader.client(), text(300, 1)) == 300)
 
 
+def test_a_directory_that_keeps_losing_an_address_is_not_flooded(peers, valkey):
+    holder = peers.node()
+    for first in range(0, 20_000, 1000):
+        put_blocks(holder.client(), range(first, first + 1000), tokens=1)
+    holder.announce()
+    (address,) = valkey.call("KEYS", "sc:at:*")
+    quiet_polls = 0
+
+    def pauses_for_three_seconds():
+        nonlocal quiet_polls
+        before = holder.stat("directory_commands")
+        valkey.call("DEL", address)
+        time.sleep(0.5)
+        quiet_polls = quiet_polls + 1 if holder.stat("directory_commands") - before < 100 else 0
+        return quiet_polls == 6
+
+    wait_for(pauses_for_three_seconds)
+
+
 def test_a_forged_address_is_never_dialled(peers, valkey, new_relay):
     trap, holder = new_relay(), holder_of(peers, text(300))
     (address,) = valkey.call("KEYS", "sc:at:*")
@@ -220,6 +245,7 @@ def test_a_true_address_outside_peer_networks_is_never_dialled(peers, new_relay)
     reader = peers.node(peer_networks="127.0.0.2", listen="off")
     assert restore(reader.client(), text(300)) == 0
     assert relay.connections == 0
+    assert "outside peer_networks" in reader.fleet["pull_failure"]
     # That it may not go there is no news about the holder.
     assert restore(peers.node().client(), text(300)) == 300
 

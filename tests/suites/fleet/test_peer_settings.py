@@ -4,7 +4,7 @@ import contextlib
 import json
 
 import pytest
-from peers import make_certificate
+from peers import make_certificate, stalled
 from states import BLOCK, put, restore, text
 from support import check_config, wait_for
 from valkey_server import ValkeyServer
@@ -42,6 +42,7 @@ def test_a_fleet_under_tls_with_tokens_and_a_password(peers, tmp_path):
             put(client(holder, namespace), text(300))
         holder.announce()
         refusals = {
+            "set peer_token_file": {"peer_token_file": None},
             "access to namespace": {"peer_token_file": tmp_path / "stranger"},
             "certificate": {"peer_tls_name": "other.test"},
             "authority": {"peer_ca": valkey_certificate},
@@ -74,21 +75,28 @@ def test_peers_show_their_own_certificate_where_one_is_required(peers, tmp_path)
     assert restore(reader.client(), text(300)) == 300
 
 
-def test_valkey_cluster(peers, tmp_path):
+def test_valkey_cluster_goes_on_without_the_server_that_was_named(peers, tmp_path):
     with contextlib.ExitStack() as stack:
-        servers = [ValkeyServer(tmp_path / f"shard{shard}", "--cluster-enabled", "yes") for shard in range(3)]
-        for shard, server in enumerate(servers):
+        servers = [ValkeyServer(tmp_path / f"shard{shard}", "--cluster-enabled", "yes") for shard in range(4)]
+        *shards, named = servers
+        for server in servers:
             server.flags += ["--cluster-port", str(server.spare_port)]
             stack.enter_context(server)
-            server.call("CLUSTER", "ADDSLOTSRANGE", shard * 16384 // 3, (shard + 1) * 16384 // 3 - 1)
             server.call("CLUSTER", "MEET", "127.0.0.1", servers[0].port, servers[0].spare_port)
+        for number, shard in enumerate(shards):
+            shard.call("CLUSTER", "ADDSLOTSRANGE", number * 16384 // 3, (number + 1) * 16384 // 3 - 1)
         wait_for(lambda: all(b"cluster_state:ok" in server.call("CLUSTER", "INFO") for server in servers))
 
-        holder, reader = (peers.node(directory=server.url) for server in servers[:2])
+        holder, reader = peers.nodes(2, directory=named.url)
         put(holder.client(), text(60 * BLOCK))
         holder.announce()
-        assert all(server.call("DBSIZE") > 0 for server in servers)
+        assert all(shard.call("DBSIZE") > 0 for shard in shards)
         assert restore(reader.client(), text(60 * BLOCK)) == 60 * BLOCK
+
+        named.kill()
+        with stalled(shards[0]), stalled(shards[1]), stalled(shards[2]):
+            wait_for(lambda: holder.fleet["failure"] and reader.fleet["failure"])
+        holder.announce()
         assert holder.cli("clear", "--all")[0] == 0
         wait_for(lambda: restore(reader.client(), text(60 * BLOCK)) == 0)
 

@@ -33,7 +33,7 @@ WIDE = manifest_of("wide", {"name": "wide", **ROWS, "shape": ["prefix_tokens", 4
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_put_is_a_hit_on_the_others_and_stays_there(peers, kind):
-    manifest, (writer, *readers) = KINDS[kind], peers.nodes(4)
+    manifest, (writer, *readers) = KINDS[kind], peers.nodes(4, peer_min_tokens=1)
     lengths = [1, 20, BLOCK, BLOCK + 1, 5 * BLOCK - 1, 5 * BLOCK, 1000, 100 * BLOCK + 7]
     for seed, length in enumerate(lengths):
         put(writer.client(), text(length, seed), manifest)
@@ -82,6 +82,14 @@ def test_the_holder_of_the_longest_prefix_is_asked(peers):
         holder.announce()
     assert restore(reader.client(), text(400 * BLOCK)) == 300 * BLOCK
     assert [holder.stat("peer_served_hits") for holder in holders] == [0, 1, 0]
+
+
+def test_a_shared_first_token_is_not_worth_a_block(peers):
+    writer, reader = peers.nodes(2)
+    put(writer.client(), [1, *text(300)])
+    writer.announce()
+    assert restore(reader.client(), [1, *text(300, 1)]) == 0
+    assert restore(reader.client(), [1, *text(7), *text(300, 1)]) == 8
 
 
 def test_a_checkpoint_is_pulled_onto_rows_that_are_here(peers):
