@@ -120,7 +120,7 @@ while [[ $# -gt 0 ]]; do
         put_mooncake | put_disk_mooncake | get_mooncake | get_disk_mooncake | tcp_mooncake)
           parts=(mooncake) only=(--only "$1")
           ;;
-        s3_read | s3_fetch | s3_local | s3_local_search | s3_local_lookup) parts=(s3) only=(--only "$1") ;;
+        s3_read | s3_fetch | s3_local | s3_local_search | s3_local_lookup | s3_first) parts=(s3) only=(--only "$1") ;;
         peer_read | peer_read_tls | peer_local | peer_local_search | peer_local_lookup) parts=(peers) only=(--only "$1") ;;
         gpu_restore_exact | gpu_restore_q8 | gpu_restore_small | gpu_ttft_hit) parts=(gpu) only=(--only "$1") ;;
         vllm_*ttft_hit | vllm_*ttft_short_hit | vllm_*ttft_miss) parts=(vllm) only=(--only "$1") ;;
@@ -135,7 +135,7 @@ while [[ $# -gt 0 ]]; do
       bench_store --help
       echo "./dev bench also takes --only store for all of those, and:"
       echo "    mooncake: put_mooncake, put_disk_mooncake, get_mooncake, get_disk_mooncake, tcp_mooncake"
-      echo "    s3: s3_read, s3_fetch, s3_local, s3_local_search, s3_local_lookup"
+      echo "    s3: s3_read, s3_fetch, s3_local, s3_local_search, s3_local_lookup, s3_first"
       echo "    peers: peer_read, peer_read_tls, peer_local, peer_local_search, peer_local_lookup"
       echo "    transformers: ttft_hit, ttft_short_hit, ttft_miss, miss_throughput"
       echo "    packed, which runs only on request: packed_size, packed_read, packed_put, packed_bucket_size"

@@ -9,9 +9,11 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import misses_and_hits
 import numpy as np
+from distant_relay import DistantRelay
 from s3_server import REGION, S3Server
 
 import statecache
@@ -37,6 +39,21 @@ LOCAL_ROUNDS = 21
 LOOKUPS = 200
 CURL_CONNECTIONS = (2, 4, 8, 16)
 WAIT_SECONDS = 60
+
+
+class Case(NamedTuple):
+    label: str
+    token_bytes: int
+    block_tokens: int
+    is_keyed: bool = False
+
+
+CASES = (
+    Case("12 KiB a token, blocks of 256", 12 << 10, 256),
+    Case("12 KiB a token, blocks of 16", 12 << 10, 16),
+    Case("12 KiB a token, keyed blocks of 16", 12 << 10, 16, is_keyed=True),
+    Case("128 KiB a token, blocks of 256", 128 << 10, 256),
+)
 
 
 class State:
@@ -187,6 +204,54 @@ def local_hits(server: S3Server, state: State, directory: Path) -> dict[str, flo
     }
 
 
+def first_request(server: S3Server, relay: DistantRelay, directory: Path, case: Case) -> float:
+    """Prints what new daemons get with the default wait, and gives the median share of the tokens."""
+    shape = ["prefix_tokens", case.token_bytes // 2]
+    manifest = statecache.Manifest(
+        {"version": 1, "identity": {"weights": case.label}, "block_tokens": case.block_tokens}
+        | {"tensors": [{"name": "k", "role": "key", "dtype": "f16", "shape": shape}]}
+    )
+    rows = np.random.default_rng(1).integers(0, 0x7000, (TOKENS, case.token_bytes // 2), "u2").view("f2")
+    begins = range(0, TOKENS, case.block_tokens)
+    keys = [str(begin) for begin in begins]
+    with new_daemon(directory / "writer", server) as writer:
+        if case.is_keyed:
+            blocks = [
+                statecache.KeyedBlock(str(begin), case.block_tokens, {"k": rows[begin:][: case.block_tokens]})
+                for begin in begins
+            ]
+            writer.client().put_blocks(manifest, blocks)
+        else:
+            writer.client().put(manifest, PROMPT, {"k": rows})
+        wait_for_uploads(writer)
+    shutil.rmtree(directory / "writer")
+
+    tokens, answered, fetched = [], [], []
+    settings = server.settings("bench") | {"s3_endpoint": relay.endpoint}
+    for _ in range(ROUNDS):
+        with statecache.Daemon(directory / "new", capacity="4G", **settings) as daemon:
+            client = daemon.client(lookup_timeout=WAIT_SECONDS)
+            started = time.perf_counter()
+            if case.is_keyed:
+                tokens.append(sum(client.probe_blocks(manifest, keys)))
+            else:
+                tokens.append(client.probe(manifest, PROMPT + [7] * LONG_QUESTION_TOKENS).tokens)
+            answered.append(time.perf_counter() - started)
+            while daemon.admin.stats()["s3_fetches"] and time.perf_counter() < started + WAIT_SECONDS:
+                time.sleep(0.01)
+            fetched.append(time.perf_counter() - started)
+        shutil.rmtree(directory / "new")
+    got, answered_s, fetched_s = (statistics.median(each) for each in (tokens, answered, fetched))
+    print(f"  {case.label:<42}{got:>7.0f}{answered_s:>12.2f}{fetched_s:>12.2f}", flush=True)
+    return got / TOKENS
+
+
+def first_requests(server: S3Server, directory: Path) -> dict[str, float]:
+    print(f"{'A new machine, 30 ms from the bucket':<44}{'tokens':>7}{'answer, s':>12}{'all, s':>12}")
+    with DistantRelay(server.port) as relay:
+        return {"s3_first": statistics.mean([first_request(server, relay, directory, case) for case in CASES])}
+
+
 def measure(only: str | None) -> dict[str, float]:
     state = State()
     ratios: dict[str, float] = {}
@@ -200,6 +265,8 @@ def measure(only: str | None) -> dict[str, float]:
             ratios |= remote_hits(server, state, directory)
         if only in (None, "s3_local", "s3_local_search", "s3_local_lookup"):
             ratios |= local_hits(server, state, directory)
+        if only in (None, "s3_first"):
+            ratios |= first_requests(server, directory)
     return {name: ratio for name, ratio in ratios.items() if only in (None, name)}
 
 

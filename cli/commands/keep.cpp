@@ -229,7 +229,7 @@ Command clear_command() {
 Command gc_command() {
   return {"gc",
           "Delete removed or old objects from the bucket",
-          {{"--max-size", "SIZE", "Delete the oldest until this much is left"}},
+          {{"--max-size", "SIZE", "Delete the least recently used until this much is left"}},
           run_gc};
 }
 

@@ -117,7 +117,7 @@ std::span<const Command> commands() {
        {"--all", "--local"}},
       {"gc",
        "[--max-size SIZE]",
-       "Delete removed and expired objects from the bucket, and the oldest beyond a size",
+       "Delete removed and expired objects from the bucket, and the least recently used beyond a size",
        gc,
        kLong,
        0,

@@ -489,14 +489,13 @@ Result<std::vector<model::PutSize>> Session::commit_put(bool sync) {
   const Right held = right();
   const Status written = held == Right::Write ? written_.get() : refuse(held);
   auto committed = written ? put_->commit(sync) : written.error();
+  const uint64_t reused_tokens = put_->reused_tokens().size() == 1 ? put_->reused_tokens().front() : 0;
   end_put();
   if (!committed) {
     return committed.error();
   }
   if (service_.tier() != nullptr) {
-    for (const store::PrefixRef& prefix : committed->prefixes) {
-      service_.tier()->note_put(prefix);
-    }
+    service_.tier()->note_put(committed->prefixes, reused_tokens);
   }
   service_.latency(Call::Put).add(put_began_);
   bool is_first_non_finite = false;

@@ -14,15 +14,15 @@ store::LookupRequest request_of(protocol::Lookup& asked) {
           milliseconds(asked.lease_ms)};
 }
 
-void keep_from_expiry(Service& service, const store::LookupResult& found) {
+void note_hits(Service& service, std::span<const store::LookupResult> results) {
   if (service.tier() == nullptr) {
     return;
   }
-  if (const milliseconds life = service.config()->store.time_to_live; life.count() > 0) {
-    for (const store::PrefixRef& prefix : found.prefixes) {
-      service.tier()->note_hit(prefix, life);
-    }
+  std::vector<store::PrefixRef> prefixes;
+  for (const store::LookupResult& found : results) {
+    prefixes.insert(prefixes.end(), found.prefixes.begin(), found.prefixes.end());
   }
+  service.tier()->note_hits(prefixes, service.config()->store.time_to_live);
 }
 
 std::vector<protocol::Found> all_to_wire(std::vector<store::LookupResult> results) {
@@ -94,7 +94,7 @@ Reply Session::reply_with(store::LookupResult found, const store::LookupRequest&
   service_.latency(Call::Lookup).add(started);
   if (request.lease.count() > 0) {
     count_lookups({&found, 1});
-    keep_from_expiry(service_, found);
+    note_hits(service_, {&found, 1});
     if (const auto trace = service_.trace();
         trace && model::validate_prompt(request.prompt, request.prompt.tokens.size())) {
       trace->record(caller_.namespace_name, request.manifests.front(), request.prompt);
@@ -117,9 +117,7 @@ Result<Reply> Session::lookup_blocks(const protocol::FrameHeader& header, util::
     service_.latency(Call::Lookup).add(started);
     if (request.lease.count() > 0) {
       count_lookups(results);
-      for (const store::LookupResult& found : results) {
-        keep_from_expiry(service_, found);
-      }
+      note_hits(service_, results);
     }
     if (header.type == protocol::MessageType::GetBlocks) {
       return reply_with_small_blocks(std::move(results), header.request_id);

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "remote/envelope.h"
 #include "util/try.h"
 
 namespace statecache::remote {
@@ -17,6 +18,36 @@ Ancestry::Link Ancestry::link_of(const std::string& name, const ObjectHead& head
     link.parent = view_.folder.keyed_block(last.keyed_parent);
   } else if (last.block_begin > 0) {
     link.parent = view_.folder.block(last.parent_key);
+  }
+  return link;
+}
+
+Result<std::optional<Ancestry::Link>> Ancestry::read_link(const std::string& name) {
+  std::optional<Link> link;
+  const auto add_copy = [&](const std::optional<ObjectHead>& head) {
+    if (head) {
+      Link copy = link_of(name, *head);
+      if (!link || link->evicted_in < copy.evicted_in) {
+        link = std::move(copy);
+      }
+    }
+  };
+  SC_ASSIGN(const auto own, read_head(shared_, name));
+  add_copy(own);
+  const auto place = Place::parse(name);
+  if (!place || place->tags.empty()) {
+    return link;
+  }
+  for (const std::string& bundle : bundles_.names_of(place->key)) {
+    std::string object;
+    const auto version = bundles_.get(bundle, place->key, [&](uint64_t, util::Bytes bytes) {
+      object = util::as_text(bytes);
+      return Status();
+    });
+    if (!version && !is_unreadable(version.error())) {
+      return version.error();
+    }
+    add_copy(version && *version ? parse_head(name, object, **version) : std::nullopt);
   }
   return link;
 }
@@ -40,11 +71,11 @@ Result<bool> Ancestry::builds_on_evicted(const std::string& name, const ObjectHe
       evicted_in = *known;
       break;
     }
-    std::optional<ObjectHead> parent;
+    std::optional<Link> parent;
     if (untraced.size() < kMaxDepth) {
-      SC_ASSIGN(parent, read_head(shared_, next));
+      SC_ASSIGN(parent, read_link(next));
     }
-    Link link = parent ? link_of(next, *parent) : Link{.evicted_in = latest};
+    Link link = parent.value_or(Link{.evicted_in = latest});
     untraced.emplace_back(std::exchange(next, std::move(link.parent)), link.evicted_in);
   }
   traced_.with([&](auto& traced) {

@@ -2,6 +2,7 @@
 // start of the blocks before the object, each once. For one fetch or upload. Thread-safe.
 #pragma once
 
+#include "remote/bundle_reader.h"
 #include "remote/evicted_objects.h"
 
 namespace statecache::remote {
@@ -24,9 +25,12 @@ class Ancestry {
   };
 
   Link link_of(const std::string& name, const ObjectHead& head) const;
+  // Nothing if it is absent. A keyed block may lie in bundles too, and then any void copy counts.
+  Result<std::optional<Link>> read_link(const std::string& name);
 
   SharedObjects& shared_;
   const View& view_;
+  BundleReader bundles_{shared_, view_.folder};
   Claims turns_;  // threads trace one at a time, so that no block is read twice
   // By name. Those above a traced object are counted in its evicted_in.
   util::Guarded<std::unordered_map<std::string, int64_t>> traced_;

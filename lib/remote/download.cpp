@@ -89,15 +89,29 @@ void Downloads::discard(const std::string& name, const Error& cause) {
 }
 
 Result<Downloads::Received> Downloads::receive(const Wanted& wanted) {
+  if (wanted.bundles != nullptr) {
+    for (const std::string& name : wanted.bundles->names_of(wanted.node)) {
+      const Get get = [&](const s3::Sink& sink) { return wanted.bundles->get(name, wanted.node, sink); };
+      if (auto received = receive(wanted, name, get); !received || received->files) {
+        return received;
+      }
+    }
+  }
+  return receive(wanted, wanted.name,
+                 [&](const s3::Sink& sink) { return shared_.bucket().get(wanted.name, sink); });
+}
+
+Result<Downloads::Received> Downloads::receive(const Wanted& wanted, const std::string& name,
+                                               const Get& get) {
   Unpacker unpacker(wanted);
-  const auto version = shared_.bucket().get(wanted.name, std::bind_front(&Unpacker::write, &unpacker));
-  const auto label = version ? shared_.note(*wanted.view, wanted.name, *version) : std::nullopt;
+  const auto version = get(std::bind_front(&Unpacker::write, &unpacker));
+  const auto label = version ? shared_.note(*wanted.view, name, *version) : std::nullopt;
   if (version && !label) {
     return Received();
   }
   auto files = version ? unpacker.finish() : version.error();
   if (!files && files.error().code == ErrorCode::Damaged) {
-    discard(wanted.name, files.error());
+    discard(name, files.error());
     return Received();
   }
   if (!files) {

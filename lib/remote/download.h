@@ -14,6 +14,9 @@ struct Wanted {
   store::Import* import = nullptr;
   std::function<bool()> is_stored;          // another fetch or a put may have brought it meanwhile
   std::function<void()> note_void = [] {};  // an eviction covers it, which no search can see
+  // For a keyed block that may lie in a bundle.
+  BundleReader* bundles = nullptr;
+  Digest node{};
 };
 
 class Downloads {
@@ -35,8 +38,12 @@ class Downloads {
     int64_t last_used_us = INT64_MAX;             // where its time to live counts from, if it has one
   };
 
+  using Get = std::function<Result<std::optional<s3::Version>>(const s3::Sink&)>;
+
   Status run(std::span<const Wanted> objects, size_t max_absent, size_t width);
   Result<Received> receive(const Wanted& wanted);
+  // From the object of that name, whose bytes for this one come from `get`.
+  Result<Received> receive(const Wanted& wanted, const std::string& name, const Get& get);
   void discard(const std::string& name, const Error& cause);
 
   SharedObjects& shared_;

@@ -24,6 +24,10 @@ Result<uint64_t> envelope_bytes(std::string_view head);
 // Fails with Damaged, or with VersionMismatch for a sound one from a later release. It borrows `envelope`.
 Result<std::string_view> unseal(std::string_view name, std::string_view envelope,
                                 uint32_t max_version = kObjectVersion);
+// Whether it is one of those two, so that no later try would do better.
+inline bool is_unreadable(const Error& error) {
+  return error.code == ErrorCode::Damaged || error.code == ErrorCode::VersionMismatch;
+}
 // Of one that unseal() took.
 uint32_t version_of(std::string_view envelope);
 

@@ -1,5 +1,6 @@
 #include "remote/evicted_objects.h"
 
+#include "remote/bundle_reader.h"
 #include "remote/envelope.h"
 #include "remote/parallel.h"
 #include "remote/sweep.h"
@@ -16,8 +17,33 @@ constexpr size_t kRequestWidth = 16;
 struct Listed {
   s3::Object object;
   Place place;
-  std::optional<ObjectHead> head;
 };
+
+using Heads = std::vector<std::pair<Listed, ObjectHead>>;
+
+// A bundle gives one for each of its blocks, with that block's node for its key.
+Result<Heads> read_heads(SharedObjects& shared, Listed listed) {
+  Heads heads;
+  if (!listed.place.is_bundle) {
+    SC_ASSIGN(auto head, read_head(shared, listed.object.key));
+    if (head) {
+      heads.emplace_back(std::move(listed), *std::move(head));
+    }
+    return heads;
+  }
+  const auto bundle = read_bundle(shared.bucket(), listed.object.key);
+  if (!bundle) {
+    return is_unreadable(bundle.error()) ? Result<Heads>(heads) : bundle.error();
+  }
+  const Folder folder(listed.place);
+  for (const BundledBlock& block : bundle->blocks) {
+    if (auto head = parse_head(folder.keyed_block(block.node), block.object, bundle->version)) {
+      listed.place.key = block.node;
+      heads.emplace_back(listed, *std::move(head));
+    }
+  }
+  return heads;
+}
 
 // Calls `visit` in the order of their names for the objects with state that `wants` picks, while it gives
 // true.
@@ -34,13 +60,14 @@ Status visit_heads(SharedObjects& shared, const std::string& prefix,
         wanted.push_back({object, *place});
       }
     }
+    std::vector<Heads> heads(wanted.size());
     SC_TRY(in_parallel(wanted.size(), kRequestWidth, [&](size_t i) -> Status {
-      SC_ASSIGN(wanted[i].head, read_head(shared, wanted[i].object.key));
+      SC_ASSIGN(heads[i], read_heads(shared, wanted[i]));
       return {};
     }));
-    for (const Listed& listed : wanted) {
-      if (listed.head) {
-        SC_ASSIGN(const bool goes_on, visit(listed, *listed.head));
+    for (const Heads& of_object : heads) {
+      for (const auto& [listed, head] : of_object) {
+        SC_ASSIGN(const bool goes_on, visit(listed, head));
         if (!goes_on) {
           return {};
         }
@@ -174,10 +201,13 @@ Result<std::optional<ObjectHead>> read_head(SharedObjects& shared, const std::st
   if (bytes && *bytes > kUsualHeadBytes) {
     SC_ASSIGN(start, shared.bucket().get_start(name, *bytes));
   }
-  if (!start || !bytes) {
-    return std::nullopt;
-  }
-  const auto record = unseal(name, std::string_view(start->content).substr(0, *bytes), kPackedVersion);
+  return start ? parse_head(name, start->content, start->version) : std::nullopt;
+}
+
+std::optional<ObjectHead> parse_head(const std::string& name, std::string_view start,
+                                     const s3::Version& version) {
+  const auto bytes = envelope_bytes(start);
+  const auto record = bytes ? unseal(name, start.substr(0, *bytes), kPackedVersion) : bytes.error();
   auto footers = record ? util::decode<std::vector<store::BlockFooter>>(util::as_bytes(*record),
                                                                         ErrorCode::Damaged, "record")
                         : record.error();
@@ -187,7 +217,7 @@ Result<std::optional<ObjectHead>> read_head(SharedObjects& shared, const std::st
   if (!footers || footers->empty() || !std::ranges::all_of(*footers, is_sound)) {
     return std::nullopt;
   }
-  return std::optional(ObjectHead{Label::of(start->version, {}).generation, *std::move(footers)});
+  return ObjectHead{Label::of(version, {}).generation, *std::move(footers)};
 }
 
 Result<size_t> count_unshared_nodes(SharedObjects& shared, std::span<const store::NodeSpan> path) {

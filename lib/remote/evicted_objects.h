@@ -17,6 +17,10 @@ struct ObjectHead {
 // Nothing if the object is absent, damaged or from a later release.
 Result<std::optional<ObjectHead>> read_head(SharedObjects& shared, const std::string& name);
 
+// The same for an object whose start is at hand.
+std::optional<ObjectHead> parse_head(const std::string& name, std::string_view start,
+                                     const s3::Version& version);
+
 // Given Remover::eviction_path(), whose first node has been evicted: how many of its nodes serve no other
 // prompt in the bucket either. At least 1.
 Result<size_t> count_unshared_nodes(SharedObjects& shared, std::span<const store::NodeSpan> path);

@@ -205,19 +205,30 @@ Status Fetcher::download_blocks(const store::ModelNamespace& scope, std::span<co
     return {};
   }
   Ancestry ancestry(shared_, source->view);
+  BundleReader bundles(shared_, source->view.folder);
   std::deque<BlockImport> imports;
   std::vector<Wanted> objects;
   std::set<std::string_view> distinct;
   for (const std::string& key : keys) {
     if (distinct.insert(key).second) {
       store::Import* import = imports.emplace_back(store_, scope, *source, key).import.get();
-      objects.push_back({source->view.folder.keyed_block(store::node_of_block(scope, source->manifest, key)),
-                         &source->view, &ancestry, &imports.back().keyed, import,
-                         [import] { return import->row_tokens() > 0; }});
+      const Digest node = store::node_of_block(scope, source->manifest, key);
+      objects.push_back({.name = source->view.folder.keyed_block(node),
+                         .view = &source->view,
+                         .ancestry = &ancestry,
+                         .prompt = &imports.back().keyed,
+                         .import = import,
+                         .is_stored = [import] { return import->row_tokens() > 0; },
+                         .bundles = &bundles,
+                         .node = node});
     }
   }
-  // It shows whether the bucket answers in time, which a long download doesn't.
-  SC_TRY(shared_.bucket().head(objects.front().name));
+  // Either shows whether the bucket answers in time, which a long download doesn't.
+  if (has_bundles(source->manifest)) {
+    SC_TRY(shared_.bundles().refresh(source->view.folder, BundleIndex::Clock::now()));
+  } else {
+    SC_TRY(shared_.bucket().head(objects.front().name));
+  }
   searched();
   return downloads_.run(objects, kTransferWidth);
 }

@@ -33,6 +33,7 @@ Label Label::of(const s3::Version& version, std::chrono::milliseconds time_to_li
   Label label = make(field_of(version.metadata, 0).value_or(0),
                      field_of(version.metadata, 1).value_or(std::max<int64_t>(uploaded_us, 0)), time_to_live);
   label.expires_us = std::min(label.expires_us, field_of(version.metadata, 2).value_or(kNever));
+  label.is_replaceable = field_of(version.metadata, 3) == 1;
   return label;
 }
 
@@ -41,7 +42,8 @@ Label Label::of(const s3::Object& object, std::chrono::milliseconds time_to_live
 }
 
 std::string Label::metadata() const {
-  return fmt::format("{:016x}-{:016x}-{:016x}", generation, used_us, expires_us);
+  return fmt::format("{:016x}-{:016x}-{:016x}{}", generation, used_us, expires_us,
+                     is_replaceable ? "-1" : "");
 }
 
 bool Label::has_expired() const {

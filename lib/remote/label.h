@@ -11,6 +11,7 @@ struct Label {
   int64_t generation = 0;  // of the last clear or eviction that its uploader had applied
   int64_t used_us = 0;     // its last use before the upload, since 1970
   int64_t expires_us = kNever;
+  bool is_replaceable = false;  // of an end: a put that goes on from it deletes it
 
   // It expires by its uploader's time to live or by this one, whichever is shorter. Zero is never. An object
   // without metadata counts as used when it was uploaded.

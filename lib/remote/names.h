@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "store/index/clears.h"
 
@@ -31,16 +32,35 @@ struct End {
   static std::optional<End> parse(std::string_view name);
 };
 
+// So that a bundle's name is within the 255 bytes that servers on a file system allow.
+constexpr size_t kMaxBundleBlocks = 24;
+
+// The first 40 bits of a keyed block's node.
+uint64_t tag_of(const Digest& node);
+
+struct BundleName {
+  uint64_t time_ms = 0;  // since 1970
+  std::vector<uint64_t> tags;
+
+  std::string text() const;
+  static std::optional<BundleName> parse(std::string_view text);
+};
+
+struct Place;
+
 // Holds one scope's objects, from one clear to the next.
 class Folder {
  public:
   Folder(const store::ModelNamespace& scope, int64_t generation);
+  explicit Folder(const Place& place);
 
+  const std::string& path() const { return path_; }
   std::string manifest() const { return path_ + "manifest"; }
   std::string block(const Digest& end_key) const { return path_ + "b/" + to_hex(end_key); }
   // For the ends that lie within a block's length after the prefix with that key.
   std::string ends(const Digest& base_key) const { return path_ + "c/" + to_hex(base_key) + "/"; }
   std::string keyed_block(const Digest& node) const { return path_ + "k/" + to_hex(node); }
+  std::string bundles() const { return path_ + "kb/"; }
 
  private:
   std::string path_;
@@ -60,7 +80,9 @@ struct Place {
   int64_t generation = 0;
   bool is_manifest = false;
   bool is_end = false;
-  Digest key{};  // a block's own; for an end, that of its whole blocks
+  bool is_bundle = false;
+  Digest key{};                // a block's own; for an end, that of its whole blocks
+  std::vector<uint64_t> tags;  // of the keyed blocks that it holds
 
   // Nothing for a name that we never give.
   static std::optional<Place> parse(std::string_view name);

@@ -1,9 +1,9 @@
-// The bucket's objects, and what this daemon has lately learned of them. Thread-safe. It sends no request
-// itself.
+// The bucket's objects, and what this daemon has lately learned of them. Thread-safe.
 #pragma once
 
 #include <unordered_map>
 
+#include "remote/bundle_index.h"
 #include "remote/claims.h"
 #include "remote/clear_sync.h"
 #include "remote/label.h"
@@ -63,6 +63,7 @@ class SharedObjects {
   // Which of the objects are void.
   ClearLog& clears() { return clears_; }
   ClearSync& clear_sync() { return clear_sync_; }
+  BundleIndex& bundles() { return bundles_; }
   // Zero for never.
   std::chrono::milliseconds time_to_live() const { return store_.time_to_live(); }
 
@@ -76,13 +77,18 @@ class SharedObjects {
   }
   void forget(const std::string& name) { seen_.forget(name); }
 
+  // Whether an object is neither due to be renewed for its age nor older than an eviction that may cover it.
+  static bool needs_no_check(const View& view, const s3::Version& version, const Label& label) {
+    return version.age_s < kRenewalAgeS &&
+           (label.generation >= view.generation || !view.evictions->may_affect(view.scope));
+  }
+
   // Takes the bucket's answer about an object. Gives its label, unless it is absent or has expired.
   std::optional<Label> note(const View& view, const std::string& name,
                             const std::optional<s3::Version>& version) {
     const Label label = version ? Label::of(*version, time_to_live()) : Label();
     const bool is_alive = version && !label.has_expired();
-    const bool may_be_evicted = label.generation < view.generation && view.evictions->may_affect(view.scope);
-    if (is_alive && version->age_s < kRenewalAgeS && !may_be_evicted) {
+    if (is_alive && needs_no_check(view, *version, label)) {
       remember(name, view.generation, label);
     } else {
       forget(name);
@@ -97,6 +103,7 @@ class SharedObjects {
   const store::Exporter& store_;
   SeenNames seen_;
   Claims claims_;
+  BundleIndex bundles_{bucket_};
 };
 
 }  // namespace statecache::remote

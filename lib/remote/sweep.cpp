@@ -3,6 +3,7 @@
 #include <map>
 
 #include "remote/evicted_objects.h"
+#include "remote/last_uses.h"
 #include "remote/parallel.h"
 #include "util/try.h"
 
@@ -11,7 +12,7 @@ namespace {
 
 constexpr size_t kDeleteWidth = 16;
 
-using Judge = std::function<bool(const s3::Object&)>;
+using Judge = std::function<bool(const s3::Object&, const Place&)>;
 
 // Deletes what was cleared and what `must_go` picks, and the manifest of a folder that keeps nothing else.
 Status sweep(SharedObjects& shared, const std::string& prefix, const Judge& must_go, Swept& swept) {
@@ -36,7 +37,7 @@ Status sweep(SharedObjects& shared, const std::string& prefix, const Judge& must
         keeps_any = false;
       }
       // A manifest is the last name in its folder.
-      if (is_cleared || (must_go && (place->is_manifest ? !keeps_any : must_go(object)))) {
+      if (is_cleared || (must_go && (place->is_manifest ? !keeps_any : must_go(object, *place)))) {
         doomed.push_back(object);
       } else {
         keeps_any = true;
@@ -57,19 +58,24 @@ Status sweep(SharedObjects& shared, const std::string& prefix, const Judge& must
   return {};
 }
 
-Status remove_expired_and_oldest(SharedObjects& shared, uint64_t max_bytes, Swept& swept) {
-  // Two passes over the names keep only a total for each time in memory: by the hour, past a day.
-  const int64_t now_s = std::chrono::system_clock::now().time_since_epoch() / std::chrono::seconds(1);
-  const auto time_of = [&](const s3::Object& object) {
-    return object.modified_s - (now_s - object.modified_s > kRenewalAgeS ? object.modified_s % 3600 : 0);
+// Tells `uses` which objects stay.
+Status remove_expired_and_coldest(SharedObjects& shared, LastUses& uses, uint64_t max_bytes, Swept& swept) {
+  // Two passes over the names keep only a total for each rank in memory: by the hour, past a day.
+  constexpr int64_t kHourUs = 3'600'000'000;
+  const int64_t day_ago_us = util::now_us() - 24 * kHourUs;
+  const auto rank_of = [&](const s3::Object& object, const Place& place) {
+    Rank rank = uses.rank_of(object, place);
+    rank.used_us -= rank.used_us < day_ago_us ? rank.used_us % kHourUs : 0;
+    return rank;
   };
-  std::map<int64_t, uint64_t> bytes_by_time;
+  std::map<Rank, uint64_t> bytes_by_rank;
   const std::chrono::milliseconds time_to_live = shared.time_to_live();
-  const Judge count = [&](const s3::Object& object) {
+  const Judge count = [&](const s3::Object& object, const Place& place) {
     if (Label::of(object, time_to_live).has_expired()) {
       return true;
     }
-    bytes_by_time[time_of(object)] += object.bytes;
+    bytes_by_rank[rank_of(object, place)] += object.bytes;
+    uses.keep(object, place);
     return false;
   };
   SC_TRY(sweep(shared, std::string(kDataFolder), count, swept));
@@ -77,22 +83,25 @@ Status remove_expired_and_oldest(SharedObjects& shared, uint64_t max_bytes, Swep
     return {};
   }
   uint64_t excess = swept.bytes - max_bytes;
-  int64_t cutoff = INT64_MAX;
-  for (const auto& [time, bytes] : bytes_by_time) {
+  Rank cutoff{INT64_MAX};
+  for (const auto& [rank, bytes] : bytes_by_rank) {
     if (bytes >= excess) {
-      cutoff = time;
+      cutoff = rank;
       break;
     }
     excess -= bytes;
   }
-  const Judge is_among_oldest = [&](const s3::Object& object) {
-    if (time_of(object) != cutoff || excess == 0) {
-      return time_of(object) < cutoff;
+  uses.keep_none();
+  const Judge is_among_coldest = [&](const s3::Object& object, const Place& place) {
+    const Rank rank = rank_of(object, place);
+    if (rank > cutoff || (rank == cutoff && excess == 0)) {
+      uses.keep(object, place);
+      return false;
     }
-    excess -= std::min(excess, object.bytes);
+    excess -= rank == cutoff ? std::min(excess, object.bytes) : 0;
     return true;
   };
-  return sweep(shared, std::string(kDataFolder), is_among_oldest, swept);
+  return sweep(shared, std::string(kDataFolder), is_among_coldest, swept);
 }
 
 Status remove_versions(SharedObjects& shared, const std::vector<s3::ObjectVersion>& versions) {
@@ -111,7 +120,8 @@ Status remove_listed_versions(SharedObjects& shared, const std::string& prefix, 
               is_last ? s3::VersionPage() : shared.bucket().list_versions(prefix, page));
     std::vector<s3::ObjectVersion> doomed;
     for (const s3::ObjectVersion& version : page.versions) {
-      if (Place::parse(version.key) && (version.is_delete_marker || !version.is_latest)) {
+      const bool is_ours = Place::parse(version.key) || is_use_log(version.key);
+      if (is_ours && (version.is_delete_marker || !version.is_latest)) {
         (version.is_latest ? markers : doomed).push_back(version);
       }
     }
@@ -132,14 +142,23 @@ Status remove_listed_versions(SharedObjects& shared, const std::string& prefix, 
 Status remove_cleared(SharedObjects& shared, const store::ModelFilter& filter, Swept& swept) {
   const std::string prefix = common_prefix(filter);
   SC_TRY(sweep(shared, prefix, nullptr, swept));
-  return remove_old_versions(shared, prefix);
+  SC_TRY(remove_old_versions(shared, prefix));
+  if (filter.namespace_name || filter.manifest) {
+    return {};
+  }
+  SC_TRY(remove_use_logs(shared.bucket()));
+  return remove_old_versions(shared, std::string(kUsesFolder));
 }
 
 Status collect_garbage(SharedObjects& shared, uint64_t max_bytes, Swept& swept) {
   // Its failure mustn't keep the bucket from being bounded.
   const Status evicted = remove_all_evicted(shared, swept);
-  SC_TRY(remove_expired_and_oldest(shared, max_bytes, swept));
+  LastUses uses(shared.bucket());
+  SC_TRY(uses.load());
+  SC_TRY(remove_expired_and_coldest(shared, uses, max_bytes, swept));
   SC_TRY(remove_old_versions(shared, std::string(kDataFolder)));
+  SC_TRY(uses.remove_needless_logs());
+  SC_TRY(remove_old_versions(shared, std::string(kUsesFolder)));
   return evicted;
 }
 

@@ -6,6 +6,7 @@
 #include "remote/parallel.h"
 #include "remote/puller.h"
 #include "remote/sweep.h"
+#include "remote/use_recorder.h"
 #include "util/try.h"
 
 namespace statecache::remote {
@@ -16,6 +17,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int kMissedPolls = 3;  // then a fetch or an upload reads the clears first, and peers aren't asked
 constexpr std::chrono::seconds kDirectoryPollInterval{1};
+constexpr int kPollsPerUseLog = 6;
 constexpr std::chrono::seconds kMaxFirstPollWait{2};
 
 // Neither the secret nor the URL names it, so that its clears outlast a change of either.
@@ -45,12 +47,14 @@ struct BucketSide {
         sync(board_in(bucket), clears, ClearSync::Role::Primary, kMissedPolls * settings.poll_interval),
         shared(bucket, clears, sync, store.exporter()),
         uploader(shared, store.exporter()),
+        uses(shared, store.exporter()),
         fetcher(shared, store.importer()) {}
 
   s3::Bucket bucket;
   ClearSync sync;
   SharedObjects shared;
   Uploader uploader;
+  UseRecorder uses;
   Fetcher fetcher;
 };
 
@@ -167,6 +171,7 @@ Result<std::unique_ptr<Tier>> Tier::open(const Settings& settings, store::Store&
   SC_TRY(wiring.clears.load());
   if (wiring.uploads()) {
     SC_TRY(wiring.bucket->uploader.start(store.path_of(store::kUploadsFile)));
+    wiring.bucket->uses.start(kPollsPerUseLog * settings.poll_interval);
   }
   const Clock::time_point deadline = Clock::now() + kMaxFirstPollWait;
   if (wiring.bucket) {
@@ -221,18 +226,25 @@ void Tier::interrupt() {
   }
 }
 
-void Tier::note_put(const store::PrefixRef& prefix) {
+void Tier::note_put(std::span<const store::PrefixRef> prefixes, uint64_t reused_tokens) {
   if (wiring_->peers) {
     wiring_->peers->announcer.note_change();
   }
   if (wiring_->uploads()) {
-    wiring_->bucket->uploader.upload(prefix);
+    wiring_->bucket->uses.note(prefixes);
+    wiring_->bucket->uploader.upload(prefixes, reused_tokens);
   }
 }
 
-void Tier::note_hit(const store::PrefixRef& prefix, milliseconds time_to_live) {
-  if (wiring_->uploads()) {
-    wiring_->bucket->uploader.renew(prefix, time_to_live);
+void Tier::note_hits(std::span<const store::PrefixRef> prefixes, milliseconds time_to_live) {
+  if (!wiring_->uploads()) {
+    return;
+  }
+  wiring_->bucket->uses.note(prefixes);
+  if (time_to_live.count() > 0) {
+    for (const store::PrefixRef& prefix : prefixes) {
+      wiring_->bucket->uploader.renew(prefix, time_to_live);
+    }
   }
 }
 
@@ -307,6 +319,7 @@ Result<Swept> Tier::collect_garbage(uint64_t max_bytes) {
   SC_TRY(wiring_->check_writable());
   Swept swept;
   SC_TRY(wiring_->bucket->sync.sync());
+  (void)wiring_->bucket->uses.flush();  // a bucket that is too full to take it must still be bounded
   SC_TRY(remote::collect_garbage(wiring_->bucket->shared, max_bytes, swept));
   return swept;
 }

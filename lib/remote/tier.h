@@ -50,9 +50,10 @@ class Tier {
   Exports* exports();
 
   // These return at once. The settings are the current ones.
-  void note_put(const store::PrefixRef& prefix);
-  // With a time to live, a hit keeps the bucket's copy from expiring.
-  void note_hit(const store::PrefixRef& prefix, std::chrono::milliseconds time_to_live);
+  // `reused_tokens` is what a prompt's put found stored already.
+  void note_put(std::span<const store::PrefixRef> prefixes, uint64_t reused_tokens);
+  // A hit keeps the bucket's copy from `gc`, and from expiring if `time_to_live` isn't zero.
+  void note_hits(std::span<const store::PrefixRef> prefixes, std::chrono::milliseconds time_to_live);
   // Each asks the peers, and then the bucket for what is still missing.
   Fetch fetch(const std::string& namespace_name, const std::shared_ptr<const store::LookupRequest>& request,
               uint64_t hit_tokens, const Settings& settings);

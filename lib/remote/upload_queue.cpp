@@ -6,6 +6,7 @@
 
 #include "remote/s3/breaker.h"
 #include "util/checksum.h"
+#include "util/log.h"
 #include "util/try.h"
 
 namespace statecache::remote {
@@ -13,11 +14,13 @@ namespace {
 
 constexpr uint32_t kMaxFailures = 5;
 constexpr std::chrono::milliseconds kRetryPause{500};
+constexpr std::chrono::seconds kDropLogInterval{10};
 
 struct Slot {
   Digest node{};
   uint64_t tokens = 0;
-  uint64_t is_keyed = 0;
+  uint32_t is_keyed = 0;
+  uint32_t reused_tokens = 0;
   uint64_t sequence = 0;
   uint64_t checksum = 0;
 
@@ -39,7 +42,9 @@ Status UploadQueue::load(const std::string& path) {
   const util::MutexLock lock(mutex_);
   for (const Slot& slot : slots) {
     if (slot.checksum == slot.own_checksum()) {
-      by_sequence.emplace(slot.sequence, Item{{slot.node, slot.tokens, slot.is_keyed != 0}, slots_});
+      by_sequence.emplace(slot.sequence, Item{.prefix = {slot.node, slot.tokens, slot.is_keyed != 0},
+                                              .reused_tokens = slot.reused_tokens,
+                                              .slot = slots_});
     } else {
       free_slots_.insert(slots_);
     }
@@ -56,66 +61,128 @@ void UploadQueue::write_slot(uint32_t slot, std::string_view bytes) {
   (void)file_.write_at(slot * sizeof(Slot), bytes);  // the queue in memory goes on without it
 }
 
-void UploadQueue::free_slot(uint32_t slot, bool is_dropped) {
-  write_slot(slot, util::as_text(Slot().bytes()));
-  const util::MutexLock lock(mutex_);
-  dropped_ += is_dropped ? 1 : 0;
-  free_slots_.insert(slot);
+uint32_t UploadQueue::take_slot() {
+  if (!free_slots_.empty()) {
+    return free_slots_.extract(free_slots_.begin()).value();
+  }
+  // Far fewer than the limit are taken or being written, so some are waiting.
+  if (slots_ < kMaxQueuedUploads || waiting_.empty()) {
+    return slots_++;
+  }
+  const uint32_t slot = waiting_.front().slot;
+  waiting_.pop_front();
+  ++dropped_;
+  drop_reason_ = "the queue was full";
+  return slot;
 }
 
-void UploadQueue::push(const store::PrefixRef& prefix) {
-  Item item{prefix};
-  Slot slot{prefix.node, prefix.tokens, prefix.is_keyed ? 1U : 0U};
+void UploadQueue::push(std::span<const store::PrefixRef> prefixes, uint64_t reused_tokens) {
+  std::vector<Item> items;
+  uint64_t sequence = 0;
   {
     const util::MutexLock lock(mutex_);
-    if (!free_slots_.empty()) {
-      item.slot = free_slots_.extract(free_slots_.begin()).value();
-    } else if (slots_ < kMaxQueuedUploads) {
-      item.slot = slots_++;
-    } else {
-      item.slot = waiting_.front().slot;
-      waiting_.pop_front();
-      ++dropped_;
+    for (const store::PrefixRef& prefix : prefixes) {
+      items.push_back(
+          {.prefix = prefix, .reused_tokens = static_cast<uint32_t>(reused_tokens), .slot = take_slot()});
     }
-    slot.sequence = ++last_sequence_;
+    sequence = std::exchange(last_sequence_, last_sequence_ + prefixes.size());
   }
-  slot.checksum = slot.own_checksum();
-  write_slot(item.slot, util::as_text(slot.bytes()));
+  for (const Item& item : items) {
+    Slot slot{item.prefix.node, item.prefix.tokens, item.prefix.is_keyed ? 1U : 0U, item.reused_tokens,
+              ++sequence};
+    slot.checksum = slot.own_checksum();
+    write_slot(item.slot, util::as_text(slot.bytes()));
+  }
   {
     const util::MutexLock lock(mutex_);
-    waiting_.push_back(item);
+    waiting_.insert(waiting_.end(), items.begin(), items.end());
+  }
+  pushed_.notify_all();
+}
+
+void UploadQueue::push_renewal(const store::PrefixRef& prefix) {
+  {
+    const util::MutexLock lock(mutex_);
+    const uint32_t slot = take_slot();
+    waiting_.push_back({.prefix = prefix, .is_renewal = true, .slot = slot});
   }
   pushed_.notify_one();
 }
 
-std::optional<UploadQueue::Item> UploadQueue::take() {
+void UploadQueue::log_drops(bool is_last) {
+  const auto now = std::chrono::steady_clock::now();
+  uint64_t count = 0;
+  std::string reason;
+  {
+    const util::MutexLock lock(mutex_);
+    if (dropped_ == logged_drops_ || (now < next_log_ && !is_last)) {
+      return;
+    }
+    count = dropped_ - std::exchange(logged_drops_, dropped_);
+    reason = drop_reason_;
+    next_log_ = now + kDropLogInterval;
+  }
+  log::warning("dropped {} of the uploads to the bucket; the last because {}", count, reason);
+}
+
+std::vector<UploadQueue::Item> UploadQueue::take() {
+  std::vector<Item> items;
+  while (items.empty()) {
+    log_drops(false);
+    const util::MutexLock lock(mutex_);
+    if (stopping_) {
+      break;
+    }
+    if (waiting_.empty() && dropped_ == logged_drops_) {
+      pushed_.wait(mutex_);
+    } else if (waiting_.empty()) {
+      const auto deadline = next_log_;
+      pushed_.wait_until(mutex_, deadline);
+    } else {
+      do {
+        items.push_back(waiting_.front());
+        waiting_.pop_front();
+      } while (items.back().prefix.is_keyed && items.size() < kMaxUploadBatch && !waiting_.empty() &&
+               waiting_.front().prefix.is_keyed);
+    }
+  }
+  return items;
+}
+
+void UploadQueue::finish(const Item& item) {
+  write_slot(item.slot, util::as_text(Slot().bytes()));
   const util::MutexLock lock(mutex_);
-  while (!stopping_ && waiting_.empty()) {
-    pushed_.wait(mutex_);
-  }
-  if (stopping_) {
-    return std::nullopt;
-  }
-  const Item item = waiting_.front();
-  waiting_.pop_front();
-  return item;
+  free_slots_.insert(item.slot);
 }
 
-void UploadQueue::finish(const Item& item, bool is_dropped) {
-  free_slot(item.slot, is_dropped);
+void UploadQueue::drop(const Item& item, std::string reason) {
+  {
+    const util::MutexLock lock(mutex_);
+    ++dropped_;
+    drop_reason_ = std::move(reason);
+  }
+  finish(item);
 }
 
-void UploadQueue::retry(Item item, uint64_t written_objects) {
-  item.failures += std::exchange(item.written_objects, written_objects) != written_objects ? 1 : 0;
-  if (item.failures >= kMaxFailures) {
-    free_slot(item.slot, true);
+void UploadQueue::retry(std::vector<Item> items, uint64_t written_objects, const std::string& reason) {
+  for (Item& item : items) {
+    item.failures += std::exchange(item.written_objects, written_objects) != written_objects ? 1 : 0;
+    if (item.failures >= kMaxFailures) {
+      drop(item, reason);
+    }
+  }
+  std::erase_if(items, [](const Item& item) { return item.failures >= kMaxFailures; });
+  if (items.empty()) {
     return;
   }
   const auto pause_end = std::chrono::steady_clock::now() + s3::with_jitter(kRetryPause);
-  const util::MutexLock lock(mutex_);
-  while (!stopping_ && stopped_.wait_until(mutex_, pause_end)) {
+  {
+    const util::MutexLock lock(mutex_);
+    while (!stopping_ && stopped_.wait_until(mutex_, pause_end)) {
+    }
+    waiting_.insert(waiting_.end(), items.begin(), items.end());
   }
-  waiting_.push_back(item);
+  pushed_.notify_all();
 }
 
 void UploadQueue::stop() {
@@ -125,6 +192,7 @@ void UploadQueue::stop() {
   }
   pushed_.notify_all();
   stopped_.notify_all();
+  log_drops(true);
 }
 
 size_t UploadQueue::size() const {

@@ -1,10 +1,11 @@
 #include "remote/uploader.h"
 
 #include "remote/ancestry.h"
+#include "remote/bundle_writer.h"
+#include "remote/ends.h"
 #include "remote/envelope.h"
 #include "remote/outgoing_object.h"
 #include "remote/parallel.h"
-#include "util/log.h"
 #include "util/text.h"
 #include "util/try.h"
 
@@ -16,20 +17,25 @@ using store::ExportPlan;
 constexpr size_t kThreads = 4;
 constexpr size_t kMaxRecentUploads = 65536;
 
-Result<std::string> name_of_end(store::Exporter& store, const Folder& folder, const ExportPlan& plan,
-                                uint64_t tokens) {
-  const uint32_t block_tokens = plan.manifest.block_tokens();
-  if (tokens % block_tokens == 0) {
-    const Digest& key = plan.blocks.back().end_key;
-    return folder.ends(key) + End{"", tokens, key}.name();
-  }
-  SC_ASSIGN(const store::ExportedBlock exported, store.verify(plan.last_rows));
-  const store::Block block = exported.footer.block();
-  return folder.ends(block.parent_key()) +
-         End{steps_of(block, block_tokens, tokens), tokens, block.key_at(tokens)}.name();
+// It counts as used when the least recent of them was.
+Label label_of(const View& view, std::span<const ExportPlan::Part> parts,
+               std::chrono::milliseconds time_to_live) {
+  const int64_t used_us = std::ranges::min(parts, {}, &ExportPlan::Part::last_used_us).last_used_us;
+  return Label::make(view.generation, used_us, time_to_live);
+}
+
+bool is_worth_retrying(const Error& error) {
+  return error.code == ErrorCode::Unavailable || error.code == ErrorCode::Busy ||
+         error.code == ErrorCode::VersionMismatch;
 }
 
 }  // namespace
+
+struct Uploader::Planned {
+  store::PrefixRef prefix;
+  View view;
+  ExportPlan plan;
+};
 
 // The objects of one stored prefix.
 class Uploader::PrefixUpload {
@@ -51,19 +57,44 @@ class Uploader::PrefixUpload {
 
   // `tokens` is the length of the prefix that the files end.
   Status ensure_files(const std::string& name, std::span<const ExportPlan::Part> parts, uint64_t tokens) {
-    const int64_t used_us = std::ranges::min(parts, {}, &ExportPlan::Part::last_used_us).last_used_us;
-    const Label label = Label::make(view_.generation, used_us, time_to_live_);
+    const Label label = label_of(view_, parts, time_to_live_);
     return label.has_expired() ? Status() : ensure(name, parts, label, tokens);
   }
 
- private:
-  Status ensure(const std::string& name, std::span<const ExportPlan::Part> parts, const Label& label,
-                uint64_t tokens) {
+  Status ensure_end(const UploadQueue::Item& item) {
+    SC_ASSIGN(const std::string name, name_of_end(store_, view_.folder, plan_, item.prefix.tokens));
+    Label label = label_of(view_, plan_.rest, time_to_live_);
+    label.is_replaceable = is_replaceable(plan_.manifest, item.reused_tokens, item.prefix.tokens);
+    return label.has_expired() ? Status()
+                               : ensure(name, plan_.rest, label, item.prefix.tokens, item.is_renewal);
+  }
+
+  // Deletes the end at that length of the prefix, if its own put left it to be replaced.
+  Status replace_end(uint64_t tokens) {
+    SC_ASSIGN(const std::string name, name_of_end(store_, view_.folder, plan_, tokens));
     const auto claim = shared_.claim(name);
-    if (shared_.is_known(name, view_.generation)) {
+    SC_ASSIGN(const auto version, shared_.bucket().head(name));
+    if (version && !Label::of(*version, {}).is_replaceable) {
+      return {};
+    }
+    uploader_.replaced_ends_.add(name, view_.generation, {});
+    shared_.forget(name);
+    return version ? shared_.bucket().remove(name) : Status();
+  }
+
+ private:
+  Status ensure(const std::string& name, std::span<const ExportPlan::Part> parts, Label label,
+                uint64_t tokens, bool is_renewal = false) {
+    const auto claim = shared_.claim(name);
+    const bool is_replaced =
+        (label.is_replaceable || is_renewal) && uploader_.replaced_ends_.has(name, view_.generation);
+    if (is_replaced || shared_.is_known(name, view_.generation)) {
       return {};
     }
     SC_ASSIGN(const auto version, shared_.bucket().head(name));
+    if (version && is_renewal) {
+      label.is_replaceable = Label::of(*version, {}).is_replaceable;
+    }
     if (version && version->age_s < kRenewalAgeS) {
       const Label found = parts.empty() ? label : Label::of(*version, time_to_live_);
       if (!found.has_expired() && label.used_us < found.renewal_us()) {
@@ -142,36 +173,112 @@ class Uploader::PrefixUpload {
   Ancestry ancestry_{shared_, view_};
 };
 
-Status Uploader::upload_now(const store::PrefixRef& prefix) {
-  SC_TRY(shared_.clear_sync().sync_if_out_of_date());
+Result<Uploader::Planned> Uploader::plan(const store::PrefixRef& prefix) {
   SC_ASSIGN(auto plan, store_.plan(prefix));
   if (!plan) {
     return util::fail(ErrorCode::LeaseGone, "it isn't stored any more");
   }
-  SC_ASSIGN(const View view, shared_.clears().view_of(plan->scope));
-  const Folder& folder = view.folder;
+  SC_ASSIGN(View view, shared_.clears().view_of(plan->scope));
   // Only what is still stored now may go under that view: a clear or an eviction could have come in between.
   SC_ASSIGN(plan, store_.plan(prefix));
   if (!plan) {
     return util::fail(ErrorCode::LeaseGone, "it isn't stored any more");
   }
-  const ExportPlan& stored = *plan;
-  PrefixUpload upload(*this, view, stored);
+  return Planned{prefix, std::move(view), *std::move(plan)};
+}
+
+Status Uploader::upload_prompt(const UploadQueue::Item& item, const Planned& planned) {
+  const ExportPlan& stored = planned.plan;
+  PrefixUpload upload(*this, planned.view, stored);
   SC_TRY(upload.ensure_manifest());
-  if (prefix.is_keyed) {
-    return stored.is_hit ? upload.ensure_files(folder.keyed_block(prefix.node), stored.rest, prefix.tokens)
-                         : Status();
-  }
   SC_TRY(in_parallel(stored.blocks.size(), kTransferWidth / 2, [&](size_t i) {
-    return upload.ensure_files(folder.block(stored.blocks[i].end_key), stored.blocks[i].rows,
+    return upload.ensure_files(planned.view.folder.block(stored.blocks[i].end_key), stored.blocks[i].rows,
                                (i + 1) * stored.manifest.block_tokens());
   }));
   // An end's name promises a hit.
-  if (stored.rest.empty() || !stored.is_hit) {
+  if (!stored.is_hit) {
     return {};
   }
-  SC_ASSIGN(const std::string name, name_of_end(store_, folder, stored, prefix.tokens));
-  return upload.ensure_files(name, stored.rest, prefix.tokens);
+  if (!stored.rest.empty()) {
+    SC_TRY(upload.ensure_end(item));
+  }
+  // No put can have left a replaceable end there unless one of a single token would have.
+  const uint64_t reused = item.reused_tokens;
+  if (reused > 0 && reused < item.prefix.tokens && is_replaceable(stored.manifest, reused - 1, reused)) {
+    (void)upload.replace_end(reused);  // the put is shared all the same, and `gc` takes what is left
+  }
+  return {};
+}
+
+Status Uploader::upload_keyed(std::span<const Planned> blocks, std::span<Status> results) {
+  const View& view = blocks.front().view;
+  SC_TRY(PrefixUpload(*this, view, blocks.front().plan).ensure_manifest());
+  std::vector<BundleWriter::Block> wanted;
+  std::vector<size_t> places;  // of those, among the blocks
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    const ExportPlan& stored = blocks[i].plan;
+    if (const Label label = label_of(view, stored.rest, shared_.time_to_live());
+        stored.is_hit && !label.has_expired()) {
+      wanted.push_back({blocks[i].prefix.node, stored.rest, label});
+      places.push_back(i);
+    }
+  }
+  if (has_bundles(blocks.front().plan.manifest)) {
+    const auto note_bundle = [&](const std::string& name, std::span<const BundleWriter::Block* const> bundled,
+                                 bool is_certain) {
+      RecentUpload upload{name, view.generation};
+      for (const BundleWriter::Block* block : bundled) {
+        std::ranges::transform(block->parts, std::back_inserter(upload.parts), &ExportPlan::Part::node);
+      }
+      add_recent(std::move(upload));
+      uploaded_objects_ += is_certain ? 1 : 0;
+    };
+    SC_ASSIGN(std::vector<size_t> left, BundleWriter(shared_, store_, view, note_bundle).write(wanted));
+    std::ranges::transform(left, left.begin(), [&](size_t i) { return places[i]; });
+    places = std::move(left);
+  }
+  return in_parallel(places.size(), kTransferWidth / 2, [&](size_t i) {
+    const Planned& block = blocks[places[i]];
+    Status& result = results[places[i]];
+    result =
+        PrefixUpload(*this, view, block.plan)
+            .ensure_files(view.folder.keyed_block(block.prefix.node), block.plan.rest, block.prefix.tokens);
+    return Status();
+  });
+}
+
+std::vector<Status> Uploader::upload_now(std::span<const UploadQueue::Item> items) {
+  std::vector<Status> results(items.size(),
+                              without_exceptions([&] { return shared_.clear_sync().sync_if_out_of_date(); }));
+  if (!results.front()) {
+    return results;
+  }
+  struct Batch {
+    std::vector<Planned> planned;
+    std::vector<size_t> places;  // among the items
+  };
+  std::map<std::pair<std::string, int64_t>, Batch> by_view;
+  for (size_t i = 0; i < items.size(); ++i) {
+    results[i] = without_exceptions([&]() -> Status {
+      SC_ASSIGN(Planned planned, plan(items[i].prefix));
+      if (!items[i].prefix.is_keyed) {
+        return upload_prompt(items[i], planned);
+      }
+      Batch& batch = by_view[{planned.view.folder.path(), planned.view.generation}];
+      batch.planned.push_back(std::move(planned));
+      batch.places.push_back(i);
+      return {};
+    });
+  }
+  for (const auto& entry : by_view) {
+    const Batch& batch = entry.second;
+    std::vector<Status> own(batch.planned.size());
+    const Status sent = without_exceptions([&] { return upload_keyed(batch.planned, own); });
+    for (size_t i = 0; i < batch.places.size(); ++i) {
+      results[batch.places[i]] = sent ? own[i] : sent;
+    }
+  }
+  return results;
 }
 
 Status Uploader::start(const std::string& queue_path) {
@@ -183,27 +290,47 @@ Status Uploader::start(const std::string& queue_path) {
 }
 
 void Uploader::run() {
-  while (const auto item = queue_.take()) {
-    const Status sent = without_exceptions([&] { return upload_now(item->prefix); });
-    const ErrorCode code = sent ? ErrorCode::Internal : sent.error().code;
-    if (code == ErrorCode::Unavailable || code == ErrorCode::Busy || code == ErrorCode::VersionMismatch) {
-      queue_.retry(*item, uploaded_objects_);
-      continue;
+  for (auto items = queue_.take(); !items.empty(); items = queue_.take()) {
+    const std::vector<Status> results = upload_now(items);
+    std::vector<UploadQueue::Item> failed;
+    std::string reason;
+    for (size_t i = 0; i < items.size(); ++i) {
+      if (results[i]) {
+        queue_.finish(items[i]);
+      } else if (is_worth_retrying(results[i].error())) {
+        failed.push_back(items[i]);
+        reason = results[i].error().message;
+      } else {
+        queue_.drop(items[i], results[i].error().message);
+      }
     }
-    if (!sent) {
-      log::debug("an upload was dropped: {}", sent.error().message);
-    }
-    queue_.finish(*item, !sent);
+    queue_.retry(std::move(failed), uploaded_objects_, reason);
   }
 }
 
-void Uploader::renew(const store::PrefixRef& prefix, std::chrono::milliseconds time_to_live) {
+void Uploader::upload(std::span<const store::PrefixRef> prefixes, uint64_t reused_tokens) {
+  // A renewal that overtook the put wouldn't know that its end is replaceable.
+  if (const auto time_to_live = shared_.time_to_live();
+      time_to_live.count() > 0 && prefixes.size() == 1 && !prefixes.front().is_keyed) {
+    start_renewal(prefixes.front(), time_to_live);
+  }
+  queue_.push(prefixes, reused_tokens);
+}
+
+bool Uploader::start_renewal(const store::PrefixRef& prefix, std::chrono::milliseconds time_to_live) {
   const std::string name = fmt::format("{} {}", to_hex(prefix.node), prefix.tokens);
-  if (!renewed_hits_.has(name, 0)) {
-    // More often than objects need renewing, so that one of these comes in time.
-    renewed_hits_.add(name, 0,
-                      Label::make(0, util::now_us(), (time_to_live + std::chrono::milliseconds(3)) / 4));
-    upload(prefix);
+  if (renewed_hits_.has(name, 0)) {
+    return false;
+  }
+  // More often than objects need renewing, so that one of these comes in time.
+  renewed_hits_.add(name, 0,
+                    Label::make(0, util::now_us(), (time_to_live + std::chrono::milliseconds(3)) / 4));
+  return true;
+}
+
+void Uploader::renew(const store::PrefixRef& prefix, std::chrono::milliseconds time_to_live) {
+  if (start_renewal(prefix, time_to_live)) {
+    queue_.push_renewal(prefix);
   }
 }
 

@@ -27,9 +27,9 @@ class Uploader {
   Status start(const std::string& queue_path);
   void stop() { queue_.stop(); }
 
-  // These two return at once.
-  void upload(const store::PrefixRef& prefix) { queue_.push(prefix); }
-  // Keeps the bucket's copy of a hit from expiring.
+  // For what one put stored. It sends no request.
+  void upload(std::span<const store::PrefixRef> prefixes, uint64_t reused_tokens);
+  // Keeps the bucket's copy of a hit from expiring. It touches only memory.
   void renew(const store::PrefixRef& prefix, std::chrono::milliseconds time_to_live);
 
   std::vector<RecentUpload> take_recent() { return recent_.exchange({}); }
@@ -43,16 +43,24 @@ class Uploader {
 
  private:
   class PrefixUpload;
+  struct Planned;
 
   void run();
-  // Writes those objects of a stored prefix that the bucket lacks. Unless it fails with Unavailable or Busy,
-  // no later try would do better.
-  Status upload_now(const store::PrefixRef& prefix);
+  // Writes those objects of the prefixes that the bucket lacks, and gives a result for each. Unless that is
+  // Unavailable, Busy or VersionMismatch, no later try would do better.
+  std::vector<Status> upload_now(std::span<const UploadQueue::Item> items);
+  Result<Planned> plan(const store::PrefixRef& prefix);
+  Status upload_prompt(const UploadQueue::Item& item, const Planned& planned);
+  // For blocks under one view. If it fails, they all have.
+  Status upload_keyed(std::span<const Planned> blocks, std::span<Status> results);
+  // Gives false if the prefix was lately queued, so that a hit needn't renew it.
+  bool start_renewal(const store::PrefixRef& prefix, std::chrono::milliseconds time_to_live);
 
   SharedObjects& shared_;
   store::Exporter& store_;
   UploadQueue queue_;
   SeenNames renewed_hits_;
+  SeenNames replaced_ends_;  // a chat's turns are uploaded side by side, so the next may overtake one
   util::Guarded<std::vector<RecentUpload>> recent_;
   std::atomic<uint64_t> uploaded_objects_ = 0;
   std::vector<std::jthread> threads_;  // last, so that they end first

@@ -19,6 +19,7 @@ foreach(source IN ITEMS ${model}
     lib/util/text.cpp lib/util/units.cpp lib/protocol/admin_line.cpp lib/protocol/frame.cpp lib/protocol/messages.cpp
     lib/store/disk/block_file.cpp lib/store/index/keys.cpp lib/store/index/records.cpp
     lib/remote/s3/credential_answer.cpp lib/remote/s3/credentials.cpp lib/remote/s3/xml.cpp
+    lib/remote/bundle.cpp lib/remote/names.cpp lib/remote/use_log.cpp
     daemon/admin/commands.cpp lib/remote/peers/networks.cpp lib/remote/peers/resp.cpp lib/remote/peers/settings.cpp
     cli/safetensors.cpp cli/tokens.cpp tests/fuzz/entry.cpp tests/fuzz/targets.cpp)
   string(REPLACE / _ object ${source}.o)

@@ -8,6 +8,10 @@
 #include "remote/peers/resp.h"
 #include "remote/peers/settings.h"
 #include "remote/s3/credential_answer.h"
+#include "remote/bundle.h"
+#include "remote/envelope.h"
+#include "remote/names.h"
+#include "remote/use_log.h"
 #include "store/disk/block_file.h"
 #include "store/index/clears.h"
 #include "store/index/removal_history.h"
@@ -293,6 +297,25 @@ Seeds credential_seeds() {
           "</Credentials></AssumeRoleWithWebIdentityResult></AssumeRoleWithWebIdentityResponse>"};
 }
 
+// The input is an object's record, since no fuzzer would find its checksum, or else its name.
+bool parse_bucket_object(util::Bytes input) {
+  const std::string_view text = util::as_text(input);
+  const std::string sealed = remote::seal("name", text);
+  const auto blocks = remote::unseal_bundle("name", sealed);
+  require(!blocks || remote::seal_bundle("name", *blocks) == sealed, "writing changes a bundle");
+  const auto uses = remote::unseal_uses("name", sealed);
+  require(!uses || remote::seal_uses("name", *uses) == sealed, "writing changes a use log");
+  const auto place = remote::Place::parse(text);
+  require(!place || place->tags.size() <= remote::kMaxBundleBlocks, "a bundle has too many blocks");
+  return taken(blocks) || taken(uses) || place.has_value();
+}
+
+Seeds bucket_object_seeds() {
+  return {remote::seal_bundle("", {{Digest{1}, "first"}, {Digest{2}, ""}}).substr(remote::kEnvelopeHeadBytes),
+          remote::seal_uses("", {{1, 2, 3}, {4, 5, 6}}).substr(remote::kEnvelopeHeadBytes),
+          remote::Folder({"chat", Digest{7}}, 9).bundles() + remote::BundleName{1, {2, 3}}.text()};
+}
+
 constexpr FuzzTarget kTargets[] = {
     {"frames", parse_frame, frame_seeds},
     {"records", parse_record, record_seeds},
@@ -304,6 +327,7 @@ constexpr FuzzTarget kTargets[] = {
     {"token_files", parse_token_file, token_seeds},
     {"admin_lines", parse_admin_line, admin_seeds},
     {"credential_answers", parse_credential_answer, credential_seeds},
+    {"bucket_objects", parse_bucket_object, bucket_object_seeds},
 };
 
 }  // namespace

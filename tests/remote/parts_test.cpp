@@ -35,6 +35,18 @@ TEST(Names, ANamespaceCannotLeaveItsFolderOrPassForAnother) {
   EXPECT_NE(remote::folder_of_namespace("Chat"), remote::folder_of_namespace("chat"));
 }
 
+TEST(Names, ABundleShowsItsBlocksAndFitsAFileName) {
+  const remote::BundleName name{7, std::vector(remote::kMaxBundleBlocks, remote::tag_of(Digest{0xab, 1}))};
+  const std::string folder = remote::Folder({"chat", Digest{7}}, 99).bundles();
+  EXPECT_LE(name.text().size(), 255);
+  EXPECT_THAT(name.text(), testing::StartsWith("000000000007-ab01000000ab01"));
+  EXPECT_EQ(remote::Place::parse(folder + name.text()).value_or(remote::Place()).tags, name.tags);
+  for (const std::string& other :
+       {name.text() + "ab01000000", name.text().substr(0, 30), name.text().substr(0, 13)}) {
+    EXPECT_FALSE(remote::Place::parse(folder + other)) << other;
+  }
+}
+
 TEST(Names, OnlyOursAreRecognized) {
   const remote::Folder folder({"chat", Digest{7}}, 99);
   for (const std::string& name : {folder.manifest(), folder.block({}), folder.keyed_block({}),
@@ -93,7 +105,11 @@ TEST(ClearRules, ASlowClockStillGivesANewGenerationAndTheLimitClearsAll) {
 }
 
 UploadQueue::Item take(UploadQueue& queue) {
-  return queue.take().value_or(UploadQueue::Item());
+  return queue.take().at(0);
+}
+
+void push(UploadQueue& queue, const store::PrefixRef& prefix, uint64_t reused_tokens = 0) {
+  queue.push({&prefix, 1}, reused_tokens);
 }
 
 TEST(UploadQueue, KeepsWhatIsUnfinishedInOrderAndSkipsADamagedSlot) {
@@ -102,10 +118,10 @@ TEST(UploadQueue, KeepsWhatIsUnfinishedInOrderAndSkipsADamagedSlot) {
     UploadQueue queue;
     must(queue.load(dir.path("uploads")));
     for (uint64_t tokens = 1; tokens <= 4; ++tokens) {
-      queue.push({.tokens = tokens});
+      push(queue, {.tokens = tokens}, tokens - 1);
     }
-    queue.finish(take(queue), false);
-    queue.push({.tokens = 5});  // into the first slot
+    queue.finish(take(queue));
+    push(queue, {.tokens = 5}, 4);  // into the first slot
     EXPECT_EQ(take(queue).prefix.tokens, 2);
   }
   std::string content = read_file(dir.path("uploads"));
@@ -116,7 +132,21 @@ TEST(UploadQueue, KeepsWhatIsUnfinishedInOrderAndSkipsADamagedSlot) {
   must(queue.load(dir.path("uploads")));
   ASSERT_EQ(queue.size(), 3);
   for (const uint64_t tokens : {2, 4, 5}) {
-    EXPECT_EQ(take(queue).prefix.tokens, tokens);
+    const UploadQueue::Item item = take(queue);
+    EXPECT_EQ(item.prefix.tokens, tokens);
+    EXPECT_EQ(item.reused_tokens, tokens - 1);
+  }
+}
+
+TEST(UploadQueue, GivesKeyedBlocksInBatchesAndPromptsAlone) {
+  const TempDir dir;
+  UploadQueue queue;
+  must(queue.load(dir.path("uploads")));
+  queue.push(std::vector<store::PrefixRef>(remote::kMaxUploadBatch + 2, {.is_keyed = true}));
+  push(queue, {});
+  push(queue, {.is_keyed = true});
+  for (const size_t size : std::vector<size_t>{remote::kMaxUploadBatch, 2, 1, 1}) {
+    EXPECT_EQ(queue.take().size(), size);
   }
 }
 
@@ -125,7 +155,7 @@ TEST(UploadQueue, DropsTheOldestWhenFull) {
   UploadQueue queue;
   must(queue.load(dir.path("uploads")));
   for (uint64_t tokens = 1; tokens <= remote::kMaxQueuedUploads + 3; ++tokens) {
-    queue.push({.tokens = tokens});
+    push(queue, {.tokens = tokens});
   }
   EXPECT_EQ(queue.size(), remote::kMaxQueuedUploads);
   EXPECT_EQ(queue.dropped(), 3);

@@ -258,14 +258,16 @@ Status Bucket::remove_version(const ObjectVersion& version) {
   return {};
 }
 
-Result<Page> Bucket::list(std::string_view prefix, uint32_t max_objects, const std::string& from) {
+Result<Page> Bucket::list(std::string_view prefix, uint32_t max_objects, const std::string& from,
+                          const std::string& after) {
   const std::string whole_prefix = location_.prefix + std::string(prefix);
   const std::string target =
       fmt::format("{}?{}list-type=2&max-keys={}&prefix={}", first_of({location_.path(), "/"}),
                   from.empty() ? "" : "continuation-token=" + encode(from, false) + "&", max_objects,
                   encode(whole_prefix, false));
+  const std::string start = after.empty() ? "" : "&start-after=" + encode(location_.prefix + after, false);
   std::string xml;
-  SC_TRY(call({.target = target, .sink = into_text(xml, kMaxPageBytes)}));
+  SC_TRY(call({.target = target + start, .sink = into_text(xml, kMaxPageBytes)}));
   SC_ASSIGN(Page page, parse_page(xml));
   if (!from.empty() && page.next == from) {
     return util::fail(ErrorCode::Protocol, "the server's listing makes no progress");

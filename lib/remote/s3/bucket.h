@@ -63,8 +63,9 @@ class Bucket {
   // These succeed if it is gone already. In a versioned bucket the first only hides it.
   Status remove(std::string_view key);
   Status remove_version(const ObjectVersion& version);
-  // `from` is empty, or the last page's `next`.
-  Result<Page> list(std::string_view prefix, uint32_t max_objects, const std::string& from = {});
+  // `from` is empty, or the last page's `next`. A first page leaves out the keys up to `after`.
+  Result<Page> list(std::string_view prefix, uint32_t max_objects, const std::string& from = {},
+                    const std::string& after = {});
   // `last` is empty, or the page before.
   Result<VersionPage> list_versions(std::string_view prefix, const VersionPage& last);
   // Whether any answer so far has shown that the bucket keeps versions.

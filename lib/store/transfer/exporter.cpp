@@ -116,6 +116,24 @@ Result<VolumeFile> Exporter::open(const ExportPlan::Part& part) const {
   return file;
 }
 
+Result<BlockFooter> Exporter::footer_of(const ExportPlan::Part& part) {
+  const auto footer = extents_.footer_of(part.node.extent);
+  if (!footer) {
+    return unless_merged(*part.node.extent, footer.error());
+  }
+  SC_ASSIGN(const BlockFooter* block, block_of(**footer, part.node));
+  return *block;
+}
+
+Result<std::optional<BlockFooter>> Exporter::footer_of(const Digest& node) {
+  SC_ASSIGN(const NodeRef found, extents_.find(node));
+  if (!found) {
+    return std::nullopt;
+  }
+  SC_ASSIGN(BlockFooter footer, footer_of(ExportPlan::Part{found}));
+  return std::optional(std::move(footer));
+}
+
 bool Exporter::has(const NodeRef& part) const {
   const Extent& extent = *part.extent;
   if (extent.kind != ExtentKind::Rows) {

@@ -48,12 +48,15 @@ class Exporter {
         loader_(loader),
         committer_(committer) {}
 
-  // These three fail with Busy if a merge has moved a block, so that a new plan would find it.
+  // These fail with Busy if a merge has moved a block, so that a new plan would find it.
   // Nothing if some of its rows are gone.
   Result<std::optional<ExportPlan>> plan(const PrefixRef& prefix);
   // Checks all of the block, and drops its file if that is damaged.
   Result<ExportedBlock> verify(const ExportPlan::Part& part);
   Result<VolumeFile> open(const ExportPlan::Part& part) const;
+  // These two read no segment. The second gives nothing for a node that isn't stored.
+  Result<BlockFooter> footer_of(const ExportPlan::Part& part);
+  Result<std::optional<BlockFooter>> footer_of(const Digest& node);
 
   // Whether that part is still stored, in its own file or in a copy. What was put again since doesn't count.
   bool has(const NodeRef& part) const;

@@ -32,6 +32,10 @@ class Request:
         """Whether the daemon sends it unasked: for the clears, or to check conditional writes."""
         return self.path.endswith(("/clears", "/conditional-writes"))
 
+    @property
+    def is_use_log(self):
+        return "/uses/" in self.path
+
 
 @dataclass
 class Response:
@@ -126,9 +130,9 @@ class Proxy(http.server.ThreadingHTTPServer):
         self._healed.set()
 
     def take(self):
-        """The requests since the last call, without the polls."""
+        """The requests since the last call, without the polls and the use logs, which go by the clock."""
         taken, self.requests = self.requests, []
-        return [request for request in taken if not request.is_poll]
+        return [request for request in taken if not request.is_poll and not request.is_use_log]
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()

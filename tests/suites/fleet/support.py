@@ -91,7 +91,7 @@ class Fleet:
         return self._nodes[-1].start()
 
     def objects(self, kind=""):
-        """The sizes by key: of all state, or of one kind, which is b, c, k or manifest."""
+        """The sizes by key: of all state, or of one kind, which is b, c, k, kb or manifest."""
         start = f"{self.prefix}/data/"
         sizes = self.server.sizes(start)
         return {key: sizes[key] for key in sizes if not kind or kind in key[len(start) :].split("/")[3:4]}

@@ -38,7 +38,8 @@ class Frozen:
         return json.loads((self.folder / f"{name}.json").read_text())
 
     def objects(self):
-        return {key.removeprefix("compat/"): self.server.get(key) for key in self.server.sizes("compat/")}
+        keys = [key for key in self.server.sizes("compat/") if not key.startswith("compat/uses/")]
+        return {key.removeprefix("compat/"): self.server.get(key) for key in keys}
 
     def make_later(self, name):
         self.uploaded[name] = envelope(name, b"fields that nobody knows yet", version=1000)

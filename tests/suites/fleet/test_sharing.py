@@ -73,10 +73,10 @@ def test_rows_are_cut_at_blocks_and_within_the_last_part(fleet, shared, expected
 @pytest.mark.parametrize("manifest", [HYBRID, WINDOWED], ids=["hybrid", "windowed"])
 def test_state_and_windows_hit_at_the_last_put_that_the_prompt_follows(fleet, manifest):
     writer = fleet.node()
-    for length in (200, 210, 600, 1000):
+    for length in (200, 400, 600, 1000):
         put(writer.client(), text(length), manifest)
     writer.settle()
-    for shared, expected in [(199, 0), (205, 200), (599, 210), (990, 600), (1000, 1000)]:
+    for shared, expected in [(199, 0), (205, 200), (599, 400), (990, 600), (1000, 1000)]:
         assert restore(fleet.node().client(), text(shared) + text(100, 1), manifest) == expected
 
 
