@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "remote/names.h"
 #include "remote/s3/breaker.h"
 #include "util/checksum.h"
 #include "util/log.h"
@@ -15,6 +16,8 @@ namespace {
 constexpr uint32_t kMaxFailures = 5;
 constexpr std::chrono::milliseconds kRetryPause{500};
 constexpr std::chrono::seconds kDropLogInterval{10};
+// Keyed blocks that are put one by one wait this long for others to share a bundle with.
+constexpr std::chrono::milliseconds kLinger{50};
 
 struct Slot {
   Digest node{};
@@ -126,14 +129,21 @@ void UploadQueue::log_drops(bool is_last) {
 }
 
 std::vector<UploadQueue::Item> UploadQueue::take() {
+  using Clock = std::chrono::steady_clock;
   std::vector<Item> items;
+  Clock::time_point linger_end = Clock::time_point::max();
   while (items.empty()) {
     log_drops(false);
     const util::MutexLock lock(mutex_);
     if (stopping_) {
       break;
     }
-    if (waiting_.empty() && dropped_ == logged_drops_) {
+    const bool are_few = !waiting_.empty() && waiting_.size() < kMaxBundleBlocks &&
+                         waiting_.front().prefix.is_keyed && waiting_.back().prefix.is_keyed;
+    linger_end = are_few ? std::min(linger_end, Clock::now() + kLinger) : Clock::time_point::max();
+    if (are_few && Clock::now() < linger_end) {
+      pushed_.wait_until(mutex_, linger_end);
+    } else if (waiting_.empty() && dropped_ == logged_drops_) {
       pushed_.wait(mutex_);
     } else if (waiting_.empty()) {
       const auto deadline = next_log_;

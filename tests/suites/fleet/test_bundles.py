@@ -24,11 +24,14 @@ def test_25000_blocks_all_arrive_though_the_bucket_stalls_meanwhile(fleet, proxy
     writer, keys = fleet.node(proxy), block_keys(range(25000))
     proxy.spoil(proxy.hold, lambda request: not request.is_poll)
     blocks = [sc.KeyedBlock(key, 1, {"k": np.full((1, 1), i, "f4")}) for i, key in enumerate(keys)]
+    import time; t=time.time()
     writer.client().put_blocks(TINY, blocks)
+    print("FIGURE put", time.time()-t)
     proxy.heal()
     writer.settle(240)
     assert writer.stat("s3_dropped_uploads") == 0
     print("FIGURE", len(fleet.objects()), len(proxy.requests))
+    print("FIGURE up", time.time()-t)
     assert len(proxy.take()) < 2500
     names = [key.rsplit("-", 1)[1] for key in fleet.objects("kb")]
     assert sum(len(name) // 10 for name in names) + len(fleet.objects("k")) == len(keys)
@@ -40,18 +43,28 @@ def test_25000_blocks_all_arrive_though_the_bucket_stalls_meanwhile(fleet, proxy
             assert found["k"][0, 0] == number
 
 
-@pytest.mark.parametrize("kind", ["dense", "hybrid", "windowed"])
-def test_any_block_is_found_and_each_bundle_is_downloaded_once(fleet, proxy, kind):
-    manifest, writer, reader = KINDS[kind], fleet.node(), fleet.node(proxy)
-    share(writer, range(48), manifest=manifest)
+@pytest.mark.parametrize("kind", ["hybrid", "windowed"])
+def test_blocks_with_state_or_windows_are_bundled_too(fleet, proxy, kind):
+    writer = fleet.node(proxy)
+    proxy.spoil(proxy.hold, lambda request: not request.is_poll)  # these are put one by one
+    put_blocks(writer.client(), range(48), manifest=KINDS[kind])
+    proxy.heal()
+    writer.settle()
+    assert fleet.objects("kb")
+    assert restore_blocks(fleet.node().client(), range(48), KINDS[kind]) == [BLOCK] * 48
+
+
+def test_any_block_is_found_and_each_bundle_is_downloaded_once(fleet, proxy):
+    writer, reader = fleet.node(), fleet.node(proxy)
+    share(writer, range(48))
     assert (len(fleet.objects("kb")), fleet.objects("k")) == (2, {})
-    assert restore_blocks(reader.client(), [30, 99, 5], manifest) == [BLOCK, 0, BLOCK]
+    assert restore_blocks(reader.client(), [30, 99, 5]) == [BLOCK, 0, BLOCK]
     proxy.take()
-    assert restore_blocks(reader.client(), range(48), manifest) == [BLOCK] * 48
+    assert restore_blocks(reader.client(), range(48)) == [BLOCK] * 48
     assert len(proxy.take()) == 1 + 2
 
-    share(writer, range(100, 110), manifest=manifest)  # after the reader's first listing
-    assert restore_blocks(reader.client(), [105], manifest) == [BLOCK]
+    share(writer, range(100, 110))  # after the reader's first listing
+    assert restore_blocks(reader.client(), [105]) == [BLOCK]
 
 
 def test_blocks_that_another_daemon_bundled_are_not_uploaded_again(fleet):
@@ -93,7 +106,8 @@ def test_a_damaged_bundle_is_a_miss_until_the_next_put(fleet, server, damage):
 def test_what_was_removed_stays_gone_with_all_that_builds_on_it(fleet, proxy, how, may_delete):
     node, other = fleet.node(proxy), fleet.node()
     share(node, range(10), name="bad")
-    root = next(each for each in node.admin.list()["prefixes"])
+    root = node.admin.list()["prefixes"][0]
+    assert restore_blocks(other.client(), range(10)) == [BLOCK] * 10
     share(other, range(40))
     share(other, range(100, 110))
     assert len(fleet.objects("kb")) == 4
@@ -104,9 +118,9 @@ def test_what_was_removed_stays_gone_with_all_that_builds_on_it(fleet, proxy, ho
     node.stop()
 
     spared = 0 if how == "clear" else BLOCK
-    assert restore_blocks(fleet.node().client(), [9, 10, 105]) == [0, 0, spared]
-    if how != "prefix":  # a keyed block shows only its parent, so later ones go by the deletion alone
-        assert restore_blocks(fleet.node().client(), [20, 39]) == [0, 0]
+    assert restore_blocks(fleet.node().client(), [0, 1, 105]) == [0, 0, spared]
+    if may_delete or how != "prefix":  # a keyed block shows only its parent, so later ones need the deletion
+        assert restore_blocks(fleet.node().client(), [9, 10, 39]) == [0, 0, 0]
     if not may_delete:
         other.admin.gc()
     assert len(fleet.objects("kb")) == (how != "clear")
