@@ -227,9 +227,9 @@ def first_request(server: S3Server, relay: DistantRelay, directory: Path, case: 
     shutil.rmtree(directory / "writer")
 
     tokens, answered, fetched = [], [], []
-    settings = server.settings("bench") | {"s3_endpoint": relay.endpoint}
+    settings = server.settings("bench") | {"s3_endpoint": relay.endpoint, "capacity": "4G"}
     for _ in range(ROUNDS):
-        with statecache.Daemon(directory / "new", capacity="4G", **settings) as daemon:
+        with statecache.Daemon(directory / "new", start_timeout=WAIT_SECONDS, **settings) as daemon:
             client = daemon.client(lookup_timeout=WAIT_SECONDS)
             started = time.perf_counter()
             if case.is_keyed:
@@ -249,7 +249,9 @@ def first_request(server: S3Server, relay: DistantRelay, directory: Path, case: 
 def first_requests(server: S3Server, directory: Path) -> dict[str, float]:
     print(f"{'A new machine, 30 ms from the bucket':<44}{'tokens':>7}{'answer, s':>12}{'all, s':>12}")
     with DistantRelay(server.port) as relay:
-        return {"s3_first": statistics.mean([first_request(server, relay, directory, case) for case in CASES])}
+        return {
+            "s3_first": statistics.mean([first_request(server, relay, directory, case) for case in CASES])
+        }
 
 
 def measure(only: str | None) -> dict[str, float]:

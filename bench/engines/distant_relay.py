@@ -53,7 +53,9 @@ class DistantRelay(socketserver.ThreadingTCPServer):
         with socket.create_connection(("127.0.0.1", self._server_port)) as server:
             for link in (request, server):
                 link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            back = threading.Thread(target=_carry, args=(server, request, self._round_trip_s / 2), daemon=True)
+            back = threading.Thread(
+                target=_carry, args=(server, request, self._round_trip_s / 2), daemon=True
+            )
             back.start()
             _carry(request, server, self._round_trip_s / 2)
             back.join()

@@ -125,13 +125,13 @@ Result<Downloads::Received> Downloads::receive(const Wanted& wanted, const std::
   return Received{*std::move(files), label->expires_us == Label::kNever ? INT64_MAX : label->used_us};
 }
 
-Status Downloads::run(std::span<const Wanted> objects, size_t max_absent) {
-  const Status done = run(objects, max_absent, kTransferWidth);
+Status Downloads::run(std::span<const Wanted> objects, size_t max_absent, size_t width) {
+  const Status done = run_once(objects, max_absent, width);
   // Later objects may have taken the room that an earlier one needed.
-  return !done && done.error().code == ErrorCode::NoSpace ? run(objects, max_absent, 1) : done;
+  return !done && done.error().code == ErrorCode::NoSpace ? run_once(objects, max_absent, 1) : done;
 }
 
-Status Downloads::run(std::span<const Wanted> objects, size_t max_absent, size_t width) {
+Status Downloads::run_once(std::span<const Wanted> objects, size_t max_absent, size_t width) {
   struct Slot {
     std::shared_ptr<void> claim;
     Received received;

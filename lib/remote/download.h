@@ -23,8 +23,8 @@ class Downloads {
  public:
   explicit Downloads(SharedObjects& shared) : shared_(shared) {}
 
-  // Gives up once `max_absent` of them were absent, damaged, evicted or expired.
-  Status run(std::span<const Wanted> objects, size_t max_absent);
+  // Gives up once `max_absent` of them were absent, damaged, evicted or expired. `width` run at a time.
+  Status run(std::span<const Wanted> objects, size_t max_absent, size_t width = kTransferWidth);
 
   // Nothing if it is absent or damaged.
   Result<std::optional<Manifest>> manifest(const Folder& folder, const Digest& id);
@@ -40,7 +40,7 @@ class Downloads {
 
   using Get = std::function<Result<std::optional<s3::Version>>(const s3::Sink&)>;
 
-  Status run(std::span<const Wanted> objects, size_t max_absent, size_t width);
+  Status run_once(std::span<const Wanted> objects, size_t max_absent, size_t width);
   Result<Received> receive(const Wanted& wanted);
   // From the object of that name, whose bytes for this one come from `get`.
   Result<Received> receive(const Wanted& wanted, const std::string& name, const Get& get);

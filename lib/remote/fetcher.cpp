@@ -12,6 +12,9 @@ namespace {
 
 constexpr int kMaxAgreementRounds = 8;
 constexpr int kMaxPlans = 2;  // the second is for an earlier end, if an object was of no use
+// Small blocks wait for round trips rather than for bandwidth, so more of them are downloaded at a time.
+constexpr uint64_t kSmallBlockBytes = 1 << 20;
+constexpr size_t kSmallBlockWidth = 32;
 
 uint64_t bytes_of(const Prompt& prompt) {
   uint64_t bytes = prompt.length() * prompt.tokens.size() * sizeof(uint32_t);
@@ -76,6 +79,10 @@ class Part {
     return {};
   }
   uint64_t planned_tokens() const { return plan_.tokens; }
+  bool has_small_blocks() const {
+    const auto size = source_.manifest.size(source_.manifest.block_tokens());
+    return size && size->stored_bytes <= kSmallBlockBytes;
+  }
 
   // Each under the length that it reaches.
   void add_objects(std::multimap<uint64_t, Wanted>& objects) {
@@ -184,7 +191,8 @@ Status Fetcher::download_prefix(const std::string& namespace_name, const store::
     for (auto& [tokens, wanted] : by_length) {
       objects.push_back(std::move(wanted));
     }
-    SC_TRY(downloads_.run(objects, 1));
+    const bool are_small = std::ranges::all_of(parts, &Part::has_small_blocks);
+    SC_TRY(downloads_.run(objects, 1, are_small ? kSmallBlockWidth : kTransferWidth));
 
     const uint64_t asked_tokens = max_tokens;
     for (const auto& part : parts) {

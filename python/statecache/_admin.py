@@ -92,7 +92,7 @@ class Admin:
         return self._run("clear", all=all, manifest=manifest, namespace=namespace, local=local)
 
     def gc(self, *, max_size: int | str | None = None) -> Answer:
-        """Deletes cleared objects from the bucket, and the least recently used beyond `max_size`, such as "2T"."""
+        """Deletes cleared objects from the bucket, and the coldest beyond `max_size`, such as "2T"."""
         return self._run("gc", max_size=max_size)
 
     def verify(self) -> Answer:

@@ -24,14 +24,10 @@ def test_25000_blocks_all_arrive_though_the_bucket_stalls_meanwhile(fleet, proxy
     writer, keys = fleet.node(proxy), block_keys(range(25000))
     proxy.spoil(proxy.hold, lambda request: not request.is_poll)
     blocks = [sc.KeyedBlock(key, 1, {"k": np.full((1, 1), i, "f4")}) for i, key in enumerate(keys)]
-    import time; t=time.time()
     writer.client().put_blocks(TINY, blocks)
-    print("FIGURE put", time.time()-t)
     proxy.heal()
     writer.settle(240)
     assert writer.stat("s3_dropped_uploads") == 0
-    print("FIGURE", len(fleet.objects()), len(proxy.requests))
-    print("FIGURE up", time.time()-t)
     assert len(proxy.take()) < 2500
     names = [key.rsplit("-", 1)[1] for key in fleet.objects("kb")]
     assert sum(len(name) // 10 for name in names) + len(fleet.objects("k")) == len(keys)
@@ -91,7 +87,9 @@ def test_a_damaged_bundle_is_a_miss_until_the_next_put(fleet, server, damage):
     content = bytearray(server.get(first if damage == "swapped" else second))
     if offset := {"start": 30, "middle": len(content) // 2, "end": -1}.get(damage):
         content[offset] ^= 1
-    server.delete(second) if damage == "gone" else server.put(second, bytes(content[: -1 if damage == "cut" else None]))
+    server.delete(second) if damage == "gone" else server.put(
+        second, bytes(content[: -1 if damage == "cut" else None])
+    )
 
     assert restore_blocks(reader.client(), range(48)) == [BLOCK] * 24 + [0] * 24
     reader.settle()
@@ -106,14 +104,15 @@ def test_a_damaged_bundle_is_a_miss_until_the_next_put(fleet, server, damage):
 def test_what_was_removed_stays_gone_with_all_that_builds_on_it(fleet, proxy, how, may_delete):
     node, other = fleet.node(proxy), fleet.node()
     share(node, range(10), name="bad")
-    root = node.admin.list()["prefixes"][0]
+    with node.client().get_blocks(DENSE, block_keys([0]))[0] as hit:
+        root = hit.prefix_id
     assert restore_blocks(other.client(), range(10)) == [BLOCK] * 10
     share(other, range(40))
     share(other, range(100, 110))
     assert len(fleet.objects("kb")) == 4
     if not may_delete:
         proxy.spoil(refuse, lambda request: request.method == "DELETE")
-    words = {"clear": ["clear", "--all"], "prefix": ["evict", root["id"]], "writer": ["evict", "--writer", "bad"]}
+    words = {"clear": ["clear", "--all"], "prefix": ["evict", root], "writer": ["evict", "--writer", "bad"]}
     assert node.cli(*words[how])[0] == (0 if may_delete else 3)
     node.stop()
 

@@ -3,11 +3,12 @@
 import pytest
 from states import BLOCK, HYBRID, KINDS, ROWS, STATE, manifest_of, put, restore, text
 
-WIDE_WINDOW = manifest_of("wide window", tensors=[{"name": "w", **ROWS, "shape": ["prefix_tokens", 128], "window": 256}])
+WIDE_WINDOW = manifest_of(
+    "wide window", tensors=[{"name": "w", **ROWS, "shape": ["prefix_tokens", 128], "window": 256}]
+)
 LARGE_STATE = manifest_of("large state", {"name": "s", **STATE, "shape": [1, 8192]})
 MODELS = {kind: KINDS[kind] for kind in ("dense", "hybrid", "windowed")}
 MODELS |= {"wide window": WIDE_WINDOW, "large state": LARGE_STATE}
-MODELS["TMP"] = manifest_of("tmp", tensors=[{"name": "w", **ROWS, "shape": ["prefix_tokens", 512]}], block_tokens=256)
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -17,7 +18,6 @@ def test_400_short_turns_hold_at_most_twice_their_local_bytes(fleet, kind):
     for length in range(5, len(prompt) + 1, 5):
         put(client, prompt[:length], manifest)
     node.settle(120)
-    print("FIGURE", kind, sum(fleet.objects().values()), node.stat("used_bytes"), node.stat("stored_bytes"), node.stat("s3_sent_bytes"), len(fleet.objects("c")))
     assert sum(fleet.objects().values()) <= 2 * node.stat("stored_bytes")
     assert node.stat("s3_dropped_uploads") == 0
     assert restore(fleet.node().client(), text(2100), manifest) == 2000

@@ -16,6 +16,7 @@ import statecache as sc
 
 COMPAT = Path(__file__).parents[2] / "compat"
 envelope = runpy.run_path(COMPAT / "generator/spec.py")["envelope"]
+UNASKED = ("compat/uses/", "compat/conditional-writes")  # any daemon writes these
 DTYPES = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 DTYPES |= {"i32": torch.int32, "u32": torch.uint32, "i64": torch.int64, "u8": torch.uint8}
 
@@ -38,7 +39,7 @@ class Frozen:
         return json.loads((self.folder / f"{name}.json").read_text())
 
     def objects(self):
-        keys = [key for key in self.server.sizes("compat/") if not key.startswith("compat/uses/")]
+        keys = [key for key in self.server.sizes("compat/") if not key.startswith(UNASKED)]
         return {key.removeprefix("compat/"): self.server.get(key) for key in keys}
 
     def make_later(self, name):

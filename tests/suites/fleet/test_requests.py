@@ -106,4 +106,6 @@ def test_puts_of_one_prefix_upload_it_once(fleet, proxy):
         put(node.client(), text(20 * BLOCK + extra))
     proxy.heal()
     node.settle()
-    assert len([request for request in proxy.take() if request.method == "PUT"]) == len(fleet.objects()) == 24
+    written = [request.path for request in proxy.take() if request.method == "PUT"]
+    assert len(written) == len(set(written))
+    assert len(fleet.objects()) == 22  # the last turn has replaced the ends before it
