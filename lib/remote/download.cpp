@@ -84,7 +84,8 @@ Result<bool> is_evicted(const Wanted& wanted, const Label& label,
 void Downloads::discard(const std::string& name, const Error& cause) {
   ++damaged_objects_;
   shared_.forget(name);
-  log::warning("deleting the damaged object {}: {}", name, cause.message);
+  log::warning("{} the damaged object {}: {}", shared_.bucket().is_read_only() ? "skipping" : "deleting",
+               name, cause.message);
   (void)shared_.bucket().remove(name);
 }
 

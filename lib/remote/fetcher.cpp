@@ -16,14 +16,6 @@ constexpr int kMaxPlans = 2;  // the second is for an earlier end, if an object 
 constexpr uint64_t kSmallBlockBytes = 1 << 20;
 constexpr size_t kSmallBlockWidth = 32;
 
-uint64_t bytes_of(const Prompt& prompt) {
-  uint64_t bytes = prompt.length() * prompt.tokens.size() * sizeof(uint32_t);
-  for (const MediaMark& mark : prompt.marks) {
-    bytes += sizeof mark + mark.digest.size();
-  }
-  return bytes;
-}
-
 struct Source {
   uint64_t local_generation = 0;
   View view;
@@ -255,7 +247,7 @@ std::shared_ptr<Wait> Fetcher::fetch(const std::string& namespace_name,
   const auto work = [this, namespace_name, request](const std::function<void()>& searched) {
     return download_prefix(namespace_name, *request, searched);
   };
-  return start(work, bytes_of(request->prompt), timeout);
+  return start(work, fetch_bytes_of(request->prompt), timeout);
 }
 
 std::shared_ptr<Wait> Fetcher::fetch_blocks(const std::string& namespace_name,
@@ -266,10 +258,7 @@ std::shared_ptr<Wait> Fetcher::fetch_blocks(const std::string& namespace_name,
   if (keys.empty()) {
     return nullptr;
   }
-  uint64_t bytes = 0;
-  for (const std::string& key : keys) {
-    bytes += key.size() + sizeof(std::string);
-  }
+  const uint64_t bytes = fetch_bytes_of(keys);
   const auto work = [this, scope, keys = std::move(keys)](const std::function<void()>& searched) {
     return download_blocks(scope, keys, searched);
   };
