@@ -75,6 +75,13 @@ Status VolumeFile::sync() const {
   return note_write(volume_->call([&] { return file_.sync(); }, kMaxSyncTime));
 }
 
+void VolumeFile::preallocate(uint64_t bytes) const {
+  (void)volume_->call([&] {
+    (void)::fallocate(file_.fd.get(), FALLOC_FL_KEEP_SIZE, 0, static_cast<off_t>(bytes));
+    return Status();
+  });
+}
+
 void VolumeFile::start_write_back() const {
   const auto start = [&] {
     ::sync_file_range(file_.fd.get(), 0, 0, SYNC_FILE_RANGE_WRITE);

@@ -24,6 +24,8 @@ class VolumeFile {
   Status write_at(uint64_t offset, std::span<iovec> parts) const;
   Status write_at(uint64_t offset, std::string_view bytes) const;
   Status sync() const;
+  // Spares the writes of that many bytes most of their bookkeeping, if the file system can. The size stays.
+  void preallocate(uint64_t bytes) const;
   // Starts its way to the disk, and doesn't wait for the outcome.
   void start_write_back() const;
   // Writes this one's first bytes to the target. A failure to read them is Damaged.

@@ -7,6 +7,8 @@
 namespace statecache::store {
 namespace {
 
+constexpr uint64_t kMinPreallocatedBytes = 1 << 20;
+
 std::vector<model::Segment> by_offset(std::vector<model::Segment> segments) {
   std::ranges::sort(segments, {}, &model::Segment::offset);
   return segments;
@@ -48,6 +50,9 @@ Status IncomingFiles::write(util::Bytes bytes) {
       SC_TRY(new_files_.place(finished_.size(), disk_bytes_of(footer)));
       SC_TRY(new_files_.claim(finished_.size(), disk_bytes_of(footer)));
       SC_ASSIGN(open_, new_files_.open(finished_.size()));
+      if (const uint64_t size = segment_bytes_of(footer); size >= kMinPreallocatedBytes) {
+        open_->preallocate(size);
+      }
       segments_ = by_offset(footer.segments);
       next_segment_ = 0;
     }
