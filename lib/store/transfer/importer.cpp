@@ -62,9 +62,10 @@ Status IncomingFiles::write(util::Bytes bytes) {
       }
       SC_TRY(take(bytes));
     }
-    SC_ASSIGN(FinishedFile file, new_files_.finish(*open_, segment_bytes_of(footer),
-                                                   {.file_id = footer.file_id, .blocks = {footer}}));
-    finished_.push_back(std::move(file));
+    // The next sync takes it to the disk. Starting that now would slow the lookup that is waiting.
+    Footer whole{.file_id = footer.file_id, .blocks = {footer}};
+    SC_ASSIGN(const FileInfo info, finish_block_file(*open_, segment_bytes_of(footer), whole));
+    finished_.push_back({info, std::make_shared<const Footer>(std::move(whole)), open_->volume().id()});
     open_.reset();
   }
   return bytes.empty() ? Status() : util::fail(ErrorCode::Damaged, "bytes follow its last segment");
