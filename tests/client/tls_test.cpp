@@ -236,7 +236,7 @@ TEST_F(Tls, AStalledPeerHoldsNothingUpAndIsDropped) {
   const client::Deadline deadline(kPatience);
   std::vector<client::Socket> stalled;
   for (const std::string_view sent : {"", "\x16\x03\x01\x02"}) {
-    stalled.emplace_back(must(client::dial({daemon_.tcp_address(), false}, deadline)), "");
+    stalled.emplace_back(must(client::dial({daemon_.tcp_address(), false}, deadline)), client::Endpoint{});
     must(stalled.back().send(util::as_bytes(sent), {}, deadline));
   }
   must(reach(options()));

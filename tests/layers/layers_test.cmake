@@ -24,7 +24,7 @@ plant(lib/store/read/reader.cpp [["store/write/committer.h"]] "that lies higher 
 plant(lib/util/fail.h [["../manifest/limits.h"]] "lib/util doesn't link lib/manifest")
 plant(lib/remote/tier.cpp <daemon/service.h> "lib/remote doesn't link daemon")
 plant(lib/remote/s3/bucket.h <remote/tier.h> "lib/remote/s3 doesn't link lib/remote")
-plant(daemon/admin/planted.h <client/pool.h> "daemon doesn't link lib/client")
+plant(daemon/admin/planted.h <cli/tokens.h> "daemon doesn't link cli")
 plant(cli/main.cpp <store/store.h> "cli doesn't link lib/store")
 plant(include/statecache/error.h <fmt/format.h> "the public API may use only the C++ standard library")
 plant(include/statecache/error.h <util/fail.h> "include/statecache may use only the public API")

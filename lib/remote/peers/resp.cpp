@@ -73,6 +73,9 @@ Result<Value> ReplyReader::read_value(size_t depth) {
     return Value();
   }
   const auto count = static_cast<size_t>(number);
+  if (count > (line[0] == '$' ? kMaxReplyBytes : kMaxReplyValues)) {
+    return malformed("a value claims to be too large");
+  }
   if (line[0] == '$') {
     while (received_.size() - position_ < count + kLineEnd.size()) {
       SC_TRY(receive());
