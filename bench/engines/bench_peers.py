@@ -56,10 +56,10 @@ class Fleet:
             capacity="4G",
             listen="127.0.0.1:0",
             allow_insecure_listen="true",
-            directory_secret_file=self.directory / "secret",
+            directory_secret_file=str(self.directory / "secret"),
             peer_networks="127.0.0.1",
             peer_lookup_timeout=f"{WAIT_SECONDS}s",
-            config=self._config(),
+            config=str(self._config()),
             **settings,
         )
 

@@ -228,7 +228,9 @@ Result<Pull::Outcome> Pull::run(const protocol::OpenExport& request, std::chrono
     return Outcome::Failed;
   }
   holders.note_success(source_);
-  SC_TRY(moved);
+  if (!moved) {
+    return moved.error();
+  }
   return Outcome::Pulled;
 }
 

@@ -29,10 +29,12 @@ Result<std::vector<HolderId>> Holders::locate(std::span<const HolderId> holders,
   std::vector<HolderId> unknown;
   {
     const util::MutexLock lock(mutex_);
-    std::ranges::copy_if(holders, std::back_inserter(unknown), [&located = located_](const HolderId& holder) {
-      const auto found = located.find(holder);
-      return found == located.end() || Clock::now() > found->second.heard_at + kAddressLife;
-    });
+    for (const HolderId& holder : holders) {
+      const auto found = located_.find(holder);
+      if (found == located_.end() || Clock::now() > found->second.heard_at + kAddressLife) {
+        unknown.push_back(holder);
+      }
+    }
   }
   SC_ASSIGN(const std::vector<std::string> addresses, directory_.addresses_of(unknown, deadline));
   std::vector<HolderId> gone;
