@@ -56,8 +56,7 @@ class Puller::Search {
 
   Status run(Shortfall& shortfall) {
     std::vector<Shortfall::Node> nodes = shortfall.measure();
-    // Another lookup may be pulling the same blocks.
-    const auto claim = nodes.empty() ? nullptr : puller_.claims_.claim(shortfall.first_missing());
+    const auto claims = claim_missing(nodes, shortfall.first_missing());
     milliseconds pause = kFirstBusyPause;
     while (!(nodes = shortfall.measure()).empty() && asked_.size() < kMaxAskedHolders) {
       const size_t stale_before = stale_answers_;
@@ -84,6 +83,22 @@ class Puller::Search {
     bool is_long_shot = false;
     std::vector<Digest> listed_nodes;
   };
+
+  // Waits for other lookups that are pulling the same blocks. One that comes during a pull lacks only its
+  // later blocks, so those are claimed too. All claim from the start of the prompt, so none wait for each
+  // other.
+  std::map<std::string, std::shared_ptr<void>> claim_missing(std::span<const Shortfall::Node> nodes,
+                                                             const std::string& first_missing) {
+    std::map<std::string, std::shared_ptr<void>> claims;
+    for (auto node = nodes.rbegin(); node != nodes.rend() && (claims.empty() || !patience_.passed());
+         ++node) {
+      if (const std::string name = to_hex(node->key);
+          claims.empty() ? name == first_missing : !claims.contains(name)) {
+        claims.emplace(name, puller_.claims_.claim(name));
+      }
+    }
+    return claims;
+  }
 
   // Later lookups don't wait for a directory that has just failed.
   template <class T>

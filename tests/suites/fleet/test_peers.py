@@ -1,6 +1,7 @@
 """What one daemon holds, another pulls from it. There is no bucket unless a test says so."""
 
 import concurrent.futures
+import threading
 import time
 from datetime import datetime
 
@@ -155,6 +156,23 @@ def test_lookups_that_miss_together_pull_once(peers):
             list(pool.map(lambda _: reader.client().probe(WIDE, text(1000)).tokens, range(6))) == [1000] * 6
         )
     assert writer.stat("peer_served_bytes") == WIDE.size(1000).raw_bytes
+
+
+def test_a_lookup_that_comes_during_a_pull_waits_for_it(peers, new_relay):
+    relay, may_pass = new_relay(), threading.Event()
+    writer, reader = peers.node(peer_address=relay.address), peers.node()
+    relay.lead_to(writer)
+    put(writer.client(), text(1500), WIDE)
+    writer.announce()
+    # Each of the pull's 4 connections gets one batch of about 4 MiB through, and there are 6.
+    relay.rule = lambda chunk, offset: chunk if offset < 5_000_000 or may_pass.wait(30) else None
+    reader.client().prefetch(WIDE, text(1500))
+    wait_for(lambda: reader.stat("stored_bytes") > 0)
+    reader.client().prefetch(WIDE, text(1600))
+    time.sleep(0.3)
+    may_pass.set()
+    assert restore(reader.client(), text(1500), WIDE) == 1500
+    assert writer.stat("peer_served_bytes") == WIDE.size(1500).raw_bytes
 
 
 def test_a_hot_prefix_spreads_from_holder_to_holder(peers, new_relay, request):
