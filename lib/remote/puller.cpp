@@ -56,6 +56,10 @@ class Puller::Search {
 
   Status run(Shortfall& shortfall) {
     std::vector<Shortfall::Node> nodes = shortfall.measure();
+    // Another lookup's pull may have ended since this one was queued.
+    if (nodes.empty()) {
+      return {};
+    }
     const auto claims = claim_missing(nodes, shortfall.first_missing());
     milliseconds pause = kFirstBusyPause;
     while (!(nodes = shortfall.measure()).empty() && asked_.size() < kMaxAskedHolders) {
