@@ -110,6 +110,17 @@ TEST_F(SeveralDisks, AShortOutageCostsNoPinAndKeepsNoEvictedFile) {
   EXPECT_EQ(daemon_.stat("pins"), 1);
 }
 
+TEST_F(SeveralDisks, AReadBeforeAnOutageIsNoticedDropsNothing) {
+  daemon_.start();
+  put_all();
+  fs::rename(daemon_.disk("two"), daemon_.disk("away"));
+  order(daemon_, "verify");
+  fs::rename(daemon_.disk("away"), daemon_.disk("two"));
+  ASSERT_TRUE(becomes("two", "serving"));
+  EXPECT_EQ(count_hits(), kPrompts);
+  EXPECT_EQ(daemon_.stat("damaged_files"), 0);
+}
+
 TEST_F(SeveralDisks, ADrainWithNowhereToGoEvictsNothing) {
   daemon_.start();
   put_all();

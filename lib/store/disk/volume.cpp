@@ -239,18 +239,26 @@ void Volume::watch() {
   }
 }
 
+Result<bool> Volume::check_present() const {
+  const auto label = util::File::open(path_of(kLabelFile), O_RDONLY);
+  if (label || label.error().code == ErrorCode::Busy) {
+    return label ? Result<bool>(true) : label.error();
+  }
+  failure_.exchange(label.error().message);
+  if (!is_gone_.exchange(true)) {
+    log::error("{} is gone; going on without it: {}", util::printable(path()), label.error().message);
+  }
+  return false;
+}
+
 void Volume::probe() {
   const TimedCall timed(*this, has_failed_write_ ? kMaxSyncTime : kMaxCallTime);
-  const auto label = util::File::open(path_of(kLabelFile), O_RDONLY);
-  if (!label && label.error().code != ErrorCode::Busy) {
-    failure_.exchange(label.error().message);
-    if (!is_gone_.exchange(true)) {
-      log::error("{} is gone; going on without it: {}", util::printable(path()), label.error().message);
-    }
+  const Result<bool> is_present = check_present();
+  if (is_present && !*is_present) {
     ++failed_probes_;
     return;
   }
-  if (label && is_gone_) {
+  if (is_present && is_gone_) {
     note_found();
   }
   if (has_failed_write_ && util::replace_small_file(path_of("trial"), "statecache") &&

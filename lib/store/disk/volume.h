@@ -93,6 +93,9 @@ class Volume {
 
   // For twice a second: notices overdue calls, and looks whether the directory is still there. Never waits.
   void watch();
+  bool is_watched() const { return is_watched_; }
+  // Looks now whether a watched directory is still there. If it isn't, it counts as gone.
+  Result<bool> check_present() const;
   bool is_usable() const { return !is_gone_ && overdue_calls_ == 0; }
   bool takes_files() const { return is_usable() && !has_failed_write_ && !is_draining_; }
   // It has been gone for so long that its files count as lost.
@@ -143,7 +146,7 @@ class Volume {
   mutable std::atomic<size_t> overdue_calls_ = 0;
   mutable std::atomic<bool> has_failed_write_ = false;
   mutable util::Guarded<std::string> failure_;
-  std::atomic<bool> is_gone_ = false;
+  mutable std::atomic<bool> is_gone_ = false;
   std::atomic<bool> is_draining_ = false;
   std::atomic<bool> is_probing_ = false;
   std::atomic<uint32_t> failed_probes_ = 0;

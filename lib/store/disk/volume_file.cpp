@@ -19,6 +19,14 @@ Result<VolumeFile> VolumeFile::open(const Volume& volume, uint64_t file_id) {
   return volume.call([&]() -> Result<VolumeFile> {
     std::string path = volume.block_path(file_id);
     util::UniqueFd fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+    if (!fd && errno == ENOENT && volume.is_watched()) {
+      // A disk that has just left takes its files along. One that has just come back has them again.
+      SC_ASSIGN(const bool is_present, volume.check_present());
+      if (!is_present) {
+        return volume.unusable();
+      }
+      fd = util::UniqueFd(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+    }
     if (fd) {
       return VolumeFile(volume, {std::move(fd), std::move(path)});
     }
