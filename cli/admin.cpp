@@ -1,8 +1,5 @@
 #include "cli/admin.h"
 
-#include <unistd.h>
-
-#include "cli/request.h"
 #include "protocol/admin_line.h"
 #include "statecache/admin.h"
 #include "util/try.h"
@@ -33,25 +30,6 @@ std::string admin_flags(const Arguments& arguments, std::initializer_list<std::s
     }
   }
   return words;
-}
-
-bool is_manifest_id(const std::string& value) {
-  const bool is_hex = value.find_first_not_of("0123456789abcdefABCDEF") == std::string::npos;
-  return is_hex && ::access(value.c_str(), F_OK) != 0;
-}
-
-Result<Manifest> stored_manifest(const Arguments& arguments, const std::string& id) {
-  SC_ASSIGN(const Answer answer, ask(arguments, "manifests" + admin_word(id), kIndexWait));
-  return Manifest::parse(answer["manifest"].json());
-}
-
-Result<std::string> admin_filter(const Arguments& arguments) {
-  const std::string value = arguments.text(kManifestFilterFlag.name);
-  if (is_manifest_id(value)) {
-    return admin_flags(arguments, {"--namespace", kManifestFilterFlag.name});
-  }
-  SC_ASSIGN(const Manifest manifest, load_manifest(value));
-  return admin_flags(arguments, {"--namespace"}) + " --manifest " + to_hex(manifest.id());
 }
 
 Report report_of(const Answer& answer, std::string text) {

@@ -8,7 +8,6 @@
 
 #include "cli/answer.h"
 #include "cli/command.h"
-#include "statecache/manifest.h"
 
 namespace statecache::cli {
 
@@ -25,16 +24,8 @@ Result<Answer> ask_within(const Arguments& arguments, std::string_view line, std
 // Each gives words to append to a line.
 std::string admin_word(std::string_view word);
 std::string admin_flags(const Arguments& arguments, std::initializer_list<std::string_view> names);
-// --namespace, and --manifest, which is an id or a file.
-Result<std::string> admin_filter(const Arguments& arguments);
-
-inline constexpr Parameter kManifestFilterFlag = {"--manifest", "ID|FILE", "Only this manifest"};
 
 // The text for people, and for --json the answer as it came.
 Report report_of(const Answer& answer, std::string text);
-
-// Whether a --manifest names a stored one by its id, in place of a file.
-bool is_manifest_id(const std::string& value);
-Result<Manifest> stored_manifest(const Arguments& arguments, const std::string& id);
 
 }  // namespace statecache::cli

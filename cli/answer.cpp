@@ -139,9 +139,13 @@ std::string Answer::json() const {
   return value_->dump(-1, ' ', true);
 }
 
-std::string Answer::as_fields() const {
+std::string Answer::as_fields(const std::function<bool(const std::string& name)>& is_hidden) const {
   Json fields = value_->is_object() ? *value_ : Json::object();
-  fields.erase("ok");
+  for (const std::string& name : names()) {
+    if (name == "ok" || (is_hidden && is_hidden(name))) {
+      fields.erase(name);
+    }
+  }
   return format_fields(fields, 0);
 }
 

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include <functional>
 #include "statecache/error.h"
 
 namespace statecache::cli {
@@ -31,7 +32,7 @@ class Answer {
   std::string json() const;  // on one line
 
   // An object's fields in two columns, without "ok".
-  std::string as_fields() const;
+  std::string as_fields(const std::function<bool(const std::string& name)>& is_hidden = {}) const;
 
  private:
   explicit Answer(std::shared_ptr<const nlohmann::ordered_json> value) : value_(std::move(value)) {}

@@ -17,7 +17,7 @@ Result<uint64_t> Arguments::number(std::string_view name, uint64_t fallback, uin
   if (!has(name)) {
     return fallback;
   }
-  auto count = util::parse_count(text(name), minimum, std::numeric_limits<uint64_t>::max());
+  auto count = util::parse_quantity(text(name), minimum, std::numeric_limits<uint64_t>::max());
   return count ? count : util::invalid("{} is {}; {}", name, util::quote(text(name)), count.error().message);
 }
 

@@ -21,7 +21,7 @@ class Arguments {
   bool has(std::string_view name) const { return values_.contains(name); }
   // Empty if it wasn't given.
   std::string text(std::string_view name) const;
-  // A decimal number of at least `minimum`, or `fallback` if it wasn't given.
+  // A count, such as 500 or 32k, of at least `minimum`, or `fallback` if it wasn't given.
   Result<uint64_t> number(std::string_view name, uint64_t fallback, uint64_t minimum = 0) const;
   // From 1 ms to 24 h. A bare number is in seconds.
   Result<std::optional<std::chrono::milliseconds>> duration(std::string_view name) const;

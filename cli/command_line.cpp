@@ -164,10 +164,11 @@ class Parser {
       return usage_error(fmt::format("unexpected argument {}", util::quote(extras[0])));
     }
     const std::string name = flag->substr(0, flag->find('='));
-    const std::vector<std::string_view> flags = flag_names();
+    std::vector<std::string_view> flags = flag_names();
     if (std::find(flags.begin(), flags.end(), name) != flags.end()) {
       return usage_error(fmt::format("{} belongs after the command", name));
     }
+    std::erase(flags, "--all");  // a slip of the hand must not be led to the flag that removes the most
     return usage_error(fmt::format("unknown flag {}{}", util::quote(name), util::suggestion(name, flags)));
   }
 

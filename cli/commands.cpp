@@ -15,7 +15,9 @@ Command manifest_diff_command();
 Command manifest_from_hf_command();
 Command status_command();
 Command stats_command();
+Command report_command();
 Command top_command();
+Command warm_command();
 Command manifests_command();
 Command list_command();
 Command clients_command();
@@ -52,10 +54,12 @@ const std::vector<Command>& commands() {
       manifest_from_hf_command(),
       status_command(),
       stats_command(),
+      report_command(),
       top_command(),
       manifests_command(),
       list_command(),
       clients_command(),
+      warm_command(),
       pin_command(),
       unpin_command(),
       evict_command(),

@@ -57,21 +57,6 @@ class Growth {
   Answer now_;
 };
 
-// The commonest first.
-std::string reasons(const Answer& counts) {
-  std::vector<std::string> names = counts.names();
-  std::ranges::stable_sort(names, std::greater(),
-                           [&](const std::string& name) { return counts[name].number(); });
-  std::string text;
-  for (const std::string& name : names) {
-    if (counts[name].number() > 0) {
-      text += fmt::format("{}{} {}", text.empty() ? "" : ", ", util::printable(name),
-                          short_count(counts[name].real()));
-    }
-  }
-  return text.empty() ? "none" : text;
-}
-
 std::string latencies(const Answer& calls, std::string_view field) {
   std::string text;
   for (const std::string& call : calls.names()) {
@@ -100,18 +85,18 @@ Lines summary(const Sample& now, const Growth& growth, const std::string& proble
       fmt::format("space      {} {} of {}, {} pinned", bar(used, capacity, kBarCells),
                   util::format_bytes(used), util::format_bytes(capacity),
                   util::format_bytes(stats["pinned_bytes"].number())),
-      fmt::format("token hits {} {} now, {} since the start",
-                  bar(growth.added("hit_tokens"), growth.added("lookup_tokens"), kBarCells),
-                  percent(growth.added("hit_tokens"), growth.added("lookup_tokens")),
-                  percent(stats["hit_tokens"].number(), stats["lookup_tokens"].number())),
+      fmt::format("restored   {} {} now, {} since the start",
+                  bar(growth.added("restored_tokens"), growth.added("prompt_tokens"), kBarCells),
+                  percent(growth.added("restored_tokens"), growth.added("prompt_tokens")),
+                  percent(stats["restored_tokens"].number(), stats["prompt_tokens"].number())),
       row("calls/s", "lookups " + growth.counts("lookups"), "puts " + growth.counts("puts"),
           "refused " + growth.counts("refused_puts")),
       row("bytes/s", "read " + growth.bytes("read_bytes"), "stored " + growth.bytes("put_stored_bytes"),
           "evicted " + growth.bytes("evicted_bytes")),
       "p50        " + latencies(stats["latency"], "p50_ms"),
       "p99        " + latencies(stats["latency"], "p99_ms"),
-      "misses     " + reasons(stats["misses"]),
-      "short hits " + reasons(stats["short_hits"]),
+      "misses     " + largest_counts(stats["misses"]),
+      "lost       " + largest_counts(stats["lost_tokens"]),
   };
 }
 
@@ -175,9 +160,22 @@ Table manifest_table(std::span<const Answer> manifests) {
   return table;
 }
 
+std::string largest_counts(const Answer& counts) {
+  std::vector<std::string> names = counts.names();
+  std::ranges::stable_sort(names, std::greater(),
+                           [&](const std::string& name) { return counts[name].number(); });
+  std::string text;
+  for (const std::string& name : names) {
+    if (counts[name].number() > 0) {
+      text += fmt::format("{}{} {}", text.empty() ? "" : ", ", util::printable(name),
+                          short_count(counts[name].real()));
+    }
+  }
+  return text.empty() ? "none" : text;
+}
+
 std::string client_hit_rate(const Answer& client) {
-  return client["lookups"].number() == 0 ? "-"
-                                         : fmt::format("{:.1f}%", 100 * client["token_hit_rate"].real());
+  return percent(client["restored_tokens"].number(), client["prompt_tokens"].number());
 }
 
 Lines frame_lines(const Sample& before, const Sample& now, const std::string& problem, TerminalSize size) {
@@ -202,8 +200,9 @@ Lines frame_lines(const Sample& before, const Sample& now, const std::string& pr
 std::string frame_json(const Sample& before, const Sample& now) {
   const Growth growth(before, now);
   JsonObject rates;
-  for (const std::string_view name : {"lookups", "lookup_tokens", "hit_tokens", "read_bytes", "puts",
-                                      "put_stored_bytes", "refused_puts", "evicted_bytes"}) {
+  for (const std::string_view name :
+       {"lookups", "lookup_tokens", "hit_tokens", "prompt_tokens", "restored_tokens", "read_bytes", "puts",
+        "put_stored_bytes", "refused_puts", "evicted_bytes"}) {
     rates.raw(name, fmt::format("{:.3f}", growth.rate(name)));
   }
   return succeeded()

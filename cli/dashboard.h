@@ -26,6 +26,9 @@ std::string frame_json(const Sample& before, const Sample& now);
 
 // From the entries of `manifests` and `clients`.
 Table manifest_table(std::span<const Answer> manifests);
+// The fields of an object that aren't zero, the largest first.
+std::string largest_counts(const Answer& counts);
+// The share of its prompts' tokens that it restored.
 std::string client_hit_rate(const Answer& client);
 
 }  // namespace statecache::cli

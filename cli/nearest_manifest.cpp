@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "cli/admin.h"
+#include "cli/manifests.h"
 #include "util/text.h"
 #include "util/try.h"
 

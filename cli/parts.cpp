@@ -1,6 +1,7 @@
 #include "cli/parts.h"
 
 #include "cli/admin.h"
+#include "cli/manifests.h"
 #include "cli/request.h"
 #include "manifest/limits.h"
 #include "tensor/paging.h"

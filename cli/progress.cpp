@@ -18,8 +18,8 @@ constexpr size_t kBarCells = 20;
 
 }  // namespace
 
-Progress::Progress(std::string activity, std::function<void(Progress&)> update)
-    : activity_(std::move(activity)), update_(std::move(update)) {
+Progress::Progress(std::string activity, std::function<void(Progress&)> update, Unit unit)
+    : activity_(std::move(activity)), update_(std::move(update)), unit_(unit) {
   if (is_terminal(stdout) && is_terminal(stderr)) {
     thread_ = std::jthread([this](const std::stop_token& stop) { show(stop); });
   }
@@ -35,12 +35,12 @@ void Progress::show(const std::stop_token& stop) {
     if (update_) {
       update_(*this);
     }
-    const uint64_t done = done_bytes;
-    const uint64_t total = total_bytes;
+    const auto amount = [&](uint64_t count) {
+      return unit_ == Unit::Bytes ? util::format_bytes(count) : std::to_string(count);
+    };
     std::string line = activity_;
     if (total > 0) {
-      line += fmt::format(" {} {} of {}", bar(done, total, kBarCells), util::format_bytes(done),
-                          util::format_bytes(total));
+      line += fmt::format(" {} {} of {}", bar(done, total, kBarCells), amount(done), amount(total));
     }
     line += fmt::format(", {}s", (std::chrono::steady_clock::now() - start) / std::chrono::seconds(1));
     std::fputs(fmt::format("\r{}\x1b[K", cut(line, terminal_size().columns - 1)).c_str(), stderr);

@@ -12,17 +12,21 @@ namespace statecache::cli {
 // It shows only if both outputs are a terminal, and not for work that ends at once. It is wiped at the end.
 class Progress {
  public:
-  // `update` is called before each drawing, on another thread.
-  explicit Progress(std::string activity, std::function<void(Progress&)> update = {});
+  enum class Unit : bool { Bytes, Items };
 
-  std::atomic<uint64_t> done_bytes = 0;
-  std::atomic<uint64_t> total_bytes = 0;  // 0 while it isn't known
+  // `update` is called before each drawing, on another thread.
+  explicit Progress(std::string activity, std::function<void(Progress&)> update = {},
+                    Unit unit = Unit::Bytes);
+
+  std::atomic<uint64_t> done = 0;
+  std::atomic<uint64_t> total = 0;  // 0 while it isn't known
 
  private:
   void show(const std::stop_token& stop);
 
   std::string activity_;
   std::function<void(Progress&)> update_;
+  Unit unit_;
   std::jthread thread_;  // last, so that it ends first
 };
 

@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <limits>
 
-#include "cli/admin.h"
 #include "cli/files.h"
+#include "cli/parts.h"
 #include "cli/tokens.h"
 #include "manifest/geometry.h"
-#include "manifest/limits.h"
 #include "protocol/address.h"
 #include "tensor/paging.h"
 #include "util/fail.h"
@@ -19,7 +18,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-Result<Prompt> load_prompt(const std::string& path, uint32_t batch) {
+Result<Prompt> load_prompt(const std::string& path) {
   SC_ASSIGN(const std::string content, read_small_file(path, kMaxTokensFileBytes));
   auto tokens = parse_tokens(util::as_bytes(content));
   if (!tokens) {
@@ -27,10 +26,34 @@ Result<Prompt> load_prompt(const std::string& path, uint32_t batch) {
   }
   Prompt prompt;
   prompt.tokens = *std::move(tokens);
-  if (const Status valid = model::validate_prompt(prompt, batch); !valid) {
-    return in_file(path, valid.error());
-  }
   return prompt;
+}
+
+// Among several, the one under which the prompt is stored.
+Result<Manifest> manifest_for(const Arguments& arguments, const Prompt& prompt) {
+  // Models of one family begin every prompt alike.
+  const uint64_t enough_tokens = std::min<uint64_t>(prompt.length(), 32);
+  const auto stored =
+      arguments.has(kManifestFlag.name) ? std::vector<Manifest>() : stored_manifests(arguments);
+  if (!stored || stored->size() < 2) {
+    return choose_manifest(arguments);
+  }
+  const Client client = client_of(arguments);
+  std::vector<Manifest> fitting;
+  for (const Manifest& manifest : *stored) {
+    if (const auto match = client.probe(manifest, prompt); match && match->matched_tokens >= enough_tokens) {
+      fitting.push_back(manifest);
+    }
+  }
+  if (fitting.empty()) {
+    return ambiguous_manifests(*stored);
+  }
+  SC_ASSIGN(const std::vector<Manifest> parts, parts_of(arguments, fitting.front()));
+  const auto is_part = [&](const Manifest& each) {
+    return std::ranges::count(parts, each.id(), &Manifest::id) > 0;
+  };
+  return std::ranges::all_of(fitting, is_part) ? Result<Manifest>(parts.front())
+                                               : ambiguous_manifests(fitting);
 }
 
 std::string_view explain(StopReason reason) {
@@ -81,17 +104,6 @@ Result<CaptureRequestShape> request_shape_of(const Arguments& arguments) {
   return request;
 }
 
-Result<Manifest> load_manifest(const std::string& path) {
-  // UTF-16 takes up to twice the bytes.
-  SC_ASSIGN(const std::string content, read_small_file(path, 2 * model::kMaxManifestBytes));
-  const auto text = util::decode_text(content);
-  auto manifest = text ? Manifest::parse(*text) : text.error();
-  if (!manifest) {
-    return in_file(path, manifest.error());
-  }
-  return manifest;
-}
-
 Timeout Request::time_left() const {
   if (!deadline) {
     return std::nullopt;
@@ -104,11 +116,15 @@ Result<Request> load_request(const Arguments& arguments) {
   SC_ASSIGN(const uint64_t max_tokens,
             arguments.number(kMaxTokensFlag.name, std::numeric_limits<uint64_t>::max()));
   SC_ASSIGN(const Timeout timeout, arguments.duration("--timeout"));
-  const std::string named = arguments.text(kManifestFlag.name);
-  SC_ASSIGN(const Manifest manifest,
-            is_manifest_id(named) ? stored_manifest(arguments, named) : load_manifest(named));
-  SC_ASSIGN(Prompt prompt, load_prompt(arguments.text(kTokensFlag.name), manifest.batch()));
+  const std::string tokens_path = arguments.text(kTokensFlag.name);
+  SC_ASSIGN(Prompt prompt, load_prompt(tokens_path));
   prompt.salt = arguments.text(kSaltFlag.name);
+  SC_ASSIGN(const Manifest manifest, manifest_for(arguments, prompt));
+  const std::string salt = std::exchange(prompt.salt, "");
+  if (const Status valid = model::validate_prompt(prompt, manifest.batch()); !valid) {
+    return in_file(tokens_path, valid.error());
+  }
+  prompt.salt = salt;
   SC_TRY(model::validate_prompt(prompt, manifest.batch()));
   SC_ASSIGN(const std::optional<Prompt> paged, model::paged_prompt(manifest, prompt));
   const uint64_t storable_tokens = (paged ? *paged : prompt).length();

@@ -5,14 +5,13 @@
 #include <optional>
 #include <string>
 
-#include "cli/command.h"
+#include "cli/manifests.h"
 #include "statecache/client.h"
 
 namespace statecache::cli {
 
-inline constexpr Parameter kManifestFlag = {"--manifest", "FILE", "The manifest, as JSON", true};
-inline constexpr Parameter kTokensFlag = {"--tokens", "FILE", "The prompt's token ids; - for standard input",
-                                          true};
+inline constexpr Parameter kTokensFlag = {"--tokens", "FILE",
+                                          "Token ids, or an answer of /tokenize; - for standard input", true};
 inline constexpr Parameter kSaltFlag = {.name = "--salt",
                                         .placeholder = "TEXT",
                                         .help = "Prompts with different salts share nothing",
@@ -29,8 +28,6 @@ std::string namespace_of(const Arguments& arguments);
 // From --prompt-tokens and --max-predictions, with a batch of 1.
 Result<CaptureRequestShape> request_shape_of(const Arguments& arguments);
 
-Result<Manifest> load_manifest(const std::string& path);
-
 // For one thread at a time.
 struct Request {
   Manifest manifest;
@@ -45,8 +42,8 @@ struct Request {
   LookupOptions lookup_options() const { return {.max_tokens = max_tokens, .timeout = time_left()}; }
 };
 
-// Reads and checks the files and flags above. Only a manifest's id makes it connect, so other bad input is
-// told as such without a daemon.
+// Reads and checks the files and flags above. With a manifest's file it doesn't connect, so bad input is told
+// as such without a daemon.
 Result<Request> load_request(const Arguments& arguments);
 
 // The hit or miss, as `lookup` and `get` print it. `json` has the fields that come first.

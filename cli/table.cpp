@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <ctime>
 #include <numeric>
 
@@ -131,6 +132,14 @@ std::string short_duration(uint64_t seconds) {
     return fmt::format("{}h{}m", hours, minutes % 60);
   }
   return minutes > 0 ? fmt::format("{}m", minutes) : fmt::format("{}s", seconds);
+}
+
+std::string time_of(double seconds) {
+  if (std::abs(seconds) < 120) {
+    return fmt::format("{:.{}f} s", seconds, std::abs(seconds) < 10 ? 2 : 0);
+  }
+  return std::abs(seconds) < 7200 ? fmt::format("{:.1f} min", seconds / 60)
+                                  : fmt::format("{:.1f} h", seconds / 3600);
 }
 
 std::string short_age(const std::string& time) {

@@ -46,6 +46,8 @@ std::string short_id(std::string_view id);
 std::string short_count(double count);
 // Such as "45s", "12m" and "3h20m".
 std::string short_duration(uint64_t seconds);
+// The same for work, which may be short: "0.25 s", "12.5 min" and "310.0 h".
+std::string time_of(double seconds);
 // The time since one such as "2026-01-31T12:00:00Z".
 std::string short_age(const std::string& time);
 // Such as "87.5%"; "-" if the whole is 0.

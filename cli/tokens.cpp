@@ -20,6 +20,7 @@ constexpr uint32_t kMaxTokenId = std::numeric_limits<uint32_t>::max();
 constexpr std::string_view kSeparators = ",; \t\r\n\v\f";
 constexpr std::string_view kSpaces = kSeparators.substr(2);
 constexpr size_t kMaxRunBytes = 1 << 20;  // of one word, or between two ids
+constexpr size_t kMaxAnswerBytes = 8 << 20;
 
 Error bad_token(std::string_view place, std::string_view found) {
   return util::invalid("{} is {}; expected a token id, a whole number from 0 to {}", place,
@@ -90,7 +91,8 @@ Result<Sequence> parse_plain(std::string_view whole) {
 Result<Sequence> read_sequence(const Json& list, std::string_view place) {
   Sequence tokens;
   tokens.reserve(list.size());
-  for (const Json& value : list) {
+  for (const Json& item : list) {
+    const Json& value = item.contains("id") ? item["id"] : item;  // with its text beside it
     if (!value.is_number_unsigned() || value.get<uint64_t>() > kMaxTokenId) {
       return bad_token(fmt::format("{}token {}", place, tokens.size()), value.dump());
     }
@@ -99,7 +101,26 @@ Result<Sequence> read_sequence(const Json& list, std::string_view place) {
   return tokens;
 }
 
-Result<std::vector<Sequence>> parse_lists(std::string_view text) {
+// The list of ids in what an engine's /tokenize answers, or a tokenizer gives.
+Result<Json> parse_answer(std::string_view text) {
+  if (text.size() > kMaxAnswerBytes) {
+    return util::invalid("a JSON object may have at most {}; give just its array of token ids",
+                         util::format_bytes(kMaxAnswerBytes));
+  }
+  SC_ASSIGN(Json answer, model::parse_json(text));
+  for (const char* name : {"tokens", "input_ids", "token_ids", "prompt_token_ids"}) {
+    if (answer.contains(name) && answer[name].is_array()) {
+      return std::move(answer[name]);
+    }
+  }
+  if (answer.is_object()) {
+    return util::invalid("expected token ids under \"tokens\" or \"input_ids\", and the object is {}",
+                         util::quote(answer.dump()));
+  }
+  return answer;
+}
+
+Result<Json> parse_bare_lists(std::string_view text) {
   // Counted first, since parsed values take several times the memory of their text.
   if (static_cast<uint64_t>(std::count(text.begin(), text.end(), ',')) >= model::kMaxPromptTokens) {
     return too_many_tokens();
@@ -107,12 +128,13 @@ Result<std::vector<Sequence>> parse_lists(std::string_view text) {
   if (static_cast<uint64_t>(std::count(text.begin(), text.end(), '[')) > model::kMaxBatch + 1) {
     return util::invalid("the file holds more than the limit of {} sequences", model::kMaxBatch);
   }
-  if (text.find('{') != std::string_view::npos) {
-    return util::invalid(
-        "the file holds a JSON object; expected just the array of token ids, such as [1, 2, 3]");
-  }
   SC_TRY(check_runs(text));
-  SC_ASSIGN(const Json json, model::parse_json(text));
+  return model::parse_json(text);
+}
+
+Result<std::vector<Sequence>> parse_lists(std::string_view text) {
+  SC_ASSIGN(const Json json,
+            text.find('{') == std::string_view::npos ? parse_bare_lists(text) : parse_answer(text));
   std::vector<Sequence> sequences;
   if (json.empty() || !json.front().is_array()) {
     SC_ASSIGN(sequences.emplace_back(), read_sequence(json, ""));

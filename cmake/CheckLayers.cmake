@@ -8,7 +8,7 @@ set(confined rocksdb/ boost/asio boost/beast curl/ expat)
 set(home_of_rocksdb/ lib/store/index)
 set(home_of_boost/asio daemon/server integrations/llama/proxy)
 set(home_of_boost/beast daemon/server integrations/llama/proxy)
-set(home_of_curl/ lib/remote/s3)
+set(home_of_curl/ lib/remote/s3 cli/engine)
 set(home_of_expat lib/remote/s3)
 
 function(lies_in path folders result)

@@ -8,6 +8,7 @@
 #include "daemon/config/config.h"
 #include "daemon/metrics/activity.h"
 #include "daemon/metrics/trace_recorder.h"
+#include "daemon/usage/ledger.h"
 #include "store/store.h"
 
 namespace statecache::daemon {
@@ -45,6 +46,8 @@ class Service {
   std::optional<remote::Stats> bucket_stats() const { return tier_ ? tier_->bucket_stats() : std::nullopt; }
   std::optional<remote::PeerStats> peer_stats() const { return tier_ ? tier_->peer_stats() : std::nullopt; }
   Clients& clients() { return clients_; }
+  usage::Meter& meter() { return meter_; }
+  usage::Ledger& ledger() { return ledger_; }
   Refusals& refusals() { return refusals_; }
   const Refusals& refusals() const { return refusals_; }
   Latency& latency(Call call) { return latencies_[static_cast<size_t>(call)]; }
@@ -82,6 +85,8 @@ class Service {
   const Addresses addresses_;
   const std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
   Clients clients_;
+  usage::Meter meter_;
+  usage::Ledger ledger_{meter_, *store_};
   Refusals refusals_;
   std::array<Latency, kCallNames.size()> latencies_;
 

@@ -11,7 +11,7 @@ namespace {
 Result<Report> run_admit(const Arguments& arguments) {
   SC_ASSIGN(CaptureRequestShape request, request_shape_of(arguments));
   SC_ASSIGN(const Timeout timeout, arguments.duration("--timeout"));
-  SC_ASSIGN(const Manifest manifest, load_manifest(arguments.text(kManifestFlag.name)));
+  SC_ASSIGN(const Manifest manifest, choose_manifest(arguments));
   request.batch = manifest.batch();
   SC_TRY(manifest.peak_size(request));  // bad input is told as such without a daemon
   SC_ASSIGN(const Admission admission, client_of(arguments).admit(manifest, request, timeout));

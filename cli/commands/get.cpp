@@ -42,13 +42,13 @@ std::vector<safetensors::Tensor> tensors_of(const Manifest& manifest, const Hit&
 Status copy_tensors(const Request& request, const Hit& hit, std::span<const safetensors::Tensor> tensors,
                     OutputFile& output) {
   uint64_t capacity = 0;
-  uint64_t total_bytes = 0;
+  uint64_t total = 0;
   for (const safetensors::Tensor& tensor : tensors) {
-    total_bytes += tensor.bytes;
-    capacity = std::max({capacity, tensor.bytes, std::min(total_bytes, kMaxReadBytes)});
+    total += tensor.bytes;
+    capacity = std::max({capacity, tensor.bytes, std::min(total, kMaxReadBytes)});
   }
   Progress progress("fetching");
-  progress.total_bytes = total_bytes;
+  progress.total = total;
   const auto memory = std::make_unique_for_overwrite<std::byte[]>(capacity);
   while (!tensors.empty()) {
     std::vector<TensorBuffer> buffers;
@@ -63,7 +63,7 @@ Status copy_tensors(const Request& request, const Hit& hit, std::span<const safe
     if (!buffers.empty()) {
       SC_TRY(hit.read(buffers, {.timeout = request.time_left()}));
       SC_TRY(output.append({memory.get(), used}));
-      progress.done_bytes += used;
+      progress.done += used;
     }
   }
   return {};

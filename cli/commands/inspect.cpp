@@ -1,9 +1,11 @@
 // The admin commands that change nothing.
 #include <fmt/core.h>
 
+#include <algorithm>
 #include "cli/admin.h"
 #include "cli/command_line.h"
 #include "cli/dashboard.h"
+#include "cli/manifests.h"
 #include "cli/table.h"
 #include "util/text.h"
 #include "util/try.h"
@@ -127,9 +129,55 @@ Result<Report> run_status(const Arguments& arguments) {
   return report_of(status, text);
 }
 
+// Whether a statistic belongs to a feature that this daemon doesn't use.
+bool is_off(const std::string& name, const Answer& status) {
+  const bool has_one_volume = status["memory"].is_null() && status["disks"].items().size() <= 1;
+  return (name.starts_with("s3_") && status["bucket"].is_null()) ||
+         ((name.starts_with("directory_") || name.starts_with("peer_")) && status["directory"].is_null()) ||
+         (name == "memory_only_bytes" && status["memory"].is_null()) ||
+         (name == "moved_bytes" && has_one_volume) ||
+         (name == "namespaces" && status["namespaces"].names().empty());
+}
+
 Result<Report> run_stats(const Arguments& arguments) {
   SC_ASSIGN(const Answer stats, ask(arguments, "stats"));
-  return report_of(stats, stats.as_fields());
+  SC_ASSIGN(const Answer status, ask(arguments, "status"));
+  const auto tokens = [&](std::string_view name) {
+    return fmt::format("{} tokens, {} of all", short_count(stats[name].real()),
+                       percent(stats[name].number(), stats["prompt_tokens"].number()));
+  };
+  const auto bytes = [&](std::string_view name) { return util::format_bytes(stats[name].number()); };
+  const auto time = [&](std::string_view call, std::string_view field) {
+    return stats["latency"][call][field].real();
+  };
+  const std::pair<std::string_view, std::string> headlines[] = {
+      {"requests",
+       fmt::format("{} with {} prompt tokens, in {} of uptime", short_count(stats["requests"].real()),
+                   short_count(stats["prompt_tokens"].real()),
+                   short_duration(status["uptime_seconds"].number()))},
+      {"restored", tokens("restored_tokens")},
+      {"engines had", tokens("engine_cached_tokens")},
+      {"lost", largest_counts(stats["lost_tokens"])},
+      {"time saved",
+       fmt::format("{} of prefill, for {} of restoring", time_of(stats["saved_prefill_seconds"].real()),
+                   time_of(stats["restore_seconds"].real()))},
+      {"space", fmt::format("{} of {} ({}), {} pinned", bytes("used_bytes"), bytes("capacity_bytes"),
+                            percent(stats["used_bytes"].number(), stats["capacity_bytes"].number()),
+                            bytes("pinned_bytes"))},
+      {"holds", fmt::format("{} tokens under {}", short_count(stats["tokens"].real()),
+                            count_of(stats["manifests"].number(), "manifest"))},
+      {"written", fmt::format("{} to disk, {} evicted", bytes("disk_written_bytes"), bytes("evicted_bytes"))},
+      {"lookup time", fmt::format("{:.2f} ms at the median, {:.2f} ms at the 99th percentile",
+                                  time("lookup", "p50_ms"), time("lookup", "p99_ms"))},
+      {"faults", fmt::format("{}, {}, {}", count_of(stats["refused_puts"].number(), "refused put"),
+                             count_of(stats["damaged_files"].number(), "damaged file"),
+                             count_of(stats["disk_errors"].number(), "disk error"))}};
+  std::string text;
+  for (const auto& [name, value] : headlines) {
+    text += cut(fmt::format("{:<13}{}", name, value), kPageColumns) + "\n";
+  }
+  return report_of(
+      stats, text + "\n" + stats.as_fields([&](const std::string& name) { return is_off(name, status); }));
 }
 
 Result<Report> run_manifests(const Arguments& arguments) {
@@ -149,10 +197,11 @@ Result<Report> run_manifests(const Arguments& arguments) {
 
 Result<Report> run_list(const Arguments& arguments) {
   SC_ASSIGN(const std::string filter, admin_filter(arguments));
-  SC_ASSIGN(const Answer page, ask(arguments,
-                                   "list" + filter + admin_flags(arguments, {"--limit", "--after"}) +
-                                       (arguments.has("--pinned") ? " --pinned" : ""),
-                                   kIndexWait));
+  SC_ASSIGN(const Answer page,
+            ask(arguments,
+                "list" + filter + admin_flags(arguments, {"--sort", "--limit", "--after"}) +
+                    (arguments.has("--pinned") ? " --pinned" : ""),
+                kIndexWait));
   Table table({{"PREFIX"},
                {"MANIFEST"},
                {"NAMESPACE", Name},
@@ -170,6 +219,12 @@ Result<Report> run_list(const Arguments& arguments) {
                short_age(prefix["last_used"].text()), prefix["writer"].text()});
   }
   std::string text = prefixes.empty() ? "no prefixes\n" : table.text();
+  if (const auto shared =
+          std::ranges::find_if(prefixes, [](const Answer& each) { return each["branches"].number() > 0; });
+      shared != prefixes.end()) {
+    text += fmt::format("to keep a shared prefix: statecache pin {} --max-tokens {}\n",
+                        short_id((*shared)["id"].text()), (*shared)["tokens"].text());
+  }
   if (!page["next"].is_null()) {
     text += fmt::format("more follow: add --after {}\n", short_id(page["next"].text()));
   }
@@ -237,18 +292,20 @@ Command stats_command() {
 Command manifests_command() {
   return {"manifests",
           "Show the space that each manifest takes",
-          {{"id", "ID", "Show this manifest in more detail"}},
+          {{"id", "ID", "Show the manifest with this id or label in more detail"}},
           run_manifests};
 }
 
 Command list_command() {
-  return {"list",
-          "List a page of stored prefixes",
-          {kManifestFilterFlag,
-           {"--pinned", "", "Only those that are pinned"},
-           {"--limit", "N", "At most N, up to 10000; default 100"},
-           {"--after", "ID", "Go on after this prefix"}},
-          run_list};
+  return {
+      "list",
+      "List a page of stored prefixes",
+      {kManifestFilterFlag,
+       {"--pinned", "", "Only those that are pinned"},
+       {"--sort", "ORDER", "id, uses, or reuse (uses times tokens); the last two show shared prefixes too"},
+       {"--limit", "N", "At most N, up to 10000; default 100"},
+       {"--after", "ID", "Go on after this prefix"}},
+      run_list};
 }
 
 Command clients_command() {

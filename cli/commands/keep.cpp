@@ -17,8 +17,9 @@ constexpr Parameter kLocalFlag = {"--local", "", "Leave the bucket and the other
 // The parameters that name a prefix, and then `others`.
 std::vector<Parameter> with_prefix(std::initializer_list<Parameter> others) {
   std::vector<Parameter> all = {{"id", "ID", "The prefix's id, or its first 4 or more digits"},
-                                {"--manifest", "ID|FILE", "With --tokens, names a prompt in place of an id"},
-                                {kTokensFlag.name, kTokensFlag.placeholder, kTokensFlag.help},
+                                {kTokensFlag.name, kTokensFlag.placeholder,
+                                 "A prompt in place of an id: token ids, or an answer of /tokenize"},
+                                kManifestFlag,
                                 kSaltFlag};
   all.insert(all.end(), others);
   return all;
@@ -42,8 +43,8 @@ Result<std::vector<Target>> find_targets(const Arguments& arguments) {
   if (arguments.has("id") && !names_prompt(arguments)) {
     return std::vector{Target{.id = arguments.text("id")}};
   }
-  if (arguments.has("id") || !arguments.has(kManifestFlag.name) || !arguments.has(kTokensFlag.name)) {
-    return util::invalid("expected either a prefix id, or --manifest and --tokens");
+  if (arguments.has("id") || !arguments.has(kTokensFlag.name)) {
+    return util::invalid("expected either a prefix id, or --tokens");
   }
   SC_ASSIGN(const Request request, load_request(arguments));
   SC_ASSIGN(const std::vector<Manifest> parts, parts_of(arguments, request.manifest));
@@ -174,7 +175,7 @@ Result<Report> run_unpin(const Arguments& arguments) {
 
 Result<Report> run_evict(const Arguments& arguments) {
   if (arguments.has(kWriterFlag.name) == (arguments.has("id") || names_prompt(arguments))) {
-    return util::invalid("expected one of a prefix id, --manifest with --tokens, or --writer");
+    return util::invalid("expected one of a prefix id, --tokens, or --writer");
   }
   if (arguments.has(kWriterFlag.name)) {
     if (arguments.has("--namespace")) {
@@ -186,9 +187,13 @@ Result<Report> run_evict(const Arguments& arguments) {
 }
 
 Result<Report> run_clear(const Arguments& arguments) {
-  SC_ASSIGN(const std::string filter, admin_filter(arguments));
+  SC_ASSIGN(std::string filter, admin_filter(arguments));
+  filter += admin_flags(arguments, {"--salt"});
   if (arguments.has("--all") != filter.empty()) {
-    return util::invalid("say what to clear: --all alone, or --manifest ID, --namespace NAME or both");
+    return util::invalid(
+        "{}", filter.empty()
+                  ? "say what to clear, such as --salt SALT, --manifest ID or --namespace NAME"
+                  : "--all goes with no other flag; leave it out to clear only what the others name");
   }
   return remove(arguments, "clear" + (filter.empty() ? " --all" : filter));
 }
@@ -221,8 +226,11 @@ Command evict_command() {
 
 Command clear_command() {
   return {"clear",
-          "Remove a manifest, a --namespace or all, for good",
-          {{"--all", "", "Everything, in every namespace"}, kManifestFilterFlag, kLocalFlag},
+          "Remove a user's, a model's or a --namespace's state for good",
+          {{"--salt", "TEXT", "All that was stored with this salt, under any model"},
+           kManifestFilterFlag,
+           {"--all", "", "Everything, in every namespace"},
+           kLocalFlag},
           run_clear};
 }
 

@@ -32,7 +32,7 @@ std::string summarize_tensors(const Manifest& manifest) {
 }
 
 Result<Report> run_check(const Arguments& arguments) {
-  SC_ASSIGN(const Manifest manifest, load_manifest(arguments.text("manifest")));
+  SC_ASSIGN(const Manifest manifest, find_manifest(arguments, arguments.text("manifest")));
   const std::string id = to_hex(manifest.id());
   const std::string label = manifest.label().empty() ? "" : ": " + util::printable(manifest.label());
   return Report{

@@ -16,8 +16,8 @@ std::string or_null(const std::string& json) {
 }
 
 Result<Report> run_diff(const Arguments& arguments) {
-  SC_ASSIGN(const Manifest left, load_manifest(arguments.text("left")));
-  SC_ASSIGN(const Manifest right, load_manifest(arguments.text("right")));
+  SC_ASSIGN(const Manifest left, find_manifest(arguments, arguments.text("left")));
+  SC_ASSIGN(const Manifest right, find_manifest(arguments, arguments.text("right")));
   const bool equal = left == right;
   std::string text =
       equal ? fmt::format("the manifests are equal\nid {}\n", to_hex(left.id())) : "the manifests differ\n";

@@ -26,8 +26,8 @@ Result<Answer> run_job(const Arguments& arguments, const std::string& command,
     const Result<Answer> status = ask_within(arguments, "status", kPollWait);
     for (const Answer& job : (status ? *status : Answer())["jobs"].items()) {
       if (job["command"].text() == command) {
-        shown.done_bytes = job["done_bytes"].number();
-        shown.total_bytes = job["total_bytes"].number();
+        shown.done = job["done_bytes"].number();
+        shown.total = job["total_bytes"].number();
       }
     }
   });
@@ -109,8 +109,8 @@ Result<Report> drain_disk(const Arguments& arguments) {
       return report_of(answer,
                        fmt::format("{} is empty; take it out of data_dir before the next start\n", path));
     }
-    progress.total_bytes = std::max<uint64_t>(progress.total_bytes, left);
-    progress.done_bytes = progress.total_bytes - left;
+    progress.total = std::max<uint64_t>(progress.total, left);
+    progress.done = progress.total - left;
     if (left < least_left) {
       least_left = left;
       deadline = std::chrono::steady_clock::now() + kDrainPatience;

@@ -32,7 +32,7 @@ Status send_missing(const Request& request, const std::string& path, const Input
   std::erase_if(inputs, [&](const InputTensor& input) { return !missing.contains(input.tensor.name); });
   uint64_t largest_bytes = 0;
   for (const InputTensor& input : inputs) {
-    progress.total_bytes += input.tensor.bytes;
+    progress.total += input.tensor.bytes;
     largest_bytes = std::max(largest_bytes, input.tensor.bytes);
   }
   const auto buffer = std::make_unique_for_overwrite<std::byte[]>(largest_bytes);
@@ -43,7 +43,7 @@ Status send_missing(const Request& request, const std::string& path, const Input
     }
     const std::array<TensorSource, 1> source = {{{tensor.name, buffer.get(), tensor.dtype, tensor.shape}}};
     SC_TRY(put.write(source, request.time_left()));
-    progress.done_bytes += tensor.bytes;
+    progress.done += tensor.bytes;
   }
   if (const Status unchanged = file.check_unchanged(); !unchanged) {
     return in_file(path, unchanged.error());
@@ -95,7 +95,7 @@ Result<Report> run_put(const Arguments& arguments) {
 Command put_command() {
   return {"put",
           "Store a prompt's state from a safetensors file",
-          {kManifestFlag, kTokensFlag, kInputFlag, kSaltFlag, kSyncFlag},
+          {kRequiredManifestFlag, kTokensFlag, kInputFlag, kSaltFlag, kSyncFlag},
           run_put};
 }
 

@@ -184,7 +184,7 @@ std::vector<size_t> worst_tensors(const Setting& setting) {
 }
 
 Result<Report> run_quality(const Arguments& arguments) {
-  SC_ASSIGN(const Manifest manifest, load_manifest(arguments.text(kManifestFlag.name)));
+  SC_ASSIGN(const Manifest manifest, choose_manifest(arguments));
   const std::string path = arguments.text(kInputFlag.name);
   SC_ASSIGN(const InputFile file, InputFile::open(path));
   const auto survey = survey_of(manifest, file);

@@ -2,8 +2,9 @@
 
 #include <map>
 
+#include <cmath>
 #include "cli/files.h"
-#include "cli/request.h"
+#include "cli/manifests.h"
 #include "cli/table.h"
 #include "cli/trace.h"
 #include "eviction/simulator.h"
@@ -25,6 +26,9 @@ using eviction::Trace;
 constexpr auto kPolicyWords = model::words("default", "lru");
 constexpr size_t kMaxSizes = 32;
 
+// The name of each, and its bytes for a block of a trace.
+using Storages = std::vector<std::pair<std::string, uint64_t>>;
+
 std::string json_of(Score score) {
   return fmt::format("{:.6f}", score.rate());
 }
@@ -44,8 +48,8 @@ Result<Report> replay_once(const Trace& trace, const Hardware& hardware, Policy 
   return Report{
       .text = fmt::format(
           "{}, {}, policy {}\n{} of the tokens hit; {} in the second half\n{} written to the disk\n",
-          count_of(trace.requests().size(), "request"), count_of(blocks, "block"), name,
-          text_of(replay.whole), text_of(replay.second_half), count_of(replay.written_blocks, "block")),
+          count_of(trace.lookup_count(), "request"), count_of(blocks, "block"), name, text_of(replay.whole),
+          text_of(replay.second_half), count_of(replay.written_blocks, "block")),
       .json = succeeded()
                   .raw("token_hit_rate", json_of(replay.whole))
                   .raw("second_half_token_hit_rate", json_of(replay.second_half))
@@ -53,7 +57,7 @@ Result<Report> replay_once(const Trace& trace, const Hardware& hardware, Policy 
                   .number("capacity_blocks", blocks)
                   .number("memory_blocks", hardware.memory_blocks)
                   .number("written_blocks", replay.written_blocks)
-                  .number("requests", trace.requests().size())
+                  .number("requests", trace.lookup_count())
                   .number("tokens", replay.whole.tokens)
                   .number("hit_tokens", replay.whole.hit_tokens)
                   .dump(),
@@ -96,9 +100,9 @@ Result<uint64_t> block_bytes(const Manifest& manifest, std::optional<CacheQuantT
 }
 
 // Packing takes a quarter off the exact bf16 of real models.
-Result<std::vector<std::pair<std::string, uint64_t>>> block_bytes_by_storage(const Manifest& manifest) {
+Result<Storages> block_bytes_by_storage(const Manifest& manifest) {
   SC_ASSIGN(const uint64_t exact, block_bytes(manifest, std::nullopt));
-  std::vector<std::pair<std::string, uint64_t>> storages = {{"exact", exact}};
+  Storages storages = {{"exact", exact}};
   if (std::ranges::all_of(manifest.tensors(), [](const TensorSpec& tensor) {
         return tensor.role == Role::State || tensor.dtype == DType::BF16;
       })) {
@@ -112,10 +116,9 @@ Result<std::vector<std::pair<std::string, uint64_t>>> block_bytes_by_storage(con
   return storages;
 }
 
-Result<Report> replay_sizes(const Trace& trace, const Manifest& manifest, const std::vector<uint64_t>& sizes,
+Result<Report> replay_sizes(const Trace& trace, const Storages& storages, const std::vector<uint64_t>& sizes,
                             uint64_t memory_bytes, uint64_t daily_write_bytes) {
   using enum Column::Kind;
-  SC_ASSIGN(const auto storages, block_bytes_by_storage(manifest));
   Table table({{"SIZE", Number},
                {"TYPE"},
                {"BLOCKS", Number},
@@ -177,9 +180,10 @@ Result<uint64_t> size_or_zero(const Arguments& arguments, std::string_view flag)
 
 Result<Report> run_simulate(const Arguments& arguments) {
   const bool is_once = arguments.has("--capacity-blocks");
-  if (is_once == arguments.has("--sizes") || is_once == arguments.has("--manifest") ||
+  if (is_once == arguments.has("--sizes") || (is_once && arguments.has("--manifest")) ||
       (!is_once && arguments.has("--policy"))) {
-    return util::invalid("expected --capacity-blocks and perhaps --policy, or else --manifest and --sizes");
+    return util::invalid(
+        "expected --capacity-blocks and perhaps --policy, or else --sizes and perhaps --manifest");
   }
   for (const auto& [in_blocks, in_bytes] : {std::pair("--memory-blocks", "--memory-capacity"),
                                             std::pair("--write-budget-blocks", "--disk-write-budget")}) {
@@ -199,11 +203,15 @@ Result<Report> run_simulate(const Arguments& arguments) {
     return replay_once(trace, hardware, static_cast<Policy>(policy));
   }
   SC_ASSIGN(const std::vector<uint64_t> sizes, parse_sizes(arguments.text("--sizes")));
-  SC_ASSIGN(const Manifest manifest, load_manifest(arguments.text("--manifest")));
   SC_ASSIGN(const uint64_t memory_bytes, size_or_zero(arguments, "--memory-capacity"));
   SC_ASSIGN(const uint64_t daily_write_bytes, size_or_zero(arguments, "--disk-write-budget"));
   SC_ASSIGN(const Trace trace, load_trace(arguments.text("--trace"), daily_write_bytes > 0));
-  return replay_sizes(trace, manifest, sizes, memory_bytes, daily_write_bytes);
+  Storages storages = {{"recorded", std::llround(std::min(trace.token_bytes, 1e12) * Trace::kBlockTokens)}};
+  if (arguments.has("--manifest") || trace.token_bytes == 0) {
+    SC_ASSIGN(const Manifest manifest, choose_manifest(arguments));
+    SC_ASSIGN(storages, block_bytes_by_storage(manifest));
+  }
+  return replay_sizes(trace, storages, sizes, memory_bytes, daily_write_bytes);
 }
 
 }  // namespace
@@ -216,7 +224,7 @@ Command simulate_command() {
            {"--memory-blocks", "N", "With N more blocks of memory in front"},
            {"--write-budget-blocks", "N", "With at most N blocks a day written to the disk"},
            {"--policy", "NAME", "default or lru"},
-           {"--manifest", "FILE", "The model, for --sizes"},
+           {"--manifest", "MANIFEST", "The model, for --sizes; the daemon's own trace needs none"},
            {"--sizes", "LIST", "Compare cache types at these disk sizes, such as 200G,1T"},
            {"--memory-capacity", "SIZE", "With this much memory in front"},
            {"--disk-write-budget", "SIZE", "With at most this much a day written to the disk"}},

@@ -10,7 +10,7 @@ namespace {
 
 Result<Report> run_size(const Arguments& arguments) {
   SC_ASSIGN(CaptureRequestShape request, request_shape_of(arguments));
-  SC_ASSIGN(const Manifest manifest, load_manifest(arguments.text(kManifestFlag.name)));
+  SC_ASSIGN(const Manifest manifest, choose_manifest(arguments));
   request.batch = manifest.batch();
   SC_ASSIGN(const PayloadSize size, manifest.peak_size(request));
   return Report{

@@ -14,7 +14,7 @@
 namespace statecache::daemon::admin {
 namespace {
 
-Result<Json> report(std::string_view what, const Result<store::Removed>& removed) {
+Result<Json> removal_of(std::string_view what, const Result<store::Removed>& removed) {
   if (!removed) {
     return removed.error();
   }
@@ -25,11 +25,12 @@ Result<Json> report(std::string_view what, const Result<store::Removed>& removed
               {"directory", nullptr}};
 }
 
-Result<Json> report(std::string_view what, const remote::Tier& tier, const Result<remote::Cleared>& cleared) {
+Result<Json> removal_of(std::string_view what, const remote::Tier& tier,
+                        const Result<remote::Cleared>& cleared) {
   if (!cleared) {
     return cleared.error();
   }
-  SC_ASSIGN(Json fields, report(what, cleared->local));
+  SC_ASSIGN(Json fields, removal_of(what, cleared->local));
   if (!cleared->reached) {
     log::warning("that hasn't reached the {}, and will be sent again: {}",
                  tier.has_bucket() ? "bucket" : "directory", cleared->error);
@@ -54,6 +55,27 @@ remote::Tier* tier_of(const Service& service, const Request& request) {
   return request.has("--local") ? nullptr : service.tier();
 }
 
+Result<Json> clear_salt(Service& service, const Request& request) {
+  if (request.has("--manifest")) {
+    return usage_error(*request.command, "--salt covers every model, so it takes no --manifest");
+  }
+  SC_ASSIGN(const store::ModelFilter filter, filter_of(service, request));
+  store::Remover& remover = service.store().remover();
+  const std::vector<uint64_t> marks = remover.marks_of_salt(request.text("--salt"), filter.namespace_name);
+  // A salt may be a secret, so the log doesn't get it.
+  const std::string what =
+      "cleared a salt in " +
+      (filter.namespace_name ? "namespace " + util::quote(*filter.namespace_name) : "every namespace");
+  if (remote::Tier* tier = tier_of(service, request)) {
+    return removal_of(what, *tier, tier->evict_salt(marks));
+  }
+  store::SaltMarks all;
+  for (const uint64_t mark : marks) {
+    all.emplace(mark, INT64_MAX);
+  }
+  return removal_of(what, remover.evict_salts(all));
+}
+
 Result<Json> set_disk_draining(Service& service, const std::string& disk, bool is_draining) {
   SC_ASSIGN(const std::string path, service.store().set_draining(disk, is_draining));
   log::info("{} {}", util::printable(path),
@@ -73,15 +95,7 @@ auto as_job(Service& service, const Request& request, const Call& call) {
 
 Result<Json> pin(Service& service, const Request& request) {
   SC_ASSIGN(const uint64_t max_tokens, count_of(request, "--max-tokens", UINT64_MAX, UINT64_MAX));
-  std::optional<std::chrono::milliseconds> life;
-  if (request.has("--for")) {
-    const auto parsed = util::parse_duration(request.text("--for"));
-    if (!parsed || parsed->count() == 0) {
-      return util::invalid("--for is {}: {}", util::quote(request.text("--for")),
-                           parsed ? "expected more than zero" : parsed.error().message);
-    }
-    life = *parsed;
-  }
+  SC_ASSIGN(const auto life, duration_of(request, "--for"));
   SC_ASSIGN(const Digest id, service.store().inspector().find_prefix(request.words.front()));
   SC_ASSIGN(const store::PinRecord pinned, service.store().pin(id, max_tokens, life));
   log::info("pinned {} tokens at {}", pinned.tokens, to_hex(pinned.node));
@@ -108,27 +122,30 @@ Result<Json> evict(Service& service, const Request& request) {
   if (request.has("--writer")) {
     const std::string& writer = request.text("--writer");
     const std::string what = "evicted writer " + util::quote(writer);
-    return tier == nullptr ? report(what, service.store().remover().evict_writer(writer))
-                           : report(what, *tier, tier->evict_writer(writer));
+    return tier == nullptr ? removal_of(what, service.store().remover().evict_writer(writer))
+                           : removal_of(what, *tier, tier->evict_writer(writer));
   }
   SC_ASSIGN(const Digest id, service.store().inspector().find_prefix(request.words.front()));
   const std::string what = "evicted prefix " + to_hex(id);
-  return tier == nullptr ? report(what, service.store().remover().evict(id))
-                         : report(what, *tier, tier->evict(id));
+  return tier == nullptr ? removal_of(what, service.store().remover().evict(id))
+                         : removal_of(what, *tier, tier->evict(id));
 }
 
 Result<Json> clear(Service& service, const Request& request) {
-  const bool has_filter = request.has("--manifest") || request.has("--namespace");
+  const bool has_filter = request.has("--salt") || request.has("--manifest") || request.has("--namespace");
   if (request.has("--all") == has_filter) {
     return usage_error(*request.command, has_filter ? "--all goes with no other flag" : "say what to clear");
+  }
+  if (request.has("--salt")) {
+    return clear_salt(service, request);
   }
   SC_ASSIGN(const store::ModelFilter filter, filter_of(service, request));
   const std::string what = fmt::format(
       "cleared {} in {}", filter.manifest ? "manifest " + to_hex(*filter.manifest) : "every manifest",
       filter.namespace_name ? "namespace " + util::quote(*filter.namespace_name) : "every namespace");
   remote::Tier* tier = tier_of(service, request);
-  return tier == nullptr ? report(what, service.store().remover().clear(filter))
-                         : report(what, *tier, tier->clear(filter));
+  return tier == nullptr ? removal_of(what, service.store().remover().clear(filter))
+                         : removal_of(what, *tier, tier->clear(filter));
 }
 
 Result<Json> gc(Service& service, const Request& request) {
@@ -159,6 +176,7 @@ Result<Json> verify(Service& service, const Request& request) {
 
 Result<Json> flush(Service& service, const Request&) {
   SC_TRY(service.store().flush());
+  service.ledger().save();
   return Json{{"memory_only_bytes", service.store().stats().memory_only_bytes}};
 }
 

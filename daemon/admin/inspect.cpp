@@ -5,6 +5,7 @@
 
 #include "daemon/admin/handlers.h"
 #include "daemon/metrics/stats.h"
+#include "manifest/enum_names.h"
 #include "protocol/admin_line.h"
 #include "protocol/messages.h"
 #include "store/admin/inspector.h"
@@ -17,26 +18,10 @@
 namespace statecache::daemon::admin {
 namespace {
 
-Json text_or_null(const std::string& text) {
-  return text.empty() ? Json() : Json(text);
-}
-
-double rounded(double value) {
-  return std::round(value * 10000) / 10000;
-}
-
-double share_of(uint64_t part, uint64_t whole) {
-  return whole == 0 ? 0 : rounded(static_cast<double>(part) / static_cast<double>(whole));
-}
-
-bool is_shown(const Request& request, const std::string& namespace_name) {
-  return !request.has("--namespace") || request.text("--namespace") == namespace_name;
-}
-
-Json by_reason(const std::array<uint64_t, store::kStopReasons>& counts) {
+Json by_reason(const std::array<uint64_t, usage::kStopCounts>& counts) {
   Json fields;
   for (size_t reason = 1; reason < counts.size(); ++reason) {
-    fields[std::string(to_string(static_cast<StopReason>(reason)))] = counts[reason];
+    fields[std::string(usage::name_of_stop(reason))] = counts[reason];
   }
   return fields;
 }
@@ -126,10 +111,27 @@ Json json_of(const store::PrefixInfo& prefix) {
           {"pins", pins},
           {"writer", prefix.writer},
           {"uses", prefix.uses},
+          {"branches", prefix.branches},
           {"last_used", util::format_time(prefix.last_used_us)}};
 }
 
 }  // namespace
+
+Json text_or_null(const std::string& text) {
+  return text.empty() ? Json() : Json(text);
+}
+
+double rounded(double value) {
+  return std::round(value * 10000) / 10000;
+}
+
+double share_of(uint64_t part, uint64_t whole) {
+  return whole == 0 ? 0 : rounded(static_cast<double>(part) / static_cast<double>(whole));
+}
+
+bool is_shown(const Request& request, const std::string& namespace_name) {
+  return !request.has("--namespace") || request.text("--namespace") == namespace_name;
+}
 
 Json json_of(const store::PinRecord& pin) {
   return {{"id", to_hex(pin.node)},
@@ -150,9 +152,21 @@ Result<store::ModelFilter> filter_of(Service& service, const Request& request) {
 
 Result<uint64_t> count_of(const Request& request, std::string_view flag, uint64_t fallback,
                           uint64_t maximum) {
-  auto count = request.has(flag) ? util::parse_count(request.text(flag), 1, maximum) : fallback;
+  auto count = request.has(flag) ? util::parse_quantity(request.text(flag), 1, maximum) : fallback;
   return count ? count
                : util::invalid("{} is {}: {}", flag, util::quote(request.text(flag)), count.error().message);
+}
+
+Result<std::optional<std::chrono::milliseconds>> duration_of(const Request& request, std::string_view flag) {
+  if (!request.has(flag)) {
+    return std::nullopt;
+  }
+  const auto parsed = util::parse_duration(request.text(flag));
+  if (!parsed || parsed->count() == 0) {
+    return util::invalid("{} is {}: {}", flag, util::quote(request.text(flag)),
+                         parsed ? "expected more than zero" : parsed.error().message);
+  }
+  return std::optional(*parsed);
 }
 
 Result<Json> help(Service&, const Request& request) {
@@ -211,7 +225,15 @@ Result<Json> status(Service& service, const Request&) {
 
 Result<Json> stats(Service& service, const Request&) {
   const store::Stats all = service.store().stats();
-  Json fields;
+  const usage::Meter::SinceStart counted = service.meter().since_start();
+  const usage::Totals totals = counted.sum();
+  Json fields = {{"requests", totals.requests},
+                 {"prompt_tokens", totals.prompt_tokens},
+                 {"engine_cached_tokens", totals.engine_cached_tokens},
+                 {"restored_tokens", totals.restored_tokens},
+                 {"saved_prefill_seconds", rounded(totals.saved_prefill_seconds)},
+                 {"restore_seconds", rounded(totals.restore_seconds)},
+                 {"lost_tokens", losses_of(totals)}};
   for (const Stat& stat : stats_of(service, all)) {
     fields[std::string(stat.name)] = stat.value;
   }
@@ -229,8 +251,8 @@ Result<Json> stats(Service& service, const Request&) {
                          {"mean", in_millionths(encodings.mean_error())},
                          {"worst", in_millionths(encodings.worst_error)}};
   fields["namespaces"] = by_namespace(all);
-  fields["misses"] = by_reason(all.counters.misses);
-  fields["short_hits"] = by_reason(all.counters.short_hits);
+  fields["misses"] = by_reason(counted.misses);
+  fields["short_hits"] = by_reason(counted.short_hits);
   for (size_t call = 0; call < kCallNames.size(); ++call) {
     const Latency::Summary summary = service.latency(static_cast<Call>(call)).summary();
     fields["latency"][std::string(kCallNames[call])] = {{"count", summary.count},
@@ -269,6 +291,11 @@ Result<Json> list(Service& service, const Request& request) {
   store::ListRequest wanted{.pinned_only = request.has("--pinned")};
   SC_ASSIGN(wanted.filter, filter_of(service, request));
   SC_ASSIGN(wanted.limit, count_of(request, "--limit", wanted.limit, kMaxListLimit));
+  const std::string order = request.has("--sort") ? util::to_lower(request.text("--sort")) : "id";
+  SC_ASSIGN(const size_t sort, model::find_word("order", order, model::words("id", "uses", "reuse")));
+  if (sort > 0 && request.has("--after")) {
+    return usage_error(*request.command, "--after goes with --sort id; --limit shows more");
+  }
   if (request.has("--after")) {
     // What it names may be gone by now, so it isn't looked up.
     const std::string& digits = request.text("--after");
@@ -277,7 +304,14 @@ Result<Json> list(Service& service, const Request& request) {
       return util::invalid("--after is {}, expected up to 64 hex digits", util::quote(digits));
     }
   }
-  SC_ASSIGN(const store::ListPage page, service.store().inspector().list(wanted));
+  store::Inspector& inspector = service.store().inspector();
+  store::ListPage page;
+  if (sort == 0) {
+    SC_ASSIGN(page, inspector.list(wanted));
+  } else {
+    SC_ASSIGN(page.prefixes,
+              inspector.rank(wanted, sort == 1 ? store::Ranking::ByUses : store::Ranking::ByReusedTokens));
+  }
   Json prefixes = Json::array();
   for (const store::PrefixInfo& prefix : page.prefixes) {
     prefixes.push_back(json_of(prefix));
@@ -297,6 +331,8 @@ Result<Json> clients(Service& service, const Request& request) {
                    {"lookups", client.lookups},
                    {"hits", client.hits},
                    {"token_hit_rate", share_of(client.hit_tokens, client.lookup_tokens)},
+                   {"prompt_tokens", client.prompt_tokens},
+                   {"restored_tokens", client.restored_tokens},
                    {"read_bytes", client.read_bytes},
                    {"puts", client.puts},
                    {"put_bytes", client.put_bytes},

@@ -20,8 +20,8 @@
 namespace statecache::daemon {
 namespace {
 
-enum class Key { Quota, Reserved, Read, Write };
-constexpr auto kKeyWords = model::words("quota", "reserved", "read", "write");
+enum class Key { Quota, Reserved, Read, Write, TimeToLive };
+constexpr auto kKeyWords = model::words("quota", "reserved", "read", "write", "time_to_live");
 
 std::string_view trimmed(std::string_view text) {
   constexpr std::string_view kSpace = " \t\r\n\v\f";
@@ -135,15 +135,21 @@ Status apply_size(const ConfigLine& line, uint64_t& bytes) {
   return {};
 }
 
-Status apply_key(const std::string& file, Key key, const ConfigLine& line, store::Quota& quota,
+Status apply_key(const std::string& file, Key key, const ConfigLine& line, store::NamespaceSettings& own,
                  Grants& grants) {
   if (key == Key::Read || key == Key::Write) {
     return apply_grants(file, line, key == Key::Read ? grants.read : grants.write);
   }
+  if (key == Key::TimeToLive) {
+    const std::string text = line.value.value_or("");
+    SC_ASSIGN(own.time_to_live,
+              line.value && is_off(text) ? std::chrono::milliseconds(0) : util::parse_duration(text));
+    return {};
+  }
   if (line.value && is_off(*line.value)) {
     return {};
   }
-  return apply_size(line, key == Key::Quota ? quota.quota_bytes.emplace() : quota.reserved_bytes);
+  return apply_size(line, key == Key::Quota ? own.quota_bytes.emplace() : own.reserved_bytes);
 }
 
 Status apply_namespace(const std::string& file, const ConfigLine& table, Config& config) {
@@ -163,7 +169,7 @@ Status apply_namespace(const std::string& file, const ConfigLine& table, Config&
     return mistake(table, fmt::format("there are more than the limit of {} namespaces", kMaxNamespaces));
   }
   Grants& grants = config.grants[table.key];
-  store::Quota& quota = config.store.namespaces[table.key];
+  store::NamespaceSettings& own = config.store.namespaces[table.key];
   std::set<size_t> seen;
   for (const ConfigLine& line : table.children) {
     const auto key = model::find_word("key", line.key, kKeyWords);
@@ -173,16 +179,16 @@ Status apply_namespace(const std::string& file, const ConfigLine& table, Config&
                                : key.error().message);
     }
     const Status applied = seen.insert(*key).second
-                               ? apply_key(file, static_cast<Key>(*key), line, quota, grants)
+                               ? apply_key(file, static_cast<Key>(*key), line, own, grants)
                                : util::invalid("it is set twice");
     if (!applied) {
       return mistake(line, fmt::format("{}: {}", kKeyWords[*key], applied.error().message));
     }
   }
-  if (quota.quota_bytes && quota.reserved_bytes > *quota.quota_bytes) {
-    return mistake(table,
-                   fmt::format("reserved is {}, more than its quota of {}",
-                               util::exact_size(quota.reserved_bytes), util::exact_size(*quota.quota_bytes)));
+  if (own.quota_bytes && own.reserved_bytes > *own.quota_bytes) {
+    return mistake(
+        table, fmt::format("reserved is {}, more than its quota of {}", util::exact_size(own.reserved_bytes),
+                           util::exact_size(*own.quota_bytes)));
   }
   return {};
 }
@@ -207,10 +213,14 @@ Status apply_namespaces(const std::string& file, const ConfigLine& table, Config
 
 std::string print_namespaces(const Config& config) {
   std::string text;
-  for (const auto& [name, quota] : config.store.namespaces) {
+  for (const auto& [name, own] : config.store.namespaces) {
     text += fmt::format("\n[namespaces.{}]\nquota = \"{}\"\nreserved = \"{}\"\n", as_toml(name),
-                        quota.quota_bytes ? util::exact_size(*quota.quota_bytes) : "none",
-                        util::exact_size(quota.reserved_bytes));
+                        own.quota_bytes ? util::exact_size(*own.quota_bytes) : "none",
+                        util::exact_size(own.reserved_bytes));
+    if (const auto life = own.time_to_live) {
+      text +=
+          fmt::format("time_to_live = \"{}\"\n", life->count() == 0 ? "never" : util::exact_duration(*life));
+    }
     const Grants& grants = config.grants.at(name);
     for (const auto& [key, grantees] : {std::pair("read", &grants.read), {"write", &grants.write}}) {
       text += fmt::format("{} = {}  # tokens: {}\n", key, as_toml(grantees->items),

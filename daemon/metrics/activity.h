@@ -21,6 +21,8 @@ struct ClientRecord {
   uint64_t hits = 0;
   uint64_t lookup_tokens = 0;
   uint64_t hit_tokens = 0;
+  uint64_t prompt_tokens = 0;
+  uint64_t restored_tokens = 0;
   uint64_t read_bytes = 0;
   uint64_t puts = 0;
   uint64_t put_bytes = 0;

@@ -8,6 +8,7 @@
 #include <limits>
 #include <span>
 
+#include <set>
 #include "daemon/metrics/stats.h"
 #include "store/admin/inspector.h"
 #include "util/text.h"
@@ -38,11 +39,11 @@ MetricFamily single(std::string_view name, MetricType type, std::string_view hel
 }
 
 MetricFamily by_reason(std::string_view name, std::string_view help,
-                       const std::array<uint64_t, store::kStopReasons>& counts) {
+                       const std::array<uint64_t, usage::kStopCounts>& counts) {
   MetricFamily result = family(name, MetricType::Counter, help);
   for (size_t reason = 1; reason < counts.size(); ++reason) {
-    result.metric.push_back(sample(static_cast<double>(counts[reason]),
-                                   {{"reason", std::string(to_string(static_cast<StopReason>(reason)))}}));
+    result.metric.push_back(
+        sample(static_cast<double>(counts[reason]), {{"reason", std::string(usage::name_of_stop(reason))}}));
   }
   return result;
 }
@@ -73,6 +74,62 @@ MetricFamily latencies(Service& service) {
   return result;
 }
 
+std::string label_of(const Digest& manifest) {
+  return manifest == Digest{} ? "other" : to_hex(manifest).substr(0, 12);
+}
+
+MetricFamily ghost_hits(const eviction::GhostCounts& counts) {
+  MetricFamily result =
+      family("ghost_hit_tokens", MetricType::Counter,
+             "Tokens that lookups would have found with that multiple of the disk, from a sample.");
+  for (size_t size = 0; size < counts.hit_tokens.size(); ++size) {
+    result.metric.push_back(sample(static_cast<double>(counts.hit_tokens[size]),
+                                   {{"size", fmt::format("{:g}", eviction::kGhostSizes[size])}}));
+  }
+  return result;
+}
+
+void add_usage(const usage::SeriesTable& table, const std::map<Digest, std::string>& models,
+               std::vector<MetricFamily>& families) {
+  using usage::Totals;
+  const auto labels_of = [](const usage::Series& series) -> std::vector<ClientMetric::Label> {
+    return {{"namespace", series.namespace_name},
+            {"manifest", label_of(series.manifest)},
+            {"client", series.client}};
+  };
+  const auto add = [&](std::string_view name, std::string_view help, auto field) {
+    MetricFamily& result = families.emplace_back(family(name, MetricType::Counter, help));
+    for (const auto& [series, totals] : table.rows) {
+      result.metric.push_back(sample(static_cast<double>(totals.*field), labels_of(series)));
+    }
+  };
+  add("requests", "Requests of engines.", &Totals::requests);
+  add("prompt_tokens", "Tokens of their prompts.", &Totals::prompt_tokens);
+  add("engine_cached_tokens", "Those that the engine's own cache had.", &Totals::engine_cached_tokens);
+  add("restored_tokens", "Those that the engine took from statecache.", &Totals::restored_tokens);
+  add("saved_prefill_seconds", "What computing the restored tokens would have taken.",
+      &Totals::saved_prefill_seconds);
+  add("restore_seconds", "What restoring them took.", &Totals::restore_seconds);
+
+  MetricFamily lost = family("lost_tokens", MetricType::Counter, "Tokens that an engine computed again.");
+  MetricFamily info =
+      family("manifest_info", MetricType::Gauge, "The model of each manifest in those series.");
+  std::set<Digest> named;
+  for (const auto& [series, totals] : table.rows) {
+    for (size_t loss = 0; loss < usage::kLossNames.size(); ++loss) {
+      lost.metric.push_back(sample(static_cast<double>(totals.lost_tokens[loss]), labels_of(series)));
+      lost.metric.back().label.push_back({"reason", std::string(usage::kLossNames[loss])});
+    }
+    if (const auto model = models.find(series.manifest); named.insert(series.manifest).second) {
+      const std::string id = label_of(series.manifest);
+      info.metric.push_back(sample(
+          1, {{"manifest", id}, {"model", model == models.end() ? id : util::printable(model->second)}}));
+    }
+  }
+  families.push_back(std::move(lost));
+  families.push_back(std::move(info));
+}
+
 MetricFamily space_by_manifest(Service& service) {
   std::map<Digest, uint64_t> bytes;
   for (const store::ModelInfo& scope : service.store().inspector().models()) {
@@ -85,7 +142,7 @@ MetricFamily space_by_manifest(Service& service) {
   uint64_t other_bytes = 0;
   for (const auto& [id, size] : largest) {
     if (result.metric.size() < kMaxManifestSeries) {
-      result.metric.push_back(sample(static_cast<double>(size), {{"manifest", to_hex(id).substr(0, 12)}}));
+      result.metric.push_back(sample(static_cast<double>(size), {{"manifest", label_of(id)}}));
     } else {
       other_bytes += size;
     }
@@ -137,6 +194,7 @@ void add_volumes(std::span<const store::VolumeStats> all, std::vector<MetricFami
 std::string metrics_text(Service& service) {
   const store::Stats stats = service.store().stats();
   const store::EncodingCounts& encodings = stats.counters.encodings;
+  const usage::Meter::SinceStart counted = service.meter().since_start();
   std::vector<MetricFamily> families = {
       single("build_info", MetricType::Gauge, "The daemon's version.",
              sample(1, {{"version", STATECACHE_VERSION}})),
@@ -146,8 +204,8 @@ std::string metrics_text(Service& service) {
              sample(service.draining ? 1 : 0)),
       single("writable", MetricType::Gauge, "0 while a disk error stops puts.",
              sample(stats.write_failure.empty() ? 1 : 0)),
-      by_reason("misses", "Lookups that found nothing.", stats.counters.misses),
-      by_reason("short_hits", "Hits that stopped before their limit.", stats.counters.short_hits),
+      by_reason("misses", "Lookups that found nothing.", counted.misses),
+      by_reason("short_hits", "Hits that stopped before their limit.", counted.short_hits),
       by_type("put_type_segments", "Segments written, by the type that they are stored as.",
               encodings.segments),
       by_type("put_type_bytes", "Payload written, by the type that it is stored as.", encodings.stored_bytes),
@@ -157,7 +215,11 @@ std::string metrics_text(Service& service) {
              sample(encodings.worst_error)),
       latencies(service),
       space_by_manifest(service),
+      ghost_hits(stats.counters.ghosts),
+      single("ghost_lookup_tokens", MetricType::Counter, "The tokens that ghost_hit_tokens are a share of.",
+             sample(static_cast<double>(stats.counters.ghosts.lookup_tokens))),
   };
+  add_usage(counted.series, usage::model_names(service.store()), families);
   add_namespaces(stats.namespaces, families);
   add_volumes(stats.volumes, families);
   for (const Stat& stat : stats_of(service, stats)) {

@@ -51,6 +51,14 @@ bool needs_warming(Delivery delivery) {
   return delivery != Delivery::Descriptors;
 }
 
+Result<store::Terms> terms_of(const protocol::PutTerms& terms, const std::string& prompt_salt) {
+  if (terms.time_to_live_ms > static_cast<uint64_t>(store::kMaxTimeToLive.count())) {
+    return util::invalid("time_to_live is {} ms, expected at most 100 years", terms.time_to_live_ms);
+  }
+  return store::Terms{store::salt_tag_of(terms.user_salt.empty() ? prompt_salt : terms.user_salt),
+                      terms.time_to_live_ms};
+}
+
 Error read_only_error(const std::string& namespace_name) {
   return util::fail(ErrorCode::Refused, "this client's access to namespace {} is read-only",
                     util::quote(namespace_name));
@@ -96,7 +104,7 @@ std::optional<Reply> Session::handle_at_once(const protocol::FrameHeader& header
     return std::nullopt;
   }
   if (header.type == MessageType::Release || header.type == MessageType::ReleaseAll ||
-      header.type == MessageType::Attach) {
+      header.type == MessageType::Attach || header.type == MessageType::ReportOutcome) {
     return handle(header, message);
   }
   // With a bucket, a hit may add to the queue of uploads, which is a file.
@@ -230,6 +238,11 @@ Result<Reply> Session::dispatch(const protocol::FrameHeader& header, util::Bytes
       store_.release(caller_, {&release.lease, 1});
       return Reply{};
     }
+    case MessageType::ReportOutcome: {
+      SC_ASSIGN(const auto report, protocol::decode<protocol::ReportOutcome>(message));
+      credit(service_.meter().note_outcome(series_of(report.manifest), report.outcome));
+      return Reply{};
+    }
     case MessageType::Abort:
       SC_TRY(protocol::decode<protocol::Abort>(message));
       end_put();
@@ -260,9 +273,10 @@ Result<protocol::Welcome> Session::serve(const protocol::Hello& hello) {
       peer_.is_local && held == Right::Write ? protocol::kFeatureDescriptors | protocol::kFeatureRing : 0;
   const uint64_t exports =
       service_.tier() != nullptr && service_.tier()->exports() != nullptr ? protocol::kFeatureExports : 0;
-  features_ = hello.features &
-              (descriptors | exports | protocol::kFeatureSharedDescriptors | protocol::kFeatureBlockBatches |
-               protocol::kFeatureFeedsAndHints | protocol::kFeaturePacking);
+  features_ =
+      hello.features & (descriptors | exports | protocol::kFeatureSharedDescriptors |
+                        protocol::kFeatureBlockBatches | protocol::kFeatureFeedsAndHints |
+                        protocol::kFeaturePacking | protocol::kFeatureOutcomes | protocol::kFeaturePutTerms);
   caller_.knows_packing = (features_ & protocol::kFeaturePacking) != 0;
   client_ = &service_.clients().join(caller_.namespace_name, caller_.name);
   return protocol::Welcome{.features = features_};
@@ -314,6 +328,7 @@ Result<Reply> Session::read(uint32_t request_id, util::Bytes message) {
             store_.read(caller_, {request.lease, request.manifest, request.tokens, std::move(request.tensors),
                                   request.cursor, needs_warming(request.delivery), shares_descriptors}));
   service_.latency(Call::Read).add(started);
+  count_restored(request.manifest, batch);
   return reply_with_batch(batch, request.delivery, request_id, [&] {
     return protocol::ReadBatch{std::move(batch.reads), batch.next};
   });
@@ -328,6 +343,7 @@ Result<Reply> Session::read_blocks(uint32_t request_id, util::Bytes message) {
                                                           .tensors = std::move(request.tensors),
                                                           .warm = needs_warming(request.delivery)}));
   service_.latency(Call::Read).add(started);
+  count_restored(request.manifest, whole.batch);
   return reply_with_batch(whole.batch, request.delivery, request_id, [&] {
     return protocol::BlockReads{whole.blocks, std::move(whole.batch.reads), std::move(whole.block_of)};
   });
@@ -407,25 +423,33 @@ Status Session::begin_put(const Digest& manifest_id, const std::string& manifest
     return put.error();
   }
   put_ = *std::move(put);
+  put_manifest_ = manifest;
   put_is_exact_ = std::ranges::none_of(manifest.tensors(),
                                        [](const TensorSpec& spec) { return spec.storage.type.has_value(); });
   return {};
 }
 
 Result<protocol::PutPlan> Session::serve(protocol::BeginPut&& begin) {
+  SC_ASSIGN(const store::Terms terms, terms_of(begin.terms, begin.prompt.salt));
+  std::optional<Prompt> traced;
+  if (!begin.block && service_.trace() != nullptr) {
+    traced = begin.prompt;
+  }
   SC_TRY(begin_put(begin.manifest, begin.manifest_json, [&](const Manifest& manifest) {
     store::PutSubject subject = std::move(begin.prompt);
     if (begin.block) {
       subject = *std::move(begin.block);
     }
-    return store_.begin_put(caller_, manifest, std::move(subject), begin.offers);
+    return store_.begin_put(caller_, manifest, std::move(subject), begin.offers, terms);
   }));
+  traced_prompt_ = std::move(traced);
   return protocol::PutPlan{put_->reused_tokens().front(), put_->missing()};
 }
 
 Result<protocol::BlockPlan> Session::serve(const protocol::BeginBlocks& begin) {
+  SC_ASSIGN(const store::Terms terms, terms_of(begin.terms, ""));
   SC_TRY(begin_put(begin.manifest, begin.manifest_json, [&](const Manifest& manifest) {
-    return store_.begin_blocks(caller_, manifest, begin.blocks);
+    return store_.begin_blocks(caller_, manifest, begin.blocks, terms);
   }));
   return protocol::BlockPlan{put_->reused_tokens()};
 }
@@ -490,12 +514,16 @@ Result<std::vector<model::PutSize>> Session::commit_put(bool sync) {
   const Status written = held == Right::Write ? written_.get() : refuse(held);
   auto committed = written ? put_->commit(sync) : written.error();
   const uint64_t reused_tokens = put_->reused_tokens().size() == 1 ? put_->reused_tokens().front() : 0;
+  if (const auto trace = committed && traced_prompt_ ? service_.trace() : nullptr) {
+    trace->record_put(caller_.namespace_name, *put_manifest_, *std::move(traced_prompt_), reused_tokens,
+                      committed->sizes.front().stored_bytes);
+  }
   end_put();
   if (!committed) {
     return committed.error();
   }
   if (service_.tier() != nullptr) {
-    service_.tier()->note_put(committed->prefixes, reused_tokens);
+    service_.tier()->note_put(committed->prefixes, reused_tokens, time_to_live());
   }
   service_.latency(Call::Put).add(put_began_);
   bool is_first_non_finite = false;
@@ -529,6 +557,7 @@ void Session::end_put() {
     put_.reset();
     --service_.puts_in_flight;
   }
+  traced_prompt_.reset();
   (void)written_.exchange({});
 }
 

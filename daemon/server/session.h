@@ -106,16 +106,24 @@ class Session {
   Result<Reply> lookup(uint32_t request_id, util::Bytes message);
   Result<std::optional<Reply>> lookup_in_memory(uint32_t request_id, util::Bytes message);
   Result<Reply> lookup_blocks(const protocol::FrameHeader& header, util::Bytes message);
-  Reply reply_with_small_blocks(std::vector<store::LookupResult> results, uint32_t request_id);
-  Reply reply_with(store::LookupResult found, const store::LookupRequest& request, uint32_t request_id,
-                   Clock::time_point started);
+  Reply reply_with_small_blocks(const Digest& manifest, std::vector<store::LookupResult> results,
+                                uint32_t request_id);
+  Reply reply_with(store::LookupResult found, const store::LookupRequest& request, uint64_t request_number,
+                   uint32_t request_id, Clock::time_point started);
   Result<Reply> answer_or_defer(remote::Fetch fetch, Clock::time_point started, uint32_t wait_ms,
                                 std::function<Result<Reply>()> answer);
   Result<protocol::Hinted> serve(protocol::Hint&& hint);
   Result<uint64_t> prefetch(const store::HintSubject& subject);
   // Null unless lookups may go there.
   remote::Tier* usable_tier() const;
-  void count_lookups(std::span<const store::LookupResult> results);
+  void count_lookups(std::span<const store::LookupResult> results, const usage::Totals& counted);
+  void count_restored(const Digest& manifest, const store::ReadBatch& batch);
+  void credit(const usage::Totals& counted);
+  usage::Series series_of(const Digest& manifest) const {
+    return {manifest, caller_.namespace_name, caller_.name};
+  }
+  std::chrono::milliseconds time_to_live() const;
+  void note_hits(std::span<const store::LookupResult> results);
 
   // By the grants as they are now, so that a reload reaches open connections.
   Right right() const;
@@ -141,6 +149,8 @@ class Session {
 
   std::unique_ptr<store::Put> put_;
   std::chrono::steady_clock::time_point put_began_;
+  std::optional<Manifest> put_manifest_;
+  std::optional<Prompt> traced_prompt_;  // the put's, while a trace is recorded
   bool put_is_exact_ = true;
   util::Guarded<Status> written_;
 };

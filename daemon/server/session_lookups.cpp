@@ -10,19 +10,8 @@ using std::chrono::milliseconds;
 
 // It takes the message's prompt.
 store::LookupRequest request_of(protocol::Lookup& asked) {
-  return {std::move(asked.manifests), std::move(asked.prompt), asked.max_tokens, asked.align,
-          milliseconds(asked.lease_ms)};
-}
-
-void note_hits(Service& service, std::span<const store::LookupResult> results) {
-  if (service.tier() == nullptr) {
-    return;
-  }
-  std::vector<store::PrefixRef> prefixes;
-  for (const store::LookupResult& found : results) {
-    prefixes.insert(prefixes.end(), found.prefixes.begin(), found.prefixes.end());
-  }
-  service.tier()->note_hits(prefixes, service.config()->store.time_to_live);
+  return {std::move(asked.manifests),   std::move(asked.prompt), asked.max_tokens, asked.align,
+          milliseconds(asked.lease_ms), asked.request != 0};
 }
 
 std::vector<protocol::Found> all_to_wire(std::vector<store::LookupResult> results) {
@@ -46,6 +35,21 @@ remote::Tier* Session::usable_tier() const {
   return service_.draining ? nullptr : service_.tier();
 }
 
+milliseconds Session::time_to_live() const {
+  return store::time_to_live_in(service_.config()->store, caller_.namespace_name);
+}
+
+void Session::note_hits(std::span<const store::LookupResult> results) {
+  if (service_.tier() == nullptr) {
+    return;
+  }
+  std::vector<store::PrefixRef> prefixes;
+  for (const store::LookupResult& found : results) {
+    prefixes.insert(prefixes.end(), found.prefixes.begin(), found.prefixes.end());
+  }
+  service_.tier()->note_hits(prefixes, time_to_live());
+}
+
 Result<Reply> Session::answer_or_defer(remote::Fetch fetch, Clock::time_point started, uint32_t wait_ms,
                                        std::function<Result<Reply>()> answer) {
   if (fetch.wait == nullptr) {
@@ -63,13 +67,13 @@ Result<Reply> Session::lookup(uint32_t request_id, util::Bytes message) {
   const uint64_t enough = tier == nullptr ? 0 : remote::enough_tokens(*request, service_.config()->tier);
   SC_ASSIGN(store::LookupResult found, store_.lookup(caller_, *request, enough));
   if (tier == nullptr || found.match.tokens >= enough) {
-    return reply_with(std::move(found), *request, request_id, started);
+    return reply_with(std::move(found), *request, asked.request, request_id, started);
   }
   return answer_or_defer(
       tier->fetch(caller_.namespace_name, request, found.match.tokens, service_.config()->tier), started,
-      asked.wait_ms, [this, request, request_id, started]() -> Result<Reply> {
+      asked.wait_ms, [this, request, number = asked.request, request_id, started]() -> Result<Reply> {
         SC_ASSIGN(store::LookupResult later, store_.lookup(caller_, *request));
-        return reply_with(std::move(later), *request, request_id, started);
+        return reply_with(std::move(later), *request, number, request_id, started);
       });
 }
 
@@ -86,18 +90,19 @@ Result<std::optional<Reply>> Session::lookup_in_memory(uint32_t request_id, util
   if (!found) {
     return std::nullopt;
   }
-  return std::optional(reply_with(*std::move(found), request, request_id, started));
+  return std::optional(reply_with(*std::move(found), request, asked.request, request_id, started));
 }
 
-Reply Session::reply_with(store::LookupResult found, const store::LookupRequest& request, uint32_t request_id,
-                          Clock::time_point started) {
+Reply Session::reply_with(store::LookupResult found, const store::LookupRequest& request,
+                          uint64_t request_number, uint32_t request_id, Clock::time_point started) {
   service_.latency(Call::Lookup).add(started);
   if (request.lease.count() > 0) {
-    count_lookups({&found, 1});
-    note_hits(service_, {&found, 1});
+    count_lookups({&found, 1}, service_.meter().note_lookup(series_of(request.manifests.front()),
+                                                            request.prompt, found, request_number));
+    note_hits({&found, 1});
     if (const auto trace = service_.trace();
         trace && model::validate_prompt(request.prompt, request.prompt.tokens.size())) {
-      trace->record(caller_.namespace_name, request.manifests.front(), request.prompt);
+      trace->record_lookup(caller_.namespace_name, request);
     }
   }
   return {.frame = protocol::make_frame(to_wire(std::move(found)), request_id)};
@@ -107,7 +112,8 @@ Result<Reply> Session::lookup_blocks(const protocol::FrameHeader& header, util::
   const auto started = Clock::now();
   // GetBlocks has the same fields.
   SC_ASSIGN(protocol::LookupBlocks asked, protocol::decode<protocol::LookupBlocks>(message));
-  store::BlockLookupRequest request{asked.manifest, std::move(asked.keys), milliseconds(asked.lease_ms)};
+  store::BlockLookupRequest request{asked.manifest, std::move(asked.keys), milliseconds(asked.lease_ms),
+                                    asked.is_reported};
   remote::Fetch fetch;
   if (remote::Tier* tier = usable_tier(); tier != nullptr && request.keys.size() <= model::kMaxBlockKeys) {
     fetch = tier->fetch_blocks(caller_.namespace_name, request, service_.config()->tier);
@@ -115,12 +121,13 @@ Result<Reply> Session::lookup_blocks(const protocol::FrameHeader& header, util::
   auto answer = [this, request = std::move(request), header, started]() -> Result<Reply> {
     SC_ASSIGN(std::vector<store::LookupResult> results, store_.lookup_blocks(caller_, request));
     service_.latency(Call::Lookup).add(started);
+    const usage::Totals counted = service_.meter().note_blocks(series_of(request.manifest), request, results);
     if (request.lease.count() > 0) {
-      count_lookups(results);
-      note_hits(service_, results);
+      count_lookups(results, counted);
+      note_hits(results);
     }
     if (header.type == protocol::MessageType::GetBlocks) {
-      return reply_with_small_blocks(std::move(results), header.request_id);
+      return reply_with_small_blocks(request.manifest, std::move(results), header.request_id);
     }
     return Reply{.frame = protocol::make_frame(protocol::FoundBlocks{all_to_wire(std::move(results))},
                                                header.request_id)};
@@ -128,8 +135,10 @@ Result<Reply> Session::lookup_blocks(const protocol::FrameHeader& header, util::
   return answer_or_defer(std::move(fetch), started, asked.wait_ms, std::move(answer));
 }
 
-Reply Session::reply_with_small_blocks(std::vector<store::LookupResult> results, uint32_t request_id) {
+Reply Session::reply_with_small_blocks(const Digest& manifest, std::vector<store::LookupResult> results,
+                                       uint32_t request_id) {
   store::WholeBlocks small = store_.read_small_blocks(caller_, results);
+  count_restored(manifest, small.batch);
   Reply reply;
   const uint64_t bytes = attach_payload(small.batch, reply);
   const protocol::GotBlocks got{all_to_wire(std::move(results)), std::move(small.batch.reads),
@@ -180,8 +189,22 @@ Result<uint64_t> Session::prefetch(const store::HintSubject& subject) {
   return tokens;
 }
 
-void Session::count_lookups(std::span<const store::LookupResult> results) {
+void Session::credit(const usage::Totals& counted) {
   service_.clients().update(*client_, [&](ClientRecord& client) {
+    client.prompt_tokens += counted.prompt_tokens;
+    client.restored_tokens += counted.restored_tokens;
+  });
+}
+
+void Session::count_restored(const Digest& manifest, const store::ReadBatch& batch) {
+  if (batch.restored_tokens > 0) {
+    credit(service_.meter().note_read(series_of(manifest), batch.restored_tokens));
+  }
+}
+
+void Session::count_lookups(std::span<const store::LookupResult> results, const usage::Totals& counted) {
+  service_.clients().update(*client_, [&](ClientRecord& client) {
+    client.prompt_tokens += counted.prompt_tokens;
     for (const store::LookupResult& found : results) {
       ++client.lookups;
       client.hits += found.match.tokens > 0 ? 1 : 0;

@@ -38,7 +38,8 @@ struct CaptureOptions {
   // The prefix that the store has, such as a hit's. Its rows are never copied or put, so a lossy restore
   // isn't quantized again.
   uint64_t stored_tokens = 0;
-  Timeout timeout;  // for admission
+  Timeout timeout;                            // for admission
+  std::chrono::milliseconds time_to_live{0};  // as in PutOptions
 };
 
 // One request. Destroying it discards what wasn't committed.

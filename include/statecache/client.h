@@ -22,6 +22,7 @@
 #include "statecache/change.h"
 #include "statecache/error.h"
 #include "statecache/manifest.h"
+#include "statecache/outcome.h"
 #include "statecache/prompt.h"
 #include "statecache/tensor_view.h"
 
@@ -55,6 +56,9 @@ struct LookupOptions {
   uint32_t align = 1;                                          // the hit is a multiple of this
   std::chrono::milliseconds lease{60'000};                     // each read starts this time again
   Timeout timeout;
+  // A random number for the request, if Client::report() will tell what became of it. With 0, the daemon
+  // counts every token that is read as restored.
+  uint64_t request = 0;
 };
 
 struct ReadOptions {
@@ -144,6 +148,10 @@ struct MissingRows {
 struct PutOptions {
   bool sync = false;  // return only once the put, and the prefix that it reused, would survive power loss
   Timeout timeout;
+  // What the put adds is removed once nobody has used it for this long. Zero leaves that to the daemon.
+  std::chrono::milliseconds time_to_live{0};
+  // The salt by which `statecache clear --salt` finds what the put adds. Empty: the prompt's own.
+  std::string user_salt;
 };
 
 struct PutResult {
@@ -190,6 +198,7 @@ struct KeyedBlock {
 struct BlockOptions {
   std::chrono::milliseconds lease{60'000};  // each read starts this time again
   Timeout timeout;
+  bool is_reported = false;  // Client::report() will tell what was restored, so reads don't count
 };
 
 // A hit, and a buffer for each tensor that is wanted of it. Both are borrowed.
@@ -265,9 +274,10 @@ class Client {
                         const PutOptions& options = {}) const;
 
   // Keyed blocks share nothing with prompts. Each is found whole or not at all, whatever became of the
-  // others. For each key, its block's tokens, or 0. It takes no lease and leaves recency alone.
+  // others. For each key, its block's tokens, or 0. It takes no lease and leaves recency alone. With
+  // `counts_losses`, the blocks that the store once had count as lost tokens in `statecache report`.
   Result<std::vector<uint64_t>> probe_blocks(const Manifest& manifest, std::span<const std::string> keys,
-                                             Timeout timeout = {}) const;
+                                             Timeout timeout = {}, bool counts_losses = false) const;
   // For each key, a Hit to read its block from, or a miss. It takes at most 4,096 keys.
   Result<std::vector<Hit>> get_blocks(const Manifest& manifest, std::span<const std::string> keys,
                                       const BlockOptions& options = {}) const;
@@ -298,6 +308,9 @@ class Client {
                             Timeout timeout = {}) const;
   Result<uint64_t> prefetch_blocks(const Manifest& manifest, std::span<const std::string> keys,
                                    Timeout timeout = {}) const;
+
+  // Tells the daemon what became of a request. It never waits, and is lost if no daemon takes it soon.
+  void report(const Manifest& manifest, const Outcome& outcome) const noexcept;
 
   // The socket's path or host:port that it connects to, whether that was given or is the default.
   std::string address() const;

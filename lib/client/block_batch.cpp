@@ -76,8 +76,8 @@ Status BlockBatch::send_rows(const Channel& channel, std::span<PutResult> result
   return sender.finish(channel, deadline);
 }
 
-Result<bool> BlockBatch::put(const std::shared_ptr<Pool>& pool, bool sync, const Deadline& deadline,
-                             std::vector<PutResult>& results) const {
+Result<bool> BlockBatch::put(const std::shared_ptr<Pool>& pool, const PutOptions& options,
+                             const Deadline& deadline, std::vector<PutResult>& results) const {
   if (size() < 2) {
     return false;
   }
@@ -86,6 +86,7 @@ Result<bool> BlockBatch::put(const std::shared_ptr<Pool>& pool, bool sync, const
     return false;
   }
   protocol::BeginBlocks begin{manifest_.id(), {}, names_};
+  SC_ASSIGN(begin.terms, channel->terms_of(options));
   const auto plan = channel.call_with_manifest(begin, manifest_, deadline);
   if (!plan) {
     return unless_partly_refused(plan.error());
@@ -103,7 +104,7 @@ Result<bool> BlockBatch::put(const std::shared_ptr<Pool>& pool, bool sync, const
     channel->abort_put();
     return sent.error();
   }
-  const auto committed = channel.call(protocol::CommitBlocks{sync}, deadline);
+  const auto committed = channel.call(protocol::CommitBlocks{options.sync}, deadline);
   if (!committed) {
     return unless_partly_refused(committed.error());
   }

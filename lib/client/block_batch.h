@@ -15,7 +15,7 @@ class BlockBatch {
   size_t size() const { return names_.size(); }
 
   // Appends a result for each block. False, with nothing stored, if they had better be put one by one.
-  Result<bool> put(const std::shared_ptr<Pool>& pool, bool sync, const Deadline& deadline,
+  Result<bool> put(const std::shared_ptr<Pool>& pool, const PutOptions& options, const Deadline& deadline,
                    std::vector<PutResult>& results) const;
 
  private:

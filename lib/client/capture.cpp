@@ -35,13 +35,14 @@ bool extends(const Prompt& longer, const Prompt& shorter) {
 class Recorder {
  public:
   Recorder(Client client, std::shared_ptr<PutQueue> queue, const Manifest& manifest,
-           const CaptureRequestShape& request, uint64_t stored_tokens)
+           const CaptureRequestShape& request, const CaptureOptions& options)
       : client_(std::move(client)),
         queue_(std::move(queue)),
         manifest_(manifest),
         request_(request),
+        time_to_live_(options.time_to_live),
         reservation_(queue_->reservation()) {
-    start_at(stored_tokens);
+    start_at(options.stored_tokens);
   }
 
   Status step(uint64_t tokens, std::span<const TensorSource> views) {
@@ -227,7 +228,8 @@ class Recorder {
   PutQueue::Job take_put() {
     auto batch = std::make_shared<const Batch>(Batch{std::move(reservation_), std::move(held_)});
     start_at(tokens_);
-    return [client = client_, manifest = manifest_, prompt = committed_, batch = std::move(batch)] {
+    return [client = client_, manifest = manifest_, prompt = committed_, time_to_live = time_to_live_,
+            batch = std::move(batch)] {
       std::vector<TensorSource> sources;
       for (uint32_t tensor = 0; tensor < batch->tensors.size(); ++tensor) {
         const HeldRows& held = batch->tensors[tensor];
@@ -235,7 +237,7 @@ class Recorder {
           sources.push_back(held.source(manifest, tensor, prompt->length()));
         }
       }
-      return client.put(manifest, *prompt, sources);
+      return client.put(manifest, *prompt, sources, {.time_to_live = time_to_live});
     };
   }
 
@@ -243,6 +245,7 @@ class Recorder {
   std::shared_ptr<PutQueue> queue_;
   Manifest manifest_;
   CaptureRequestShape request_;
+  std::chrono::milliseconds time_to_live_;
 
   uint64_t stored_tokens_ = 0;  // in the store or on their way there
   uint64_t tokens_ = 0;         // where the latest step ended
@@ -310,8 +313,8 @@ Result<Capture> CaptureQueue::open(const Manifest& manifest, const CaptureReques
     if (!admitted) {
       return admitted.error();
     }
-    return Capture(std::make_unique<Capture::State>(state_->client, std::move(queue), manifest, request,
-                                                    options.stored_tokens));
+    return Capture(
+        std::make_unique<Capture::State>(state_->client, std::move(queue), manifest, request, options));
   });
 }
 

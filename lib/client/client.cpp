@@ -104,7 +104,8 @@ Result<BlockAnswer> ask_for_blocks(const std::shared_ptr<client::Pool>& pool, Ch
     SC_ASSIGN(protocol::FoundBlocks reply, channel.call(request, deadline));
     return BlockAnswer{std::move(reply.blocks)};
   }
-  const protocol::GetBlocks get{request.manifest, std::move(request.keys), request.lease_ms, request.wait_ms};
+  const protocol::GetBlocks get{request.manifest, std::move(request.keys), request.lease_ms, request.wait_ms,
+                                request.is_reported};
   SC_ASSIGN(protocol::GotBlocks reply, channel.call(get, deadline));
   SC_ASSIGN(auto small_blocks, client::SmallBlocks::receive(pool, channel, reply, deadline));
   return BlockAnswer{std::move(reply.blocks), std::move(small_blocks)};
@@ -113,7 +114,7 @@ Result<BlockAnswer> ask_for_blocks(const std::shared_ptr<client::Pool>& pool, Ch
 // Calls `visit` with the channel, the answer, a place in that and the checked match, for each key in order.
 template <class Visit>
 Status find_blocks(const std::shared_ptr<client::Pool>& pool, const Manifest& manifest,
-                   std::span<const std::string> keys, uint32_t lease_ms, Timeout timeout,
+                   std::span<const std::string> keys, uint32_t lease_ms, Timeout timeout, bool is_reported,
                    const Visit& visit) {
   const client::Deadline deadline = pool->lookup_deadline(timeout);
   for (const std::string& key : keys) {
@@ -123,10 +124,13 @@ Status find_blocks(const std::shared_ptr<client::Pool>& pool, const Manifest& ma
   while (!keys.empty()) {
     const auto batch = keys.first(std::min(keys.size(), model::kMaxBlockKeys));
     keys = keys.subspan(batch.size());
-    SC_ASSIGN(BlockAnswer answer,
-              ask_for_blocks(pool, channel,
-                             {manifest.id(), {batch.begin(), batch.end()}, lease_ms, wait_ms_of(deadline)},
-                             deadline));
+    SC_ASSIGN(BlockAnswer answer, ask_for_blocks(pool, channel,
+                                                 {manifest.id(),
+                                                  {batch.begin(), batch.end()},
+                                                  lease_ms,
+                                                  wait_ms_of(deadline),
+                                                  is_reported && channel->takes_outcomes()},
+                                                 deadline));
     if (answer.blocks.size() != batch.size()) {
       return channel->reject(
           fmt::format("it has {} blocks, expected {}", answer.blocks.size(), batch.size()));
@@ -148,6 +152,10 @@ std::string Client::address() const {
   return state_->pool->address();
 }
 
+void Client::report(const Manifest& manifest, const Outcome& outcome) const noexcept {
+  state_->pool->report({manifest.id(), outcome});
+}
+
 Result<Hit> Client::lookup(const Manifest& manifest, const Prompt& prompt,
                            const LookupOptions& options) const {
   return lookup(std::span(&manifest, 1), prompt, options);
@@ -165,6 +173,7 @@ Result<Hit> Client::lookup(std::span<const Manifest> manifests, const Prompt& pr
 
     SC_ASSIGN(Channel channel, Channel::borrow(state_->pool, deadline));
     request.wait_ms = wait_ms_of(deadline);
+    request.request = channel->takes_outcomes() ? options.request : 0;
     SC_ASSIGN(protocol::Found found, channel.call(request, deadline));
     SC_ASSIGN(hit->match, check_match(channel, found, request.prompt.length(), options));
     SC_TRY(adopt(channel, std::move(found), *hit));
@@ -190,14 +199,15 @@ Result<Match> Client::probe(std::span<const Manifest> manifests, const Prompt& p
 }
 
 Result<std::vector<uint64_t>> Client::probe_blocks(const Manifest& manifest,
-                                                   std::span<const std::string> keys, Timeout timeout) const {
+                                                   std::span<const std::string> keys, Timeout timeout,
+                                                   bool counts_losses) const {
   return client::without_exceptions([&]() -> Result<std::vector<uint64_t>> {
     std::vector<uint64_t> tokens;
     const auto note = [&](const Channel&, const BlockAnswer&, size_t, const Match& match) {
       tokens.push_back(match.tokens);
       return Status();
     };
-    SC_TRY(find_blocks(state_->pool, manifest, keys, 0, timeout, note));
+    SC_TRY(find_blocks(state_->pool, manifest, keys, 0, timeout, counts_losses, note));
     return tokens;
   });
 }
@@ -225,7 +235,7 @@ Result<std::vector<Hit>> Client::get_blocks(const Manifest& manifest, std::span<
       hits.push_back(Hit(std::move(hit)));
       return {};
     };
-    SC_TRY(find_blocks(state_->pool, manifest, keys, lease_ms, options.timeout, note));
+    SC_TRY(find_blocks(state_->pool, manifest, keys, lease_ms, options.timeout, options.is_reported, note));
     return hits;
   });
 }

@@ -155,6 +155,19 @@ Status Connection::skip_payload(const Deadline& deadline) {
   return {};
 }
 
+Result<protocol::PutTerms> Connection::terms_of(const PutOptions& options) const {
+  if (options.time_to_live.count() < 0) {
+    return util::invalid("time_to_live is {} ms, expected at least 0", options.time_to_live.count());
+  }
+  if ((features_ & protocol::kFeaturePutTerms) != 0) {
+    return protocol::PutTerms{static_cast<uint64_t>(options.time_to_live.count()), options.user_salt};
+  }
+  if (options.time_to_live.count() > 0) {
+    return util::fail(ErrorCode::VersionMismatch, "this daemon can't give a put a time to live; upgrade it");
+  }
+  return protocol::PutTerms();
+}
+
 Error Connection::reject(std::string_view fault) {
   give_up();
   return malformed_reply(fault);

@@ -7,6 +7,7 @@
 #include "client/route.h"
 #include "protocol/frame.h"
 #include "protocol/ring.h"
+#include "statecache/client.h"
 #include "util/try.h"
 
 namespace statecache::client {
@@ -80,6 +81,9 @@ class Connection {
   bool shares_descriptors() const { return (features_ & protocol::kFeatureSharedDescriptors) != 0; }
   bool takes_block_batches() const { return (features_ & protocol::kFeatureBlockBatches) != 0; }
   bool has_exports() const { return (features_ & protocol::kFeatureExports) != 0; }
+  bool takes_outcomes() const { return (features_ & protocol::kFeatureOutcomes) != 0; }
+  // What a put with those options tells this daemon. State must never outlive its time to live unnoticed.
+  Result<protocol::PutTerms> terms_of(const PutOptions& options) const;
   Status check_feeds_and_hints() const {
     if ((features_ & protocol::kFeatureFeedsAndHints) == 0) {
       return util::fail(ErrorCode::VersionMismatch, "this daemon has neither feeds nor hints; upgrade it");

@@ -8,6 +8,7 @@ namespace {
 
 constexpr uint32_t kMinSpareConnections = 16;
 constexpr ptrdiff_t kMaxReleasesAtOnce = 512;  // so that the frame fits in the socket's buffer
+constexpr size_t kMaxWaitingOutcomes = 128;    // the same, for a frame each
 
 bool is_spare(const std::unique_ptr<Connection>& connection) {
   return !connection->holds_leases();
@@ -21,7 +22,8 @@ Pool::Pool(ClientOptions options)
       max_spare_connections_(std::max(kMinSpareConnections, std::thread::hardware_concurrency())) {
   hello_.features = (route_.is_unix() ? protocol::kFeatureDescriptors | protocol::kFeatureRing : 0) |
                     protocol::kFeatureSharedDescriptors | protocol::kFeatureBlockBatches |
-                    protocol::kFeatureFeedsAndHints | protocol::kFeaturePacking;
+                    protocol::kFeatureFeedsAndHints | protocol::kFeaturePacking | protocol::kFeatureOutcomes |
+                    protocol::kFeaturePutTerms;
   hello_.client_name = option_or_variable(options_.name, "STATECACHE_CLIENT_NAME");
   if (hello_.client_name.empty()) {
     hello_.client_name = util::printable(std::string_view(program_invocation_short_name).substr(0, 32));
@@ -62,9 +64,10 @@ std::unique_ptr<Connection> Pool::take_idle(Use use) {
   }
 }
 
-void Pool::forget_parents_releases() {
-  if (std::exchange(releases_generation_, process_generation()) != process_generation()) {
+void Pool::forget_parents_messages() {
+  if (std::exchange(messages_generation_, process_generation()) != process_generation()) {
     releases_.clear();
+    outcomes_.clear();
   }
 }
 
@@ -73,7 +76,16 @@ void Pool::give_back(std::unique_ptr<Connection> connection) noexcept {
   (void)without_exceptions([&]() -> Status {
     while (connection != nullptr && connection->is_reusable()) {
       auto lock = lock_process();
-      forget_parents_releases();
+      forget_parents_messages();
+      if (!outcomes_.empty()) {
+        const protocol::ReportOutcome outcome = outcomes_.front();
+        outcomes_.pop_front();
+        lock.unlock();
+        if (connection->takes_outcomes()) {
+          SC_TRY(connection->send(outcome, Deadline::now()));
+        }
+        continue;
+      }
       if (releases_.empty()) {
         if (connection->holds_leases() || std::ranges::count_if(idle_, is_spare) < max_spare_connections_) {
           idle_.push_back(std::move(connection));
@@ -101,8 +113,22 @@ void Pool::release_leases(std::span<const LeaseId> leases) noexcept {
   (void)without_exceptions([&]() -> Status {
     {
       const auto lock = lock_process();
-      forget_parents_releases();
+      forget_parents_messages();
       releases_.insert(releases_.end(), leases.begin(), leases.end());
+    }
+    give_back(take_idle(Use::Other));
+    return {};
+  });
+}
+
+void Pool::report(const protocol::ReportOutcome& outcome) noexcept {
+  (void)without_exceptions([&]() -> Status {
+    {
+      const auto lock = lock_process();
+      forget_parents_messages();
+      if (outcomes_.size() < kMaxWaitingOutcomes) {
+        outcomes_.push_back(outcome);
+      }
     }
     give_back(take_idle(Use::Other));
     return {};

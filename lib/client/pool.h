@@ -1,6 +1,7 @@
 // A client's connections. The Client, its Hits and its Puts share one Pool, from any thread.
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <vector>
 
@@ -29,13 +30,15 @@ class Pool {
 
   // Never waits. If every connection is in use, the next one to come back carries the message.
   void release_leases(std::span<const LeaseId> leases) noexcept;
+  // The same for an outcome, which is dropped if many wait.
+  void report(const protocol::ReportOutcome& outcome) noexcept;
 
  private:
   friend class Channel;
 
   std::unique_ptr<Connection> take_idle(Use use);  // null if none is alive
   void give_back(std::unique_ptr<Connection> connection) noexcept;
-  void forget_parents_releases();
+  void forget_parents_messages();
   // Whether a new connection may succeed where this one, which lay idle, failed.
   bool is_stale(const Connection& connection, const Error& error) const;
 
@@ -47,7 +50,8 @@ class Pool {
   // Under lock_process().
   std::vector<std::unique_ptr<Connection>> idle_;
   std::vector<LeaseId> releases_;
-  uint64_t releases_generation_ = process_generation();
+  std::deque<protocol::ReportOutcome> outcomes_;
+  uint64_t messages_generation_ = process_generation();
 };
 
 // A connection on loan, for one thread at a time. It goes back to the pool unless it is spoilt.

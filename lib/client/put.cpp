@@ -15,8 +15,11 @@ using model::Range;
 // One put, from BeginPut to Commit or Abort.
 class Upload {
  public:
-  Upload(std::shared_ptr<Pool> pool, const Manifest& manifest, uint64_t tokens, bool sync)
-      : pool_(std::move(pool)), manifest_(manifest), sync_(sync), tensors_(manifest.tensors().size()) {
+  Upload(std::shared_ptr<Pool> pool, const Manifest& manifest, uint64_t tokens, PutOptions options)
+      : pool_(std::move(pool)),
+        manifest_(manifest),
+        options_(std::move(options)),
+        tensors_(manifest.tensors().size()) {
     result_.tokens = subject_.tokens = tokens;
   }
   Upload(const Upload&) = delete;
@@ -39,6 +42,7 @@ class Upload {
       }
     }
     SC_ASSIGN(Channel channel, Channel::borrow(pool_, deadline, Use::Put));
+    SC_ASSIGN(request.terms, channel->terms_of(options_));
     SC_ASSIGN(const protocol::PutPlan plan, channel.call_with_manifest(request, manifest_, deadline));
     channel_.emplace(std::move(channel));
     return take_plan(plan);
@@ -104,7 +108,7 @@ class Upload {
     // Commit ends the put, whatever the answer.
     Channel channel = std::move(*channel_);
     channel_.reset();
-    SC_ASSIGN(const protocol::Committed committed, channel.call(protocol::Commit{sync_}, deadline));
+    SC_ASSIGN(const protocol::Committed committed, channel.call(protocol::Commit{options_.sync}, deadline));
     result_.sent_bytes = sender_.added_bytes();
     result_.stored_bytes = committed.stored_bytes;
     result_.exact_segments = committed.exact_segments;
@@ -204,7 +208,7 @@ class Upload {
 
   std::shared_ptr<Pool> pool_;
   Manifest manifest_;
-  bool sync_;
+  PutOptions options_;
   PieceSender::Subject subject_;
   uint64_t generation_ = process_generation();
   std::optional<Channel> channel_;  // while the daemon has the put open
@@ -285,7 +289,7 @@ Result<Put> Client::begin_put(const Manifest& manifest, const Prompt& prompt,
       SC_ASSIGN(const uint32_t tensor, manifest.find_tensor(offer.name));
       numbered.push_back({tensor, offer.first_row});
     }
-    auto upload = std::make_unique<Put::State>(state_->pool, manifest, stored.length(), options.sync);
+    auto upload = std::make_unique<Put::State>(state_->pool, manifest, stored.length(), options);
     SC_TRY(upload->begin({.prompt = std::move(stored)}, numbered, deadline));
     return Put(std::move(upload));
   });
@@ -296,7 +300,7 @@ Result<PutResult> Client::put(const Manifest& manifest, const Prompt& prompt,
   return client::without_exceptions([&]() -> Result<PutResult> {
     const client::Deadline deadline = state_->pool->transfer_deadline(options.timeout);
     SC_ASSIGN(Prompt stored, client::prompt_to_store(manifest, prompt));
-    client::Upload upload(state_->pool, manifest, stored.length(), options.sync);
+    client::Upload upload(state_->pool, manifest, stored.length(), options);
     return client::put_whole(upload, {.prompt = std::move(stored)}, sources, deadline);
   });
 }
@@ -310,14 +314,14 @@ Result<std::vector<PutResult>> Client::put_blocks(const Manifest& manifest,
     results.reserve(blocks.size());
     while (results.size() < blocks.size()) {
       const client::BlockBatch batch(manifest, blocks.subspan(results.size()));
-      SC_ASSIGN(const bool is_stored, batch.put(state_->pool, options.sync, deadline, results));
+      SC_ASSIGN(const bool is_stored, batch.put(state_->pool, options, deadline, results));
       // One by one, as many are stored as can be, and the error is that of the first that can't.
       for (size_t left = is_stored ? 0 : std::max<size_t>(batch.size(), 1); left > 0; --left) {
         const KeyedBlock& block = blocks[results.size()];
         const model::BlockName name{block.key, block.parent, block.tokens};
         SC_TRY(model::validate_block(name, manifest));
         SC_TRY(manifest.size(block.tokens));
-        client::Upload upload(state_->pool, manifest, block.tokens, options.sync);
+        client::Upload upload(state_->pool, manifest, block.tokens, options);
         SC_ASSIGN(results.emplace_back(),
                   client::put_whole(upload, {.block = name}, block.sources, deadline));
       }

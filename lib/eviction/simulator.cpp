@@ -14,6 +14,7 @@ namespace {
 struct Extent {
   Extent* parent = nullptr;
   std::span<const uint32_t> blocks;
+  uint64_t space = 0;  // like all space here, in tokens
   EvictionRank rank;
   int64_t time = 0;
   uint32_t children = 0;
@@ -28,25 +29,30 @@ struct Tier {
   Queue<Extent> queue;
 };
 
-uint64_t blocks_per_extent(const Hardware& hardware) {
+uint64_t space_of(uint64_t blocks) {
+  return std::min(blocks, UINT64_MAX / 2 / Trace::kBlockTokens) * Trace::kBlockTokens;
+}
+
+uint64_t tokens_per_extent(const Trace& trace, const Hardware& hardware) {
   const uint64_t by_memory =
-      hardware.memory_blocks > 0 ? hardware.memory_blocks / kExtentsPerMemoryTier : UINT64_MAX;
-  const uint64_t most =
-      std::min({hardware.disk_blocks / kExtentsPerStore, by_memory, hardware.max_extent_blocks});
-  return std::bit_floor(std::max<uint64_t>(most, 1));
+      hardware.memory_blocks > 0 ? space_of(hardware.memory_blocks) / kExtentsPerMemoryTier : UINT64_MAX;
+  const uint64_t most = std::min(
+      {space_of(hardware.disk_blocks) / kExtentsPerStore, by_memory, space_of(hardware.max_extent_blocks)});
+  return std::bit_floor(std::max(most, trace.block_tokens()));
 }
 
 class Store {
  public:
   Store(const Trace& trace, const Hardware& hardware, Policy policy)
       : trace_(trace),
-        extent_blocks_(blocks_per_extent(hardware)),
+        extent_tokens_(tokens_per_extent(trace, hardware)),
         policy_(policy),
         extents_(trace.keys().size()),
         extent_of_(trace.keys().size()),
-        memory_{hardware.memory_blocks},
-        disk_{hardware.disk_blocks} {
-    budget_.set_daily_limit(hardware.daily_write_blocks,
+        has_checkpoint_(trace.keys().size()),
+        memory_{space_of(hardware.memory_blocks)},
+        disk_{space_of(hardware.disk_blocks)} {
+    budget_.set_daily_limit(space_of(hardware.daily_write_blocks),
                             trace.requests().empty() ? 0 : trace.requests()[0].seconds);
   }
 
@@ -57,21 +63,44 @@ class Store {
     const std::vector<Trace::Request>& requests = trace_.requests();
     for (size_t number = 0; number < requests.size(); ++number) {
       const uint64_t tokens = requests[number].tokens;
-      const size_t found = serve(requests[number], [&](size_t block) { return time_of(number, block); });
-      const uint64_t hit_tokens = std::min(tokens, found * Trace::kBlockTokens);
+      const uint64_t hit_tokens = hit_of(requests[number]);
+      serve(requests[number], [&](size_t block) { return time_of(number, block); });
+      if (requests[number].kind == Trace::Kind::Put) {
+        continue;
+      }
       replay.whole = {replay.whole.tokens + tokens, replay.whole.hit_tokens + hit_tokens};
       if (number >= requests.size() / 2) {
         replay.second_half = {replay.second_half.tokens + tokens, replay.second_half.hit_tokens + hit_tokens};
       }
     }
-    replay.written_blocks = written_;
+    replay.written_blocks = written_ / Trace::kBlockTokens;
     return replay;
   }
 
  private:
-  // Returns the number of blocks that hit.
+  uint64_t hit_of(const Trace::Request& request) const {
+    uint64_t reach = 0;
+    uint64_t checkpoint = 0;
+    for (size_t i = 0; i < request.blocks.size() && extent_of_[request.blocks[i]] != nullptr; ++i) {
+      reach += trace_.size_of(request.blocks[i]).tokens;
+      if (has_checkpoint_[request.blocks[i]] && reach <= request.tokens && reach % request.align == 0) {
+        checkpoint = reach;
+      }
+    }
+    return request.checkpoint_space > 0 ? checkpoint
+                                        : std::min(reach, request.tokens) / request.align * request.align;
+  }
+
+  uint64_t sum_of(std::span<const uint32_t> blocks, uint32_t Trace::Size::*field) const {
+    uint64_t sum = 0;
+    for (const uint32_t block : blocks) {
+      sum += trace_.size_of(block).*field;
+    }
+    return sum;
+  }
+
   template <class TimeOf>
-  size_t serve(const Trace::Request& request, const TimeOf& time_of) {
+  void serve(const Trace::Request& request, const TimeOf& time_of) {
     std::span<const uint32_t> blocks = request.blocks;
     std::vector<uint64_t> keys;
     for (const uint32_t block : blocks) {
@@ -81,13 +110,14 @@ class Store {
         std::ranges::find(blocks, nullptr, [&](uint32_t block) { return extent_of_[block]; }) -
         blocks.begin();
     seconds_ = request.seconds;
-    tracker_.fit(memory_.stored + disk_.stored, ReuseTracker::kUsualHistory);
-    const Request seen{keys, found, request.tokens % Trace::kBlockTokens != 0};
-    std::vector<EvictionRank> ranks = tracker_.note_lookup(seen);
-    uint64_t held_blocks = 0;
+    tracker_.fit((memory_.stored + disk_.stored) / trace_.block_tokens(), ReuseTracker::kUsualHistory);
+    const Request seen{keys, found, request.tokens % trace_.block_tokens() != 0};
+    const bool is_put = request.kind == Trace::Kind::Put;
+    std::vector<EvictionRank> ranks = is_put ? tracker_.note_put(seen) : tracker_.note_lookup(seen);
+    uint64_t held_space = 0;
     for (const uint32_t block : blocks.first(found)) {
       if (Extent& extent = *extent_of_[block]; !std::exchange(extent.is_held, true)) {
-        held_blocks += extent.blocks.size();
+        held_space += extent.space;
         update(extent);
       }
     }
@@ -99,12 +129,16 @@ class Store {
       }
     }
     Extent* last_found = found > 0 ? extent_of_[blocks[found - 1]] : nullptr;
-    const uint64_t missing = blocks.size() - found;
-    if (missing > 0 && make_room(missing, held_blocks, last_found, ranks[found])) {
-      ranks = tracker_.note_put(seen);
-      store(blocks, found);
+    const uint64_t missing =
+        request.kind == Trace::Kind::Lookup ? 0 : sum_of(blocks.subspan(found), &Trace::Size::space);
+    if (missing > 0 && make_room(missing, held_space, last_found, ranks[found])) {
+      ranks = is_put ? ranks : tracker_.note_put(seen);
+      store(blocks, found, missing);
     } else {
       blocks = blocks.first(found);
+    }
+    if (is_put && request.checkpoint_space > 0 && blocks.size() == keys.size()) {
+      store_checkpoint(blocks.back(), request.checkpoint_space);
     }
     // An extent takes the rank of the last full block that the request has of it, if there is one.
     if (const size_t last = blocks.size() - 1; seen.ends_short && blocks.size() == keys.size() &&
@@ -120,28 +154,27 @@ class Store {
       }
     }
     free_memory(memory_.capacity / kMemoryHeadroomDivisor);
-    return found;
   }
 
   // In memory if it can. False if the put is too large, or the write budget refuses it.
-  bool make_room(uint64_t blocks, uint64_t held_blocks, Extent* parent, EvictionRank rank) {
-    if (blocks <= memory_.capacity) {
-      free_memory(blocks + memory_.capacity / kMemoryHeadroomDivisor);
+  bool make_room(uint64_t space, uint64_t held_space, Extent* parent, EvictionRank rank) {
+    if (space <= memory_.capacity) {
+      free_memory(space + memory_.capacity / kMemoryHeadroomDivisor);
     }
-    if (memory_.stored + blocks <= memory_.capacity) {
+    if (memory_.stored + space <= memory_.capacity) {
       return true;
     }
-    if (held_blocks + blocks > disk_.capacity ||
-        (budget_.is_limited() && !budget_.consider(blocks, chance_of(rank, tracker_), seconds_))) {
+    if (held_space + space > disk_.capacity ||
+        (budget_.is_limited() && !budget_.consider(space, chance_of(rank, tracker_), seconds_))) {
       return false;
     }
     write(parent);
-    take_disk(blocks);
+    take_disk(space);
     return true;
   }
 
-  void free_memory(uint64_t blocks) {
-    while (memory_.stored + blocks > memory_.capacity) {
+  void free_memory(uint64_t space) {
+    while (memory_.stored + space > memory_.capacity) {
       Extent* victim = memory_.queue.next(policy_, tracker_);
       if (victim == nullptr) {
         return;
@@ -154,19 +187,19 @@ class Store {
 
   // What is on the disk has its whole prefix there, so that it outlives the memory.
   bool offer_to_disk(Extent& extent, EvictionRank rank) {
-    uint64_t blocks = 0;
+    uint64_t space = 0;
     for (const Extent* above = &extent; above != nullptr && above->is_in_memory; above = above->parent) {
-      blocks += above->blocks.size();
+      space += above->space;
     }
-    if (blocks > disk_.capacity) {
+    if (space > disk_.capacity) {
       return false;
     }
-    const bool has_room = disk_.stored + blocks <= disk_.capacity;
+    const bool has_room = disk_.stored + space <= disk_.capacity;
     if (!has_room && !is_worth_a_write(policy_, worth_of(rank, tracker_),
                                        std::get<float>(disk_.queue.choose(policy_, tracker_)))) {
       return false;
     }
-    if (budget_.is_limited() && !budget_.consider(blocks, chance_of(rank, tracker_), seconds_)) {
+    if (budget_.is_limited() && !budget_.consider(space, chance_of(rank, tracker_), seconds_)) {
       return false;
     }
     write(&extent);
@@ -177,40 +210,45 @@ class Store {
     std::vector<Extent*> path;
     for (; extent != nullptr && extent->is_in_memory; extent = extent->parent) {
       path.push_back(extent);
-      take_disk(extent->blocks.size());
-      disk_.stored += extent->blocks.size();
+      take_disk(extent->space);
+      disk_.stored += extent->space;
     }
     for (Extent* moved : path) {
       const bool was_held = std::exchange(moved->is_held, true);
       update(*moved);
-      memory_.stored -= moved->blocks.size();
+      memory_.stored -= moved->space;
       moved->is_in_memory = false;
       moved->is_held = was_held;
       update(*moved);
     }
   }
 
-  void take_disk(uint64_t blocks) {
-    while (disk_.stored + blocks > disk_.capacity) {
+  void take_disk(uint64_t space) {
+    while (disk_.stored + space > disk_.capacity) {
       Extent* victim = disk_.queue.next(policy_, tracker_);
       if (victim == nullptr) {
         break;
       }
       evict(*victim);
     }
-    budget_.spend(blocks, seconds_);
-    written_ += blocks;
+    budget_.spend(space, seconds_);
+    written_ += space;
   }
 
   Tier& tier_of(const Extent& extent) { return extent.is_in_memory ? memory_ : disk_; }
 
-  void store(std::span<const uint32_t> blocks, size_t begin) {
-    const bool is_in_memory = memory_.stored + blocks.size() - begin <= memory_.capacity;
-    for (size_t end = 0; begin < blocks.size(); begin = end) {
-      end = std::min<size_t>(blocks.size(), (begin / extent_blocks_ + 1) * extent_blocks_);
+  void store(std::span<const uint32_t> blocks, size_t begin, uint64_t space) {
+    const bool is_in_memory = memory_.stored + space <= memory_.capacity;
+    uint64_t position = sum_of(blocks.first(begin), &Trace::Size::tokens);
+    for (size_t end = begin; begin < blocks.size(); begin = end) {
+      do {
+        position += trace_.size_of(blocks[end++]).tokens;
+      } while (end < blocks.size() && position % extent_tokens_ != 0);
       Extent& extent = extents_[blocks[begin]];
+      const std::span own = blocks.subspan(begin, end - begin);
       extent = {.parent = begin == 0 ? nullptr : extent_of_[blocks[begin - 1]],
-                .blocks = blocks.subspan(begin, end - begin),
+                .blocks = own,
+                .space = sum_of(own, &Trace::Size::space),
                 .is_in_memory = is_in_memory,
                 .is_held = true};
       if (extent.parent != nullptr) {
@@ -219,15 +257,31 @@ class Store {
       for (const uint32_t block : extent.blocks) {
         extent_of_[block] = &extent;
       }
-      tier_of(extent).stored += extent.blocks.size();
+      tier_of(extent).stored += extent.space;
     }
+  }
+
+  // It stays for as long as its rows do.
+  void store_checkpoint(uint32_t block, uint64_t space) {
+    if (has_checkpoint_[block]) {
+      return;
+    }
+    Extent& extent = *extent_of_[block];
+    if (!extent.is_in_memory) {
+      take_disk(space);
+    }
+    has_checkpoint_[block] = true;
+    extent.space += space;
+    tier_of(extent).stored += space;
   }
 
   void evict(Extent& extent) {
     for (const uint32_t block : extent.blocks) {
       extent_of_[block] = nullptr;
+      has_checkpoint_[block] = false;
     }
-    tier_of(extent).stored -= std::exchange(extent.blocks, {}).size();
+    tier_of(extent).stored -= extent.space;
+    extent.blocks = {};
     update(extent);
     if (extent.parent != nullptr) {
       --extent.parent->children;
@@ -244,10 +298,11 @@ class Store {
   }
 
   const Trace& trace_;
-  uint64_t extent_blocks_;
+  uint64_t extent_tokens_;
   Policy policy_;
-  std::vector<Extent> extents_;     // by their first blocks
-  std::vector<Extent*> extent_of_;  // by block; null unless it is stored
+  std::vector<Extent> extents_;       // by their first blocks
+  std::vector<Extent*> extent_of_;    // by block; null unless it is stored
+  std::vector<bool> has_checkpoint_;  // by block
   Tier memory_;
   Tier disk_;
   WriteBudget budget_;
@@ -270,7 +325,10 @@ Replay replay_with_foresight(const Trace& trace, uint64_t capacity_blocks) {
   std::vector<int64_t> next_use(trace.keys().size(), INT64_MAX);
   for (size_t number = requests.size(); number-- > 0;) {
     for (const uint32_t block : requests[number].blocks) {
-      next_uses[number].push_back(std::exchange(next_use[block], static_cast<int64_t>(number)));
+      next_uses[number].push_back(next_use[block]);
+      if (requests[number].kind != Trace::Kind::Put) {
+        next_use[block] = static_cast<int64_t>(number);
+      }
     }
   }
   // LRU, on a clock by which what is needed last was used first.

@@ -36,7 +36,7 @@ struct Hardware {
   auto operator<=>(const Hardware&) const = default;
 };
 
-// Each request is looked up and then put, as in the daemon. One that is larger than the store isn't put.
+// Each request is looked up, put, or both, as in the daemon. One that is larger than the store isn't put.
 // Blocks share extents as they do there.
 Replay replay(const Trace& trace, const Hardware& hardware, Policy policy);
 

@@ -40,7 +40,7 @@ void Trace::grow_index(size_t blocks) {
   }
 }
 
-bool Trace::add(uint64_t tokens, std::span<const uint64_t> ids, double seconds) {
+bool Trace::add(Request request, std::span<const uint64_t> ids, std::span<const Size> sizes) {
   grow_index(keys_.size() + ids.size());
   // All keys come first, so that the cache misses of their slots overlap.
   std::vector<uint64_t> keys;
@@ -49,7 +49,6 @@ bool Trace::add(uint64_t tokens, std::span<const uint64_t> ids, double seconds) 
     keys.push_back(util::checksum(std::as_bytes(std::span(&id, 1)), keys.empty() ? 0 : keys.back()));
     __builtin_prefetch(&index_[keys.back() & (index_.size() - 1)]);
   }
-  Request request{tokens, seconds};
   request.blocks.reserve(ids.size());
   for (const uint64_t key : keys) {
     uint32_t& slot = slot_of(key);
@@ -59,10 +58,14 @@ bool Trace::add(uint64_t tokens, std::span<const uint64_t> ids, double seconds) 
       }
       slot = tag_of(key) | static_cast<uint32_t>(keys_.size());
       keys_.push_back(key);
+      if (!sizes.empty()) {
+        sizes_.push_back(sizes[request.blocks.size()]);
+      }
     }
     request.blocks.push_back(slot & kNumberMask);
   }
   id_count_ += ids.size();
+  lookup_count_ += request.kind == Kind::Put ? 0 : 1;
   requests_.push_back(std::move(request));
   return true;
 }

@@ -69,5 +69,6 @@ SC_INSTANTIATE(Export);
 SC_INSTANTIATE(ReadExport);
 SC_INSTANTIATE(ExportBatch);
 SC_INSTANTIATE(CloseExport);
+SC_INSTANTIATE(ReportOutcome);
 
 }  // namespace statecache::protocol

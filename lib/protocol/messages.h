@@ -13,9 +13,11 @@
 #include "statecache/change.h"
 #include "statecache/error.h"
 #include "statecache/manifest.h"
+#include "statecache/outcome.h"
 #include "statecache/prompt.h"
 #include "tensor/keyed_block.h"
 #include "tensor/segment.h"
+#include "util/trailing.h"
 
 namespace statecache::protocol {
 
@@ -70,6 +72,7 @@ enum class MessageType : uint16_t {
   ReadExport = 41,
   ExportBatch = 42,
   CloseExport = 43,
+  ReportOutcome = 44,
 };
 
 constexpr bool is_for_peers(MessageType type) {
@@ -109,8 +112,10 @@ constexpr uint64_t kFeatureSharedDescriptors = 2;
 constexpr uint64_t kFeatureBlockBatches = 4;    // the messages from GetBlocks to BlockReads
 constexpr uint64_t kFeatureRing = 8;            // writes may go through shared memory
 constexpr uint64_t kFeatureFeedsAndHints = 16;  // the messages from ReadFeed to Hinted
-constexpr uint64_t kFeaturePacking = 32;  // its puts may be packed, and its reads may have packed segments
-constexpr uint64_t kFeatureExports = 64;  // the messages from OpenExport to CloseExport, for other daemons
+constexpr uint64_t kFeaturePacking = 32;    // its puts may be packed, and its reads may have packed segments
+constexpr uint64_t kFeatureExports = 64;    // the messages from OpenExport to CloseExport, for other daemons
+constexpr uint64_t kFeatureOutcomes = 128;  // ReportOutcome, and the trailing fields of lookups
+constexpr uint64_t kFeaturePutTerms = 256;  // the trailing field of BeginPut and BeginBlocks
 
 struct Welcome {
   uint32_t version = kProtocolVersion;
@@ -148,7 +153,8 @@ struct Lookup {
   uint32_t align = 1;
   uint32_t lease_ms = 0;  // 0: a probe
   uint32_t wait_ms = 0;   // the most that it may wait for the shared tier
-  SC_MESSAGE(Lookup, manifests, prompt, max_tokens, align, lease_ms, wait_ms)
+  uint64_t request = 0;   // unless it is 0, a ReportOutcome with this number follows
+  SC_MESSAGE(Lookup, manifests, prompt, max_tokens, align, lease_ms, wait_ms, util::Trailing{request})
 };
 
 struct FoundBlocks {
@@ -160,9 +166,10 @@ struct LookupBlocks {
   using Reply = FoundBlocks;
   Digest manifest{};
   std::vector<std::string> keys;
-  uint32_t lease_ms = 0;  // 0: a probe
-  uint32_t wait_ms = 0;   // as in Lookup
-  SC_MESSAGE(LookupBlocks, manifest, keys, lease_ms, wait_ms)
+  uint32_t lease_ms = 0;     // 0: a probe
+  uint32_t wait_ms = 0;      // as in Lookup
+  bool is_reported = false;  // its reads don't count as restored, and a probe counts lost blocks
+  SC_MESSAGE(LookupBlocks, manifest, keys, lease_ms, wait_ms, util::Trailing{is_reported})
 };
 
 // Describes one manifest's part of a lease.
@@ -217,6 +224,18 @@ struct PutPlan {
   SC_MESSAGE(PutPlan, reused_tokens, missing)
 };
 
+// As in PutOptions.
+struct PutTerms {
+  uint64_t time_to_live_ms = 0;
+  std::string user_salt;
+
+  bool operator==(const PutTerms&) const = default;
+  template <class Archive>
+  void serialize(Archive& archive) {
+    archive(time_to_live_ms, user_salt);
+  }
+};
+
 // A connection has one put at a time, which ends with Commit, Abort or the connection.
 struct BeginPut {
   using Reply = PutPlan;
@@ -225,7 +244,8 @@ struct BeginPut {
   Prompt prompt;
   std::vector<model::Offer> offers;
   std::optional<model::BlockName> block;  // in place of the prompt, which is then ignored
-  SC_MESSAGE(BeginPut, manifest, manifest_json, prompt, offers, block)
+  PutTerms terms;
+  SC_MESSAGE(BeginPut, manifest, manifest_json, prompt, offers, block, util::Trailing{terms})
 };
 
 // The frame's payload is the pieces' bytes in order, in the manifest's dtypes. Each missing value is
@@ -287,7 +307,8 @@ struct GetBlocks {
   std::vector<std::string> keys;
   uint32_t lease_ms = 0;
   uint32_t wait_ms = 0;
-  SC_MESSAGE(GetBlocks, manifest, keys, lease_ms, wait_ms)
+  bool is_reported = false;
+  SC_MESSAGE(GetBlocks, manifest, keys, lease_ms, wait_ms, util::Trailing{is_reported})
 };
 
 struct ReleaseAll {
@@ -306,7 +327,8 @@ struct BeginBlocks {
   Digest manifest{};
   std::string manifest_json;  // as in BeginPut
   std::vector<model::BlockName> blocks;
-  SC_MESSAGE(BeginBlocks, manifest, manifest_json, blocks)
+  PutTerms terms;
+  SC_MESSAGE(BeginBlocks, manifest, manifest_json, blocks, util::Trailing{terms})
 };
 
 struct WriteBlocks {
@@ -450,6 +472,15 @@ struct ReadExport {
 struct CloseExport {
   std::optional<uint32_t> damaged_batch;  // the daemon checks it before it drops anything
   SC_MESSAGE(CloseExport, damaged_batch)
+};
+
+// From any connection in the namespace.
+struct ReportOutcome {
+  Digest manifest{};
+  Outcome outcome;
+  SC_MESSAGE(ReportOutcome, manifest, outcome.request, outcome.prompt_tokens, outcome.engine_cached_tokens,
+             outcome.restored_tokens, outcome.restore_seconds, outcome.prefill_tokens,
+             outcome.prefill_seconds)
 };
 
 #undef SC_MESSAGE

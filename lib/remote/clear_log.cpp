@@ -2,6 +2,7 @@
 
 #include "remote/clear_record.h"
 #include "remote/parallel.h"
+#include "util/checksum.h"
 #include "util/clock.h"
 #include "util/files.h"
 #include "util/log.h"
@@ -54,6 +55,7 @@ void ClearLog::adopt(State state) {
   state_ = std::move(state);
   generation_ = state_.applied.latest();
   evictions_ = std::make_shared<const Evictions>(state_.applied.evictions);
+  salts_checksum_ = util::checksum(util::as_bytes(util::encode(evictions_->salts)));
 }
 
 ClearLog::State ClearLog::state() const {
@@ -85,16 +87,22 @@ Result<store::Removed> ClearLog::evict_store(const Evictions& evictions, int64_t
   };
   store::Removed all;
   if (!evictions.writers.empty()) {
-    const auto is_evicted = [&](const store::ModelNamespace&, const std::string& writer, int64_t stored_us) {
-      const auto found = evictions.writers.find(writer);
-      return found != evictions.writers.end() && stored_us < stored_before(found->second);
+    const auto is_evicted = [&](const store::ExtentPtr& extent) {
+      const auto found = evictions.writers.find(extent->writer);
+      return found != evictions.writers.end() && extent->stored_us < stored_before(found->second);
     };
     SC_ASSIGN(all, store_.evict_matching(is_evicted));
   }
+  if (store::SaltMarks marks = evictions.salts; !marks.empty()) {
+    for (auto& [mark, time] : marks) {
+      time = stored_before(time);
+    }
+    SC_ASSIGN(const store::Removed removed, store_.evict_salts(marks));
+    all += removed;
+  }
   for (const auto& [cut, generation] : evictions.cuts) {
     SC_ASSIGN(const store::Removed removed, store_.evict_from(cut, stored_before(generation), above_cuts_));
-    all.files += removed.files;
-    all.disk_bytes += removed.disk_bytes;
+    all += removed;
   }
   return all;
 }
@@ -152,11 +160,12 @@ Status ClearLog::apply_to_store(const ClearRules& rules, const State& state) {
   }
   if (!before_joining.rules.empty()) {
     std::map<store::ModelNamespace, int64_t> cleared_us;
-    const auto is_cleared = [&](const store::ModelNamespace& scope, const std::string&, int64_t stored_us) {
+    const auto is_cleared = [&](const store::ExtentPtr& extent) {
+      const store::ModelNamespace& scope = extent->model->scope;
       if (!cleared_us.contains(scope)) {
         cleared_us[scope] = before_joining.generation_of(scope);
       }
-      return stored_us < cleared_us[scope];
+      return extent->stored_us < cleared_us[scope];
     };
     SC_ASSIGN(const store::Removed removed, store_.evict_matching(is_cleared));
     log::info("applied the clears from before this daemon joined: {} files", removed.files);
@@ -225,7 +234,8 @@ Result<View> ClearLog::view_of(const store::ModelNamespace& scope) const {
     return util::fail(ErrorCode::Busy, "an eviction is under way");
   }
   const int64_t cleared = state_.applied.generation_of(scope);
-  return View{scope, Folder(scope, cleared), generation_, evictions_, evictions_applied_, cleared};
+  return View{scope,   Folder(scope, cleared), generation_, evictions_, evictions_applied_,
+              cleared, salts_checksum_};
 }
 
 Status ClearLog::unless_evicted_since(const View& view, const std::function<Status()>& place) {

@@ -25,6 +25,7 @@ struct View {
   std::shared_ptr<const Evictions> evictions;
   uint64_t evictions_applied = 0;
   int64_t clear_generation = 0;  // of the scope's own last clear
+  uint64_t salts_checksum = 0;   // of `evictions->salts`, which may be many
 };
 
 class ClearLog {
@@ -107,7 +108,8 @@ class ClearLog {
   mutable util::Mutex mutex_;
   util::CondVar placed_;
   State state_ SC_GUARDED_BY(mutex_);
-  int64_t generation_ SC_GUARDED_BY(mutex_) = 0;                      // state_'s
+  int64_t generation_ SC_GUARDED_BY(mutex_) = 0;  // state_'s
+  uint64_t salts_checksum_ SC_GUARDED_BY(mutex_) = 0;
   std::shared_ptr<const Evictions> evictions_ SC_GUARDED_BY(mutex_);  // state_'s, for views to share
   std::vector<store::ModelFilter> clearing_ SC_GUARDED_BY(mutex_);
   Evictions evicting_ SC_GUARDED_BY(mutex_);

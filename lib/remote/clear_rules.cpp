@@ -67,6 +67,11 @@ Evictions ClearRules::lacking(const Evictions& others) const {
       found.writers.emplace(writer, generation);
     }
   }
+  for (const auto& [mark, generation] : others.salts) {
+    if (evictions.latest_of_salt(mark) < generation && !covers(Rule{{}, generation})) {
+      found.salts.emplace(mark, generation);
+    }
+  }
   for (const auto& [cut, generation] : others.cuts) {
     const auto own = evictions.cuts.find(cut);
     if ((own == evictions.cuts.end() || own->second < generation) && generation_of(cut.scope) < generation) {

@@ -19,6 +19,9 @@ Evictions in_generation(Evictions evictions, int64_t generation) {
   for (auto& [cut, own] : evictions.cuts) {
     own = generation;
   }
+  for (auto& [mark, own] : evictions.salts) {
+    own = generation;
+  }
   return evictions;
 }
 

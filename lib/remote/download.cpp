@@ -3,8 +3,6 @@
 #include "remote/envelope.h"
 #include "remote/object_body.h"
 #include "remote/parallel.h"
-#include "tensor/prompt_archive.h"
-#include "util/archive.h"
 #include "util/log.h"
 #include "util/try.h"
 
@@ -34,8 +32,7 @@ class Unpacker {
     }
     const std::string_view received = envelope_;
     SC_ASSIGN(const std::string_view record, unseal(wanted_.name, received.substr(0, size), kPackedVersion));
-    SC_ASSIGN(auto footers, util::decode<std::vector<store::BlockFooter>>(util::as_bytes(record),
-                                                                          ErrorCode::Damaged, "record"));
+    SC_ASSIGN(auto footers, store::decode_blocks(util::as_bytes(record)));
     SC_ASSIGN(files_, wanted_.import->receive(std::move(footers)));
     body_.emplace(version_of(received) == kPackedVersion ? code_planes_of(files_->footers())
                                                          : std::vector<store::Range>());

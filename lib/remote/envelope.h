@@ -10,7 +10,7 @@
 namespace statecache::remote {
 
 constexpr uint32_t kObjectVersion = 1;
-// Of blocks with packed segments.
+// Of blocks with packed segments, or with terms.
 constexpr uint32_t kPackedVersion = 2;
 // Of a list of clears that has evictions too. A daemon that can't honour those stops using the bucket.
 constexpr uint32_t kEvictionsVersion = 2;

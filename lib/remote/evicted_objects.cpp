@@ -4,8 +4,6 @@
 #include "remote/envelope.h"
 #include "remote/parallel.h"
 #include "remote/sweep.h"
-#include "tensor/prompt_archive.h"
-#include "util/archive.h"
 #include "util/try.h"
 
 namespace statecache::remote {
@@ -178,7 +176,7 @@ Status remove_void(SharedObjects& shared, const Evictions& evictions, const std:
 
 // What the names of the objects that may be void start with, each with the latest eviction there.
 std::map<std::string, int64_t> prefixes_of(const Evictions& evictions) {
-  if (!evictions.writers.empty()) {
+  if (evictions.spans_scopes()) {
     return {{std::string(kDataFolder), evictions.latest()}};
   }
   std::map<std::string, int64_t> prefixes;
@@ -208,9 +206,7 @@ std::optional<ObjectHead> parse_head(const std::string& name, std::string_view s
                                      const s3::Version& version) {
   const auto bytes = envelope_bytes(start);
   const auto record = bytes ? unseal(name, start.substr(0, *bytes), kPackedVersion) : bytes.error();
-  auto footers = record ? util::decode<std::vector<store::BlockFooter>>(util::as_bytes(*record),
-                                                                        ErrorCode::Damaged, "record")
-                        : record.error();
+  auto footers = record ? store::decode_blocks(util::as_bytes(*record)) : record.error();
   const auto is_sound = [](const store::BlockFooter& footer) {
     return store::check_footer(footer, store::segment_bytes_of(footer)).has_value();
   };

@@ -9,6 +9,9 @@ void Evictions::merge(const Evictions& others) {
   for (const auto& [cut, generation] : others.cuts) {
     cuts[cut] = std::max(cuts[cut], generation);
   }
+  for (const auto& [mark, generation] : others.salts) {
+    salts[mark] = std::max(salts[mark], generation);
+  }
 }
 
 boost::iterator_range<std::map<store::Cut, int64_t>::const_iterator> Evictions::cuts_in(
@@ -29,7 +32,15 @@ int64_t Evictions::latest() const {
   for (const auto& [cut, generation] : cuts) {
     found = std::max(found, generation);
   }
+  for (const auto& [mark, generation] : salts) {
+    found = std::max(found, generation);
+  }
   return found;
+}
+
+int64_t Evictions::latest_of_salt(uint64_t mark) const {
+  const auto found = salts.find(mark);
+  return found == salts.end() ? 0 : found->second;
 }
 
 int64_t Evictions::latest_of_writer(const std::string& writer) const {
@@ -41,6 +52,9 @@ int64_t Evictions::latest_of_files(std::span<const store::BlockFooter> footers) 
   int64_t found = 0;
   for (const store::BlockFooter& footer : footers) {
     found = std::max(found, latest_of_writer(footer.metadata.writer));
+    for (const uint64_t mark : store::salt_marks_of(footer)) {
+      found = std::max(found, latest_of_salt(mark));
+    }
     const store::Block block = footer.block();
     for (const auto& [cut, generation] : cuts_in(footer.metadata.scope)) {
       if (generation > found && (cut.block_node == footer.keyed_parent || cut.lies_in(block))) {
@@ -58,7 +72,8 @@ int64_t Evictions::latest_for_children(int64_t generation,
 
 int64_t Evictions::latest_of_prefix(const store::ModelNamespace& scope, const store::KeyedPrompt& prompt,
                                     uint64_t tokens) const {
-  int64_t found = 0;
+  int64_t found =
+      prompt.length() == 0 ? 0 : latest_of_salt(store::short_key(prompt.block_of(0).parent_key()));
   tokens = std::min(tokens, prompt.length());
   for (const auto& [cut, generation] : cuts_in(scope)) {
     if (generation > found && cut.tokens > 0 && cut.tokens <= tokens &&

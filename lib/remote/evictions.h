@@ -13,19 +13,22 @@
 
 namespace statecache::remote {
 
-constexpr size_t kMaxEvictions = 8192;  // every poll reads them all
+constexpr size_t kMaxEvictions = 8192;   // every poll reads them all
+constexpr size_t kMaxSaltMarks = 65536;  // apart from those, since each is small
 
 struct Evictions {
   std::map<std::string, int64_t> writers;
   std::map<store::Cut, int64_t> cuts;
+  std::map<uint64_t, int64_t> salts;  // by the marks of store::Remover
 
   bool operator==(const Evictions&) const = default;
-  size_t size() const { return writers.size() + cuts.size(); }
+  size_t size() const { return writers.size() + cuts.size() + salts.size(); }
   bool empty() const { return size() == 0; }
   // Keeps the later generation of each.
   void merge(const Evictions& others);
+  bool spans_scopes() const { return !writers.empty() || !salts.empty(); }
   bool may_affect(const store::ModelNamespace& scope) const {
-    return !writers.empty() || !cuts_in(scope).empty();
+    return spans_scopes() || !cuts_in(scope).empty();
   }
   boost::iterator_range<std::map<store::Cut, int64_t>::const_iterator> cuts_in(
       const store::ModelNamespace& scope) const;
@@ -34,6 +37,7 @@ struct Evictions {
   int64_t latest() const;
   int64_t latest_of_writer(const std::string& writer) const;
   int64_t latest_of_writers() const;
+  int64_t latest_of_salt(uint64_t mark) const;
   // By what the files themselves show, which leaves out the blocks before theirs.
   int64_t latest_of_files(std::span<const store::BlockFooter> footers) const;
   // Of those that void what builds on an object. The object may have replaced an evicted writer's, so while a
@@ -45,7 +49,7 @@ struct Evictions {
 
   template <class Archive>
   void serialize(Archive& archive) {
-    archive(writers, cuts);
+    archive(writers, cuts, salts);
   }
 };
 

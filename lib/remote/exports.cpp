@@ -22,7 +22,8 @@ Digest proof_of(const peers::FleetKey& key, std::span<const View> views) {
   for (const View& view : views) {
     const auto cuts = view.evictions->cuts_in(view.scope);
     subject += util::encode(view.scope) + util::encode(view.clear_generation) +
-               util::encode(Evictions{view.evictions->writers, {cuts.begin(), cuts.end()}});
+               util::encode(Evictions{view.evictions->writers, {cuts.begin(), cuts.end()}}) +
+               util::encode(view.salts_checksum);
   }
   return key.hash("proof", util::as_bytes(subject));
 }
@@ -118,7 +119,7 @@ Result<Exports::Batch> Exports::read(const store::Caller& caller, const protocol
     batch.message.idle_us = std::max(batch.message.idle_us, block.idle_us);
     footers.push_back(std::move(block.footer));
   }
-  batch.message.footers = util::encode(footers);
+  batch.message.footers = store::encode_blocks(std::move(footers));
   keep_open(caller, request.id, kIdleTime + transfer_time_of(batch.bytes));
   served_bytes_ += batch.bytes;
   return batch;

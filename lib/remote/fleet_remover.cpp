@@ -93,7 +93,8 @@ Cleared FleetRemover::send_and_sweep(const store::Removed& local) {
 }
 
 Status FleetRemover::check_room_for_eviction() const {
-  if (clears_.rules().evictions.size() + clears_.pending() < kMaxEvictions) {
+  const Evictions known = clears_.rules().evictions;
+  if (known.writers.size() + known.cuts.size() + clears_.pending() < kMaxEvictions) {
     return {};
   }
   return util::fail(ErrorCode::Refused,
@@ -204,6 +205,22 @@ Result<Cleared> FleetRemover::evict_writer(const std::string& writer) {
   auto command = begin_command();
   SC_TRY(check_room_for_eviction());
   SC_ASSIGN(const store::Removed removed, clears_.evict({.writers = {{writer, 0}}}));
+  return finish(std::move(command), removed, [this, removed] { return send_and_sweep(removed); });
+}
+
+Result<Cleared> FleetRemover::evict_salt(std::span<const uint64_t> marks) {
+  auto command = begin_command();
+  if (clears_.rules().evictions.salts.size() + clears_.pending() + marks.size() > kMaxSaltMarks) {
+    return util::fail(ErrorCode::Refused,
+                      "{} has no room to record another salt, at its limit of {} entries; `clear --salt S "
+                      "--local` on each daemon needs no record",
+                      primary_.board_name(), kMaxSaltMarks);
+  }
+  Evictions evictions;
+  for (const uint64_t mark : marks) {
+    evictions.salts.emplace(mark, 0);
+  }
+  SC_ASSIGN(const store::Removed removed, clears_.evict(evictions));
   return finish(std::move(command), removed, [this, removed] { return send_and_sweep(removed); });
 }
 

@@ -27,6 +27,7 @@ class FleetRemover {
   Result<Cleared> clear(const store::ModelFilter& filter);
   Result<Cleared> evict(const Digest& prefix);
   Result<Cleared> evict_writer(const std::string& writer);
+  Result<Cleared> evict_salt(std::span<const uint64_t> marks);
 
   // Exchanges clears with the fleet. It doesn't wait for an operator's command.
   Status poll();

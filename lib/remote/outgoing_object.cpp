@@ -6,8 +6,6 @@
 #include "remote/envelope.h"
 #include "remote/object_body.h"
 #include "remote/s3/bucket.h"
-#include "tensor/prompt_archive.h"
-#include "util/archive.h"
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/try.h"
@@ -27,7 +25,8 @@ Result<OutgoingObject> OutgoingObject::of_blocks(store::Exporter& store, const s
   }
   const std::vector<store::Range> planes = code_planes_of(footers);
   OutgoingObject object(store);
-  object.append(seal(name, util::encode(footers), planes.empty() ? kObjectVersion : kPackedVersion));
+  const uint32_t version = planes.empty() && !store::has_terms(footers) ? kObjectVersion : kPackedVersion;
+  object.append(seal(name, store::encode_blocks(std::move(footers)), version));
   if (object.bytes() > kMaxEnvelopeBytes || object.bytes() + segments.bytes() > s3::kMaxObjectBytes) {
     return util::fail(ErrorCode::NoSpace, "a block or checkpoint of {} is too large for one object",
                       util::format_bytes(segments.bytes()));

@@ -1,8 +1,6 @@
 #include "remote/pull.h"
 
 #include "remote/parallel.h"
-#include "tensor/prompt_archive.h"
-#include "util/archive.h"
 #include "util/clock.h"
 #include "util/try.h"
 
@@ -71,8 +69,7 @@ Result<Pull::Received> Pull::receive_batch(client::Connection& connection, uint3
     return blame(reply.error());
   }
   const std::vector<uint32_t>& subjects = reply->subjects;
-  auto footers = util::decode<std::vector<store::BlockFooter>>(util::as_bytes(reply->footers),
-                                                               ErrorCode::Protocol, "batch");
+  auto footers = store::decode_blocks(util::as_bytes(reply->footers));
   if (!footers || footers->size() != subjects.size() || subjects.empty() ||
       subjects.size() > protocol::kMaxBatchFiles || std::ranges::max(subjects) >= destinations_.size()) {
     return blame(connection.reject("its blocks don't match the request"));

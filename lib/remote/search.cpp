@@ -17,7 +17,7 @@ class Search {
         question_(question),
         block_tokens_(question.manifest.block_tokens()),
         has_windows_(!store::window_sizes(question.manifest).empty()),
-        time_to_live_(shared.time_to_live()) {}
+        time_to_live_(shared.time_to_live(question.view.scope)) {}
 
   Result<Plan> run() {
     const uint64_t local_blocks = question_.local.row_tokens / block_tokens_;

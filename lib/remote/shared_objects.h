@@ -65,7 +65,10 @@ class SharedObjects {
   ClearSync& clear_sync() { return clear_sync_; }
   BundleIndex& bundles() { return bundles_; }
   // Zero for never.
-  std::chrono::milliseconds time_to_live() const { return store_.time_to_live(); }
+  std::chrono::milliseconds time_to_live(const store::ModelNamespace& scope) const {
+    return store::time_to_live_in(*store_.settings(), scope.namespace_name);
+  }
+  std::shared_ptr<const store::Settings> store_settings() const { return store_.settings(); }
 
   // Keeps this daemon's other threads from writing or deleting the object, for as long as the result lives.
   std::shared_ptr<void> claim(const std::string& name) { return claims_.claim(name); }
@@ -86,7 +89,7 @@ class SharedObjects {
   // Takes the bucket's answer about an object. Gives its label, unless it is absent or has expired.
   std::optional<Label> note(const View& view, const std::string& name,
                             const std::optional<s3::Version>& version) {
-    const Label label = version ? Label::of(*version, time_to_live()) : Label();
+    const Label label = version ? Label::of(*version, time_to_live(view.scope)) : Label();
     const bool is_alive = version && !label.has_expired();
     if (is_alive && needs_no_check(view, *version, label)) {
       remember(name, view.generation, label);

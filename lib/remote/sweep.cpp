@@ -69,9 +69,14 @@ Status remove_expired_and_coldest(SharedObjects& shared, LastUses& uses, uint64_
     return rank;
   };
   std::map<Rank, uint64_t> bytes_by_rank;
-  const std::chrono::milliseconds time_to_live = shared.time_to_live();
+  const auto settings = shared.store_settings();
+  std::map<std::string, std::chrono::milliseconds> lives;
+  for (const auto& [name, own] : settings->namespaces) {
+    lives.emplace(folder_of_namespace(name), store::time_to_live_in(*settings, name));
+  }
   const Judge count = [&](const s3::Object& object, const Place& place) {
-    if (Label::of(object, time_to_live).has_expired()) {
+    const auto own = lives.find(place.namespace_folder);
+    if (Label::of(object, own == lives.end() ? settings->time_to_live : own->second).has_expired()) {
       return true;
     }
     bytes_by_rank[rank_of(object, place)] += object.bytes;

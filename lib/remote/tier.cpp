@@ -226,13 +226,14 @@ void Tier::interrupt() {
   }
 }
 
-void Tier::note_put(std::span<const store::PrefixRef> prefixes, uint64_t reused_tokens) {
+void Tier::note_put(std::span<const store::PrefixRef> prefixes, uint64_t reused_tokens,
+                    milliseconds time_to_live) {
   if (wiring_->peers) {
     wiring_->peers->announcer.note_change();
   }
   if (wiring_->uploads()) {
     wiring_->bucket->uses.note(prefixes);
-    wiring_->bucket->uploader.upload(prefixes, reused_tokens);
+    wiring_->bucket->uploader.upload(prefixes, reused_tokens, time_to_live);
   }
 }
 
@@ -313,6 +314,11 @@ Result<Cleared> Tier::evict(const Digest& prefix) {
 Result<Cleared> Tier::evict_writer(const std::string& writer) {
   SC_TRY(wiring_->check_writable());
   return wiring_->remover.evict_writer(writer);
+}
+
+Result<Cleared> Tier::evict_salt(std::span<const uint64_t> marks) {
+  SC_TRY(wiring_->check_writable());
+  return wiring_->remover.evict_salt(marks);
 }
 
 Result<Swept> Tier::collect_garbage(uint64_t max_bytes) {

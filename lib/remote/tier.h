@@ -50,8 +50,9 @@ class Tier {
   Exports* exports();
 
   // These return at once. The settings are the current ones.
-  // `reused_tokens` is what a prompt's put found stored already.
-  void note_put(std::span<const store::PrefixRef> prefixes, uint64_t reused_tokens);
+  // `reused_tokens` is what a prompt's put found stored already. `time_to_live` is the namespace's.
+  void note_put(std::span<const store::PrefixRef> prefixes, uint64_t reused_tokens,
+                std::chrono::milliseconds time_to_live);
   // A hit keeps the bucket's copy from `gc`, and from expiring if `time_to_live` isn't zero.
   void note_hits(std::span<const store::PrefixRef> prefixes, std::chrono::milliseconds time_to_live);
   // Each asks the peers, and then the bucket for what is still missing.
@@ -66,6 +67,7 @@ class Tier {
   Result<Cleared> clear(const store::ModelFilter& filter);
   Result<Cleared> evict(const Digest& prefix);
   Result<Cleared> evict_writer(const std::string& writer);
+  Result<Cleared> evict_salt(std::span<const uint64_t> marks);
   // It needs a bucket.
   Result<Swept> collect_garbage(uint64_t max_bytes);
 

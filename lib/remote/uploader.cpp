@@ -47,7 +47,7 @@ class Uploader::PrefixUpload {
         store_(uploader.store_),
         view_(view),
         plan_(plan),
-        time_to_live_(shared_.time_to_live()) {}
+        time_to_live_(shared_.time_to_live(view.scope)) {}
 
   // It holds no prompt, so it neither expires nor is evicted.
   Status ensure_manifest() {
@@ -217,7 +217,7 @@ Status Uploader::upload_keyed(std::span<const Planned> blocks, std::span<Status>
   std::vector<size_t> places;  // of those, among the blocks
   for (size_t i = 0; i < blocks.size(); ++i) {
     const ExportPlan& stored = blocks[i].plan;
-    if (const Label label = label_of(view, stored.rest, shared_.time_to_live());
+    if (const Label label = label_of(view, stored.rest, shared_.time_to_live(view.scope));
         stored.is_hit && !label.has_expired()) {
       wanted.push_back({blocks[i].prefix.node, stored.rest, label});
       places.push_back(i);
@@ -261,6 +261,10 @@ std::vector<Status> Uploader::upload_now(std::span<const UploadQueue::Item> item
   for (size_t i = 0; i < items.size(); ++i) {
     results[i] = without_exceptions([&]() -> Status {
       SC_ASSIGN(Planned planned, plan(items[i].prefix));
+      // Nothing would remove it from the bucket in time.
+      if (planned.plan.last_rows.node.extent->terms.time_to_live_ms > 0) {
+        return {};
+      }
       if (!items[i].prefix.is_keyed) {
         return upload_prompt(items[i], planned);
       }
@@ -308,10 +312,10 @@ void Uploader::run() {
   }
 }
 
-void Uploader::upload(std::span<const store::PrefixRef> prefixes, uint64_t reused_tokens) {
+void Uploader::upload(std::span<const store::PrefixRef> prefixes, uint64_t reused_tokens,
+                      std::chrono::milliseconds time_to_live) {
   // A renewal that overtook the put wouldn't know that its end is replaceable.
-  if (const auto time_to_live = shared_.time_to_live();
-      time_to_live.count() > 0 && prefixes.size() == 1 && !prefixes.front().is_keyed) {
+  if (time_to_live.count() > 0 && prefixes.size() == 1 && !prefixes.front().is_keyed) {
     start_renewal(prefixes.front(), time_to_live);
   }
   queue_.push(prefixes, reused_tokens);

@@ -28,7 +28,8 @@ class Uploader {
   void stop() { queue_.stop(); }
 
   // For what one put stored. It sends no request.
-  void upload(std::span<const store::PrefixRef> prefixes, uint64_t reused_tokens);
+  void upload(std::span<const store::PrefixRef> prefixes, uint64_t reused_tokens,
+              std::chrono::milliseconds time_to_live);
   // Keeps the bucket's copy of a hit from expiring. It touches only memory.
   void renew(const store::PrefixRef& prefix, std::chrono::milliseconds time_to_live);
 

@@ -39,6 +39,7 @@ constexpr size_t kMaxRetentions = 16384;
 constexpr size_t kMaxRetainedFiles = 1 << 18;  // counted once for each retention
 constexpr size_t kMaxRetentionNameBytes = 256;
 constexpr std::chrono::milliseconds kMaxRetentionTime = std::chrono::hours(1);
+constexpr std::chrono::milliseconds kMaxTimeToLive = std::chrono::days(36525);
 // For a put that needs room and sees no progress, and for an operator's command while the index loads.
 constexpr std::chrono::seconds kMaxWait{20};
 
@@ -55,12 +56,14 @@ struct LookupRequest {
   uint64_t max_tokens = UINT64_MAX;
   uint32_t align = 1;
   std::chrono::milliseconds lease{0};  // zero: a probe
+  bool is_reported = false;            // its client tells what it restored, so its reads count no tokens
 };
 
 struct BlockLookupRequest {
   Digest manifest{};
   std::vector<std::string> keys;
   std::chrono::milliseconds lease{0};  // zero: a probe
+  bool is_reported = false;            // as in LookupRequest
 };
 
 // What a hint is about. The requests' `lease` is ignored.
@@ -96,6 +99,8 @@ struct LookupResult {
   std::vector<std::vector<uint32_t>> omitted;  // with a lease, for each manifest: what its checkpoint lacks
   uint64_t wanted_tokens = 0;                  // for hit rates; an absent keyed block counts as a full one
   std::vector<PrefixRef> prefixes;             // with a lease, for each manifest: what the hit consists of
+  // Unless it is a probe of a prompt: how far the store once had it, by the removals that it remembers.
+  uint64_t former_tokens = 0;
 };
 
 struct ReadRequest {
@@ -116,6 +121,7 @@ struct ReadBatch {
   std::optional<model::ReadCursor> next;
   // In place of the descriptors, where segments had to be unpacked: every item's whole segment, in order.
   std::string payload;
+  uint64_t restored_tokens = 0;  // that no earlier read of the lease asked for
 };
 
 // Several hits in one batch, each whole.

@@ -19,14 +19,14 @@ namespace statecache::store {
 constexpr uint64_t kMinCapacityBytes = 1 << 20;
 using eviction::kMaxExtentBytes;
 
-// One namespace's part of the capacity. Its block files and its puts in flight count.
-struct Quota {
-  std::optional<uint64_t> quota_bytes;  // beyond it, the namespace evicts its own extents
-  uint64_t reserved_bytes = 0;          // set aside for it
+// Its block files and its puts in flight count against its part of the capacity.
+struct NamespaceSettings {
+  std::optional<uint64_t> quota_bytes;                    // beyond it, the namespace evicts its own extents
+  uint64_t reserved_bytes = 0;                            // set aside for it
+  std::optional<std::chrono::milliseconds> time_to_live;  // in place of the store's
 
-  bool operator==(const Quota&) const = default;
+  bool operator==(const NamespaceSettings&) const = default;
 };
-using Quotas = std::map<std::string, Quota, std::less<>>;
 
 constexpr size_t kMaxDisks = 32;
 
@@ -64,13 +64,20 @@ struct Settings {
   std::chrono::milliseconds scrub_interval = std::chrono::hours(24);
   uint64_t scrub_rate_bytes = 32 << 20;  // a second
   // With any, callers are tenants: none is told a figure of the whole store, or can use up a limit.
-  Quotas namespaces;
+  std::map<std::string, NamespaceSettings, std::less<>> namespaces;
 
   bool operator==(const Settings&) const = default;
 };
 
 // The current settings, which are replaced whole.
 using SharedSettings = util::Guarded<std::shared_ptr<const Settings>>;
+
+// Zero for never.
+inline std::chrono::milliseconds time_to_live_in(const Settings& settings, std::string_view namespace_name) {
+  const auto own = settings.namespaces.find(namespace_name);
+  return own == settings.namespaces.end() ? settings.time_to_live
+                                          : own->second.time_to_live.value_or(settings.time_to_live);
+}
 
 inline uint64_t max_pinned_bytes(const Settings& settings) {
   return static_cast<uint64_t>(static_cast<double>(settings.capacity_bytes) * settings.max_pinned_share);
@@ -93,7 +100,8 @@ inline uint64_t extent_bytes(const Settings& settings, std::string_view namespac
   if (const auto own = settings.namespaces.find(namespace_name); own != settings.namespaces.end()) {
     space = std::min(space, own->second.quota_bytes.value_or(space));
   }
-  uint64_t automatic = settings.time_to_live.count() > 0 ? 0 : space / eviction::kExtentsPerStore;
+  uint64_t automatic =
+      time_to_live_in(settings, namespace_name).count() > 0 ? 0 : space / eviction::kExtentsPerStore;
   if (settings.memory_bytes > 0) {
     automatic = std::min(automatic, settings.memory_bytes / eviction::kExtentsPerMemoryTier);
   }

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "eviction/ghost_counts.h"
 #include "store/encoding_counts.h"
 #include "util/mutex.h"
 
@@ -72,17 +73,12 @@ struct Removed {
 // Told how many bytes of how many are done.
 using Progress = std::function<void(uint64_t done, uint64_t total)>;
 
-constexpr size_t kStopReasons = 8;
-
 struct Counters {
   uint64_t probes = 0;
-  uint64_t lookups = 0;  // without probes, like the four below
+  uint64_t lookups = 0;  // without probes, like the three below
   uint64_t hits = 0;
   uint64_t lookup_tokens = 0;  // the most that they could have found
   uint64_t hit_tokens = 0;
-  // By StopReason: lookups that found nothing, and hits shorter than their limit.
-  std::array<uint64_t, kStopReasons> misses{};
-  std::array<uint64_t, kStopReasons> short_hits{};
   uint64_t read_bytes = 0;  // as stored
   uint64_t puts = 0;
   uint64_t refused_puts = 0;  // for lack of space
@@ -100,6 +96,8 @@ struct Counters {
   uint64_t disk_errors = 0;
   uint64_t index_rebuilds = 0;
   uint64_t scrubbed_bytes = 0;
+  eviction::GhostCounts ghosts;
+  uint64_t ghost_bytes = 0;  // what the ghost cache of the store's own size holds now
 };
 
 // Thread-safe.
@@ -145,6 +143,7 @@ struct Stats {
   uint64_t manifests = 0;
   uint64_t leases = 0;
   uint64_t pins = 0;
+  uint64_t retentions = 0;
   bool loading = false;       // the index is still being read, so nothing is evicted yet
   std::string write_failure;  // why puts are refused just now; empty if they aren't
   Counters counters;

@@ -185,6 +185,9 @@ Result<ReadBatch> Store::read(const Caller& caller, ReadRequest request) {
   wiring_->read_ahead.follow(*part, request);
   auto batch = wiring_->reader.read(*part, request);
   (void)wiring_->leases.renew(caller, request.lease);  // the wait for the disk doesn't count against it
+  if (batch && part == &lease->parts.front()) {
+    batch->restored_tokens = lease->note_read(request.tokens);
+  }
   return batch;
 }
 
@@ -210,6 +213,9 @@ Result<WholeBlocks> Store::read_blocks(const Caller& caller, std::span<const Lea
   for (const LeaseId& id : leases.first(may_wait ? held.size() : 0)) {
     (void)wiring_->leases.renew(caller, id);
   }
+  for (const LeasePtr& lease : std::span(held).first(blocks ? blocks->blocks : 0)) {
+    blocks->batch.restored_tokens += lease->note_read({0, UINT64_MAX});
+  }
   return blocks;
 }
 
@@ -222,7 +228,11 @@ WholeBlocks Store::read_small_blocks(const Caller& caller, std::span<const Looku
     auto lease = result.match.tokens > 0 ? wiring_->leases.renew(caller, result.lease) : LeasePtr();
     leases.push_back(lease ? *std::move(lease) : nullptr);
   }
-  return wiring_->reader.read_small_blocks(leases);
+  WholeBlocks small = wiring_->reader.read_small_blocks(leases);
+  for (const uint32_t block : small.block_of) {
+    small.batch.restored_tokens += leases[block]->note_read({0, UINT64_MAX});
+  }
+  return small;
 }
 
 Status Store::report_damage(const Caller& caller, const LeaseId& lease, uint64_t file_id) {
@@ -236,13 +246,15 @@ std::optional<Manifest> Store::find_manifest(const Caller& caller, const Digest&
 }
 
 Result<std::unique_ptr<Put>> Store::begin_put(const Caller& caller, const Manifest& manifest,
-                                              PutSubject subject, std::span<const model::Offer> offers) {
-  return wiring_->puts.begin(caller, manifest, std::move(subject), offers);
+                                              PutSubject subject, std::span<const model::Offer> offers,
+                                              const Terms& terms) {
+  return wiring_->puts.begin(caller, manifest, std::move(subject), offers, terms);
 }
 
 Result<std::unique_ptr<Put>> Store::begin_blocks(const Caller& caller, const Manifest& manifest,
-                                                 std::span<const model::BlockName> blocks) {
-  return wiring_->puts.begin_blocks(caller, manifest, blocks);
+                                                 std::span<const model::BlockName> blocks,
+                                                 const Terms& terms) {
+  return wiring_->puts.begin_blocks(caller, manifest, blocks, terms);
 }
 
 Result<Admission> Store::admit(const Caller& caller, const Manifest& manifest,
@@ -276,6 +288,7 @@ Stats Store::stats() {
               .manifests = wiring_->manifests.size(),
               .leases = wiring_->leases.size(),
               .pins = summary.pins,
+              .retentions = summary.retentions,
               .loading = wiring_->loader.is_loading(),
               .write_failure = wiring_->health.failure(),
               .counters = wiring_->counters.get()};

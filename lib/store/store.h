@@ -64,10 +64,10 @@ class Store {
   std::optional<Manifest> find_manifest(const Caller& caller, const Digest& id);
   // Checks the offers, and reserves the space. It doesn't wait for that to be evicted.
   Result<std::unique_ptr<Put>> begin_put(const Caller& caller, const Manifest& manifest, PutSubject subject,
-                                         std::span<const model::Offer> offers);
+                                         std::span<const model::Offer> offers, const Terms& terms);
   // The same for different keyed blocks, each with all of its tensors, which must be append-only rows.
   Result<std::unique_ptr<Put>> begin_blocks(const Caller& caller, const Manifest& manifest,
-                                            std::span<const model::BlockName> blocks);
+                                            std::span<const model::BlockName> blocks, const Terms& terms);
   // Whether the state of such a request would be taken now. It evicts and reserves nothing.
   Result<Admission> admit(const Caller& caller, const Manifest& manifest, const CaptureRequestShape& request);
 

@@ -17,6 +17,7 @@
 
 #include "util/bytes.h"
 #include "util/fail.h"
+#include "util/trailing.h"
 
 namespace statecache::util {
 
@@ -131,6 +132,20 @@ void save(OutputArchive& archive, const cereal::NameValuePair<T>& pair) {
 template <class T>
 void load(InputArchive& archive, cereal::NameValuePair<T>& pair) {
   archive(pair.value);
+}
+
+template <class T>
+void save(OutputArchive& archive, const Trailing<T>& field) {
+  if (!(field.value == T{})) {
+    archive(field.value);
+  }
+}
+
+template <class T>
+void load(InputArchive& archive, Trailing<T>& field) {
+  if (archive.remaining() > 0) {
+    archive(field.value);
+  }
 }
 
 template <class T>

@@ -84,6 +84,17 @@ Result<uint64_t> parse_count(std::string_view text, uint64_t minimum, uint64_t m
   return count;
 }
 
+Result<uint64_t> parse_quantity(std::string_view text, uint64_t minimum, uint64_t maximum) {
+  const std::string lower = to_lower(text);
+  std::string_view rest = lower;
+  const auto term = take_term(rest);
+  if (term && rest.empty() && (term->unit == "k" || term->unit == "m")) {
+    const long double count = term->count * static_cast<long double>(size_factor(term->unit));
+    return parse_count(fmt::format("{:.0f}", count), minimum, maximum);
+  }
+  return parse_count(text, minimum, maximum);
+}
+
 Result<uint64_t> parse_size(std::string_view text) {
   const std::string lower = to_lower(text);
   std::string_view rest = lower;

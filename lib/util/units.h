@@ -13,6 +13,8 @@ namespace statecache::util {
 
 // Decimal digits alone.
 Result<uint64_t> parse_count(std::string_view text, uint64_t minimum, uint64_t maximum);
+// The same, or "32k" or "1.5M". As in context lengths, k is 1,024.
+Result<uint64_t> parse_quantity(std::string_view text, uint64_t minimum, uint64_t maximum);
 
 // "4096", "20G", "20 GiB", "1.5tb". K, M, G, T, P and KiB to PiB are binary; kB to PB are decimal.
 Result<uint64_t> parse_size(std::string_view text);

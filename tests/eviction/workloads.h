@@ -77,7 +77,7 @@ class Workload {
   eviction::Trace trace() const {
     eviction::Trace trace;
     for (const Ids& ids : requests) {
-      trace.add(ids.size() * eviction::Trace::kBlockTokens, ids);
+      trace.add({ids.size() * eviction::Trace::kBlockTokens}, ids);
     }
     return trace;
   }

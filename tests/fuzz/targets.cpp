@@ -84,7 +84,7 @@ bool parse_frame(util::Bytes input) {
                    LookupBlocks, FoundBlocks, GetBlocks, GotBlocks, ReleaseAll, BeginBlocks, BlockPlan,
                    WriteBlocks, CommitBlocks, CommittedBlocks, ReadBlocks, BlockReads, OpenRing, Ring,
                    WriteInRing, ReadFeed, Changes, Hint, Hinted, OpenExport, Export, ReadExport, ExportBatch,
-                   CloseExport>(header.type, message);
+                   CloseExport, ReportOutcome>(header.type, message);
 }
 
 Seeds frame_seeds() {

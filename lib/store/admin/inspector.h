@@ -14,7 +14,8 @@ struct ModelInfo {
   Totals totals;
 };
 
-// A node in which a stored prompt ends, or that has a checkpoint or a pin.
+// A node in which a stored prompt ends, or that has a checkpoint or a pin. In a ranking, also a prefix that
+// several prompts share, with the id of the node in which it ends.
 struct PrefixInfo {
   Digest id{};
   ModelNamespace scope;
@@ -23,8 +24,13 @@ struct PrefixInfo {
   std::vector<PinRecord> pins;
   std::string writer;
   int64_t last_used_us = 0;
-  uint32_t uses = 0;
+  uint64_t uses = 0;      // the requests that went this far, the first one included
+  uint64_t branches = 0;  // for a shared prefix: how many prompts part there
+
+  uint64_t reused_tokens() const { return tokens * (std::max<uint64_t>(uses, 1) - 1); }
 };
+
+enum class Ranking : bool { ByUses, ByReusedTokens };
 
 struct ListRequest {
   ModelFilter filter;
@@ -46,12 +52,19 @@ class Inspector {
 
   std::vector<ModelInfo> models();
   Result<ListPage> list(const ListRequest& request);
+  // The first `limit`, greatest first. It ignores `after`.
+  Result<std::vector<PrefixInfo>> rank(const ListRequest& request, Ranking ranking);
 
-  // Each takes the first kMinIdDigits or more hex digits of an id, if only one has them.
-  Result<Digest> find_manifest(std::string_view digits);
+  // Each takes the first kMinIdDigits or more hex digits of an id, if only one has them. A manifest also goes
+  // by its label.
+  Result<Digest> find_manifest(std::string_view name);
   Result<Digest> find_prefix(std::string_view digits);
 
  private:
+  // Calls `visit` on the committer's thread for the nodes after that one, by id, while it gives true.
+  Status visit_nodes(const ListRequest& request, const std::optional<Digest>& after,
+                     const std::function<bool(Catalog&, const NodeRef&)>& visit);
+
   const ExtentMap& map_;
   ManifestRegistry& manifests_;
   IndexLoader& loader_;

@@ -27,8 +27,9 @@ Status Maintenance::start(bool loads_all) {
   }
   SC_ASSIGN(auto policy, load_state<eviction::PolicyState>(dir_.path_of(kPolicyFile)));
   saved_policy_tick_ = policy.now;
+  SC_ASSIGN(const auto ghosts, load_state<eviction::GhostState>(dir_.path_of(kGhostsFile)));
   committer_.call(
-      [&](Catalog& catalog) { catalog.evictor().restore_policy(catalog.tree(), std::move(policy)); });
+      [&](Catalog& catalog) { catalog.evictor().restore_policy(catalog.tree(), std::move(policy), ghosts); });
   SC_ASSIGN(const WriteBalance balance, load_state<WriteBalance>(dir_.path_of(kWriteBalanceFile)));
   budget_.restore(settings_.get()->daily_write_bytes > 0 ? balance : WriteBalance());
   SC_TRY(recovery_.open());
@@ -89,8 +90,7 @@ void Maintenance::run_round() {
 }
 
 void Maintenance::expire() {
-  while (settings_.get()->time_to_live.count() > 0 &&
-         committer_.call([](Catalog& catalog) { return catalog.evictor().expire(catalog.tree()); })) {
+  while (committer_.call([](Catalog& catalog) { return catalog.evictor().expire(catalog.tree()); })) {
   }
 }
 
@@ -151,6 +151,8 @@ Status Maintenance::save_policy() {
   });
   if (policy) {
     SC_TRY(save_state(dir_.path_of(kPolicyFile), *policy));
+    const auto ghosts = committer_.call([](Catalog& catalog) { return catalog.evictor().ghost_state(); });
+    SC_TRY(save_state(dir_.path_of(kGhostsFile), ghosts));
     saved_policy_tick_ = policy->now;
   }
   return {};

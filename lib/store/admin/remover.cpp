@@ -81,6 +81,12 @@ Error kept_moving() {
 
 }  // namespace
 
+std::array<uint64_t, 3> salt_marks_of(const BlockFooter& block) {
+  const uint64_t tag = block.metadata.terms.salt_tag;
+  return {tag, tag == 0 ? 0 : salt_tag_in(block.metadata.scope.namespace_name, tag),
+          block.block_begin == 0 ? short_key(block.parent_key) : 0};
+}
+
 void remove_unused_manifests(ManifestRegistry& manifests, const ExtentMap& map) {
   manifests.remove_unused([&] {
     std::set<Digest> used;
@@ -261,8 +267,42 @@ Result<Removed> Remover::evict_from(const Cut& cut, int64_t stored_before_us, No
 }
 
 Result<Removed> Remover::evict_writer(const std::string& writer) {
-  return evict_matching(
-      [&](const ModelNamespace&, const std::string& name, int64_t) { return name == writer; });
+  return evict_matching([&](const ExtentPtr& extent) { return extent->writer == writer; });
+}
+
+std::vector<uint64_t> Remover::marks_of_salt(std::string_view salt,
+                                             const std::optional<std::string>& namespace_name) const {
+  const uint64_t tag = salt_tag_of(salt);
+  std::vector<uint64_t> marks = {namespace_name ? salt_tag_in(*namespace_name, tag) : tag};
+  for (const auto& [scope, totals] : map_.models()) {
+    if (ModelFilter{namespace_name}.matches(scope)) {
+      marks.push_back(short_key(root_key(KeyKind::Prefix, scope, salt)));
+    }
+  }
+  return marks;
+}
+
+Result<Removed> Remover::evict_salts(const SaltMarks& marks) {
+  committer_.call([&](Catalog& catalog) {
+    for (const auto& [mark, stored_before_us] : marks) {
+      catalog.salt_clears().add(mark);
+    }
+  });
+  return evict_matching([&](const ExtentPtr& extent) {
+    const auto is_marked = [&](uint64_t mark) {
+      const auto found = marks.find(mark);
+      return found != marks.end() && extent->stored_us < found->second;
+    };
+    if (const uint64_t tag = extent->terms.salt_tag; tag != 0) {
+      return is_marked(tag) || is_marked(salt_tag_in(extent->model->scope.namespace_name, tag));
+    }
+    if (extent->kind != ExtentKind::Rows || extent->is_batch() || extent->tokens.begin > 0) {
+      return false;
+    }
+    // One that can't be read may be the user's.
+    const auto footer = extents_.footer_of(extent);
+    return !footer || is_marked(short_key((*footer)->blocks.front().parent_key));
+  });
 }
 
 Result<Removed> Remover::evict_matching(const FileFilter& filter) {
@@ -272,9 +312,7 @@ Result<Removed> Remover::evict_matching(const FileFilter& filter) {
     const uint64_t copies_before = committer_.summary().copies;
     std::vector<ExtentPtr> tops;
     for (size_t shard = 0; shard < ExtentMap::kShards; ++shard) {
-      std::ranges::copy_if(map_.extents_in(shard), std::back_inserter(tops), [&](const ExtentPtr& extent) {
-        return filter(extent->model->scope, extent->writer, extent->stored_us);
-      });
+      std::ranges::copy_if(map_.extents_in(shard), std::back_inserter(tops), std::cref(filter));
     }
     removed += remove_subtrees(tops);
     const uint64_t copies_after = committer_.call([](Catalog& catalog) { return catalog.copies(); });

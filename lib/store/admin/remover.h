@@ -37,9 +37,14 @@ struct NodeSpan {
   Cut last;   // a prompt that goes through this one has all of the node
 };
 
-// Picks files by who stored them, and when, in microseconds since 1970.
-using FileFilter =
-    std::function<bool(const ModelNamespace& scope, const std::string& writer, int64_t stored_us)>;
+// Picks files by their constant fields.
+using FileFilter = std::function<bool(const ExtentPtr&)>;
+
+// For each mark of a salt, the time before which its state goes, in microseconds since 1970.
+using SaltMarks = std::map<uint64_t, int64_t>;
+
+// The marks that a block answers to. 0 stands for none.
+std::array<uint64_t, 3> salt_marks_of(const BlockFooter& block);
 
 // What becomes of the nodes before an evicted one that serve no other prompt.
 enum class NodesAbove : bool { Stay, Go };
@@ -71,6 +76,12 @@ class Remover {
   Result<Removed> evict_writer(const std::string& writer);
   Result<Removed> evict_from(const Cut& cut, int64_t stored_before_us, NodesAbove above = NodesAbove::Stay);
   Result<Removed> evict_matching(const FileFilter& filter);
+  Result<Removed> evict_salts(const SaltMarks& marks);
+
+  // What names a user's state in every store, without showing the salt: the tag that puts give it, and for
+  // state from before there were tags, the roots of its prompts under the manifests that this store has.
+  std::vector<uint64_t> marks_of_salt(std::string_view salt,
+                                      const std::optional<std::string>& namespace_name) const;
 
   // Final once it returns. Leases that were taken before stay readable.
   Result<Removed> clear(const ModelFilter& filter);

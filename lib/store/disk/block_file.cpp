@@ -83,7 +83,8 @@ bool may_follow(Chaining chaining, const BlockFooter& block, const BlockFooter& 
 
 uint64_t footer_bytes_of(const BlockMetadata& metadata, uint64_t token_ids) {
   constexpr uint64_t kFixedBytes = 256;
-  return kFixedBytes + metadata.scope.namespace_name.size() + metadata.writer.size() +
+  return kFixedBytes + (metadata.terms == Terms() ? 0 : 2 * sizeof(Terms)) +
+         metadata.scope.namespace_name.size() + metadata.writer.size() +
          sizeof(uint32_t) * (token_ids + metadata.omitted.size());
 }
 

@@ -11,7 +11,9 @@ namespace statecache::store {
 
 constexpr std::string_view kClearsFile = "clears";
 constexpr std::string_view kPolicyFile = "demand";
+constexpr std::string_view kGhostsFile = "ghosts";
 constexpr std::string_view kHistoryFile = "history";
+constexpr std::string_view kUsageFolder = "usage";
 constexpr std::string_view kPinsFile = "pins";
 constexpr std::string_view kTierFile = "tier";
 constexpr std::string_view kUploadsFile = "uploads";

@@ -17,6 +17,7 @@ Extent::Extent(ExtentRecord record)
       generation(record.metadata.generation),
       stored_us(record.stored_us),
       writer(std::move(record.metadata.writer)),
+      terms(record.metadata.terms),
       omitted(std::move(record.metadata.omitted)),
       nodes(std::move(record.nodes)) {
   tree.parent_key = record.parent;
@@ -48,7 +49,7 @@ Totals Extent::totals() const {
 }
 
 ExtentRecord Extent::record() const {
-  return {.metadata = {kind, model->scope, tokens, end_key, window, omitted, writer, generation},
+  return {.metadata = {kind, model->scope, tokens, end_key, window, omitted, writer, generation, terms},
           .node = id().node,
           .parent = tree.parent_key,
           .owner_file_id = kind == ExtentKind::Rows ? 0 : tree.parent->file.id,

@@ -104,6 +104,7 @@ struct Extent : SiblingHook, boost::intrusive_ref_counter<Extent> {
   const uint64_t generation;
   const int64_t stored_us;
   const std::string writer;
+  const Terms terms;
   const std::vector<uint32_t> omitted;
   const std::vector<Node> nodes;
   std::shared_ptr<ModelTree> model;  // constant once the extent is in the tree

@@ -169,7 +169,7 @@ Removed ExtentTree::take_out(Extent& extent, StopReason reason) {
     history_.add(node_of_attachment(extent), extent.kind, extent.tokens.end, reason);
   } else if (reason != kLeaveNoTrace) {
     for (const Node& node : entry_nodes(extent)) {
-      history_.add(node.key, extent.kind, node.end, reason);
+      history_.add(node.key, extent.kind, extent.is_batch() ? node.end : extent.tokens.end, reason);
     }
   }
   if (extent.kind == ExtentKind::Rows) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "util/checksum.h"
 #include "util/sha256.h"
 
 namespace statecache::store {
@@ -95,6 +96,14 @@ Digest root_key(KeyKind kind, const ModelNamespace& scope, std::string_view salt
       .field(std::as_bytes(std::span(scope.manifest)))
       .field(salt)
       .finish();
+}
+
+uint64_t salt_tag_of(std::string_view salt) {
+  return salt.empty() ? 0 : std::max<uint64_t>(short_key(hasher().field("salt").field(salt).finish()), 1);
+}
+
+uint64_t salt_tag_in(std::string_view namespace_name, uint64_t salt_tag) {
+  return util::checksum(util::as_bytes(namespace_name), salt_tag);
 }
 
 Prompt prompt_of_block(std::string key, uint64_t tokens) {

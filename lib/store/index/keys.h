@@ -60,13 +60,13 @@ class Block {
 
   // The key of the prefix of that length, which lies in [begin, end].
   Digest key_at(uint64_t length) const;
+  std::span<const uint32_t> tokens_in(Range tokens) const;
   TokenSpan span(Range tokens) const;
   // Where this block parts from a span that starts at `begin`, or where either ends.
   uint64_t follow(const TokenSpan& other, uint64_t begin) const;
 
  private:
   Digest hash_to(uint64_t length) const;
-  std::span<const uint32_t> tokens_in(Range tokens) const;
 
   Digest parent_key_;
   Range range_;
@@ -82,6 +82,10 @@ const Block& block_at(std::span<const Block> blocks, uint64_t position);
 // A keyed block is stored as a prompt of zeros, in a chain of its own that starts from its key.
 enum class KeyKind : uint8_t { Prefix, Block };
 Digest root_key(KeyKind kind, const ModelNamespace& scope, std::string_view salt);
+// Marks the state that was put with that user's salt, in any namespace and under any manifest. 0 for none.
+uint64_t salt_tag_of(std::string_view salt);
+// The same mark, for one namespace alone.
+uint64_t salt_tag_in(std::string_view namespace_name, uint64_t salt_tag);
 Prompt prompt_of_block(std::string key, uint64_t tokens);
 // The key of its one node, whatever its length.
 Digest node_of_block(const ModelNamespace& scope, const Manifest& manifest, const std::string& key);

@@ -1,5 +1,6 @@
 #include "store/index/records.h"
 
+#include "eviction/ghost_caches.h"
 #include "eviction/reuse_tracker.h"
 #include "store/index/clears.h"
 #include "store/index/removal_history.h"
@@ -29,6 +30,15 @@ struct ExtentRecordV1 : ExtentRecord {
   template <class Archive>
   void serialize(Archive& archive) {
     archive(metadata, node, parent, owner_file_id, file, usage);
+  }
+};
+
+struct BlockList {
+  std::vector<BlockFooter> blocks;
+
+  template <class Archive>
+  void serialize(Archive& archive) {
+    serialize_blocks(archive, blocks);
   }
 };
 
@@ -98,6 +108,15 @@ Result<Footer> decode_footer(util::Bytes bytes) {
   return footer;
 }
 
+std::string encode_blocks(std::vector<BlockFooter> blocks) {
+  return util::encode(BlockList{std::move(blocks)});
+}
+
+Result<std::vector<BlockFooter>> decode_blocks(util::Bytes bytes) {
+  SC_ASSIGN(BlockList list, util::decode<BlockList>(bytes, ErrorCode::Damaged, "record"));
+  return std::move(list.blocks);
+}
+
 #define SC_INSTANTIATE(Record)                       \
   template std::string encode_record(const Record&); \
   template Result<Record> decode_record(util::Bytes)
@@ -111,6 +130,7 @@ SC_INSTANTIATE(Clears);
 SC_INSTANTIATE(std::vector<PinRecord>);
 SC_INSTANTIATE(std::vector<Removal>);
 SC_INSTANTIATE(eviction::PolicyState);
+SC_INSTANTIATE(eviction::GhostState);
 SC_INSTANTIATE(VolumeLabel);
 SC_INSTANTIATE(WriteBalance);
 SC_INSTANTIATE(uint64_t);

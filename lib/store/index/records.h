@@ -10,6 +10,7 @@
 #include "store/stats.h"
 #include "tensor/segment.h"
 #include "util/bytes.h"
+#include "util/trailing.h"
 
 namespace statecache::store {
 
@@ -103,6 +104,18 @@ struct Usage {
   }
 };
 
+// What a put asked for its state, beyond storing it.
+struct Terms {
+  uint64_t salt_tag = 0;         // of its user's salt; 0 for none
+  uint64_t time_to_live_ms = 0;  // 0: that of its namespace
+
+  bool operator==(const Terms&) const = default;
+  template <class Archive>
+  void serialize(Archive& archive) {
+    archive(salt_tag, time_to_live_ms);
+  }
+};
+
 // What a block or an extent holds, and who wrote it.
 struct BlockMetadata {
   ExtentKind kind = ExtentKind::Rows;
@@ -113,6 +126,7 @@ struct BlockMetadata {
   std::vector<uint32_t> omitted;  // optional tensors that a checkpoint lacks
   std::string writer;
   uint64_t generation = 0;  // the count of clears when its put began
+  Terms terms;              // written at the end of the record that has this
 
   template <class Archive>
   void serialize(Archive& archive) {
@@ -141,7 +155,8 @@ struct ExtentRecord {
 
   template <class Archive>
   void serialize(Archive& archive) {
-    archive(metadata, node, parent, owner_file_id, file, usage, stored_us, chaining, nodes, volume);
+    archive(metadata, node, parent, owner_file_id, file, usage, stored_us, chaining, nodes, volume,
+            util::Trailing{metadata.terms});
   }
 };
 
@@ -205,6 +220,27 @@ struct BlockFooter {
   }
 };
 
+inline bool has_terms(std::span<const BlockFooter> blocks) {
+  return std::ranges::any_of(blocks,
+                             [](const BlockFooter& block) { return block.metadata.terms != Terms(); });
+}
+
+// The blocks, and then their terms if any has some. Nothing may follow.
+template <class Archive>
+void serialize_blocks(Archive& archive, std::vector<BlockFooter>& blocks) {
+  archive(blocks);
+  std::vector<Terms> terms(has_terms(blocks) ? blocks.size() : 0);
+  for (size_t block = 0; block < terms.size(); ++block) {
+    terms[block] = blocks[block].metadata.terms;
+  }
+  archive(util::Trailing{terms});
+  if constexpr (Archive::is_loading::value) {
+    for (size_t block = 0; block < std::min(terms.size(), blocks.size()); ++block) {
+      blocks[block].metadata.terms = terms[block];
+    }
+  }
+}
+
 // Ends a block file. In version 1 it was a single BlockFooter.
 struct Footer {
   static constexpr char kVersion = 2;
@@ -215,7 +251,8 @@ struct Footer {
 
   template <class Archive>
   void serialize(Archive& archive) {
-    archive(file_id, chaining, blocks);
+    archive(file_id, chaining);
+    serialize_blocks(archive, blocks);
   }
 };
 
@@ -281,5 +318,9 @@ Result<Record> decode_record(util::Bytes bytes);
 // These read version 1 too.
 Result<ExtentRecord> decode_extent_record(util::Bytes bytes);
 Result<Footer> decode_footer(util::Bytes bytes);
+
+// Blocks as they travel to a bucket or a peer, with no version byte.
+std::string encode_blocks(std::vector<BlockFooter> blocks);
+Result<std::vector<BlockFooter>> decode_blocks(util::Bytes bytes);
 
 }  // namespace statecache::store

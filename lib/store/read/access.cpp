@@ -1,12 +1,15 @@
 #include "store/read/access.h"
 
 #include <bit>
+#include "util/checksum.h"
 
 namespace statecache::store {
 namespace {
 
 // A checkpoint without rows is worth its bytes if it saves this many tokens.
 constexpr uint64_t kTokensPerCheckpoint = 1024;
+
+constexpr uint64_t kCellTokens = 64;
 
 uint8_t discount_of(const Extent& checkpoint, uint64_t row_bytes) {
   const uint64_t ratio = std::min(checkpoint.file.bytes / std::max<uint64_t>(row_bytes, 1),
@@ -65,6 +68,8 @@ Access access_of_lookup(const Candidate& candidate, uint64_t hit_tokens) {
        position = prompt.block_of(position).range().end) {
     access.keys.push_back(short_key(prompt.block_of(position).key_at(position + 1)));
   }
+  access.namespace_name = candidate.scope.namespace_name;
+  add_cells(access, candidate.manifest, prompt, true);
   return access;
 }
 
@@ -79,13 +84,46 @@ Access access_of_put(const Manifest& manifest, const Path& path, uint64_t reused
   return access;
 }
 
+void add_cells(Access& access, const Manifest& manifest, const KeyedPrompt& prompt, bool are_asked) {
+  std::vector<uint64_t> key_ends;
+  for (const PathStep& step : access.path.steps) {
+    for (uint32_t node = step.first_node, last = step.last_node().index; node <= last; ++node) {
+      key_ends.push_back(std::min(step.extent->tokens_of(node).end, step.tokens.end));
+    }
+  }
+  for (uint64_t end = access.path.reach(); key_ends.size() < access.keys.size();) {
+    end = key_ends.emplace_back(prompt.block_of(end).range().end);
+  }
+  access.manifest = manifest;
+  access.cells.reserve(prompt.length() / kCellTokens);
+  uint32_t place = 0;
+  for (const Block& block : prompt.blocks()) {
+    // Prompts that have parted seldom have the same last tokens in a cell, so those will do for its key.
+    uint64_t key = short_key(block.parent_key());
+    const uint64_t full_end = block.range().begin + manifest.block_tokens();
+    for (uint64_t begin = block.range().begin, end = 0; begin < full_end; begin = end) {
+      end = std::min(begin + kCellTokens, full_end);
+      if (end > block.range().end) {
+        break;
+      }
+      key = util::checksum(std::as_bytes(block.tokens_in({std::max(begin + 4, end) - 4, end})), key);
+      while (key_ends[place] < end) {
+        ++place;
+      }
+      access.cells.push_back(
+          {key, static_cast<uint32_t>(end - begin), place, are_asked, end <= access.path.reach()});
+    }
+  }
+}
+
 void add_keyed_block(Access& access, const Digest& node, const NodeRef& stored,
-                     std::span<const ExtentPtr> attachments) {
+                     std::span<const ExtentPtr> attachments, bool is_asked) {
   const auto key = static_cast<uint32_t>(access.keys.size());
   access.keys.push_back(short_key(node));
   if (!stored) {
     return;
   }
+  access.cells.push_back({short_key(node), static_cast<uint32_t>(stored.tokens().end), key, is_asked, true});
   if (!access.uses.empty() && access.uses.back().extent == stored.extent) {
     access.uses.pop_back();
   }

@@ -15,6 +15,20 @@ Result<const LeasePart*> Lease::part_of(const Digest& manifest) const {
   return util::invalid("the lease wasn't taken under manifest {}", to_hex(manifest));
 }
 
+uint64_t Lease::note_read(Range tokens) const {
+  tokens = tokens.clip({0, match.tokens});
+  for (uint64_t word = read_tokens; !tokens.empty();) {
+    const Range before{word >> 32U, word & UINT32_MAX};
+    const Range after = before.empty()
+                            ? tokens
+                            : Range{std::min(before.begin, tokens.begin), std::max(before.end, tokens.end)};
+    if (read_tokens.compare_exchange_weak(word, after.begin << 32U | after.end)) {
+      return after.size() - before.size();
+    }
+  }
+  return 0;
+}
+
 Status LeaseTable::check_limits(const Caller& caller, const Settings& settings) const {
   if (const auto own = connections_.find(caller.connection);
       own != connections_.end() &&

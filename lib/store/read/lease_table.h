@@ -20,12 +20,20 @@ struct LeasePart {
   const std::vector<uint32_t>& omitted() const { return ranges.back().extent->omitted; }
 };
 
-// Immutable. Its files stay for as long as it exists, so a read that has it can finish after its release.
+// Immutable but for `read_tokens`. Its files stay for as long as it exists, so a read that has it can finish
+// after its release.
 struct Lease {
+  Lease(const Match& found, std::vector<LeasePart> all_parts, ExtentRefs held)
+      : match(found), parts(std::move(all_parts)), refs(std::move(held)) {}
+
   Match match;
   std::vector<LeasePart> parts;
   ExtentRefs refs;
+  // The range that spans all that was read, with its begin in the upper half. A reported hit starts as read.
+  mutable std::atomic<uint64_t> read_tokens = 0;
 
+  // Gives the tokens by which that range grows.
+  uint64_t note_read(Range tokens) const;
   Result<const LeasePart*> part_of(const Digest& manifest) const;
 };
 using LeasePtr = std::shared_ptr<const Lease>;

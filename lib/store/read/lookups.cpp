@@ -60,10 +60,34 @@ LeasePtr lease_of(const Match& match, std::vector<LeasePart> parts, RefTracker& 
   if (!std::ranges::all_of(parts, [&](const LeasePart& part) { return refs.add_all(part.ranges); })) {
     return nullptr;
   }
-  return std::make_shared<const Lease>(Lease{match, std::move(parts), std::move(refs)});
+  return std::make_shared<const Lease>(match, std::move(parts), std::move(refs));
 }
 
-void describe_lease(const Lease& lease, const LeaseId& id, bool is_keyed, LookupResult& result) {
+// Where the rows end that the store has, or is known to have had.
+uint64_t former_tokens(const Candidate& candidate, const RemovalHistory& history) {
+  const KeyedPrompt& prompt = candidate.prompt;
+  uint64_t known = candidate.path.reach();
+  // A node that the prompt leaves in its middle hides the next one, but not that of the next block.
+  for (uint64_t position = known, gaps = 0; position < prompt.length() && gaps < 2;) {
+    const Block& block = prompt.block_of(position);
+    const auto removal = history.find(block.key_at(position + 1), ExtentKind::Rows);
+    const bool is_known = removal && removal->end_token > position;
+    position = is_known ? std::min<uint64_t>(removal->end_token, prompt.length()) : block.range().end;
+    known = is_known ? position : known;
+    gaps = is_known ? 0 : gaps + 1;
+  }
+  return known;
+}
+
+bool is_removal(StopReason reason) {
+  return reason == StopReason::Evicted || reason == StopReason::Expired || reason == StopReason::Damaged;
+}
+
+void describe_lease(const Lease& lease, const LeaseId& id, bool is_keyed, bool is_reported,
+                    LookupResult& result) {
+  if (is_reported) {
+    lease.note_read({0, UINT64_MAX});
+  }
   result.lease = id;
   for (const LeasePart& part : lease.parts) {
     const auto last_rows = std::ranges::find(part.ranges.rbegin(), part.ranges.rend(), ExtentKind::Rows,
@@ -125,11 +149,16 @@ Result<LookupResult> Lookups::conclude(const Caller& caller, const LookupRequest
   const bool is_probe = request.lease.count() == 0;
   if (hit.lease) {
     SC_ASSIGN(const auto ids, leases_.add(caller, {&hit.lease, 1}, request.lease));
-    describe_lease(*hit.lease, ids.front(), false, result);
+    describe_lease(*hit.lease, ids.front(), false, request.is_reported, result);
     on_hit_(hit.lease);
   }
   if (!is_probe) {
     result.wanted_tokens = std::min(request.max_tokens, request.prompt.length());
+    result.former_tokens = hit.match.matched_tokens;
+    if (is_removal(hit.match.reason) && !candidates.empty()) {
+      const auto reach_of = [](const Candidate& each) { return each.path.reach(); };
+      result.former_tokens = former_tokens(*std::ranges::min_element(candidates, {}, reach_of), history_);
+    }
     for (const Candidate& candidate : candidates) {
       accesses_.add(access_of_lookup(candidate, hit.match.tokens));
     }
@@ -175,12 +204,12 @@ Lookups::Hit Lookups::find_block(const ModelNamespace& scope, const Manifest& ma
                                  bool takes_lease, Access& access) {
   const auto found = extents_.find(node);
   if (!found || !*found) {
-    add_keyed_block(access, node, {}, {});
+    add_keyed_block(access, node, {}, {}, true);
     return {{.reason = why_absent(node, scope, map_, history_)}};
   }
   const uint64_t tokens = found->tokens().end;
   const Path path{{{{found->extent, {0, tokens}, found->index}, extents_.attachments_of(*found->extent)}}};
-  add_keyed_block(access, node, *found, path.steps.front().attachments());
+  add_keyed_block(access, node, *found, path.steps.front().attachments(), true);
   if (longest_hit(manifest, path, tokens) < tokens) {
     const bool lacks_state =
         model::last_length_without_checkpoint(manifest, tokens) < tokens && !checkpoint_at(path, tokens);
@@ -208,7 +237,7 @@ Result<std::vector<LookupResult>> Lookups::lookup_blocks(const Caller& caller,
   const bool takes_leases = request.lease.count() > 0;
   std::vector<LookupResult> results(request.keys.size(), {.match = Hit().match});
   std::vector<LeasePtr> leases;
-  Access access;
+  Access access{.namespace_name = caller.namespace_name, .manifest = manifest};
   for (size_t i = 0; manifest && i < results.size(); ++i) {
     Hit hit =
         find_block(scope, *manifest, node_of_block(scope, *manifest, request.keys[i]), takes_leases, access);
@@ -216,6 +245,7 @@ Result<std::vector<LookupResult>> Lookups::lookup_blocks(const Caller& caller,
     access.stored += is_stored && access.stored == i ? 1 : 0;
     results[i] = {.match = hit.match,
                   .wanted_tokens = is_stored ? hit.match.matched_tokens : manifest->block_tokens()};
+    results[i].former_tokens = is_stored || is_removal(hit.match.reason) ? results[i].wanted_tokens : 0;
     if (hit.lease) {
       leases.push_back(std::move(hit.lease));
     }
@@ -225,7 +255,7 @@ Result<std::vector<LookupResult>> Lookups::lookup_blocks(const Caller& caller,
     size_t next = 0;
     for (LookupResult& result : results) {
       if (result.match.tokens > 0) {
-        describe_lease(*leases[next], ids[next], true, result);
+        describe_lease(*leases[next], ids[next], true, request.is_reported, result);
         on_hit_(leases[next++]);
       }
     }
@@ -276,9 +306,6 @@ void Lookups::count(std::span<const LookupResult> results, bool are_probes) {
       counters.hits += match.tokens > 0 ? 1 : 0;
       counters.lookup_tokens += result.wanted_tokens;
       counters.hit_tokens += match.tokens;
-      if (match.reason != StopReason::Complete) {
-        ++(match.tokens == 0 ? counters.misses : counters.short_hits)[static_cast<size_t>(match.reason)];
-      }
     }
   });
 }

@@ -2,6 +2,7 @@
 // is full it drops them, which costs only the eviction order's accuracy.
 #pragma once
 
+#include "eviction/ghost_caches.h"
 #include "store/index/path.h"
 #include "util/mutex.h"
 
@@ -21,6 +22,11 @@ struct Access {
   bool ends_short = false;     // its last block isn't full
   std::vector<Use> uses;
   Path path;  // empty for keyed blocks
+
+  // For the ghost caches.
+  std::string namespace_name;
+  std::optional<Manifest> manifest;
+  std::vector<eviction::Cell> cells;
 };
 
 class AccessLog {
@@ -32,7 +38,7 @@ class AccessLog {
     {
       const util::MutexLock lock(mutex_);
       if (keys_ < kMaxKeys) {
-        keys_ += kKeysPerAccess + access.keys.size();
+        keys_ += kKeysPerAccess + access.keys.size() + access.cells.size();
         accesses_.push_back(std::move(access));
       }
       count = accesses_.size();

@@ -1,5 +1,6 @@
 #include "store/space/evictor.h"
 
+#include "store/requests.h"
 #include "util/clock.h"
 
 namespace statecache::store {
@@ -37,6 +38,11 @@ const std::string& namespace_of(const Extent& extent) {
   return extent.model->scope.namespace_name;
 }
 
+int64_t expiry_of(const Extent& extent) {
+  const uint64_t life_ms = std::min<uint64_t>(extent.terms.time_to_live_ms, kMaxTimeToLive.count());
+  return extent.tree.usage.last_used_us + static_cast<int64_t>(life_ms) * 1000;
+}
+
 size_t cost_of(const Extent& extent) {
   return std::max<size_t>(extent.nodes.size(), 1);
 }
@@ -69,6 +75,9 @@ Evictor::Queue& Evictor::queue_of(const Extent& extent) {
 void Evictor::dequeue(Extent& extent) {
   if (std::exchange(extent.tree.is_queued, false)) {
     queue_of(extent).erase(extent, extent.tree.usage.rank, extent.tree.usage.last_used_us);
+    if (extent.terms.time_to_live_ms > 0) {
+      expiring_.erase({expiry_of(extent), &extent});
+    }
   }
 }
 
@@ -77,11 +86,15 @@ void Evictor::requeue(Extent& extent) {
     dequeue(extent);
   } else if (!std::exchange(extent.tree.is_queued, true)) {
     queue_of(extent).insert(extent, extent.tree.usage.rank, extent.tree.usage.last_used_us);
+    if (extent.terms.time_to_live_ms > 0) {
+      expiring_.emplace(expiry_of(extent), &extent);
+    }
   }
 }
 
 void Evictor::configure(const Settings& settings) {
   settings_ = settings;
+  ghosts_.configure(settings.capacity_bytes, settings.memory_bytes, settings.eviction);
   std::vector<Extent*> moved;
   const auto take_all = [&](const Queues& queues) {
     for (const ByTier* kind : {&queues.ordinary, &queues.retained}) {
@@ -205,8 +218,35 @@ bool Evictor::save_usage(ExtentTree& tree) {
   return !unsaved_.empty();
 }
 
-void Evictor::apply(const Access& access, std::span<const EvictionRank> ranks) {
+void Evictor::note_cells(const Access& access, std::span<const EvictionRank> ranks, int64_t now_us) {
+  // Long enough for a checkpoint to count as it does in a chat.
+  constexpr uint64_t kTypicalTokens = 1024;
+  if (!access.manifest || access.cells.empty()) {
+    return;
+  }
+  const auto size = access.manifest->size(kTypicalTokens);
+  eviction::GhostCaches::Use use{.cells = access.cells, .ranks = ranks, .now_us = now_us};
+  use.nominal_token_bytes = use.token_bytes =
+      size ? static_cast<double>(size->stored_bytes) / kTypicalTokens : 0;
+  if (const ModelTree* model = access.uses.empty() ? nullptr : access.uses.front().extent->model.get();
+      model != nullptr && model->loaded.tokens > 0) {
+    use.token_bytes =
+        static_cast<double>(model->loaded.disk_bytes) / static_cast<double>(model->loaded.tokens);
+  }
+  if (const std::chrono::microseconds life = time_to_live_in(settings_, access.namespace_name);
+      life.count() > 0) {
+    use.expired_us = now_us - life.count();
+  }
+  ghosts_.note(use, tracker_);
+  counters_.with([&](Counters& counters) {
+    counters.ghosts = ghosts_.counts();
+    counters.ghost_bytes = ghosts_.held_bytes();
+  });
+}
+
+void Evictor::apply(const Access& access, std::span<const EvictionRank> ranks, bool is_put) {
   const int64_t now = now_us();
+  note_cells(access, ranks, now);
   for (const Access::Use& use : access.uses) {
     Extent& extent = *use.extent;
     if (extent.refs.is_removed()) {
@@ -216,7 +256,8 @@ void Evictor::apply(const Access& access, std::span<const EvictionRank> ranks) {
     usage.rank = {ranks[use.key].tick, ranks[use.key].access_class, use.discount_log2};
     if (use.is_hit) {
       usage.last_used_us = extent.model->last_used_us = now;
-      usage.uses += usage.uses < UINT32_MAX ? 1 : 0;
+      // A request that hit has been counted by its lookup.
+      usage.uses += usage.uses < (is_put ? 1 : UINT32_MAX) ? 1 : 0;
     }
     set_usage(extent, usage);
   }
@@ -233,13 +274,19 @@ eviction::PolicyState Evictor::policy_state(const ExtentTree& tree) {
   return tracker_.state();
 }
 
-void Evictor::restore_policy(const ExtentTree& tree, eviction::PolicyState state) {
+void Evictor::restore_policy(const ExtentTree& tree, eviction::PolicyState state,
+                             const eviction::GhostState& ghosts) {
   fit_history(tree);
   tracker_.restore(std::move(state));
+  for (const eviction::Ghost& ghost : ghosts.ghosts) {
+    tracker_.catch_up(ghost.rank.tick);
+  }
+  ghosts_.restore(ghosts);
+  counters_.add(&Counters::ghost_bytes, ghosts_.held_bytes());
 }
 
 void Evictor::note_lookup(const Access& access) {
-  apply(access, tracker_.note_lookup({access.keys, access.stored, access.ends_short}));
+  apply(access, tracker_.note_lookup({access.keys, access.stored, access.ends_short}), false);
   offer_shared_prefix(access);
 }
 
@@ -331,7 +378,7 @@ void Evictor::end_move(Extent& extent, std::optional<VolumeId> target) {
 
 void Evictor::note_put(const ExtentTree& tree, const Access& access) {
   fit_history(tree);
-  apply(access, tracker_.note_put({access.keys, access.stored, access.ends_short}));
+  apply(access, tracker_.note_put({access.keys, access.stored, access.ends_short}), true);
   if (!access.path.empty() && access.uses.back().extent->kind == ExtentKind::Checkpoint) {
     discount_passed_checkpoints(access.path);
   }
@@ -487,17 +534,23 @@ Evictor::Outcome Evictor::evict(ExtentTree& tree) {
   return outcome;
 }
 
-bool Evictor::expire(ExtentTree& tree) {
-  const int64_t life_us = settings_.time_to_live / std::chrono::microseconds(1);
-  const int64_t cutoff_us = now_us() - life_us;
+Extent* Evictor::next_expired() {
+  const int64_t now = now_us();
+  if (!expiring_.empty() && expiring_.begin()->first <= now) {
+    return expiring_.begin()->second;
+  }
   const auto has_expired = [&](const Extent& extent) {
-    return life_us > 0 && extent.tree.usage.last_used_us <= cutoff_us;
+    const std::chrono::microseconds life = time_to_live_in(settings_, namespace_of(extent));
+    return life.count() > 0 && extent.tree.usage.last_used_us <= now - life.count();
   };
+  Extent* oldest = least_valuable(&Queues::ordinary, eviction::Policy::Lru, has_expired);
+  // A time to live is the operator's promise, which no client may lengthen.
+  return oldest != nullptr ? oldest : least_valuable(&Queues::retained, eviction::Policy::Lru, has_expired);
+}
+
+bool Evictor::expire(ExtentTree& tree) {
   for (size_t nodes = 0; nodes < kNodesPerStep;) {
-    Extent* oldest = least_valuable(&Queues::ordinary, eviction::Policy::Lru, has_expired);
-    // A time to live is the operator's promise, which no client may lengthen.
-    oldest =
-        oldest != nullptr ? oldest : least_valuable(&Queues::retained, eviction::Policy::Lru, has_expired);
+    Extent* oldest = next_expired();
     if (oldest == nullptr) {
       return false;
     }

@@ -80,7 +80,9 @@ class Evictor final : public ExtentTree::Observer {
   int64_t now_us();
   uint64_t policy_tick() const { return tracker_.now(); }
   eviction::PolicyState policy_state(const ExtentTree& tree);
-  void restore_policy(const ExtentTree& tree, eviction::PolicyState state);
+  void restore_policy(const ExtentTree& tree, eviction::PolicyState state,
+                      const eviction::GhostState& ghosts);
+  eviction::GhostState ghost_state() const { return ghosts_.state(); }
 
   void on_added(Extent& extent) override;
   void on_links_changed(Extent& extent) override;
@@ -104,7 +106,9 @@ class Evictor final : public ExtentTree::Observer {
   void count_retained(const Extent& extent, bool is_added);
   void set_usage(Extent& extent, const Usage& usage);
   void set_rank(Extent& extent, eviction::EvictionRank rank);
-  void apply(const Access& access, std::span<const eviction::EvictionRank> ranks);
+  void apply(const Access& access, std::span<const eviction::EvictionRank> ranks, bool is_put);
+  void note_cells(const Access& access, std::span<const eviction::EvictionRank> ranks, int64_t now_us);
+  Extent* next_expired();
   void fit_history(const ExtentTree& tree);
   void discount_passed_checkpoints(const Path& path);
   void discount_rows_under(const Extent& victim);
@@ -123,8 +127,11 @@ class Evictor final : public ExtentTree::Observer {
   Settings settings_;
   bool has_started_ = false;
   eviction::ReuseTracker tracker_;
+  eviction::GhostCaches ghosts_;
   std::map<std::string, Queues, std::less<>> tenant_queues_;  // for the namespaces in the settings
   Queues other_queues_;
+  // Queued extents whose put gave them a time to live, by when that ends.
+  std::set<std::pair<int64_t, Extent*>> expiring_;
   std::map<std::string, uint64_t> retained_bytes_;  // by namespace
   std::vector<ExtentPtr> unsaved_;
   std::vector<DeadFile> dead_files_;

@@ -60,8 +60,7 @@ class Exporter {
 
   // Whether that part is still stored, in its own file or in a copy. What was put again since doesn't count.
   bool has(const NodeRef& part) const;
-  // Zero for never.
-  std::chrono::milliseconds time_to_live() const { return settings_.get()->time_to_live; }
+  std::shared_ptr<const Settings> settings() const { return settings_.get(); }
 
  private:
   Status add_rows(const FileRange& range, ExportPlan::Part part, bool is_keyed, ExportPlan& plan);

@@ -112,7 +112,12 @@ Result<HitExport> HitExporter::of_blocks(const Caller& caller, const BlockLookup
 
 HitExport HitExporter::finish(HitExport hit) {
   hit.cut_into_batches();
-  if (settings_.get()->time_to_live.count() > 0 && hit.batches() > 0) {
+  const auto expires = [settings = settings_.get()](const HitExport::Part& part) {
+    const Extent& extent = *part.node.extent;
+    return extent.terms.time_to_live_ms > 0 ||
+           time_to_live_in(*settings, extent.model->scope.namespace_name).count() > 0;
+  };
+  if (std::ranges::any_of(hit.parts_, expires)) {
     committer_.call([&, now_us = util::now_us()](Catalog&) {
       for (HitExport::Part& part : hit.parts_) {
         part.idle_us = now_us - part.node.extent->tree.usage.last_used_us;

@@ -3,6 +3,7 @@
 // its own, so a test can step it with no thread.
 #pragma once
 
+#include "store/index/salt_clears.h"
 #include "store/space/evictor.h"
 #include "store/space/pin_table.h"
 #include "store/space/retention_table.h"
@@ -24,6 +25,7 @@ class Catalog {
   RetentionTable& retentions() { return retentions_; }
   Journal& journal() { return journal_; }
   const Clears& clears() const { return clears_; }
+  SaltClears& salt_clears() { return salt_clears_; }
 
   void configure(const Settings& settings);
 
@@ -87,6 +89,7 @@ class Catalog {
   RetentionTable retentions_{evictor_};
   Journal journal_{batch_};
   Clears clears_;
+  SaltClears salt_clears_;
   ExtentRefs replaced_;
   std::vector<Merge> merges_;
   uint64_t copies_ = 0;

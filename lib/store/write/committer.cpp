@@ -82,7 +82,8 @@ bool Committer::run_round() {
   deleter_.remove(evictor.take_dead_files());
   summary_.exchange({tree.totals(), tree.manifest_count(), catalog_.clears().generation, catalog_.copies(),
                      catalog_.journal().unsynced().size(), catalog_.journal().unsynced_bytes(),
-                     catalog_.pins().size(), catalog_.pins().pinned_bytes(), catalog_.pins().changes()});
+                     catalog_.pins().size(), catalog_.pins().pinned_bytes(), catalog_.pins().changes(),
+                     catalog_.retentions().size()});
   if (evictor.has_moves()) {
     moves_due_.signal();
   }

@@ -28,6 +28,7 @@ class Committer {
     uint64_t pins = 0;
     uint64_t pinned_bytes = 0;
     uint64_t pin_changes = 0;
+    uint64_t retentions = 0;
   };
   enum class Sync : bool { No, Yes };
 

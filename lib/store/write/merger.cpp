@@ -23,11 +23,14 @@ class RunFinder {
 
   void add(const FileRange& range) {
     const Extent& extent = *range.extent;
-    const bool is_small = extent.file.stored_bytes / tensors_ < kSmallSegmentBytes &&
+    // What expires by its own put's wish must not keep an earlier turn alive, nor go with one.
+    const bool is_small = extent.terms.time_to_live_ms == 0 &&
+                          extent.file.stored_bytes / tensors_ < kSmallSegmentBytes &&
                           (fits_in_a_block(extent.tokens) || extent.file.bytes <= extent_bytes_ / 4);
     const bool is_whole = range.tokens == extent.tokens;
-    if (!run_.empty() && (!is_small || !has_room_for(extent) || extent.writer != run_.back()->writer ||
-                          extent.is_in_memory() != run_.back()->is_in_memory())) {
+    if (!run_.empty() &&
+        (!is_small || !has_room_for(extent) || extent.writer != run_.back()->writer ||
+         extent.terms != run_.back()->terms || extent.is_in_memory() != run_.back()->is_in_memory())) {
       close(kMinClosedRun);
     }
     if (is_small && is_whole) {

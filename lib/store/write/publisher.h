@@ -18,6 +18,8 @@ struct WriteSet {
   uint64_t generation = 0;  // from before its first look at the tree
   ExtentRefs reused;
   ExtentRefs added;
+  uint64_t salt_tag = 0;
+  std::chrono::steady_clock::time_point began = std::chrono::steady_clock::now();
 };
 
 class Publisher {

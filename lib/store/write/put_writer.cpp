@@ -308,7 +308,7 @@ Status PutWriter::finish_file(size_t index) {
     footer.blocks.push_back(
         {.file_id = footer.file_id,
          .metadata = {open.group->kind, common_.scope, open.tokens, open.end_key, open.group->window,
-                      open.group->omitted, common_.writer, common_.generation},
+                      open.group->omitted, common_.writer, common_.generation, common_.terms},
          .parent_key = block.parent_key(),
          .block_begin = block.range().begin,
          .batch = block.batch(),

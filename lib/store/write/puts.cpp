@@ -42,14 +42,17 @@ Error unreadable(const Error& cause) {
 // What a put of a prompt and a put of keyed blocks have in common.
 class Puts::OpenPut : public Put {
  public:
-  OpenPut(Puts& puts, const Caller& caller, const Manifest& manifest)
+  OpenPut(Puts& puts, const Caller& caller, const Manifest& manifest, const Terms& terms)
       : puts_(puts),
         set_(puts.publisher_.begin({caller.namespace_name, manifest.id()}, manifest,
                                    puts.publisher_.generation())),
-        common_{.scope = set_.scope, .writer = caller.name, .generation = set_.generation},
-        blocks_per_extent_(
-            blocks_per_extent(manifest, extent_bytes(*puts.settings_.get(), caller.namespace_name))),
-        packs_(caller.knows_packing && puts.settings_.get()->packs) {}
+        common_{.scope = set_.scope, .writer = caller.name, .generation = set_.generation, .terms = terms},
+        blocks_per_extent_(blocks_per_extent(
+            manifest,
+            terms.time_to_live_ms > 0 ? 0 : extent_bytes(*puts.settings_.get(), caller.namespace_name))),
+        packs_(caller.knows_packing && puts.settings_.get()->packs) {
+    set_.salt_tag = terms.salt_tag;
+  }
 
   const std::vector<uint64_t>& reused_tokens() const override { return reused_tokens_; }
 
@@ -138,8 +141,8 @@ class Puts::OpenPut : public Put {
 class Puts::PromptPut final : public OpenPut {
  public:
   PromptPut(Puts& puts, const Caller& caller, const Manifest& manifest, Prompt prompt,
-            const std::optional<model::BlockName>& block)
-      : OpenPut(puts, caller, manifest),
+            const std::optional<model::BlockName>& block, const Terms& terms)
+      : OpenPut(puts, caller, manifest, terms),
         prompt_(std::move(prompt)),
         is_keyed_(block.has_value()),
         keyed_(set_.scope, manifest, prompt_, is_keyed_ ? KeyKind::Block : KeyKind::Prefix),
@@ -245,7 +248,15 @@ class Puts::PromptPut final : public OpenPut {
       return util::fail(ErrorCode::LeaseGone, "a part of the prefix can't be read any more; put it again");
     }
     prefixes_ = {{path.last_key(), keyed_.length(), is_keyed_}};
-    placement.access = access_of_put(set_.manifest, path, plan_.reused_tokens);
+    Access& access = placement.access.emplace(access_of_put(set_.manifest, path, plan_.reused_tokens));
+    access.namespace_name = set_.scope.namespace_name;
+    if (is_keyed_) {
+      access.manifest = set_.manifest;
+      access.cells = {
+          {access.keys.front(), static_cast<uint32_t>(keyed_.length()), 0, plan_.reused_tokens == 0, true}};
+    } else {
+      add_cells(access, set_.manifest, keyed_, false);
+    }
     return {};
   }
 
@@ -341,13 +352,14 @@ class Puts::BatchPut final : public OpenPut {
       }
       SC_TRY(placement.add_keyed_blocks(files_[file], nodes));
     }
-    Access& access = placement.access.emplace();
+    Access& access = placement.access.emplace(
+        Access{.namespace_name = set_.scope.namespace_name, .manifest = set_.manifest});
     for (size_t subject = 0; subject < prefixes_.size(); ++subject) {
       const PrefixRef& block = prefixes_[subject];
       SC_ASSIGN(const NodeRef stored, placement.find(block.node));
       SC_TRY(check_block_length(stored, block.tokens));
       access.stored += reused_tokens_[subject] > 0 && access.stored == subject ? 1 : 0;
-      add_keyed_block(access, block.node, stored, {});
+      add_keyed_block(access, block.node, stored, {}, reused_tokens_[subject] == 0);
     }
     return {};
   }
@@ -361,7 +373,7 @@ class Puts::BatchPut final : public OpenPut {
 Error Puts::too_large(const std::string& namespace_name, uint64_t tokens, uint64_t bytes, const Room& room,
                       uint64_t fitting) const {
   const auto settings = settings_.get();
-  if (const Quotas& tenants = settings->namespaces; !tenants.empty()) {
+  if (const auto& tenants = settings->namespaces; !tenants.empty()) {
     const auto own = tenants.find(namespace_name);
     const bool is_quota = own != tenants.end() && own->second.quota_bytes == room.largest_bytes;
     return util::fail(ErrorCode::NoSpace, "{} tokens need {}, more than the namespace{}; {} tokens would fit",
@@ -377,7 +389,7 @@ Error Puts::too_large(const std::string& namespace_name, uint64_t tokens, uint64
 }
 
 Result<std::unique_ptr<Put>> Puts::begin(const Caller& caller, const Manifest& manifest, PutSubject subject,
-                                         std::span<const model::Offer> offers) {
+                                         std::span<const model::Offer> offers, const Terms& terms) {
   std::optional<model::BlockName> block;
   if (const auto* name = std::get_if<model::BlockName>(&subject)) {
     SC_TRY(model::validate_block(*name, manifest));
@@ -395,13 +407,14 @@ Result<std::unique_ptr<Put>> Puts::begin(const Caller& caller, const Manifest& m
                          kMaxPutFiles);
   }
   SC_TRY(allocator_.prepare());
-  auto put = std::make_unique<PromptPut>(*this, caller, manifest, std::move(prompt), block);
+  auto put = std::make_unique<PromptPut>(*this, caller, manifest, std::move(prompt), block, terms);
   SC_TRY(put->begin(offers));
   return std::unique_ptr<Put>(std::move(put));
 }
 
 Result<std::unique_ptr<Put>> Puts::begin_blocks(const Caller& caller, const Manifest& manifest,
-                                                std::span<const model::BlockName> blocks) {
+                                                std::span<const model::BlockName> blocks,
+                                                const Terms& terms) {
   if (blocks.empty() || blocks.size() > model::kMaxBlockKeys) {
     return util::invalid("the batch has {} blocks, expected 1 to {}", blocks.size(), model::kMaxBlockKeys);
   }
@@ -421,7 +434,7 @@ Result<std::unique_ptr<Put>> Puts::begin_blocks(const Caller& caller, const Mani
     return util::invalid("the stored size of {} such blocks overflows", blocks.size());
   }
   SC_TRY(allocator_.prepare());
-  auto put = std::make_unique<BatchPut>(*this, caller, manifest);
+  auto put = std::make_unique<BatchPut>(*this, caller, manifest, terms);
   SC_TRY(put->begin(blocks));
   return std::unique_ptr<Put>(std::move(put));
 }

@@ -22,9 +22,9 @@ class Puts {
 
   // As in Store.
   Result<std::unique_ptr<Put>> begin(const Caller& caller, const Manifest& manifest, PutSubject subject,
-                                     std::span<const model::Offer> offers);
+                                     std::span<const model::Offer> offers, const Terms& terms);
   Result<std::unique_ptr<Put>> begin_blocks(const Caller& caller, const Manifest& manifest,
-                                            std::span<const model::BlockName> blocks);
+                                            std::span<const model::BlockName> blocks, const Terms& terms);
   Result<Admission> admit(const Caller& caller, const Manifest& manifest, const CaptureRequestShape& request);
 
  private:

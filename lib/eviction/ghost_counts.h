@@ -1,0 +1,26 @@
+// What the ghost caches have counted. A plain value.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace statecache::eviction {
+
+// The disks that are simulated, as multiples of the real one.
+constexpr std::array kGhostSizes = {0.5, 1.0, 2.0, 4.0};
+constexpr size_t kRealSize = 1;  // its place among those
+
+struct GhostCounts {
+  uint64_t lookup_tokens = 0;
+  // Estimates from one sample, so their differences are much more exact than they are.
+  std::array<uint64_t, kGhostSizes.size()> hit_tokens{};
+
+  bool operator==(const GhostCounts&) const = default;
+  template <class Archive>
+  void serialize(Archive& archive) {
+    archive(lookup_tokens, hit_tokens);
+  }
+};
+
+}  // namespace statecache::eviction
