@@ -93,9 +93,10 @@ void add_usage(const usage::SeriesTable& table, const std::map<Digest, std::stri
                std::vector<MetricFamily>& families) {
   using usage::Totals;
   const auto labels_of = [](const usage::Series& series) -> std::vector<ClientMetric::Label> {
-    return {{"namespace", series.namespace_name},
+    const auto or_other = [](const std::string& name) { return name.empty() ? "(other)" : name; };
+    return {{"namespace", or_other(series.namespace_name)},
             {"manifest", label_of(series.manifest)},
-            {"client", series.client}};
+            {"client", or_other(series.client)}};
   };
   const auto add = [&](std::string_view name, std::string_view help, auto field) {
     MetricFamily& result = families.emplace_back(family(name, MetricType::Counter, help));

@@ -52,6 +52,25 @@ TEST_P(Frozen, NewPutsGetTheSameKeys) {
   EXPECT_GT(compared, 0);
 }
 
+TEST_P(Frozen, ASaltIsClearedFromStateThatHasNoTag) {
+  daemon_.start();
+  const auto stored_tokens = [&](bool is_salted) {
+    uint64_t tokens = 0;
+    for (const Json& read : json_of("reads.json")) {
+      if (read.at("namespace") == "default" && read.contains("prompt") &&
+          is_salted == (read["prompt"].at("salt") == "tenant \u00e9")) {
+        tokens += must(daemon_.client().probe(manifest_of(read.at("manifest")), prompt_of(read))).tokens;
+      }
+    }
+    return tokens;
+  };
+  const uint64_t others = stored_tokens(false);
+  ASSERT_GT(stored_tokens(true), 0);
+  EXPECT_THAT(daemon_.admin("clear --salt 'tenant \u00e9'"), HasSubstr(R"("ok":true)"));
+  EXPECT_EQ(stored_tokens(true), 0);
+  EXPECT_EQ(stored_tokens(false), others);
+}
+
 TEST_P(Frozen, TheStoreIsServedFromItsIndex) {
   daemon_.start();
   expect_store();

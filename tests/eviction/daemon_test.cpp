@@ -1,6 +1,8 @@
 // The policy in the real daemon.
 #include <gmock/gmock.h>
 
+#include <numeric>
+
 #include "../store/support.h"
 #include "cli/trace.h"
 #include "workloads.h"
@@ -49,12 +51,70 @@ TEST_P(BothPolicies, TheSimulatorPredictsTheDaemonFromItsOwnTrace) {
   order(daemon, "set trace_file off");
 
   const eviction::Trace recorded = must(cli::parse_trace(read_file(path)));
-  EXPECT_EQ(recorded.requests().size(), workload.requests.size());
-  EXPECT_EQ(recorded.keys().size(), workload.trace().keys().size());
+  EXPECT_EQ(recorded.lookup_count(), workload.requests.size());
   const double simulated =
       eviction::replay(recorded, {blocks}, GetParam() == "lru" ? Policy::Lru : Policy::Default).whole.rate();
   fmt::print("served {:.3f}, simulated {:.3f}, in {} blocks\n", served, simulated, blocks);
   EXPECT_NEAR(served, simulated, 0.03);
+}
+
+// Each chat has five turns after one system prompt, and stores its replies too.
+TEST(Eviction, TheSimulatorPredictsShortChats) {
+  constexpr std::string_view kRows =
+      R"({"name": "rows", "role": "rows", "dtype": "u8", "shape": ["prefix_tokens", 8192]})";
+  const Manifest dense = manifest_of(kRows);
+  const Manifest hybrid = manifest_of(
+      std::string(kRows) + R"(, {"name": "state", "role": "state", "dtype": "u8", "shape": [65536]})");
+  for (const auto& [manifest, capacity, align] :
+       {std::tuple(dense, "1G", 1U), {dense, "1G", 16}, {hybrid, "1G", 1}, {dense, "20M", 1}}) {
+    const Daemon daemon({.arguments = {"--capacity", capacity}});
+    const Client client = daemon.client();
+    const std::string path = daemon.dir().path("trace");
+    order(daemon, "set trace_file " + path);
+    const std::vector<std::byte> zeros(8192 << 10);
+    std::vector<Prompt> chats(12, make_prompt(130));
+    for (uint32_t turn = 0; turn < 60; ++turn) {
+      Prompt& chat = chats[turn < 30 ? turn % 6 : 6 + turn % 6];
+      chat = branch(chat, chat.length(), chat.length() + 25, 100 + turn);
+      must(client.lookup(manifest, chat, {.max_tokens = chat.length() - 1, .align = align}));
+      chat = branch(chat, chat.length(), chat.length() + 40, 200 + turn);
+      const TensorSource sources[] = {{"rows", zeros.data(), DType::U8, {chat.length(), 8192}},
+                                      {"state", zeros.data(), DType::U8, {65536}}};
+      must(client.put(manifest, chat, std::span(sources, manifest.tensors().size())));
+    }
+    order(daemon, "set trace_file off");
+    const double served = Json::parse(daemon.admin("stats")).at("token_hit_rate");
+    const ProcessResult simulated =
+        run_program({program_path("statecache"), "simulate", "--trace", path, "--sizes", capacity, "--json"});
+    ASSERT_EQ(simulated.status, 0) << simulated.out;
+    const double predicted = Json::parse(simulated.out).at("token_hit_rates").at(0).at("default");
+    fmt::print("served {:.3f}, simulated {:.3f}, evicted {} files\n", served, predicted,
+               daemon.stat("evicted_files"));
+    EXPECT_GT(served, 0.5);
+    EXPECT_NEAR(served, predicted, 0.02);
+  }
+}
+
+TEST(Eviction, TheReportPredictsTwiceTheDisk) {
+  const Workload workload = Workload().chats(700, 60);
+  Daemon small({.arguments = {"--capacity", "48MiB"}});
+  const Daemon large({.arguments = {"--capacity", "96MiB"}});
+  const std::span<const Workload::Ids> requests = workload.requests;
+  const auto tokens_of = [](std::span<const Workload::Ids> some) {
+    return std::accumulate(some.begin(), some.end(), 0.0,
+                           [](double sum, const auto& ids) { return sum + ids.size(); });
+  };
+  double hits = serve(small, requests.first(350)) * tokens_of(requests.first(350));
+  small.stop();
+  small.start();
+  hits += serve(small, requests.last(350)) * tokens_of(requests.last(350));
+  const double gain = serve(large, requests) - hits / tokens_of(requests);
+  order(small, "flush");
+  const Json doubled = Json::parse(small.admin("report")).at("disk").at("other_sizes").at(1);
+  fmt::print("gained {:.3f}, predicted {}\n", gain, doubled.dump());
+  EXPECT_EQ(doubled.at("factor"), 2);
+  EXPECT_GT(gain, 0.08);
+  EXPECT_NEAR(doubled.at("hit_rate_gain"), gain, 0.03);
 }
 
 TEST(Eviction, TheSimulatorPredictsBothTiers) {

@@ -21,7 +21,8 @@ foreach(source IN ITEMS ${model}
     lib/remote/s3/credential_answer.cpp lib/remote/s3/credentials.cpp lib/remote/s3/xml.cpp
     lib/remote/bundle.cpp lib/remote/names.cpp lib/remote/use_log.cpp
     daemon/admin/commands.cpp lib/remote/peers/networks.cpp lib/remote/peers/resp.cpp lib/remote/peers/settings.cpp
-    cli/safetensors.cpp cli/tokens.cpp tests/fuzz/entry.cpp tests/fuzz/targets.cpp)
+    cli/files.cpp cli/safetensors.cpp cli/tokens.cpp cli/trace.cpp cli/warm_list.cpp lib/eviction/recording.cpp
+    tests/fuzz/entry.cpp tests/fuzz/targets.cpp)
   string(REPLACE / _ object ${source}.o)
   list(APPEND objects ${object})
   add_custom_command(OUTPUT ${object} DEPENDS ${PROJECT_SOURCE_DIR}/${source} DEPFILE ${object}.d

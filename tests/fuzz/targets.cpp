@@ -2,7 +2,10 @@
 
 #include "cli/safetensors.h"
 #include "cli/tokens.h"
+#include "cli/trace.h"
+#include "cli/warm_list.h"
 #include "daemon/admin/commands.h"
+#include "eviction/simulator.h"
 #include "protocol/admin_line.h"
 #include "protocol/frame.h"
 #include "remote/bundle.h"
@@ -243,13 +246,38 @@ bool parse_token_file(util::Bytes input) {
 }
 
 Seeds token_seeds() {
-  return {"[1, 2, 4294967295]", "[[1, 2], [3, 4]]",
+  return {"[1, 2, 4294967295]", "[[1, 2], [3, 4]]", R"({"tokens": [{"id": 1}, 2]})",
           "\xef\xbb\xbf"
           "1, 2\r\n3 4\n",
           std::string("\xff\xfe"
                       "1\0 \0"
                       "2\0",
                       8)};
+}
+
+bool parse_warm_list(util::Bytes input) {
+  return taken(cli::parse_warm_list(util::as_text(input), "list"));
+}
+
+Seeds warm_list_seeds() {
+  return {"one\r\n---\ntwo", R"(["a", {"prompt": "b"}])", "{\"messages\": [{\"content\": \"a\"}]}\n\"b\""};
+}
+
+bool parse_trace(util::Bytes input) {
+  const auto trace = cli::parse_trace(util::as_text(input));
+  if (trace) {
+    const eviction::Score score = eviction::replay(*trace, {2, 1}, eviction::Policy::Lru).whole;
+    require(score.hit_tokens <= score.tokens, "a replay hits more than was asked for");
+  }
+  return taken(trace);
+}
+
+Seeds trace_seeds() {
+  return {
+      R"({"timestamp": 5, "input_length": 600, "hash_ids": [1, 2]})",
+      R"({"put_length": 3, "put_ids": [1], "steps": ["abc"], "new_tokens": 3, "row_bytes": 9, "checkpoint_bytes": 5})"
+      "\n"
+      R"({"input_length": 4, "hash_ids": [2], "steps": ["abcd"], "max_tokens": 3, "align": 1})"};
 }
 
 bool parse_admin_line(util::Bytes input) {
@@ -325,6 +353,8 @@ constexpr FuzzTarget kTargets[] = {
     {"directory_replies", parse_directory_reply, directory_reply_seeds},
     {"peer_settings", parse_peer_setting, peer_setting_seeds},
     {"token_files", parse_token_file, token_seeds},
+    {"warm_lists", parse_warm_list, warm_list_seeds},
+    {"traces", parse_trace, trace_seeds},
     {"admin_lines", parse_admin_line, admin_seeds},
     {"credential_answers", parse_credential_answer, credential_seeds},
     {"bucket_objects", parse_bucket_object, bucket_object_seeds},

@@ -136,7 +136,7 @@ TEST_F(Http, MetricsCountWhatHappened) {
   for (const std::string& sample : std::vector<std::string>{
            "lookups_total 2", "hits_total 1", "hit_tokens_total 7", "puts_total 1", "tokens 20",
            fmt::format("stored_bytes {}", 20 * kDenseTokenBytes),
-           R"(misses_total{reason="unknown_manifest"} 1)", R"(short_hits_total{reason="diverged"} 1)",
+           R"(misses_total{reason="unknown_manifest"} 1)", R"(short_hits_total{reason="new"} 1)",
            R"(call_duration_seconds_count{call="lookup"} 2)"}) {
     EXPECT_THAT(metrics, HasSubstr("\nstatecache_" + sample + "\n"));
   }

@@ -222,7 +222,7 @@ TEST_F(Isolation, OneTenantCantTakeEveryManifest) {
   const auto store = must(store::Store::open(options));
   const auto put_under = [&](const std::string& name, size_t manifest, uint32_t seed = 1) {
     const auto put = must(store->begin_put({1, name, "test"}, manifests[manifest], make_prompt(1, seed),
-                                           std::vector<model::Offer>{{0}}));
+                                           std::vector<model::Offer>{{0}}, {}));
     must(put->write(std::vector<model::Piece>{{.rows = 1, .values = 1}}, {},
                     util::as_bytes(std::string_view("x"))));
     return put->commit(false);

@@ -81,7 +81,7 @@ def test_the_command_line_prints_what_is_shown(terminal):
         if example.shown_output:
             assert output.splitlines() == example.shown_output, example.text
         elif example.text.startswith("statecache top"):
-            assert "token hits" in output
+            assert "restored" in output
         elif example.text.startswith("statecache explain"):
             assert "diverged" in output
 
