@@ -44,6 +44,7 @@ add_dependencies(installable statecached statecache statecache-llama)
 install(TARGETS statecached statecache statecache-llama)
 install(PROGRAMS statecachectl TYPE BIN)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/config/ DESTINATION ${CMAKE_INSTALL_DATADIR}/statecache)
+install(DIRECTORY helm DESTINATION ${CMAKE_INSTALL_DATADIR}/statecache)
 install(FILES ${PROJECT_SOURCE_DIR}/README.md TYPE DOC)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs ${PROJECT_SOURCE_DIR}/examples TYPE DOC)
 

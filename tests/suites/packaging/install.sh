@@ -6,6 +6,7 @@ prefix=$work/prefix
 quietly cmake --install build/release --prefix "$prefix"
 expect "ExecStart=$prefix/bin/statecached --config" cat "$prefix/lib/systemd/system/statecached.service"
 expect 'capacity = "16 GiB"' "$prefix/bin/statecached" --check-config --config "$prefix/share/statecache/statecache.toml"
+diff -r packaging/helm "$prefix/share/statecache/helm"
 mv "$prefix" "$work/moved"
 prefix=$work/moved
 PATH=$prefix/bin:$PATH
