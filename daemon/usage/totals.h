@@ -6,6 +6,7 @@
 #include <numeric>
 #include <string>
 
+#include <algorithm>
 #include "statecache/manifest.h"
 
 namespace statecache::daemon::usage {
@@ -88,10 +89,13 @@ struct SeriesTable {
   void add(const Series& series, const Totals& more) {
     auto row = rows.find(series);
     if (row == rows.end()) {
+      const auto named = static_cast<size_t>(
+          std::ranges::count_if(rows, [](const auto& each) { return !each.first.client.empty(); }));
       const Series coarser{series.manifest, series.namespace_name};
-      row = rows.try_emplace(rows.size() < kMaxNamed                                 ? series
-                             : rows.size() < 2 * kMaxNamed || rows.contains(coarser) ? coarser
-                                                                                     : Series())
+      const bool has_coarser = rows.size() - named < kMaxNamed || rows.contains(coarser);
+      row = rows.try_emplace(named < kMaxNamed && !series.client.empty() ? series
+                             : has_coarser                               ? coarser
+                                                                         : Series())
                 .first;
     }
     row->second += more;

@@ -18,7 +18,8 @@ class Explain : public AdminFixture {
     EXPECT_TRUE(fits(text, 80));
 
     const auto counted = [&] {
-      return raw("stats").at(tokens > 0 ? "short_hits" : "misses").at(reason).get<int>();
+      const Json counts = raw("stats").at(tokens > 0 ? "short_hits" : "misses");
+      return counts.at(reason == "diverged" ? "new" : reason).get<int>();
     };
     EXPECT_EQ(counted(), 0);
     must(client_.lookup(manifest_, prompt));

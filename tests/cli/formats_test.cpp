@@ -65,7 +65,7 @@ TEST(Tokens, ErrorsNameThePlace) {
       {"[[1, 2], [3]]", "sequence 1 has length 1; expected 2"},
       {"[1, 2", "line 1"},
       {"[1]\n[2]", "line 2"},
-      {R"({"input_ids": [1]})", "JSON object"},
+      {R"({"ids": [1]})", "expected token ids under"},
       {" \n", "no tokens"},
       {"[]", "no tokens"},
       {"[[]]", "no tokens"},

@@ -46,7 +46,8 @@ TEST(MalformedFrames, AreNamedAndTheDaemonKeepsServing) {
       {"checksum", flipped},
       {"999", protocol::frame_bytes({.type = static_cast<MessageType>(999), .request_id = 1}, "x")},
       {"Lookup: a count of 4294967295", lookup_of("\xff\xff\xff\xff")},
-      {"Lookup: 1 bytes follow", lookup_of(protocol::encode(lookup) + "x")},
+      {"Lookup: 1 bytes follow",
+       lookup_of(protocol::encode(lookup) + std::string(sizeof lookup.request + 1, 'x'))},
   };
   for (const auto& [cause, bytes] : cases) {
     const RawSocket socket = greeted(daemon);

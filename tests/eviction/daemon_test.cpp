@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "../store/support.h"
+#include "cli/harness.h"
 #include "cli/trace.h"
 #include "workloads.h"
 
@@ -66,7 +67,7 @@ TEST(Eviction, TheSimulatorPredictsShortChats) {
   const Manifest hybrid = manifest_of(
       std::string(kRows) + R"(, {"name": "state", "role": "state", "dtype": "u8", "shape": [65536]})");
   for (const auto& [manifest, capacity, align] :
-       {std::tuple(dense, "1G", 1U), {dense, "1G", 16}, {hybrid, "1G", 1}, {dense, "20M", 1}}) {
+       {std::tuple(dense, "1G", 1U), {dense, "1G", 16}, {hybrid, "1G", 1}, {dense, "14M", 1}}) {
     const Daemon daemon({.arguments = {"--capacity", capacity}});
     const Client client = daemon.client();
     const std::string path = daemon.dir().path("trace");
