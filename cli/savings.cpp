@@ -15,7 +15,7 @@ constexpr size_t kMaxClientRows = 20;
 
 Cause cause_named(const std::string& name) {
   const Cause known[] = {
-      {"evicted", 0, "The state was removed to make room.",
+      {"evicted", 0, "The state was removed to make room, or by an operator.",
        "A larger disk, or quantized storage, keeps more."},
       {"expired", 0, "The state had outlived its time to live.",
        "Raise time_to_live, or pin what must stay."},
@@ -117,7 +117,7 @@ std::string Savings::larger_disk() const {
                : std::max(0.0, 100 * (*found)["hit_rate_gain"].real() * (factor < 1 ? -1 : 1));
   };
   if (sizes.empty()) {
-    return "";
+    return "There have been no lookups at this capacity, from which to tell what another would give.";
   }
   return fmt::format(
       "Twice the disk would give {:.1f} more points of hit rate, and four times the disk {:.1f}. Half the "

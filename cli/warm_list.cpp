@@ -125,8 +125,9 @@ Result<std::vector<WarmItem>> items_of(Json values) {
 Result<Json> load_directory(const std::string& path) {
   std::set<std::string> files;
   std::error_code error;
+  std::error_code unreadable;
   for (const auto& entry : std::filesystem::directory_iterator(path, error)) {
-    if (!entry.path().filename().string().starts_with('.') && entry.is_regular_file()) {
+    if (!entry.path().filename().string().starts_with('.') && entry.is_regular_file(unreadable)) {
       files.insert(entry.path());
     }
   }

@@ -42,6 +42,9 @@ Status Service::adopt(Config config) {
   const std::shared_ptr<const Config> old = this->config();
   SC_TRY(complete_config(config));
   SC_TRY(addresses_.exposed.empty() ? Status() : check_listen_policy(config, addresses_.exposed));
+  if (config.store.capacity_bytes != old->store.capacity_bytes) {
+    ledger_.save();  // its estimate for other sizes starts anew
+  }
   SC_TRY(store_->configure(config.store));
   if (const Status followed = config.trace_file == old->trace_file ? Status() : follow_trace_file(config);
       !followed) {

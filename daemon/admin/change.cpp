@@ -61,7 +61,8 @@ Result<Json> clear_salt(Service& service, const Request& request) {
   }
   SC_ASSIGN(const store::ModelFilter filter, filter_of(service, request));
   store::Remover& remover = service.store().remover();
-  const std::vector<uint64_t> marks = remover.marks_of_salt(request.text("--salt"), filter.namespace_name);
+  SC_ASSIGN(const std::vector<uint64_t> marks,
+            remover.marks_of_salt(request.text("--salt"), filter.namespace_name));
   // A salt may be a secret, so the log doesn't get it.
   const std::string what =
       "cleared a salt in " +

@@ -78,7 +78,7 @@ Json steepest_drop(std::span<const Period> periods, const Totals& whole) {
 Json json_of(const usage::DiskTotals& disk, const store::Stats& stats, uint64_t disk_bytes) {
   const eviction::GhostCounts& ghosts = disk.ghosts;
   Json sizes = Json::array();
-  for (size_t size = 0; size < eviction::kGhostSizes.size() && ghosts.lookup_tokens > 0; ++size) {
+  for (size_t size = 0; size < eviction::kGhostSizes.size() && disk.capacity_bytes == disk_bytes; ++size) {
     const double gain = share_of(ghosts.hit_tokens[size], ghosts.lookup_tokens) -
                         share_of(ghosts.hit_tokens[eviction::kRealSize], ghosts.lookup_tokens);
     if (size != eviction::kRealSize) {
@@ -141,7 +141,7 @@ Result<Json> report(Service& service, const Request& request) {
     while (periods.empty() || periods.back().first_hour + step <= number) {
       periods.push_back({periods.empty() ? number / step * step : periods.back().first_hour + step});
     }
-    disk.add(hour.disk, {});
+    disk += hour.disk;
     periods.back().written_bytes += hour.disk.written_bytes;
     for (const auto& [series, totals] : hour.series.rows) {
       if (is_shown(request, series.namespace_name)) {

@@ -34,19 +34,32 @@ bool is_home_there(const store::Stats& stats) {
 
 }  // namespace
 
-void DiskTotals::add(const DiskTotals& later, const DiskTotals& earlier) {
-  written_bytes += later.written_bytes - earlier.written_bytes;
-  evicted_bytes += later.evicted_bytes - earlier.evicted_bytes;
-  ghosts.lookup_tokens += later.ghosts.lookup_tokens - earlier.ghosts.lookup_tokens;
-  for (size_t size = 0; size < ghosts.hit_tokens.size(); ++size) {
-    ghosts.hit_tokens[size] += later.ghosts.hit_tokens[size] - earlier.ghosts.hit_tokens[size];
+DiskTotals& DiskTotals::operator+=(const DiskTotals& later) {
+  written_bytes += later.written_bytes;
+  evicted_bytes += later.evicted_bytes;
+  if (later.ghosts.lookup_tokens > 0 &&
+      std::exchange(capacity_bytes, later.capacity_bytes) != later.capacity_bytes) {
+    ghosts = {};
   }
+  ghosts.lookup_tokens += later.ghosts.lookup_tokens;
+  std::ranges::transform(ghosts.hit_tokens, later.ghosts.hit_tokens, ghosts.hit_tokens.begin(), std::plus());
+  return *this;
+}
+
+DiskTotals DiskTotals::since(const DiskTotals& earlier) const {
+  DiskTotals added{written_bytes - earlier.written_bytes,
+                   evicted_bytes - earlier.evicted_bytes,
+                   {ghosts.lookup_tokens - earlier.ghosts.lookup_tokens},
+                   capacity_bytes};
+  std::ranges::transform(ghosts.hit_tokens, earlier.ghosts.hit_tokens, added.ghosts.hit_tokens.begin(),
+                         std::minus());
+  return added;
 }
 
 void Records::add(const Records& later) {
   for (const auto& [number, more] : later.hours) {
     Hour& hour = hours[number];
-    hour.disk.add(more.disk, {});
+    hour.disk += more.disk;
     for (const auto& [series, totals] : more.series.rows) {
       hour.series.add(series, totals);
     }
@@ -115,9 +128,10 @@ void Ledger::collect() {
     more.hours[hour].series = std::move(series);
   }
   const store::Stats stats = store_.stats();
-  const DiskTotals disk{stats.disk_written_bytes, stats.counters.evicted_bytes, stats.counters.ghosts};
-  if (disk != collected_) {
-    more.hours[current_hour()].disk.add(disk, std::exchange(collected_, disk));
+  const DiskTotals disk{stats.disk_written_bytes, stats.counters.evicted_bytes, stats.counters.ghosts,
+                        stats.counters.ghost_capacity_bytes};
+  if (const DiskTotals added = disk.since(std::exchange(collected_, disk)); !added.empty()) {
+    more.hours[current_hour()].disk = added;
   }
   const auto names = more.hours.empty() ? std::map<Digest, std::string>() : model_names(store_);
   for (const auto& [number, hour] : more.hours) {

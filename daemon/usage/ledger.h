@@ -15,13 +15,16 @@ struct DiskTotals {
   uint64_t written_bytes = 0;
   uint64_t evicted_bytes = 0;
   eviction::GhostCounts ghosts;
+  uint64_t capacity_bytes = 0;  // that the ghosts' counts are for
 
-  // Adds what `later` has beyond `earlier`.
-  void add(const DiskTotals& later, const DiskTotals& earlier);
-  bool operator==(const DiskTotals&) const = default;
+  // Counts for another capacity replace the earlier ones.
+  DiskTotals& operator+=(const DiskTotals& later);
+  DiskTotals since(const DiskTotals& earlier) const;
+  bool empty() const { return written_bytes == 0 && evicted_bytes == 0 && ghosts.lookup_tokens == 0; }
+
   template <class Archive>
   void serialize(Archive& archive) {
-    archive(written_bytes, evicted_bytes, ghosts);
+    archive(written_bytes, evicted_bytes, ghosts, capacity_bytes);
   }
 };
 

@@ -104,6 +104,10 @@ Totals Meter::note_lookup(const Series& series, const Prompt& prompt, const stor
     losses = seen_.recognise(series, prompt, {known_tokens, found.wanted_tokens});
   }
   if (const auto loss = loss_of(match.reason)) {
+    // The store can't vouch for a removed prompt's last tokens where this one ends or parts among them.
+    for (LostRange& range : losses) {
+      range.loss = range.loss == Loss::NotStored && *loss <= Loss::Damaged ? *loss : range.loss;
+    }
     losses.insert(losses.begin(), {{match.tokens, known_tokens}, *loss});
   }
 

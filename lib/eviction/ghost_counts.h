@@ -16,7 +16,6 @@ struct GhostCounts {
   // Estimates from one sample, so their differences are much more exact than they are.
   std::array<uint64_t, kGhostSizes.size()> hit_tokens{};
 
-  bool operator==(const GhostCounts&) const = default;
   template <class Archive>
   void serialize(Archive& archive) {
     archive(lookup_tokens, hit_tokens);

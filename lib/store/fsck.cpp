@@ -115,7 +115,8 @@ class Checker {
       }
       for (const ExtentGroup& group : groups) {
         for (const ExtentRecord& record : group) {
-          if (!clears_.voids(record.metadata.scope, record.metadata.generation) &&
+          if (!clears_.voids(record.metadata.scope, record.metadata.generation,
+                             record.metadata.terms.salt_tag) &&
               dir_.place_of(record.volume) < dir_.volumes().size()) {
             unclaimed_.erase({record.file.id, record.volume});
             SC_TRY(count(verify_block_file(dir_, Extent(record)), record.file.bytes));

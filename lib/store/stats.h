@@ -97,7 +97,8 @@ struct Counters {
   uint64_t index_rebuilds = 0;
   uint64_t scrubbed_bytes = 0;
   eviction::GhostCounts ghosts;
-  uint64_t ghost_bytes = 0;  // what the ghost cache of the store's own size holds now
+  uint64_t ghost_capacity_bytes = 0;  // the disk size that they are now counted for
+  uint64_t ghost_bytes = 0;           // what the ghost cache of the store's own size holds now
 };
 
 // Thread-safe.

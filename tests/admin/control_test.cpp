@@ -65,6 +65,19 @@ TEST_F(Control, ClearingASaltTakesAllOfThatUsersStateAndNoOthers) {
   EXPECT_EQ(stored_tokens(salted("ann")), 200);
 }
 
+TEST_F(Control, ALeasedFileOfAClearedSaltDoesNotComeBackWithARebuild) {
+  store(salted("ann"));
+  const Hit hit = must(client_.lookup(manifest_, salted("ann")));
+  raw("clear --salt ann");
+  store(salted("ann", 50));
+  ASSERT_EQ(daemon_.block_files().size(), 2);
+  daemon_.kill();
+  std::filesystem::remove_all(daemon_.data_dir() + "/index");
+  daemon_.start();
+  ASSERT_TRUE(eventually([&] { return daemon_.block_files().size() == 1; }));
+  EXPECT_EQ(stored_tokens(salted("ann")), 50);
+}
+
 TEST_F(Control, ASaltCanBeClearedInOneNamespaceAndStaysOutOfTheLog) {
   const Client other = client_named("engine", "other");
   store(salted("s3cret"));

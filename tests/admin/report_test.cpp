@@ -147,6 +147,30 @@ TEST_F(Reports, EvictedTokensAreCountedExactlyAndNotTheNewOnesAfterThem) {
   EXPECT_EQ(losses(), (std::map<std::string, double>{{"evicted", 1000}}));
 }
 
+TEST_F(Reports, NewTextThatBeginsLikeAnEvictedPromptIsNew) {
+  serve(make_prompt(1000));
+  raw("evict " + id_of(make_prompt(1000)));
+  ask(branch(make_prompt(1000), 1, 1000));
+  EXPECT_EQ(losses(), (std::map<std::string, double>{{"evicted", 1}}));
+  ask(branch(make_prompt(1000), 700, 1000, 3));
+  expect_lost("evicted", 701);
+}
+
+TEST_F(Reports, TheEstimateForOtherSizesStartsAnewWithTheCapacity) {
+  const auto gain_after_a_loop = [&] {
+    for (uint32_t request = 0; request < 30; ++request) {
+      serve(make_prompt(4096, 1 + request % 10));
+    }
+    raw("flush");
+    return raw("report").at("disk").at("other_sizes").at(1).at("hit_rate_gain").get<double>();
+  };
+  raw("set capacity 4M");
+  EXPECT_GT(gain_after_a_loop(), 0.1);
+  raw("set capacity 64M");
+  EXPECT_TRUE(holds(cli({"report"}).out, "no lookups at this capacity"));
+  EXPECT_EQ(gain_after_a_loop(), 0);
+}
+
 TEST_F(Reports, RowsWithoutACheckpointAreNamed) {
   manifest_ = small_manifest(
       "hybrid", R"(, {"name": "state", "role": "state", "dtype": "f32", "shape": ["batch", 8]})");
@@ -223,6 +247,7 @@ TEST_F(Reports, TheTextFitsATerminalAndThePageEscapesNames) {
   client_ = client_named("<script>&");
   serve(prompt_);
   serve(prompt_);
+  raw("flush");
   const std::string text = cli({"report", "--since", "7d"}).out;
   EXPECT_TRUE(fits(text, 80));
   EXPECT_TRUE(holds(text, "200   50.0%  restored by statecache\n"));

@@ -97,7 +97,7 @@ void remove_unused_manifests(ManifestRegistry& manifests, const ExtentMap& map) 
   });
 }
 
-Removed Remover::remove_subtrees(std::span<const ExtentPtr> tops) {
+Removed Remover::remove_subtrees(std::span<const ExtentPtr> tops, StopReason reason) {
   Removed removed;
   while (!tops.empty()) {
     committer_.call([&](Catalog& catalog) {
@@ -108,7 +108,7 @@ Removed Remover::remove_subtrees(std::span<const ExtentPtr> tops) {
           continue;
         }
         const uint64_t before = catalog.tree().totals().blocks;
-        removed += catalog.tree().remove_subtree(top, StopReason::Evicted, kNodesPerStep);
+        removed += catalog.tree().remove_subtree(top, reason, kNodesPerStep);
         nodes += 1 + before - catalog.tree().totals().blocks;
       }
     });
@@ -270,8 +270,9 @@ Result<Removed> Remover::evict_writer(const std::string& writer) {
   return evict_matching([&](const ExtentPtr& extent) { return extent->writer == writer; });
 }
 
-std::vector<uint64_t> Remover::marks_of_salt(std::string_view salt,
-                                             const std::optional<std::string>& namespace_name) const {
+Result<std::vector<uint64_t>> Remover::marks_of_salt(std::string_view salt,
+                                                     const std::optional<std::string>& namespace_name) {
+  SC_TRY(loader_.wait_until_loaded());
   const uint64_t tag = salt_tag_of(salt);
   std::vector<uint64_t> marks = {namespace_name ? salt_tag_in(*namespace_name, tag) : tag};
   for (const auto& [scope, totals] : map_.models()) {
@@ -283,12 +284,16 @@ std::vector<uint64_t> Remover::marks_of_salt(std::string_view salt,
 }
 
 Result<Removed> Remover::evict_salts(const SaltMarks& marks) {
+  SC_TRY(loader_.wait_until_loaded());
   committer_.call([&](Catalog& catalog) {
     for (const auto& [mark, stored_before_us] : marks) {
-      catalog.salt_clears().add(mark);
+      if (stored_before_us == INT64_MAX) {
+        catalog.clear_salt(mark);
+      }
     }
   });
-  return evict_matching([&](const ExtentPtr& extent) {
+  Status has_read_all;
+  const auto is_cleared = [&](const ExtentPtr& extent) {
     const auto is_marked = [&](uint64_t mark) {
       const auto found = marks.find(mark);
       return found != marks.end() && extent->stored_us < found->second;
@@ -299,13 +304,25 @@ Result<Removed> Remover::evict_salts(const SaltMarks& marks) {
     if (extent->kind != ExtentKind::Rows || extent->is_batch() || extent->tokens.begin > 0) {
       return false;
     }
-    // One that can't be read may be the user's.
     const auto footer = extents_.footer_of(extent);
-    return !footer || is_marked(short_key((*footer)->blocks.front().parent_key));
-  });
+    if (!footer && !is_damage(footer.error()) && !extent->refs.is_removed()) {
+      has_read_all = footer.error();
+    }
+    return footer && is_marked(short_key((*footer)->blocks.front().parent_key));
+  };
+  SC_ASSIGN(const Removed removed, evict_matching(is_cleared, kLeaveNoTrace));
+  // A lease keeps its files, which a rebuild of the index would find. On a full disk there is room only now.
+  SC_TRY(save_clears());
+  SC_TRY(make_durable());
+  if (!has_read_all) {
+    return util::fail(has_read_all.error().code,
+                      "a file that may hold that salt's state can't be read, so try again: {}",
+                      has_read_all.error().message);
+  }
+  return removed;
 }
 
-Result<Removed> Remover::evict_matching(const FileFilter& filter) {
+Result<Removed> Remover::evict_matching(const FileFilter& filter, StopReason reason) {
   SC_TRY(loader_.wait_until_loaded());
   Removed removed;
   for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
@@ -314,7 +331,7 @@ Result<Removed> Remover::evict_matching(const FileFilter& filter) {
     for (size_t shard = 0; shard < ExtentMap::kShards; ++shard) {
       std::ranges::copy_if(map_.extents_in(shard), std::back_inserter(tops), std::cref(filter));
     }
-    removed += remove_subtrees(tops);
+    removed += remove_subtrees(tops, reason);
     const uint64_t copies_after = committer_.call([](Catalog& catalog) { return catalog.copies(); });
     if (copies_after == copies_before || (attempt > 0 && tops.empty())) {
       if (removed.files > 0) {

@@ -75,13 +75,13 @@ class Remover {
   // These remove what matches and all that builds on it, pinned or not.
   Result<Removed> evict_writer(const std::string& writer);
   Result<Removed> evict_from(const Cut& cut, int64_t stored_before_us, NodesAbove above = NodesAbove::Stay);
-  Result<Removed> evict_matching(const FileFilter& filter);
+  Result<Removed> evict_matching(const FileFilter& filter, StopReason reason = StopReason::Evicted);
   Result<Removed> evict_salts(const SaltMarks& marks);
 
   // What names a user's state in every store, without showing the salt: the tag that puts give it, and for
   // state from before there were tags, the roots of its prompts under the manifests that this store has.
-  std::vector<uint64_t> marks_of_salt(std::string_view salt,
-                                      const std::optional<std::string>& namespace_name) const;
+  Result<std::vector<uint64_t>> marks_of_salt(std::string_view salt,
+                                              const std::optional<std::string>& namespace_name);
 
   // Final once it returns. Leases that were taken before stay readable.
   Result<Removed> clear(const ModelFilter& filter);
@@ -93,7 +93,7 @@ class Remover {
 
   Result<std::vector<NodeRef>> nodes_to_evict(const Digest& prefix);
   Result<Removed> evict_tail(const Cut& tail, int64_t stored_before_us);
-  Removed remove_subtrees(std::span<const ExtentPtr> tops);
+  Removed remove_subtrees(std::span<const ExtentPtr> tops, StopReason reason = StopReason::Evicted);
   Result<Removed> remove_from(const Digest& key, Pinned pinned);
   Status make_durable();
 

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "store/index/keys.h"
+#include "util/trailing.h"
 
 namespace statecache::store {
 
@@ -45,7 +47,8 @@ struct Clears {
   };
 
   uint64_t generation = 0;
-  std::vector<Rule> rules;  // by generation
+  std::vector<Rule> rules;             // by generation
+  std::map<uint64_t, uint64_t> salts;  // the generation in which each mark of a salt was cleared
 
   void add(const ModelFilter& filter) {
     std::erase_if(rules, [&](const Rule& rule) { return filter.includes(rule.filter); });
@@ -56,14 +59,28 @@ struct Clears {
     }
   }
 
-  bool voids(const ModelNamespace& scope, uint64_t written_in) const {
+  void add_salt(uint64_t mark) {
+    salts[mark] = ++generation;
+    if (salts.size() > kMaxClearRules) {
+      salts.erase(std::ranges::min_element(salts, {}, [](const auto& each) { return each.second; }));
+    }
+  }
+
+  bool voids(const ModelNamespace& scope, uint64_t written_in, uint64_t salt_tag = 0) const {
+    const auto is_cleared = [&](uint64_t mark) {
+      const auto found = salts.find(mark);
+      return found != salts.end() && found->second > written_in;
+    };
+    if (salt_tag != 0 && (is_cleared(salt_tag) || is_cleared(salt_tag_in(scope.namespace_name, salt_tag)))) {
+      return true;
+    }
     const auto later = std::ranges::upper_bound(rules, written_in, {}, &Rule::generation);
     return std::any_of(later, rules.end(), [&](const Rule& rule) { return rule.filter.matches(scope); });
   }
 
   template <class Archive>
   void serialize(Archive& archive) {
-    archive(generation, rules);
+    archive(generation, rules, util::Trailing{salts});
   }
 };
 

@@ -167,9 +167,11 @@ Removed ExtentTree::take_out(Extent& extent, StopReason reason) {
   extent.refs.mark_removed();
   if (reason != kLeaveNoTrace && extent.kind != ExtentKind::Rows) {
     history_.add(node_of_attachment(extent), extent.kind, extent.tokens.end, reason);
+  } else if (reason != kLeaveNoTrace && !extent.is_batch()) {
+    history_.add(extent, reason);
   } else if (reason != kLeaveNoTrace) {
-    for (const Node& node : entry_nodes(extent)) {
-      history_.add(node.key, extent.kind, extent.is_batch() ? node.end : extent.tokens.end, reason);
+    for (const Node& node : extent.nodes) {
+      history_.add(node.key, extent.kind, node.end, reason);
     }
   }
   if (extent.kind == ExtentKind::Rows) {

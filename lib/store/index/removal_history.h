@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "store/index/records.h"
+#include "store/index/extent.h"
 #include "util/mutex.h"
 
 namespace statecache::store {
@@ -16,6 +16,10 @@ struct Removal {
   uint64_t key = 0;
   uint32_t end_token = 0;
   StopReason reason = StopReason::Evicted;
+  // A node's key vouches only for its first token. These vouch for the rest of the extent, and aren't saved.
+  uint32_t last_node_begin = 0;
+  uint16_t last_node_key = 0;
+  uint16_t end_key = 0;
 
   template <class Archive>
   void serialize(Archive& archive) {
@@ -29,10 +33,15 @@ class RemovalHistory {
 
   // `node` is the one that was removed, or the one with an attachment's last token.
   void add(const Digest& node, ExtentKind kind, uint64_t end_token, StopReason reason);
+  // For the rows of a prompt.
+  void add(const Extent& extent, StopReason reason);
   void add(const Removal& removal);
   void forget(const Digest& node, ExtentKind kind);
   // The latest removal of that node, or of an attachment of that kind from it.
   std::optional<Removal> find(const Digest& node, ExtentKind kind) const;
+
+  // Where the prompt's rows ended for certain, given that those up to `stored_tokens` are still there.
+  uint64_t former_tokens(const KeyedPrompt& prompt, uint64_t stored_tokens) const;
 
   std::vector<Removal> oldest_first() const;
   void clear();

@@ -63,22 +63,6 @@ LeasePtr lease_of(const Match& match, std::vector<LeasePart> parts, RefTracker& 
   return std::make_shared<const Lease>(match, std::move(parts), std::move(refs));
 }
 
-// Where the rows end that the store has, or is known to have had.
-uint64_t former_tokens(const Candidate& candidate, const RemovalHistory& history) {
-  const KeyedPrompt& prompt = candidate.prompt;
-  uint64_t known = candidate.path.reach();
-  // A node that the prompt leaves in its middle hides the next one, but not that of the next block.
-  for (uint64_t position = known, gaps = 0; position < prompt.length() && gaps < 2;) {
-    const Block& block = prompt.block_of(position);
-    const auto removal = history.find(block.key_at(position + 1), ExtentKind::Rows);
-    const bool is_known = removal && removal->end_token > position;
-    position = is_known ? std::min<uint64_t>(removal->end_token, prompt.length()) : block.range().end;
-    known = is_known ? position : known;
-    gaps = is_known ? 0 : gaps + 1;
-  }
-  return known;
-}
-
 bool is_removal(StopReason reason) {
   return reason == StopReason::Evicted || reason == StopReason::Expired || reason == StopReason::Damaged;
 }
@@ -157,7 +141,8 @@ Result<LookupResult> Lookups::conclude(const Caller& caller, const LookupRequest
     result.former_tokens = hit.match.matched_tokens;
     if (is_removal(hit.match.reason) && !candidates.empty()) {
       const auto reach_of = [](const Candidate& each) { return each.path.reach(); };
-      result.former_tokens = former_tokens(*std::ranges::min_element(candidates, {}, reach_of), history_);
+      const Candidate& shortest = *std::ranges::min_element(candidates, {}, reach_of);
+      result.former_tokens = history_.former_tokens(shortest.prompt, shortest.path.reach());
     }
     for (const Candidate& candidate : candidates) {
       accesses_.add(access_of_lookup(candidate, hit.match.tokens));

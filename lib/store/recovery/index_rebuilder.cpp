@@ -159,14 +159,14 @@ Result<bool> IndexRebuilder::adopt(const FinishedFile& file, NodesByEndKey& node
   Placement placement(extents_, std::min(microseconds_of(file.info.id), util::now_us()));
   SC_TRY(place(file, blocks, nodes, placement));
   const BlockMetadata& metadata = file.footer->blocks.back().metadata;
-  SC_ASSIGN(
-      const std::vector<ExtentPtr> added,
-      committer_.call([&](Catalog& catalog) -> Result<std::vector<ExtentPtr>> {
-        if (catalog.clears().voids(metadata.scope, metadata.generation) || !catalog.can_apply(placement)) {
-          return std::vector<ExtentPtr>();
-        }
-        return catalog.apply(metadata.scope, placement);
-      }));
+  SC_ASSIGN(const std::vector<ExtentPtr> added,
+            committer_.call([&](Catalog& catalog) -> Result<std::vector<ExtentPtr>> {
+              if (catalog.clears().voids(metadata.scope, metadata.generation, metadata.terms.salt_tag) ||
+                  !catalog.can_apply(placement)) {
+                return std::vector<ExtentPtr>();
+              }
+              return catalog.apply(metadata.scope, placement);
+            }));
   for (const ExtentPtr& extent : added) {
     for (const Node& node : extent->nodes) {
       nodes[short_key(file.footer->blocks[node.block].metadata.end_key)] = node.key;

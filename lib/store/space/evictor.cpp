@@ -240,6 +240,7 @@ void Evictor::note_cells(const Access& access, std::span<const EvictionRank> ran
   ghosts_.note(use, tracker_);
   counters_.with([&](Counters& counters) {
     counters.ghosts = ghosts_.counts();
+    counters.ghost_capacity_bytes = settings_.capacity_bytes;
     counters.ghost_bytes = ghosts_.held_bytes();
   });
 }

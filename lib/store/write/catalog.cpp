@@ -235,7 +235,7 @@ void Catalog::load(const ExtentGroup& group) {
   }
   const auto is_taken = [&](const Node& node) { return static_cast<bool>(tree_.map().find(node.key)); };
   const auto is_void = [&](const ExtentRecord& record) {
-    return clears_.voids(record.metadata.scope, record.metadata.generation) ||
+    return clears_.voids(record.metadata.scope, record.metadata.generation, record.metadata.terms.salt_tag) ||
            !budget_.has_volume(record.volume);
   };
   const bool is_sound = first.metadata.kind == ExtentKind::Rows && !is_void(first) &&

@@ -3,7 +3,6 @@
 // its own, so a test can step it with no thread.
 #pragma once
 
-#include "store/index/salt_clears.h"
 #include "store/space/evictor.h"
 #include "store/space/pin_table.h"
 #include "store/space/retention_table.h"
@@ -25,7 +24,6 @@ class Catalog {
   RetentionTable& retentions() { return retentions_; }
   Journal& journal() { return journal_; }
   const Clears& clears() const { return clears_; }
-  SaltClears& salt_clears() { return salt_clears_; }
 
   void configure(const Settings& settings);
 
@@ -42,6 +40,8 @@ class Catalog {
   void remove_put(const JournalRecord& put, StopReason reason);
   // Starts a generation, and hides what the filter matches.
   Removed clear(const ModelFilter& filter);
+  // Starts a generation too. The caller removes the extents.
+  void clear_salt(uint64_t mark) { clears_.add_salt(mark); }
 
   // Before anything is loaded.
   void restore(Clears clears) { clears_ = std::move(clears); }
@@ -89,7 +89,6 @@ class Catalog {
   RetentionTable retentions_{evictor_};
   Journal journal_{batch_};
   Clears clears_;
-  SaltClears salt_clears_;
   ExtentRefs replaced_;
   std::vector<Merge> merges_;
   uint64_t copies_ = 0;

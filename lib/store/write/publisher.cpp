@@ -7,9 +7,8 @@ namespace {
 
 constexpr int kMaxPlacements = 32;
 
-Status check_intact(Catalog& catalog, const WriteSet& set) {
-  if (catalog.clears().voids(set.scope, set.generation) ||
-      catalog.salt_clears().voids(set.scope.namespace_name, set.salt_tag, set.began)) {
+Status check_intact(const Catalog& catalog, const WriteSet& set) {
+  if (catalog.clears().voids(set.scope, set.generation, set.salt_tag)) {
     return util::fail(ErrorCode::Refused, "an operator cleared this state while the put was in flight");
   }
   const auto is_lost = [](const ExtentPtr& extent) {
@@ -96,7 +95,7 @@ Status Publisher::sync(const WriteSet& set) {
     return as_local(synced.error());
   }
   // An earlier sync may have failed on these very files.
-  return committer_.call([&](Catalog& catalog) { return check_intact(catalog, set); });
+  return committer_.call([&](const Catalog& catalog) { return check_intact(catalog, set); });
 }
 
 }  // namespace statecache::store

@@ -19,7 +19,6 @@ struct WriteSet {
   ExtentRefs reused;
   ExtentRefs added;
   uint64_t salt_tag = 0;
-  std::chrono::steady_clock::time_point began = std::chrono::steady_clock::now();
 };
 
 class Publisher {
