@@ -145,10 +145,25 @@ void bind_put(nb::module_& module) {
       .def("close", [](Put& self) { without_gil([&] { const Put abandoned = std::move(self); }); });
 }
 
-// Takes (max_tokens, align, lease, timeout).
+// Takes (max_tokens, align, lease, timeout, request).
 LookupOptions to_lookup_options(const nb::tuple& fields) {
   return {nb::cast<uint64_t>(fields[0]), nb::cast<uint32_t>(fields[1]),
-          milliseconds(nb::cast<int64_t>(fields[2])), to_timeout(nb::cast<Milliseconds>(fields[3]))};
+          milliseconds(nb::cast<int64_t>(fields[2])), to_timeout(nb::cast<Milliseconds>(fields[3])),
+          nb::cast<uint64_t>(fields[4])};
+}
+
+// Takes (sync, timeout, time_to_live, user_salt).
+PutOptions to_put_options(const nb::tuple& fields) {
+  return {nb::cast<bool>(fields[0]), to_timeout(nb::cast<Milliseconds>(fields[1])),
+          milliseconds(nb::cast<int64_t>(fields[2])), from_bytes(nb::cast<nb::bytes>(fields[3]))};
+}
+
+// Takes an Outcome's fields, in order. It keeps the GIL, since nothing waits and getting it back could.
+void report(const Client& client, const Manifest& manifest, const nb::tuple& fields) {
+  client.report(manifest,
+                {nb::cast<uint64_t>(fields[0]), nb::cast<uint64_t>(fields[1]), nb::cast<uint64_t>(fields[2]),
+                 nb::cast<uint64_t>(fields[3]), nb::cast<double>(fields[4]), nb::cast<uint64_t>(fields[5]),
+                 nb::cast<double>(fields[6])});
 }
 
 Hit lookup(const Client& client, const std::vector<Manifest>& manifests, const nb::tuple& prompt_fields,
@@ -184,22 +199,22 @@ nb::tuple admit(const Client& client, const Manifest& manifest, const RequestFie
 }
 
 nb::tuple put(const Client& client, const Manifest& manifest, const nb::tuple& prompt_fields,
-              const nb::list& list, bool sync, Milliseconds timeout) {
+              const nb::list& list, const nb::tuple& option_fields) {
   const Prompt prompt = to_prompt(prompt_fields);
   const Sources sources(list);
-  const PutOptions options{sync, to_timeout(timeout)};
+  const PutOptions options = to_put_options(option_fields);
   return put_fields(
       unwrap(without_gil([&] { return client.put(manifest, prompt, sources.get(), options); })));
 }
 
 Put begin_put(const Client& client, const Manifest& manifest, const nb::tuple& prompt_fields,
-              const nb::list& list, bool sync, Milliseconds timeout) {
+              const nb::list& list, const nb::tuple& option_fields) {
   const Prompt prompt = to_prompt(prompt_fields);
   std::vector<TensorOffer> offers;
   for (const nb::handle offer : list) {
     offers.push_back({nb::cast<std::string>(offer[0]), nb::cast<uint64_t>(offer[1])});
   }
-  const PutOptions options{sync, to_timeout(timeout)};
+  const PutOptions options = to_put_options(option_fields);
   return unwrap(without_gil([&] { return client.begin_put(manifest, prompt, offers, options); }));
 }
 
@@ -212,15 +227,16 @@ std::vector<std::string> to_keys(const nb::list& list) {
 }
 
 std::vector<uint64_t> probe_blocks(const Client& client, const Manifest& manifest, const nb::list& list,
-                                   Milliseconds timeout) {
+                                   Milliseconds timeout, bool counts_losses) {
   const std::vector<std::string> keys = to_keys(list);
-  return unwrap(without_gil([&] { return client.probe_blocks(manifest, keys, to_timeout(timeout)); }));
+  return unwrap(
+      without_gil([&] { return client.probe_blocks(manifest, keys, to_timeout(timeout), counts_losses); }));
 }
 
 nb::list get_blocks(const Client& client, const Manifest& manifest, const nb::list& list, int64_t lease,
-                    Milliseconds timeout) {
+                    Milliseconds timeout, bool is_reported) {
   const std::vector<std::string> keys = to_keys(list);
-  const BlockOptions options{milliseconds(lease), to_timeout(timeout)};
+  const BlockOptions options{milliseconds(lease), to_timeout(timeout), is_reported};
   nb::list hits;
   for (Hit& hit : unwrap(without_gil([&] { return client.get_blocks(manifest, keys, options); }))) {
     hits.append(nb::cast(std::move(hit)));
@@ -240,8 +256,8 @@ void read_blocks(const Client& client, const nb::list& list, uint32_t threads, M
 }
 
 // Takes a list of (key, parent, tokens, sources).
-nb::list put_blocks(const Client& client, const Manifest& manifest, const nb::list& list, bool sync,
-                    Milliseconds timeout) {
+nb::list put_blocks(const Client& client, const Manifest& manifest, const nb::list& list,
+                    const nb::tuple& option_fields) {
   std::deque<Sources> sources;
   std::vector<KeyedBlock> blocks;
   for (const nb::handle fields : list) {
@@ -249,7 +265,7 @@ nb::list put_blocks(const Client& client, const Manifest& manifest, const nb::li
                       nb::cast<uint64_t>(fields[2]),
                       sources.emplace_back(nb::cast<nb::list>(fields[3])).get()});
   }
-  const PutOptions options{sync, to_timeout(timeout)};
+  const PutOptions options = to_put_options(option_fields);
   nb::list results;
   for (const PutResult& result :
        unwrap(without_gil([&] { return client.put_blocks(manifest, blocks, options); }))) {
@@ -336,8 +352,10 @@ void bind_captures(nb::module_& module) {
                   })
       .def("open",
            [](const CaptureQueue& self, const Manifest& manifest, const RequestFields& request,
-              uint64_t stored_tokens, Milliseconds timeout) {
-             const CaptureOptions options{.stored_tokens = stored_tokens, .timeout = to_timeout(timeout)};
+              uint64_t stored_tokens, Milliseconds timeout, int64_t time_to_live) {
+             const CaptureOptions options{.stored_tokens = stored_tokens,
+                                          .timeout = to_timeout(timeout),
+                                          .time_to_live = milliseconds(time_to_live)};
              return unwrap(without_gil([&] { return self.open(manifest, to_request(request), options); }));
            })
       .def("drain",
@@ -382,6 +400,7 @@ void bind_client(nb::module_& module) {
            })
       .def("lookup", lookup)
       .def("probe", probe)
+      .def("report", report)
       .def("attach", attach)
       .def("admit", admit)
       .def("put", put)

@@ -22,6 +22,7 @@ from ._manifest import (
     TensorSpec,
     TopologyPlace,
 )
+from ._outcome import Outcome
 from ._prompt import Match, MediaMark, Prompt, StopReason
 from ._values import (
     CacheQuantType,
@@ -70,6 +71,7 @@ __all__ = [
     "MissingRows",
     "ObservationAxis",
     "ObservationPoint",
+    "Outcome",
     "PayloadSize",
     "Prompt",
     "Put",

@@ -36,6 +36,10 @@ class Admin:
         """What the store holds, and the daemon's counters."""
         return self._run("stats")
 
+    def report(self, *, since: float | str | None = None, namespace: str | None = None) -> Answer:
+        """What was restored and lost within `since`, in seconds or like "24h". Left out, it is 7 days."""
+        return self._run("report", since=_duration("since", since), namespace=namespace)
+
     def manifests(self, manifest: Manifest | str | None = None, *, namespace: str | None = None) -> Answer:
         """The space of each manifest, or one manifest in full."""
         return self._run("manifests", manifest, namespace=namespace)
@@ -66,9 +70,7 @@ class Admin:
         self, prefix_id: str, *, max_tokens: int | None = None, duration: float | str | None = None
     ) -> Answer:
         """Keeps a prefix from eviction and expiry: for good, or for `duration`, in seconds or like "7d"."""
-        if duration is not None and not isinstance(duration, str):
-            duration = f"{_checks.milliseconds('duration', duration)}ms"
-        return self._run("pin", prefix_id, max_tokens=max_tokens, **{"for": duration})
+        return self._run("pin", prefix_id, max_tokens=max_tokens, **{"for": _duration("duration", duration)})
 
     def unpin(self, prefix_id: str) -> Answer:
         """Removes a prefix's pins."""
@@ -84,12 +86,13 @@ class Admin:
         self,
         *,
         all: bool = False,
+        salt: str | None = None,
         manifest: Manifest | str | None = None,
         namespace: str | None = None,
         local: bool = False,
     ) -> Answer:
         """Removes all that matches for good, pinned or not: from the bucket too, unless `local`."""
-        return self._run("clear", all=all, manifest=manifest, namespace=namespace, local=local)
+        return self._run("clear", all=all, salt=salt, manifest=manifest, namespace=namespace, local=local)
 
     def gc(self, *, max_size: int | str | None = None) -> Answer:
         """Deletes cleared objects from the bucket, and the coldest beyond `max_size`, such as "2T"."""
@@ -144,6 +147,10 @@ class Admin:
         if answer.get("ok") is not True:
             raise error_of(str(answer.get("code")), str(answer.get("error", f"{command} failed")))
         return answer
+
+
+def _duration(name: str, time: float | str | None) -> str | None:
+    return time if time is None or isinstance(time, str) else f"{_checks.milliseconds(name, time)}ms"
 
 
 def _word(value: object) -> str:

@@ -88,17 +88,20 @@ class CaptureQueue:
         request: CaptureRequestShape,
         *,
         stored_tokens: int = 0,
+        time_to_live: float | None = None,
         timeout: float | None = None,
     ) -> Capture:
         """Asks the daemon to admit a request. One that it won't take raises `Error` with the code "refused".
 
         `stored_tokens` is the prefix that the store has, such as a hit's. Its rows are never copied or put.
+        `time_to_live` is as for `Client.put`.
         """
         native = self._native.open(
             native_manifest(manifest),
             request_fields(request),
             _checks.count("stored_tokens", stored_tokens),
             _checks.timeout(timeout),
+            _checks.time_to_live(time_to_live),
         )
         return Capture(native, manifest, self)
 

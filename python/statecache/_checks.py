@@ -16,6 +16,7 @@ from ._errors import InvalidArgumentError
 MAX_UINT32 = 2**32 - 1
 MAX_UINT64 = 2**64 - 1
 MAX_SECONDS = 365 * 24 * 3600
+MAX_TIME_TO_LIVE_SECONDS = 100 * MAX_SECONDS
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
@@ -47,15 +48,33 @@ def count(name: str, value: Any, maximum: int = MAX_UINT64) -> int:
     return number
 
 
-def milliseconds(name: str, seconds: object) -> int:
+def milliseconds(name: str, time: object) -> int:
     """Anything longer than a year, infinity included, is a year."""
-    if not isinstance(seconds, numbers.Real) or not float(seconds) >= 0:
-        raise invalid(name, seconds, "0 or more seconds")
-    return math.ceil(min(float(seconds), MAX_SECONDS) * 1000)
+    return math.ceil(min(seconds(name, time), MAX_SECONDS) * 1000)
 
 
 def timeout(seconds: float | None) -> int | None:
     return None if seconds is None else milliseconds("timeout", seconds)
+
+
+def time_to_live(seconds: object, name: str = "time_to_live") -> int:
+    """In milliseconds, and 0 for None."""
+    if seconds is None:
+        return 0
+    number: Any = seconds
+    if (
+        isinstance(seconds, bool)
+        or not isinstance(seconds, numbers.Real)
+        or not 0 < number <= MAX_TIME_TO_LIVE_SECONDS
+    ):
+        raise invalid(name, seconds, "seconds above 0, up to 100 years")
+    return math.ceil(float(seconds) * 1000)
+
+
+def seconds(name: str, value: object) -> float:
+    if not isinstance(value, numbers.Real) or not float(value) >= 0:
+        raise invalid(name, value, "0 or more seconds")
+    return float(value)
 
 
 def text(name: str, value: object) -> str:

@@ -11,6 +11,7 @@ from ._exclusive import ClosedOnExit, Exclusive
 from ._feed import Feed
 from ._hit import Hit, read_whole
 from ._manifest import Manifest, PayloadSize, native_manifest
+from ._outcome import Outcome, outcome_fields
 from ._prompt import Match, Prompt, PromptLike, prompt_fields
 from ._views import Tensors, bind_sources, fields_of
 
@@ -140,15 +141,17 @@ class Client:
         max_tokens: int | None = None,
         align: int = 1,
         lease: float = 60.0,
+        request: int = 0,
         timeout: float | None = None,
     ) -> Hit:
         """Finds and leases the longest prefix at which every tensor of every manifest can be supplied.
 
         It has at most `max_tokens` (engines pass the prompt's length - 1), and is a multiple of `align`.
-        Each read starts the `lease` time again.
+        Each read starts the `lease` time again. `request` is a random number for the request, if `report`
+        will tell what became of it. With 0, the daemon counts every token that is read as restored.
         """
         parts = _parts(manifests)
-        options = _lookup_options(max_tokens, align, lease, timeout)
+        options = _lookup_options(max_tokens, align, lease, timeout, request)
         return Hit(self._native.lookup([*map(native_manifest, parts)], prompt_fields(prompt), options), parts)
 
     def probe(
@@ -164,6 +167,13 @@ class Client:
         parts = [*map(native_manifest, _parts(manifests))]
         options = _lookup_options(max_tokens, align, 60.0, timeout)
         return Match._of(self._native.probe(parts, prompt_fields(prompt), options))
+
+    def report(self, manifest: Manifest, outcome: Outcome) -> None:
+        """Tells the daemon what became of a request. It never waits, and is lost if no daemon takes it soon.
+
+        `manifest` is the first of its lookups' manifests.
+        """
+        self._native.report(native_manifest(manifest), outcome_fields(outcome))
 
     def attach(self, lease_id: bytes, manifest: Manifest, *, timeout: float | None = None) -> Hit:
         """Opens one manifest's part of a lease that another client or process holds."""
@@ -188,20 +198,21 @@ class Client:
         tensors: Tensors,
         *,
         sync: bool = False,
+        time_to_live: float | None = None,
+        user_salt: str | bytes = "",
         timeout: float | None = None,
     ) -> PutResult:
         """Stores the state of the whole prompt atomically, and sends only what is missing.
 
         Every tensor with rows needs an array, which may leave out first rows that are stored already. The
         state tensors come together or not at all. With `sync`, it waits until the put is on the disk.
+        What it adds is removed once nobody has used it for `time_to_live`. `statecache clear --salt` finds
+        it by `user_salt`, or else by the prompt's own salt.
         """
         native = native_manifest(manifest)
         views = bind_sources(manifest, tensors)
-        return PutResult(
-            *self._native.put(
-                native, prompt_fields(prompt), fields_of(views), bool(sync), _checks.timeout(timeout)
-            )
-        )
+        options = _put_options(sync, timeout, time_to_live, user_salt)
+        return PutResult(*self._native.put(native, prompt_fields(prompt), fields_of(views), options))
 
     def begin_put(
         self,
@@ -210,6 +221,8 @@ class Client:
         offers: Iterable[str] | Mapping[str, int] | None = None,
         *,
         sync: bool = False,
+        time_to_live: float | None = None,
+        user_salt: str | bytes = "",
         timeout: float | None = None,
     ) -> Put:
         """Starts a put for tensors that come one at a time.
@@ -229,16 +242,24 @@ class Client:
         checked = [
             (_checks.text("a tensor's name", name), _checks.count("first_row", row)) for name, row in pairs
         ]
-        put = self._native.begin_put(
-            native, prompt_fields(prompt), checked, bool(sync), _checks.timeout(timeout)
-        )
-        return Put(put, manifest)
+        options = _put_options(sync, timeout, time_to_live, user_salt)
+        return Put(self._native.begin_put(native, prompt_fields(prompt), checked, options), manifest)
 
     def probe_blocks(
-        self, manifest: Manifest, keys: Iterable[str | bytes], *, timeout: float | None = None
+        self,
+        manifest: Manifest,
+        keys: Iterable[str | bytes],
+        *,
+        counts_losses: bool = False,
+        timeout: float | None = None,
     ) -> list[int]:
-        """For each key, its block's tokens, or 0. It takes no lease and leaves recency alone."""
-        return self._native.probe_blocks(native_manifest(manifest), _keys(keys), _checks.timeout(timeout))
+        """For each key, its block's tokens, or 0. It takes no lease and leaves recency alone.
+
+        With `counts_losses`, the blocks that the store once had count as lost tokens in `statecache report`.
+        """
+        return self._native.probe_blocks(
+            native_manifest(manifest), _keys(keys), _checks.timeout(timeout), bool(counts_losses)
+        )
 
     def get_blocks(
         self,
@@ -246,12 +267,16 @@ class Client:
         keys: Iterable[str | bytes],
         *,
         lease: float = 60.0,
+        is_reported: bool = False,
         timeout: float | None = None,
     ) -> list[Hit]:
-        """For each of at most 4,096 keys, a Hit to read its whole block from, or a miss."""
+        """For each of at most 4,096 keys, a Hit to read its whole block from, or a miss.
+
+        With `is_reported`, the daemon counts neither a request nor the reads, since `report` will tell.
+        """
         lease_ms = _checks.milliseconds("lease", lease)
         hits = self._native.get_blocks(
-            native_manifest(manifest), _keys(keys), lease_ms, _checks.timeout(timeout)
+            native_manifest(manifest), _keys(keys), lease_ms, _checks.timeout(timeout), bool(is_reported)
         )
         return [Hit(hit, [manifest]) for hit in hits]
 
@@ -270,6 +295,8 @@ class Client:
         blocks: Iterable[KeyedBlock],
         *,
         sync: bool = False,
+        time_to_live: float | None = None,
+        user_salt: str | bytes = "",
         timeout: float | None = None,
     ) -> list[PutResult]:
         """Stores the blocks in order, each atomically. A key that is stored keeps its bytes."""
@@ -285,7 +312,9 @@ class Client:
             )
             for block, sources in zip(checked, views, strict=True)
         ]
-        results = self._native.put_blocks(native, fields, bool(sync), _checks.timeout(timeout))
+        results = self._native.put_blocks(
+            native, fields, _put_options(sync, timeout, time_to_live, user_salt)
+        )
         return [PutResult(*result) for result in results]
 
     def watch(self, manifests: Manifest | Sequence[Manifest], *, salt: str | bytes = "") -> Feed:
@@ -365,11 +394,23 @@ def _parts(manifests: Manifest | Sequence[Manifest]) -> list[Manifest]:
 
 
 def _lookup_options(
-    max_tokens: int | None, align: int, lease: float, timeout: float | None
-) -> tuple[int, int, int, int | None]:
+    max_tokens: int | None, align: int, lease: float, timeout: float | None, request: int = 0
+) -> tuple[int, int, int, int | None, int]:
     return (
         _checks.MAX_UINT64 if max_tokens is None else _checks.count("max_tokens", max_tokens),
         _checks.count("align", align, _checks.MAX_UINT32),
         _checks.milliseconds("lease", lease),
         _checks.timeout(timeout),
+        _checks.count("request", request),
+    )
+
+
+def _put_options(
+    sync: bool, timeout: float | None, time_to_live: float | None, user_salt: str | bytes
+) -> tuple[bool, int | None, int, bytes]:
+    return (
+        bool(sync),
+        _checks.timeout(timeout),
+        _checks.time_to_live(time_to_live),
+        _checks.octets("user_salt", user_salt),
     )

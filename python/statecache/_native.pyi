@@ -2,13 +2,15 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from ._outcome import OutcomeFields
 from ._prompt import PromptFields
 from ._views import ViewFields
 
 _Request: TypeAlias = tuple[int, int, int]
 _Match: TypeAlias = tuple[int, int, str, str]
 _PutResult: TypeAlias = tuple[int, int, int, int, int]
-_LookupOptions: TypeAlias = tuple[int, int, int, int | None]
+_LookupOptions: TypeAlias = tuple[int, int, int, int | None, int]
+_PutOptions: TypeAlias = tuple[bool, int | None, int, bytes]
 _ReadOptions: TypeAlias = tuple[int, int, int, int, int | None]
 
 VERSION: str
@@ -101,31 +103,22 @@ class Client:
     def probe(
         self, manifests: list[Manifest], prompt: PromptFields, options: _LookupOptions, /
     ) -> _Match: ...
+    def report(self, manifest: Manifest, outcome: OutcomeFields, /) -> None: ...
     def attach(self, lease_id: bytes, manifest: Manifest, timeout: int | None, /) -> Hit: ...
     def admit(
         self, manifest: Manifest, request: _Request, timeout: int | None, /
     ) -> tuple[bool, int, int, int, str]: ...
     def put(
-        self,
-        manifest: Manifest,
-        prompt: PromptFields,
-        sources: list[ViewFields],
-        sync: bool,
-        timeout: int | None,
-        /,
+        self, manifest: Manifest, prompt: PromptFields, sources: list[ViewFields], options: _PutOptions, /
     ) -> _PutResult: ...
     def begin_put(
-        self,
-        manifest: Manifest,
-        prompt: PromptFields,
-        offers: list[tuple[str, int]],
-        sync: bool,
-        timeout: int | None,
-        /,
+        self, manifest: Manifest, prompt: PromptFields, offers: list[tuple[str, int]], options: _PutOptions, /
     ) -> Put: ...
-    def probe_blocks(self, manifest: Manifest, keys: list[bytes], timeout: int | None, /) -> list[int]: ...
+    def probe_blocks(
+        self, manifest: Manifest, keys: list[bytes], timeout: int | None, counts_losses: bool, /
+    ) -> list[int]: ...
     def get_blocks(
-        self, manifest: Manifest, keys: list[bytes], lease: int, timeout: int | None, /
+        self, manifest: Manifest, keys: list[bytes], lease: int, timeout: int | None, is_reported: bool, /
     ) -> list[Hit]: ...
     def read_blocks(
         self, blocks: list[tuple[Hit, list[ViewFields]]], threads: int, timeout: int | None, /
@@ -134,8 +127,7 @@ class Client:
         self,
         manifest: Manifest,
         blocks: list[tuple[bytes, bytes, int, list[ViewFields]]],
-        sync: bool,
-        timeout: int | None,
+        options: _PutOptions,
         /,
     ) -> list[_PutResult]: ...
     def watch(self, manifests: list[Manifest], salt: bytes, /) -> Feed: ...
@@ -164,7 +156,13 @@ class CaptureQueue:
     @staticmethod
     def make(client: Client, max_bytes: int, max_puts: int, /) -> CaptureQueue: ...
     def open(
-        self, manifest: Manifest, request: _Request, stored_tokens: int, timeout: int | None, /
+        self,
+        manifest: Manifest,
+        request: _Request,
+        stored_tokens: int,
+        timeout: int | None,
+        time_to_live: int,
+        /,
     ) -> Capture: ...
     def drain(self, timeout: int, /) -> bool: ...
     def stats(self) -> tuple[int, int, int, int, int, int, int, str]: ...

@@ -50,3 +50,22 @@ class Askable:
         reply = self.fresh(prompt, cache_salt=os.urandom(8).hex(), **fields)
         assert reply.cached == 0
         return reply
+
+
+class Reported:
+    """What `statecache report` has gained since this was made."""
+
+    def __init__(self, daemon):
+        self._daemon = daemon
+        self._before = self._totals()
+
+    def after(self, requests):
+        """The figures once exactly so many requests are counted, with the losses by their names."""
+        wait_until(lambda: self._totals()["requests"] >= self._before["requests"] + requests)
+        gained = {name: value - self._before[name] for name, value in self._totals().items()}
+        assert gained["requests"] == requests
+        return gained
+
+    def _totals(self):
+        totals = self._daemon.admin.report()["totals"]
+        return totals.pop("lost_tokens") | totals

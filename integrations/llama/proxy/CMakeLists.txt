@@ -6,7 +6,7 @@ add_executable(statecache-llama
   chat_requests.cpp child.cpp daemon_link.cpp examine.cpp file_digest.cpp gguf.cpp http.cpp infill.cpp job.cpp
   json.cpp main.cpp messages_reply.cpp metrics.cpp pool.cpp provenance.cpp proxy.cpp ram_cache.cpp
   reply_reader.cpp server.cpp server_command.cpp shared_slots.cpp slot_content.cpp slot_file.cpp slot_run.cpp
-  slot_saver.cpp supervisor.cpp turn_endings.cpp)
+  slot_saver.cpp store_terms.cpp supervisor.cpp turn_endings.cpp)
 target_include_directories(statecache-llama PRIVATE ${PROJECT_SOURCE_DIR}/integrations)
 target_compile_definitions(statecache-llama PRIVATE STATECACHE_VERSION="${PROJECT_VERSION}")
 # Tensors move in the libraries, and this compiles in half the time.

@@ -59,14 +59,15 @@ void DaemonLink::report(std::string_view action, const Error& error) {
   }
 }
 
-std::optional<Hit> DaemonLink::look_up(size_t replica, const Examined& cache, const Query& query) {
+std::optional<Hit> DaemonLink::look_up(size_t replica, const Examined& cache, const Query& query,
+                                       uint64_t request) {
   if (is_stalled_) {
     return std::nullopt;
   }
   Prompt prompt = query.prompt;
   prompt.salt = stored_salt(cache, prompt.salt, cache.scales_of(query.lora));
-  Result<Hit> hit =
-      clients_[replica].lookup(cache.translator.manifest(), prompt, {.max_tokens = prompt.length() - 1});
+  Result<Hit> hit = clients_[replica].lookup(cache.translator.manifest(), prompt,
+                                             {.max_tokens = prompt.length() - 1, .request = request});
   if (!hit) {
     note_fault(hit.error());
     report("a lookup", hit.error());
@@ -80,6 +81,10 @@ Status DaemonLink::read(const Hit& hit, const Examined& cache, const Query& quer
   SC_ASSIGN(const auto state, file.create(cache.translator.state_bytes(hit.tokens())));
   const auto timeout = lookup_timeout_ + std::chrono::milliseconds(state.size() / kSlowestReadBytesPerMs);
   return cache.translator.join(hit, query.prompt, state, kReadThreads, timeout);
+}
+
+void DaemonLink::send_outcome(size_t replica, const Examined& cache, const Outcome& outcome) const {
+  clients_[replica].report(cache.translator.manifest(), outcome);
 }
 
 void DaemonLink::put(size_t replica, std::shared_ptr<const Examined> cache, SavedSlot saved,
@@ -120,7 +125,8 @@ Status DaemonLink::upload(const Upload& upload) {
     SC_ASSIGN(const llama::Sequence sequence,
               translator.split_at(upload.saved.file->content(), length,
                                   std::max(match.tokens, content.lossy_tokens)));
-    SC_TRY(client.put(translator.manifest(), prompt, sequence.sources));
+    SC_TRY(client.put(translator.manifest(), prompt, sequence.sources,
+                      {.time_to_live = content.terms.time_to_live, .user_salt = content.terms.user_salt}));
     ++counters_.stored_puts;
   }
   return {};

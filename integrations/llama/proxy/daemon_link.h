@@ -21,9 +21,12 @@ class DaemonLink {
   void watch(const std::shared_ptr<const Examined>& cache);
 
   // Nothing on a fault, which it reports.
-  std::optional<Hit> look_up(size_t replica, const Examined& cache, const Query& query);
+  std::optional<Hit> look_up(size_t replica, const Examined& cache, const Query& query, uint64_t request);
   Status read(const Hit& hit, const Examined& cache, const Query& query, SlotFile& file) const;
   SpareFile& spare_file() { return spare_file_; }
+
+  // It never waits.
+  void send_outcome(size_t replica, const Examined& cache, const Outcome& outcome) const;
 
   // Queues a put at each of those lengths. The file's tokens must be the content's.
   void put(size_t replica, std::shared_ptr<const Examined> cache, SavedSlot saved,

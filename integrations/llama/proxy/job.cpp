@@ -13,6 +13,7 @@ namespace statecache::proxy {
 namespace {
 
 constexpr double kMaxCompletions = 4096;
+constexpr size_t kMaxUserSaltBytes = 16 << 10;  // no command could name a longer one
 
 std::string digest_of(const Json& value) {
   return to_hex(util::Sha256().field(to_text(value)).finish());
@@ -22,6 +23,11 @@ std::string digest_of(const Json& value) {
 std::string salt_of(const Json& salt) {
   const bool is_plain = salt.is_null() || (salt.is_string() && text_of(salt).size() <= model::kMaxSaltBytes);
   return is_plain ? text_of(salt) : "\xfe" + digest_of(salt);
+}
+
+std::string user_salt_of(const Json& salt) {
+  const std::string text = salt.is_null() || salt.is_string() ? text_of(salt) : to_text(salt);
+  return text.size() <= kMaxUserSaltBytes ? text : "";
 }
 
 bool is_media(const Json& part) {
@@ -54,6 +60,7 @@ bool is_list_of_prompts(const Json& prompt) {
 
 Job::Job(Api api, const Request& request, bool takes_message_fields)
     : api_(api), request_(request), body_(parse_json(request.body)) {
+  take_terms();
   if (api_ != Api::Unknown && !body_.is_object()) {
     const auto is_encoding = [](const auto& header) {
       return util::to_lower(header.first) == "content-encoding";
@@ -66,12 +73,27 @@ Job::Job(Api api, const Request& request, bool takes_message_fields)
     converted_ = chat_of_responses(body_);
   }
   query_.prompt.salt = salt_of(member(fields(), "cache_salt"));
+  if (terms_) {
+    terms_->user_salt = user_salt_of(member(fields(), "cache_salt"));
+  }
   query_.lora = member(fields(), "lora");
   query_.is_guess =
       api_ == Api::Messages ? takes_message_fields : api_ != Api::Completion && api_ != Api::Chat;
   bypass_ = api_ == Api::Unknown ? Bypass::Endpoint
             : prompts() > 1      ? Bypass::SeveralPrompts
                                  : Bypass::UnknownPrompt;
+}
+
+// As with llama.cpp's own options, those in extra_params come first.
+void Job::take_terms() {
+  for (Json* holder : {body_.contains("extra_params") ? &body_["extra_params"] : nullptr, &body_}) {
+    if (holder != nullptr && holder->contains("statecache")) {
+      if (!std::exchange(had_own_options_, true)) {
+        terms_ = StoreTerms::parse((*holder)["statecache"]);
+      }
+      holder->erase("statecache");
+    }
+  }
 }
 
 Result<Tokens> Job::tokenize(const Server& server, const Examined& cache) {
@@ -148,7 +170,7 @@ Job::Outgoing Job::with(const Json& options, bool takes_message_fields) {
   std::erase_if(outgoing.request.headers,
                 [](const auto& header) { return util::to_lower(header.first) == "accept-encoding"; });
   if (!body_.is_object() || options.empty()) {
-    outgoing.request.body = request_.body;
+    outgoing.request.body = had_own_options_ ? to_text(body_) : request_.body;
     return outgoing;
   }
   Json* sent = &body_;

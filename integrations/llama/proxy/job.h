@@ -22,6 +22,8 @@ class Job {
   // The options as the server will see them, which for the other chat APIs is as a chat completion's.
   const Json& fields() const { return converted_.is_null() ? body_ : converted_; }
   std::optional<Bypass> bypass() const { return bypass_; }
+  // An error if the request's own options are bad, and then it mustn't be served.
+  const Result<StoreTerms>& terms() const { return terms_; }
 
   bool is_malformed() const { return is_malformed_; }  // so the server will refuse it
   bool is_chat() const { return api_ == Api::Chat || api_ == Api::Messages || api_ == Api::Responses; }
@@ -40,12 +42,15 @@ class Job {
   Outgoing with(const Json& options, bool takes_message_fields);
 
  private:
+  void take_terms();
   Result<Tokens> tokenize(const Server& server, const Examined& cache);
 
   Api api_;
   const Request& request_;
   bool is_malformed_ = false;
-  Json body_;
+  Json body_;  // without the proxy's own options
+  bool had_own_options_ = false;
+  Result<StoreTerms> terms_ = StoreTerms();
   Json converted_;
   Query query_;
   std::optional<Bypass> bypass_;

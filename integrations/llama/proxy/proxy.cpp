@@ -137,6 +137,10 @@ bool Proxy::attempt(Caller& caller, const Request& request, const ReplicaStatus&
     return act_on_slot(caller, request, replica);
   }
   Job job(*api, request, replica.admission.takes_message_fields);
+  if (!job.terms()) {
+    caller.reply_error(400, job.terms().error().message);
+    return true;
+  }
   return job.is_malformed() ? relay(caller, request, replica.number).status != 0
                             : generate(caller, job, replica);
 }
@@ -270,6 +274,7 @@ bool Proxy::run_uncached(Caller& caller, Job& job, const Pool::Claim& claim) {
 
 bool Proxy::run_in_any_slots(Caller& caller, Job& job, Pool::Claims claims) {
   const size_t replica = claims.front()->replica;
+  const std::shared_ptr<const Examined> cache = claims.front()->admission.cache;
   SharedSlots slots(std::move(claims), job, job.prompts());
   if (const Status offered = slots.offer(saver_); !offered) {
     note_fault(replica, offered.error());
@@ -277,7 +282,14 @@ bool Proxy::run_in_any_slots(Caller& caller, Job& job, Pool::Claims claims) {
   }
   const Json options =
       has_seen_salt_ && job.api() == Api::Unknown ? Json{{"cache_prompt", false}} : Json::object();
-  return send(caller, job, replica, options, note_outcome(job.bypass(), 0)).status != 0;
+  const auto send_outcome = [&](const Usage& usage, bool is_last) {
+    if (is_last && usage.prompt) {
+      daemon_.send_outcome(
+          replica, *cache,
+          {.prompt_tokens = *usage.prompt, .engine_cached_tokens = usage.reused.value_or(0)});
+    }
+  };
+  return send(caller, job, replica, options, note_outcome(job.bypass(), 0), {}, send_outcome).status != 0;
 }
 
 // Any further claims are for the copies that several completions make of the slot.
@@ -310,10 +322,20 @@ bool Proxy::run_in_slot(Caller& caller, Job& job, Pool::Claims claims) {
     options["cache_prompt"] = false;  // two of them may be equal
   }
   Usage usage;
+  const auto note_usage = [&](const Usage& so_far, bool is_last) {
+    run.note_reply_ends(usage = so_far);
+    // Before the client has the reply's end, so that it finds its request counted.
+    if (is_last && usage.prompt) {
+      run.send_outcome(usage);
+    }
+  };
   run.start();
   const Relayed relayed =
       send(caller, job, claim->replica, options, note_outcome(job.bypass(), run.restored_tokens()),
-           run.own_prefill(), [&](const Usage& so_far) { run.note_reply_ends(usage = so_far); });
+           run.own_prefill(), note_usage);
+  if (relayed.status == 200) {
+    run.send_outcome(usage);
+  }
   if (relayed.server_fault) {
     claim->set_content(SlotContent::unusable());
     return relayed.status != 0;
@@ -337,7 +359,7 @@ Headers Proxy::note_outcome(std::optional<Bypass> bypass, uint64_t restored_toke
 
 Relayed Proxy::send(Caller& caller, Job& job, size_t replica, const Json& options, const Headers& added,
                     const std::optional<OwnPrefill>& own_prefill,
-                    const std::function<void(const Usage&)>& on_usage) {
+                    const std::function<void(const Usage&, bool is_last)>& on_usage) {
   const Job::Outgoing outgoing = job.with(options, pool_.status(replica).admission.takes_message_fields);
   if (job.api() == Api::Unknown) {
     return relay(caller, outgoing.request, replica, added);
@@ -346,7 +368,7 @@ Relayed Proxy::send(Caller& caller, Job& job, size_t replica, const Json& option
   const auto pass = [&](std::string_view piece, bool is_last) {
     std::string passed = reader.pass(piece, is_last);
     if (on_usage) {
-      on_usage(reader.usage());
+      on_usage(reader.usage(), is_last);
     }
     if (const Usage& usage = reader.usage(); is_last && usage.prompt && usage.reused) {
       counters_.reused_tokens += *usage.reused;

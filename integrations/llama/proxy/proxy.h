@@ -35,7 +35,7 @@ class Proxy {
   // Sends the job with those options. `on_usage` gets the reply's figures before the client does.
   Relayed send(Caller& caller, Job& job, size_t replica, const Json& options, const Headers& added,
                const std::optional<OwnPrefill>& own_prefill = {},
-               const std::function<void(const Usage&)>& on_usage = {});
+               const std::function<void(const Usage&, bool is_last)>& on_usage = {});
   Relayed relay(Caller& caller, const Request& request, size_t replica, Headers added = {},
                 const BodyFilter& filter = {});
   void note_fault(size_t replica, const Error& error);

@@ -99,6 +99,9 @@ void ReplyReader::read_timings(Json& timings) {
                     {"prompt_per_token_ms", ms / tokens},
                     {"prompt_per_second", 1000 * tokens / ms}});
   }
+  if (const Json& ms = member(timings, "prompt_ms"); ms.is_number()) {
+    usage_.prefill_seconds = ms.get<double>() / 1000;
+  }
 }
 
 void ReplyReader::read_usage(Json& usage) {

@@ -12,6 +12,7 @@ struct Usage {
   std::optional<uint64_t> prompt;
   std::optional<uint64_t> reused;
   std::optional<uint64_t> generated;
+  double prefill_seconds = 0;  // for those of the prompt that weren't reused; 0 if it isn't told
 };
 
 // What the proxy had the server compute before it sent the request. The server counts that as reused.

@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "llama/proxy/examine.h"
+#include "llama/proxy/store_terms.h"
 
 namespace statecache::proxy {
 
@@ -35,6 +36,7 @@ struct SlotContent {
   bool is_literal =
       true;  // else `tokens` only stand for what it holds, which has media or differs from a guess
 
+  StoreTerms terms;                       // of its latest request
   bool is_withheld = false;               // from the daemon, at the request's wish
   uint64_t storable_tokens = UINT64_MAX;  // later rows may have been shifted
   uint64_t lossy_tokens = 0;              // restored from quantized rows

@@ -1,6 +1,7 @@
 #include "llama/proxy/slot_run.h"
 
 #include <algorithm>
+#include <random>
 
 #include "util/try.h"
 
@@ -9,9 +10,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr uint64_t kCheckpointLag = 4;   // the server makes a checkpoint this far before a prompt's end
-constexpr uint64_t kMinGainTokens = 16;  // of a restore or a checkpoint
-constexpr auto kEndingTime = 250ms;      // from a reply's last figures to the release of its slot
+constexpr uint64_t kCheckpointLag = 4;    // the server makes a checkpoint this far before a prompt's end
+constexpr uint64_t kMinGainTokens = 16;   // of a restore or a checkpoint
+constexpr uint64_t kMinTimedTokens = 32;  // fewer say more about a batch's overhead
+constexpr auto kEndingTime = 250ms;       // from a reply's last figures to the release of its slot
 constexpr auto kCancelTime = 1200ms;
 constexpr auto kLongestAbandonedWork = 1h;
 constexpr auto kPollInterval = 20ms;
@@ -19,6 +21,14 @@ constexpr auto kPollInterval = 20ms;
 bool is_lossy(const Manifest& manifest) {
   return std::ranges::any_of(manifest.tensors(),
                              [](const TensorSpec& spec) { return spec.storage.type.has_value(); });
+}
+
+uint64_t new_request_number() {
+  static std::atomic<uint64_t> next = [] {
+    std::random_device device;
+    return std::uniform_int_distribution<uint64_t>(1, INT64_MAX)(device);
+  }();
+  return next++;
 }
 
 Tokens start_of(const Tokens& tokens, uint64_t count) {
@@ -36,7 +46,8 @@ SlotRun::SlotRun(Pool::Claim& claim, const Job& job, Pool& pool, SlotSaver& save
       pool_(pool),
       saver_(saver),
       daemon_(daemon),
-      counters_(counters) {}
+      counters_(counters),
+      request_number_(new_request_number()) {}
 
 uint64_t SlotRun::usable_in_slot() const {
   return job_.reuses(cache_) ? claim_.content().usable_for(query_, cache_) : 0;
@@ -66,6 +77,11 @@ Status SlotRun::fill() {
   if (2 * usable_in_slot() < held.length || (!is_next_turn_ && saver_.is_cheap(held))) {
     saver_.save_before_loss(claim_);
   }
+  // What an earlier request has left is stored on that one's terms.
+  if (held.terms.may_store != job_.terms()->may_store ||
+      held.terms.time_to_live != job_.terms()->time_to_live) {
+    saver_.save_before_loss(claim_);
+  }
   if (job_.reuses(cache_) && !query_.tokens().empty()) {
     if (const Status restored = restore_best(); !restored) {
       daemon_.report("a restore", restored.error());
@@ -84,7 +100,7 @@ Status SlotRun::fill() {
 Status SlotRun::restore_best() {
   std::optional<Hit> hit = job_.bypass() && job_.bypass() != Bypass::Media
                                ? std::nullopt
-                               : daemon_.look_up(claim_.replica, cache_, query_);
+                               : daemon_.look_up(claim_.replica, cache_, query_, request_number_);
   match_ = hit ? hit->match() : Match{};
   const uint64_t in_daemon = cache_.behaviour.may_cut_windows && query_.is_guess ? 0 : match_.tokens;
   const RamCache::Found found = claim_.admission.ram_cache->find(query_, cache_);
@@ -108,7 +124,11 @@ Status SlotRun::restore_best() {
     return {};
   }
   if (is_from_daemon) {
-    return restore_from_daemon(*hit);
+    own_tokens_ = std::max(usable_in_slot(), found.usable_tokens);
+    const Clock::time_point started = Clock::now();
+    Status restored = restore_from_daemon(*hit);
+    restore_time_ = Clock::now() - started;
+    return restored;
   }
   claim_.admission.ram_cache->note_use(found.saved);
   SC_TRY(restore(*found.saved));
@@ -163,6 +183,7 @@ Status SlotRun::prefill(const std::function<Result<Prefilled>()>& call) {
   const SlotContent before = claim_.content();
   claim_.set_content(SlotContent::unusable());
   claim_.expect_back_within(0s);
+  is_alone_ &= pool_.status(claim_.replica).busy_slots == 1;
   const Clock::time_point started = Clock::now();
   SC_ASSIGN(const Prefilled done, call());
   own_prefill_ = own_prefill_.value_or(OwnPrefill{done.reused_tokens});
@@ -176,8 +197,8 @@ Status SlotRun::prefill(const std::function<Result<Prefilled>()>& call) {
 
 Status SlotRun::make_checkpoints(uint64_t dropped_tokens, int caller_fd) {
   const bool is_by_server = cache_.behaviour.saves_checkpoints;
-  if (!cache_.translator.needs_checkpoints() || job_.bypass() || job_.shifts_chunks(cache_) ||
-      (!daemon_.is_up() && !claim_.admission.ram_cache->is_on())) {
+  if (!cache_.translator.needs_checkpoints() || job_.bypass() || !job_.terms()->may_store ||
+      job_.shifts_chunks(cache_) || (!daemon_.is_up() && !claim_.admission.ram_cache->is_on())) {
     return {};
   }
   const uint64_t length = query_.prompt.length();
@@ -219,6 +240,7 @@ SlotContent SlotRun::after(const SlotContent& before, uint64_t tokens, std::opti
                       .salt = query_.prompt.salt,
                       .scales = cache_.scales_of(query_.lora),
                       .is_literal = job_.bypass() != Bypass::Media,
+                      .terms = *job_.terms(),
                       .is_withheld = job_.bypass().has_value(),
                       .storable_tokens = kept <= trusted ? UINT64_MAX : trusted,
                       .lossy_tokens = std::min(before.lossy_tokens, kept),
@@ -246,6 +268,8 @@ SlotContent SlotRun::after_reply(const Usage& usage) const {
   SlotContent content = after(before_, query_.prompt.length(), own_prefill_ ? before_.length : usage.reused);
   const uint64_t prompt_tokens = std::max<uint64_t>(usage.prompt.value_or(query_.prompt.length()), 1);
   content.is_literal &= prompt_tokens == query_.prompt.length();
+  // A request that was cut off before the server began has left the slot as it was.
+  content.terms.may_store &= before_.terms.may_store || usage.reused.has_value();
   // The last token that was generated was never fed. With several completions, the count is of them all.
   const uint64_t generated = job_.completions() > 1 ? 1 : std::max<uint64_t>(usage.generated.value_or(1), 1);
   content.length = prompt_tokens + generated - 1;
@@ -262,6 +286,7 @@ SlotContent SlotRun::after_reply(const Usage& usage) const {
 void SlotRun::start() {
   before_ = claim_.content();
   started_ = Clock::now();
+  is_alone_ &= pool_.status(claim_.replica).busy_slots == 1;
   claim_.expect_back_within(0s);
 }
 
@@ -283,6 +308,32 @@ void SlotRun::wait_for_server() {
   while (Clock::now() < left + kLongestAbandonedWork && claim_.server.is_working(claim_.slot)) {
     std::this_thread::sleep_for(Clock::now() < left + kEndingTime / 2 ? kPollInterval : kCancelTime);
   }
+}
+
+void SlotRun::send_outcome(const Usage& usage) {
+  if (std::exchange(has_sent_outcome_, true)) {
+    return;
+  }
+  // A reply that was cut off has no figures, so the proxy's own stand in.
+  const uint64_t expected = own_prefill_          ? own_prefill_->reused_tokens
+                            : job_.reuses(cache_) ? before_.usable_for(query_, cache_)
+                                                  : 0;
+  const uint64_t prompt_tokens = usage.prompt.value_or(query_.prompt.length());
+  const uint64_t reused = std::min(usage.reused.value_or(expected), prompt_tokens);
+  const uint64_t used = std::min(reused, restored_tokens_);
+  const uint64_t restored = used - std::min(used, own_tokens_);
+  Outcome outcome{.request = request_number_,
+                  .prompt_tokens = prompt_tokens,
+                  .engine_cached_tokens = reused - restored,
+                  .restored_tokens = restored,
+                  .restore_seconds = restore_time_.count()};
+  // The time for media is mostly their encoder's.
+  if (is_alone_ && job_.bypass() != Bypass::Media && usage.prefill_seconds > 0 &&
+      prompt_tokens - reused >= kMinTimedTokens) {
+    outcome.prefill_tokens = prompt_tokens - reused;
+    outcome.prefill_seconds = usage.prefill_seconds;
+  }
+  daemon_.send_outcome(claim_.replica, cache_, outcome);
 }
 
 void SlotRun::finish(const Usage& usage, bool was_refused) {

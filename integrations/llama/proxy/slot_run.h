@@ -26,6 +26,9 @@ class SlotRun {
   void wait_for_server();  // after a reply that was cut off
   void finish(const Usage& usage, bool was_refused);
 
+  // Tells the daemon what became of the request. Only the first call counts.
+  void send_outcome(const Usage& usage);
+
   uint64_t restored_tokens() const { return restored_tokens_; }  // from the daemon
   const std::optional<OwnPrefill>& own_prefill() const { return own_prefill_; }
 
@@ -52,6 +55,11 @@ class SlotRun {
   Match match_;
   bool is_next_turn_ = false;
   uint64_t restored_tokens_ = 0;
+  uint64_t own_tokens_ = 0;  // what the slot or the RAM cache would have given without the daemon
+  std::chrono::duration<double> restore_time_{};
+  const uint64_t request_number_;
+  bool is_alone_ = true;  // no other request slowed its prefill
+  bool has_sent_outcome_ = false;
   std::optional<OwnPrefill> own_prefill_;
   SlotContent before_;  // the request
   Clock::time_point started_;

@@ -49,11 +49,13 @@ bool SlotSaver::is_of_use_to_daemon(const Pool::Claim& claim) const {
   const bool is_worth_it = claim.admission.cache->translator.needs_checkpoints()
                                ? gain > 0
                                : is_worth_moving(gain, content.length);
-  return content.is_literal && !content.is_withheld && is_worth_it;
+  return content.is_literal && !content.is_withheld && content.terms.may_store && is_worth_it;
 }
 
 void SlotSaver::save_before_loss(Pool::Claim& claim) {
-  if (!claim.content().is_saved && claim.admission.ram_cache->is_on() && !claim.content().tokens.empty()) {
+  const SlotContent& content = claim.content();
+  if (!content.is_saved && content.terms.may_store && claim.admission.ram_cache->is_on() &&
+      !content.tokens.empty()) {
     save(claim);
   } else {
     save_for_daemon(claim);
@@ -117,6 +119,9 @@ Status SlotSaver::try_save(Pool::Claim& claim) {
   }
   content.file_bytes = file->content().size();
   claim.set_content(content);
+  if (!content.terms.may_store) {
+    return {};  // the file was only needed for its tokens
+  }
 
   content.restored_tokens = content.length;
   claim.admission.ram_cache->add({content, file});

@@ -23,6 +23,7 @@ _MAX_BLOCK_TOKENS = 65536
 
 class Layout(Protocol):
     manifest: statecache.Manifest
+    chunk_tokens: int  # 0 if the shapes don't tell
 
     def block(self, key: bytes, parent: bytes, source: MemoryObject) -> statecache.KeyedBlock: ...
 
@@ -78,6 +79,7 @@ class Planes:
         storage = dict(options.storage or {}) if self._converts else {}
         if options.storage and not self._converts:
             log.warning("statecache: %r is stored exact, since attention_models doesn't list it", model)
+        self.chunk_tokens = max(group.slots for group in groups)
         tokens = _tokens(groups)
         tensors = []
         for index, group in enumerate(groups):
@@ -153,6 +155,8 @@ class Serialized:
 
     _ROW_BYTES = 16384
     _HEADER = struct.Struct("<QQ")  # the bytes that follow, and the size of the buffer that they came from
+
+    chunk_tokens = 0
 
     def __init__(self, options: PluginOptions, model: str) -> None:
         tensor = {"name": "bytes", "role": "rows", "dtype": "u8", "shape": ["prefix_tokens", self._ROW_BYTES]}

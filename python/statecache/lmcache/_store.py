@@ -15,8 +15,10 @@ import torch
 import statecache
 
 from .._guard import Guard, log
+from .._terms import user_salt_of
 from ._layouts import Layout, MemoryObject, Shapes, layout_of
 from ._options import PluginOptions
+from ._outcomes import Outcomes
 
 _Value = TypeVar("_Value")
 
@@ -29,6 +31,7 @@ _MAX_READERS = 4
 class Chunk:
     layout: Layout
     key: bytes
+    salt: str = ""  # the user's, which the key hides
 
 
 def block_key(*fields: object) -> bytes:
@@ -45,6 +48,8 @@ class ChunkStore:
         # Bad values are refused now, and not at the first request.
         layout_of(options, next(iter(options.attention_models), "model"), [(2, 1, 1, 32)], [torch.float16])
         self._client = options.client()
+        self.outcomes = Outcomes(self._client.report)
+        self.report = self._client.report
         self._layouts = functools.lru_cache(_MAX_LAYOUTS)(functools.partial(layout_of, options))
         self._guard = Guard()
         self._readers = ThreadPoolExecutor(min(_MAX_READERS, os.cpu_count() or 1), "statecache-read")
@@ -52,12 +57,15 @@ class ChunkStore:
     def layout(self, model: str, shapes: Shapes, dtypes: Sequence[Any]) -> Layout:
         return self._layouts(model, tuple(map(tuple, shapes)), tuple(dtypes))
 
-    def probe(self, chunks: Sequence[Chunk]) -> list[bool]:
-        return [bool(tokens) for tokens in self._ask(self._client.probe_blocks, chunks)]
+    def probe(self, chunks: Sequence[Chunk], *, counts_losses: bool = False) -> list[int]:
+        """The tokens of each that is stored, or 0."""
+        call = functools.partial(self._client.probe_blocks, counts_losses=counts_losses)
+        return [tokens or 0 for tokens in self._ask(call, chunks)]
 
     def lease(self, chunks: Sequence[Chunk]) -> list[statecache.Hit | None]:
         """The caller releases the hits."""
-        return [hit if hit and hit.tokens else None for hit in self._ask(self._client.get_blocks, chunks)]
+        call = functools.partial(self._client.get_blocks, is_reported=True)
+        return [hit if hit and hit.tokens else None for hit in self._ask(call, chunks)]
 
     def read(
         self, chunks: Sequence[Chunk], hits: Sequence[statecache.Hit | None], targets: Sequence[MemoryObject]
@@ -86,6 +94,7 @@ class ChunkStore:
 
     def close(self) -> None:
         self._readers.shutdown()
+        self.outcomes.close()
 
     def _ask(
         self, call: Callable[[statecache.Manifest, list[bytes]], list[_Value]], chunks: Sequence[Chunk]
@@ -107,7 +116,9 @@ class ChunkStore:
             self._guard.warn_once("a chunk has NaN, and such chunks aren't stored")
             return None
         return self._client.put_blocks(
-            chunk.layout.manifest, [chunk.layout.block(chunk.key, parent, source)]
+            chunk.layout.manifest,
+            [chunk.layout.block(chunk.key, parent, source)],
+            user_salt=user_salt_of(chunk.salt),
         )[0]
 
     def _read(self, chunk: Chunk, hit: statecache.Hit | None, target: MemoryObject) -> bool:
@@ -123,7 +134,7 @@ class ChunkStore:
                     raise
             else:
                 return True
-        with self._client.get_blocks(chunk.layout.manifest, [chunk.key])[0] as fresh:
+        with self._client.get_blocks(chunk.layout.manifest, [chunk.key], is_reported=True)[0] as fresh:
             if fresh.tokens:
                 chunk.layout.read(fresh, target)
             return fresh.tokens > 0

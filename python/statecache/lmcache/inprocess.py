@@ -4,6 +4,7 @@ import asyncio
 import builtins
 import itertools
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -91,6 +92,7 @@ class _Connector(RemoteConnector):
         self._metadata = context.metadata
         self._allocator = None if context.metadata.role == "scheduler" else context.local_cpu_backend
         self._store = store
+        self._is_counted = context.metadata.worker_id == 0  # every rank has the same tokens
         self._lookups, self._gets, self._puts = (
             ThreadPoolExecutor(_THREADS_OF_A_KIND, f"statecache-{kind}") for kind in ("lookup", "get", "put")
         )
@@ -105,10 +107,19 @@ class _Connector(RemoteConnector):
         return True
 
     def batched_contains(self, keys: Sequence[CacheEngineKey]) -> int:
-        return sum(itertools.takewhile(bool, self._store.probe(self._chunks(keys))))
+        chunks = self._chunks(keys)
+        is_counted = self._is_counted and bool(chunks)
+        found = self._store.probe(chunks, counts_losses=is_counted)
+        # The scheduler's process sees no load, so it leaves a hit to the worker's.
+        if is_counted and (self._allocator is not None or not found[0]):
+            layout = chunks[0].layout
+            self._store.outcomes.note_lookup(
+                layout.manifest, [chunk.key for chunk in chunks], found, layout.chunk_tokens
+            )
+        return len([*itertools.takewhile(bool, found)])
 
     def exists_sync(self, key: CacheEngineKey) -> bool:
-        return self.batched_contains([key]) == 1
+        return self._store.probe(self._chunks([key]))[0] > 0
 
     async def batched_async_contains(
         self, lookup_id: str, keys: Sequence[CacheEngineKey], pin: bool = False
@@ -170,7 +181,7 @@ class _Connector(RemoteConnector):
         """The chunks before the first that is missing, unreadable or without room. No later one is of use."""
         if self._allocator is None:
             return []
-        chunks = self._chunks(keys)
+        began, chunks = time.monotonic(), self._chunks(keys)
         hits = self._store.lease(chunks)
         targets: builtins.list[MemoryObject] = []
         filled = 0
@@ -192,6 +203,20 @@ class _Connector(RemoteConnector):
             _drop(targets[filled:])
             for held in filter(None, hits):
                 held.release()
+            if self._is_counted and chunks:
+                self._note_load(
+                    chunks, [hit.tokens for hit in hits[:filled] if hit], time.monotonic() - began
+                )
+
+    def _note_load(self, chunks: Sequence[Chunk], filled_tokens: Sequence[int], seconds: float) -> None:
+        keys, layout = [chunk.key for chunk in chunks], chunks[0].layout
+        if not self._store.outcomes.note_load(set(keys), set(keys[: len(filled_tokens)]), seconds):
+            restored = sum(filled_tokens)
+            missed = (len(keys) - len(filled_tokens)) * layout.chunk_tokens
+            outcome = statecache.Outcome(
+                prompt_tokens=restored + missed, restored_tokens=restored, restore_seconds=seconds
+            )
+            self._store.report(layout.manifest, outcome)
 
 
 def _block_key(key: CacheEngineKey) -> bytes:

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -109,6 +110,7 @@ class StatecacheL2Adapter(L2AdapterInterface):
                     lock.holders -= 1
                     if lock.holders == 0:
                         self._locks.pop(key).hit.release()
+            self._store.outcomes.note_unlock(set(keys), self._locks.__contains__)
 
     def submit_load_task(self, keys: list[ObjectKey], objects: list[MemoryObject]) -> int:
         return self._loads.submit(next(self._task_ids), lambda: self._read(keys, objects), Bitmap(len(keys)))
@@ -136,7 +138,7 @@ class StatecacheL2Adapter(L2AdapterInterface):
 
     def _chunk(self, key: ObjectKey, shapes: Shapes = (), dtypes: Sequence[Any] = ()) -> Chunk:
         layout = self._store.layout(key.model_name, shapes, dtypes)
-        return Chunk(layout, block_key("server", *_sequence(key), key.chunk_hash.hex()))
+        return Chunk(layout, block_key("server", *_sequence(key), key.chunk_hash.hex()), key.cache_salt)
 
     def _chunks(self, keys: list[ObjectKey], objects: list[MemoryObject]) -> list[Chunk]:
         pairs = zip(keys, objects, strict=True)
@@ -149,7 +151,7 @@ class StatecacheL2Adapter(L2AdapterInterface):
     def _lock(self, keys: list[ObjectKey], layouts: dict[int, MemoryLayoutDesc]) -> Bitmap:
         unknown = MemoryLayoutDesc([], [])
         described = [(key, layouts.get(key.object_group_id, unknown)) for key in keys]
-        chunks = [self._chunk(key, layout.shapes, layout.dtypes) for key, layout in described]
+        chunks = as_described = [self._chunk(key, layout.shapes, layout.dtypes) for key, layout in described]
         hits = self._store.lease(chunks)
         if not any(hits):
             # Under a serde, a lookup still describes the chunks as they were before it.
@@ -162,7 +164,24 @@ class StatecacheL2Adapter(L2AdapterInterface):
                     lock.holders += 1
                     if lock.hit is not hit:
                         hit.release()
-        return _bitmap([hit is not None for hit in hits])
+        found = [hit is not None for hit in hits]
+        if keys:
+            self._note_lookup(keys, as_described, found)
+        return _bitmap(found)
+
+    def _note_lookup(self, keys: list[ObjectKey], chunks: list[Chunk], found: list[bool]) -> None:
+        """A lookup has the keys of every rank and group, which cover the same tokens. The first count."""
+        first, layout = _sequence(keys[0]), chunks[0].layout
+        if not (tokens := layout.chunk_tokens):
+            return
+        places = [place for place, key in enumerate(keys) if _sequence(key) == first]
+        self._store.probe([chunks[place] for place in places if not found[place]], counts_losses=True)
+        self._store.outcomes.note_lookup(
+            layout.manifest,
+            [keys[place] for place in places],
+            [tokens * found[place] for place in places],
+            tokens,
+        )
 
     def _read(self, keys: list[ObjectKey], objects: list[MemoryObject]) -> Bitmap:
         chunks = self._chunks(keys, objects)
@@ -172,7 +191,12 @@ class StatecacheL2Adapter(L2AdapterInterface):
             lock.hit if lock and lock.chunk.layout.manifest == chunk.layout.manifest else None
             for lock, chunk in zip(locks, chunks, strict=True)
         ]
-        return _bitmap(self._store.read(chunks, hits, objects))
+        began = time.monotonic()
+        filled = self._store.read(chunks, hits, objects)
+        self._store.outcomes.note_load(
+            set(keys), set(itertools.compress(keys, filled)), time.monotonic() - began
+        )
+        return _bitmap(filled)
 
 
 def _sequence(key: ObjectKey) -> tuple[object, ...]:

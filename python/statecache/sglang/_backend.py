@@ -1,6 +1,7 @@
 """SGLang's storage interface. Each host pool has a manifest of its own, and each page is a keyed block."""
 
 import collections
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,12 +20,15 @@ from .._engines import caller_of_class, refuse, with_replica_name
 from .._guard import Guard, log
 from .._kv_hints import Hints, Wish
 from .._notes import Notes
+from .._terms import Terms, user_salt_of
 from ._events import Events, format_of_events, notes_of
 from ._flags import options_of
 from ._identity import identity_of
+from ._outcomes import Outcomes
 from ._pages import Pages, pages_of
 from ._policies import leading, limits_the_hit, restorable_pages
 from ._pools import PoolStore
+from ._salts import Salts
 from ._watch import Watch
 
 _KV = str(PoolName.KV)
@@ -65,7 +69,13 @@ class StatecacheStorage(HiCacheStorage):
         self._options = with_replica_name(options, "sglang", identity.run)
         self._client = self._options.client()
         self._guard = Guard()
-        self._watch = Watch(scheduler, identity.run, self._follow_hints, self._announce_again)
+        self._watch = Watch(scheduler, identity.run, self._note_request, self._announce_again)
+        self._salts = Salts()
+        # Every rank has the same requests.
+        self._is_counted = config.tp_rank == config.pp_rank == config.attn_cp_rank == 0
+        self._outcomes = (
+            Outcomes(scheduler, self._report) if scheduler is not None and self._is_counted else None
+        )
         # A decode engine's pages come from prefill engines, and it isn't certain what computed those.
         self._may_write = get_disagg().disaggregation_mode != "decode"
         self._pools: dict[str, PoolStore] = {}
@@ -208,11 +218,16 @@ class StatecacheStorage(HiCacheStorage):
 
     def _probe(self, name: str, keys: Sequence[str]) -> list[bool]:
         pool, own = self._own_keys(name, keys)
-        return [False] * len(keys) if pool is None else pool.probe(own)
+        counts_losses = self._is_counted and name == _KV  # other pools cover the same tokens
+        return [False] * len(keys) if pool is None else pool.probe(own, counts_losses=counts_losses)
 
     def _read(self, name: str, keys: Sequence[str], slots: Any) -> list[bool]:
         pool, own = self._own_keys(name, keys)
-        return _flags(0 if pool is None else pool.read(own, slots), len(keys))
+        began = time.monotonic()
+        filled = 0 if pool is None else pool.read(own, slots)
+        if self._outcomes is not None:
+            self._outcomes.note_read(time.monotonic() - began)
+        return _flags(filled, len(keys))
 
     def _write(
         self, name: str, keys: Sequence[str], slots: Any, extra_info: Any, *, is_chain: bool
@@ -224,12 +239,21 @@ class StatecacheStorage(HiCacheStorage):
             return [True] * len(keys)
         parents = ["", *own][len(before) :] if is_chain else [""] * len(keys)
         own = own[len(before) :]
+        terms = Terms(user_salt=user_salt_of(self._salts.of_pages(keys)))
         # Under a later epoch the keys differ, and so no note is found.
-        written = pool.write(own, slots, parents, notes_of(extra_info))
+        written = pool.write(own, slots, parents, notes_of(extra_info), terms)
         for wish, wanted in self._wishes.copy():
             if wish.is_open and (retained := [key for key in own[:written] if key in wanted]):
                 self._hints.retain_blocks(wish, pool.manifest, retained)
         return _flags(written, len(keys))
+
+    def _report(self, outcome: statecache.Outcome) -> None:
+        if (pool := self._pools.get(_KV)) is not None:
+            self._client.report(pool.manifest, outcome)
+
+    def _note_request(self, request: Any) -> None:
+        self._salts.note_request(request, self._scheduler.tree_cache.tree_core)
+        self._follow_hints(request)
 
     def _follow_hints(self, request: Any) -> None:
         """SGLang passes hints only with lookups, and makes none for a prompt that it mostly has."""

@@ -10,6 +10,7 @@ import statecache
 
 from .._blocks import BlockStore
 from .._notes import NOTE, Notes
+from .._terms import Terms
 from ._pages import Arrays, Pages
 
 _READ_THREADS = min(4, len(os.sched_getaffinity(0)))
@@ -29,9 +30,9 @@ class PoolStore:
         self._restored_lossily: collections.OrderedDict[str, None] = collections.OrderedDict()
         self._lock = threading.Lock()
 
-    def probe(self, keys: Sequence[str]) -> list[bool]:
+    def probe(self, keys: Sequence[str], *, counts_losses: bool) -> list[bool]:
         """SGLang asks only about pages that it lacks, so it computes those that are absent."""
-        found = self._blocks.probe(keys)
+        found = self._blocks.probe(keys, counts_losses=counts_losses)
         if self._restored_lossily:
             with self._lock:
                 for key, is_stored in zip(keys, found, strict=True):
@@ -59,7 +60,12 @@ class PoolStore:
         return filled
 
     def write(
-        self, keys: Sequence[str], slots: Any, parents: Sequence[str], notes: Mapping[str, object]
+        self,
+        keys: Sequence[str],
+        slots: Any,
+        parents: Sequence[str],
+        notes: Mapping[str, object],
+        terms: Terms,
     ) -> int:
         """How many of the first pages need no other attempt."""
         if (pages := self._first_slots(keys, slots)) is None:
@@ -75,7 +81,7 @@ class PoolStore:
                 arrays[NOTE] = self._notes.pack(notes.get(keys[index]))
             return statecache.KeyedBlock(keys[index], self._pages.tokens, arrays, parents[index])
 
-        return [*due, len(keys)][self._blocks.write(len(due), block_of)]
+        return [*due, len(keys)][self._blocks.write(len(due), block_of, terms)]
 
     def _first_slots(self, keys: Sequence[str], slots: Any) -> list[int] | None:
         if slots is None or len(slots) != len(keys) * self._pages.slots:

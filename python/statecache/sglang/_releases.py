@@ -14,12 +14,15 @@ _NAMES = {
     "distributed.communication_op": "control_request_all_gather_object",
     "lora.lora:LoRAAdapter": "added_tokens_embeddings config embedding_layers layers scaling",
     "managers.req:Req": (
-        "_user_cache_salt cache_key_token_ids extra_key kv_hints lora_id media_prefix_identity session_id"
+        "_user_cache_salt cache_key_token_ids cached_tokens cached_tokens_storage extra_key kv_hints lora_id "
+        "media_prefix_identity multimodal_inputs session_id"
     ),
+    "managers.schedule_batch:ScheduleBatch": "decoding_reqs extend_num_tokens forward_mode launch_ts reqs",
     "managers.scheduler:Scheduler": (
-        "_add_request_to_queue _process_input_request _record_kv_event_lora_name flush_cache "
-        "init_request_dispatcher record_weight_version_change"
+        "_add_request_to_queue _on_step_launch _on_step_processed _process_input_request "
+        "_record_kv_event_lora_name flush_cache init_request_dispatcher record_weight_version_change"
     ),
+    "managers.utils": "is_health_check_generate_req",
     "mem_cache.hicache_storage": "PoolHitPolicy PoolName PoolTransferResult l3_page_span",
     "mem_cache.hicache_storage:HiCacheStorage": (
         "batch_exists_v2 batch_get_v1 batch_get_v2 batch_set_v1 batch_set_v2 on_host_pools_registered "
@@ -31,6 +34,9 @@ _NAMES = {
     "mem_cache.pool_host.mha": "AsymmetricMHATokenToKVPoolHost MHATokenToKVPoolHost",
     "mem_cache.pool_host.mla": "MLATokenToKVPoolHost",
     "mem_cache.radix_cache:RadixKey": "page_aligned",
+    "mem_cache.unified_cache.unified_tree_core_interface:UnifiedTreeCoreInterface": (
+        "build_storage_backup_spec prefetch_anchor_info snapshot_buffer_backup"
+    ),
     "mem_cache.utils": "get_storage_hash_str hash_str_to_int64",
     "runtime_context": (
         "get_disagg get_exec get_lora get_mm get_model get_observability get_parallel get_spec"

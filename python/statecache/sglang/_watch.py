@@ -161,5 +161,5 @@ class Watch:
             if not is_retracted:
                 self._on_request(request)
         except Exception:
-            log.exception("statecache: a request's kv_hints weren't followed")
+            log.exception("statecache: a request's kv_hints or its salt weren't noted")
         return add(request, is_retracted)

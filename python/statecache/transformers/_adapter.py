@@ -6,11 +6,13 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import statecache
 
+from .._outcome import new_request_number
+from .._terms import Terms
 from ._bypass import Bypass, BypassWarning, check_arguments, check_inputs, check_model
 from ._costs import Costs
 from ._identity import Identity, count_edits
@@ -41,6 +43,8 @@ class Reuse:
 class _Call:
     owner: "PrefixCache"
     arguments: Mapping[str, Any]
+    terms: Terms
+    number: int = field(default_factory=new_request_number)
     has_prefilled: bool = False
     request: Request | None = None
 
@@ -169,7 +173,7 @@ class PrefixCache:
 
     def _begin(self, call: _Call, *inputs: Any) -> Request:
         """Looks the prompts up. `inputs` are the last of a Request's arguments."""
-        settings = (self._store, current_salt(), self._always_restore)
+        settings = (self._store, current_salt(), call.terms, call.number, self._always_restore)
 
         def request_for(binding: Binding, edits: int) -> Request:
             is_unchanged = functools.partial(self._is_unchanged, binding, edits)
@@ -201,7 +205,8 @@ class PrefixCache:
             warnings.warn(f"statecache is bypassed: {cause}", BypassWarning, stacklevel=2)
 
     def _generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        call = _Call(self, kwargs)
+        terms = Terms.parse(kwargs.pop("statecache", None))
+        call = _Call(self, kwargs, terms)
         token = _call.set(call)
         try:
             result = generate(*args, **kwargs)
@@ -268,7 +273,8 @@ def wrap(
     """Makes `model.generate` restore the longest stored prefix, and store the prompt and the reply.
 
     It changes the model in place, gives it a `statecache` attribute (a `PrefixCache`), and returns it.
-    Wrapping again replaces the settings.
+    Wrapping again replaces the settings. `generate` then also takes
+    `statecache={"store": False, "time_to_live": seconds}`, with either or both.
 
     Args:
         model: A transformers model that can generate, or a PEFT model around one.

@@ -11,6 +11,8 @@ from transformers import DynamicCache
 
 import statecache
 
+from .._outcome import MIN_TIMED_TOKENS
+from .._terms import Terms
 from ._bypass import MEDIA_TYPE_INPUTS, Bypass, left_padding
 from ._costs import Costs
 from ._layout import are_finite
@@ -43,6 +45,7 @@ class _Sequence:
     hit: statecache.Hit | None = None
     checkpoint_at: int = 0  # where the prompt left a known prefix, if a checkpoint is wanted there
     restored_tokens: int = 0
+    restore_seconds: float = 0.0
     capture: statecache.Capture | None = None
     captured_tokens: int = 0
     is_storable: bool = False  # the daemon answers, and would get no state that is wrong
@@ -58,12 +61,17 @@ class Request:
         is_unchanged: Callable[[], bool],
         store: Store,
         salt: str,
+        terms: Terms,
+        number: int,
         always_restore: bool,
         input_ids: torch.Tensor,
         config: Any,
         inputs: dict[str, Any],
     ) -> None:
-        """`is_unchanged` tells whether the model is still as it was bound. It reads all the weights."""
+        """`is_unchanged` tells whether the model is still as it was bound. It reads all the weights.
+
+        To the daemon each distinct prompt is a request, known by `number` plus its row.
+        """
         self._model = model
         self._is_unchanged = is_unchanged
         self._max_padded_columns = binding.traits.max_padded_columns
@@ -73,6 +81,9 @@ class Request:
         self._costs = binding.costs
         self._store = store
         self._salt = salt
+        self._terms = terms
+        self._number = number
+        self._timed_tokens, self._timed_seconds = 0, 0.0
         self._always_restore = always_restore
         self._config = config
         self._inputs = inputs
@@ -124,8 +135,9 @@ class Request:
                 self._open_capture(sequence)
             started = clock(self._model.device)
             outputs = plain_prefill()
-            self._costs.note_prefill(self._input_ids.numel(), clock(self._model.device) - started)
+            self._note_prefill(self._input_ids.numel(), clock(self._model.device) - started)
         self._cache = outputs.get("cache")
+        self._report()
         return outputs
 
     def before_step(self, input_ids: torch.Tensor, cache: DynamicCache | None) -> None:
@@ -161,6 +173,25 @@ class Request:
             if sequence.capture:
                 sequence.capture.close()
 
+    def _note_prefill(self, tokens: int, seconds: float) -> None:
+        self._costs.note_prefill(tokens, seconds)
+        if tokens >= MIN_TIMED_TOKENS:
+            self._timed_tokens += tokens
+            self._timed_seconds += seconds
+
+    def _report(self) -> None:
+        for sequence in self._distinct:
+            is_first = sequence.row == 0  # which carries the whole batch's prefill
+            outcome = statecache.Outcome(
+                request=self._number + sequence.row,
+                prompt_tokens=len(sequence.prompt),
+                restored_tokens=sequence.restored_tokens,
+                restore_seconds=sequence.restore_seconds,
+                prefill_tokens=self._timed_tokens if is_first else 0,
+                prefill_seconds=self._timed_seconds if is_first else 0.0,
+            )
+            self._store.client.report(self._manifest, outcome)
+
     def _key(self, tokens: list[int]) -> statecache.Prompt:
         return statecache.Prompt(tokens, salt=self._salt)
 
@@ -176,7 +207,11 @@ class Request:
         store = self._store
         hit = store.attempt(
             lambda: store.client.lookup(
-                self._manifest, self._key(sequence.prompt), max_tokens=limit, timeout=store.timeout
+                self._manifest,
+                self._key(sequence.prompt),
+                max_tokens=limit,
+                request=self._number + sequence.row,
+                timeout=store.timeout,
             )
         )
         if hit is None:
@@ -186,7 +221,7 @@ class Request:
         sequence.captured_tokens = hit.tokens
         known = min(hit.matched_tokens, limit)
         needs_checkpoints = self._layout.has_state or self._layout.has_window
-        if needs_checkpoints and known - hit.tokens >= _MIN_CHECKPOINT_GAIN_TOKENS:
+        if self._terms.store and needs_checkpoints and known - hit.tokens >= _MIN_CHECKPOINT_GAIN_TOKENS:
             sequence.checkpoint_at = known
 
     def _restore_gain_s(self, sequence: _Sequence) -> float:
@@ -230,7 +265,8 @@ class Request:
             sequence.is_storable = False  # a put would only extend it
             return self._layout.new_cache()
         cache = self._layout.build(tensors, hit.tokens)
-        self._costs.note_read(self._manifest.size(hit.tokens).raw_bytes, clock(self._model.device) - started)
+        sequence.restore_seconds = clock(self._model.device) - started
+        self._costs.note_read(self._manifest.size(hit.tokens).raw_bytes, sequence.restore_seconds)
         sequence.restored_tokens = hit.tokens
         return cache
 
@@ -277,7 +313,7 @@ class Request:
             tokens = self._row_of(self._input_ids, sequence.row)[:, columns]
             outputs = forward(self._model, tokens, cache, is_first_iteration=start == 0, **inputs)
         if step > 1:
-            self._costs.note_prefill(end - begin, clock(self._model.device) - started)
+            self._note_prefill(end - begin, clock(self._model.device) - started)
         return outputs
 
     @staticmethod
@@ -287,7 +323,7 @@ class Request:
 
     def _open_capture(self, sequence: _Sequence) -> None:
         self._release(sequence)
-        if not sequence.is_storable:
+        if not sequence.is_storable or not self._terms.store:
             return
         predictions = max(self._config.max_length - self._columns, 1)
         # Generation that is open-ended is admitted for what the model has positions for.
@@ -298,7 +334,11 @@ class Request:
         store = self._store
         sequence.capture = store.attempt(
             lambda: store.queue.open(
-                self._manifest, shape, stored_tokens=sequence.captured_tokens, timeout=store.timeout
+                self._manifest,
+                shape,
+                stored_tokens=sequence.captured_tokens,
+                time_to_live=self._terms.time_to_live,
+                timeout=store.timeout,
             )
         )
 

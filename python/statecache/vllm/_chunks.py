@@ -16,6 +16,7 @@ from .._digests import digest_of
 from .._guard import Guard, log
 from .._nan import has_nan_unless_f32
 from .._notes import NOTE, Notes
+from .._terms import Terms
 
 
 @dataclass(frozen=True)
@@ -72,17 +73,19 @@ class ChunkStore:
         self._notes = notes
         self._pool = np.asarray(host_pool).view(np.uint8).reshape(len(host_pool), manifest.block_tokens, -1)
 
-    def probe(self, keys: Sequence[str]) -> set[str]:
+    def probe(self, keys: Sequence[str], counts_losses: bool) -> set[str]:
         """Those that are stored."""
-        return set(compress(keys, self._blocks.probe(keys)))
+        return set(compress(keys, self._blocks.probe(keys, counts_losses=counts_losses)))
 
     def read(self, chunks: Sequence[Chunk]) -> int:
         """How many of the first chunks were filled. Nothing writes to the pool once this returns."""
         keys = [chunk.key for chunk in chunks]
         return self._blocks.read(keys, lambda index: {"chunk": self._pool[chunks[index].slot]})
 
-    def write(self, chunks: Sequence[Chunk]) -> bool:
-        return self._blocks.write(len(chunks), lambda index: self._block_of(chunks[index])) == len(chunks)
+    def write(self, chunks: Sequence[Chunk], terms: Terms) -> bool:
+        return self._blocks.write(len(chunks), lambda index: self._block_of(chunks[index]), terms) == len(
+            chunks
+        )
 
     def close(self) -> None:
         """vLLM unmaps the pool next, and can't while an array refers to it."""

@@ -88,13 +88,13 @@ class Lookups:
             )
             self._has_heard_all.set()
 
-    def start(self, prefix: Prefix) -> Lookup:
-        return Lookup(self._threads.submit(self._find, prefix), self._options.lookup_timeout)
+    def start(self, prefix: Prefix, request: int) -> Lookup:
+        return Lookup(self._threads.submit(self._find, prefix, request), self._options.lookup_timeout)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    def _find(self, prefix: Prefix) -> statecache.Hit | None:
+    def _find(self, prefix: Prefix, request: int) -> statecache.Hit | None:
         if not self._has_heard_all.wait(self._options.lookup_timeout) or self.is_off:
             return None
         try:
@@ -102,7 +102,12 @@ class Lookups:
             # The last token is always computed, for its logits.
             return self._guard.attempt(
                 lambda: self._client.lookup(
-                    self.manifests, prompt, max_tokens=len(prompt) - 1, align=self._align, lease=_LEASE_S
+                    self.manifests,
+                    prompt,
+                    max_tokens=len(prompt) - 1,
+                    align=self._align,
+                    lease=_LEASE_S,
+                    request=request,
                 )
             )
         except Exception:

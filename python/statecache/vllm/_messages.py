@@ -9,12 +9,15 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 import statecache
 
+from .._terms import Terms
+
 
 @dataclass(frozen=True)
 class Prefix:
     tokens: np.ndarray[Any, np.dtype[np.uint32]]
     media: tuple[tuple[int, int, str], ...]  # position, length and the content's digest
     salt: str
+    terms: Terms
     adapter: tuple[str, str] | None = None  # its path, and the digest that went into the salt
 
     def prompt(self) -> statecache.Prompt:
@@ -61,7 +64,7 @@ class Report(base.KVConnectorWorkerMetadata):
 
     ended_saves: Counter[int] = field(default_factory=Counter)  # by number, the ranks that are done with it
     failed_saves: set[int] = field(default_factory=set)
-    load_seconds: float = 0.0
+    load_seconds: list[tuple[str, float]] = field(default_factory=list)  # for each request and rank
     # By pipeline and tensor rank. None: the rank can't be sure of its weights.
     manifests: dict[tuple[int, int], list[str] | None] = field(default_factory=dict)
 

@@ -53,10 +53,13 @@ _NAMES = {
     "v1.core.sched.interface": "SchedulerInterface",
     "v1.core.sched.scheduler:Scheduler": (
         "failed_recving_kv_req_ids finished_recving_kv_req_ids hash_block_size kv_cache_config "
-        "kv_event_publisher requests running"
+        "kv_event_publisher requests running schedule update_from_output"
     ),
     "v1.core.sched.output:KVConnectorBlockState": "boundary_state_offloads get_block_ids req_ids",
-    "v1.core.sched.output:SchedulerOutput": "kv_connector_block_state num_scheduled_tokens preempted_req_ids",
+    "v1.core.sched.output:SchedulerOutput": (
+        "kv_connector_block_state num_scheduled_tokens preempted_req_ids scheduled_encoder_inputs "
+        "scheduled_new_reqs scheduled_spec_decode_tokens total_num_scheduled_tokens"
+    ),
     "v1.engine.core": "EngineCoreProc",
     "v1.engine.core:EngineCore": (
         "_reset_caches model_executor preprocess_add_request request_block_hasher reset_prefix_cache"
@@ -77,11 +80,12 @@ _NAMES = {
     "v1.kv_offload.tiering.base:TransferJob": (
         "chunk_ids job_id keys req_context" + (" materialize" if RELEASE >= (0, 36) else "")
     ),
+    "v1.metrics.stats:PrefillStats": "num_cached_tokens num_local_cached_tokens num_prompt_tokens",
     "v1.outputs:KVConnectorOutput": "failed_recving finished_recving kv_connector_worker_meta",
     "v1.request:Request": (
         "all_token_ids block_hashes cache_salt kv_hints kv_transfer_params lora_request mm_features "
-        "num_computed_tokens num_preemptions num_prompt_tokens num_tokens prompt_embeds resumable "
-        "session_id shared_prefix_boundary update_block_hashes "
+        "num_computed_tokens num_preemptions num_prompt_tokens num_tokens prefill_stats prompt_embeds "
+        "resumable session_id shared_prefix_boundary update_block_hashes "
         + ("skip_reading_external_kv" if RELEASE >= (0, 34) else "skip_reading_prefix_cache")
     ),
     "v1.worker.worker_base": "WorkerBase",

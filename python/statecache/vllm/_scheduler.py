@@ -14,6 +14,7 @@ from vllm.v1.request import RequestStatus
 
 from .._engines import caller_of_class, intercept
 from .._kv_hints import Hints, Wish
+from .._outcome import new_request_number
 from ._events import PromptEvents
 from ._groups import Group, alignment_of
 from ._holds import Holds
@@ -21,6 +22,7 @@ from ._lookups import Lookup, Lookups
 from ._messages import Load, Orders, Pages, Prefix, Report
 from ._metrics import Counts, Stats
 from ._options import EngineOptions
+from ._outcomes import Outcomes, Tally
 from ._releases import skips_loading
 from ._saves import Saves
 from ._unsaved import Due, Tables, Unsaved
@@ -38,6 +40,7 @@ _MAX_DEFERRED_STEPS = 8
 class _Progress:
     request: Any
     inputs: Inputs
+    tally: Tally
     token_ids: "array.array[int]" = field(default_factory=lambda: array.array("I"))
     preemptions: int = 0
     failed_loads: int = 0
@@ -85,6 +88,7 @@ class Scheduler:
         self._loading: dict[str, int] = {}  # tokens, by request
         self._cache_manager = cache_manager
         self._theirs = caller_of_class(SchedulerInterface)
+        self._outcomes = Outcomes(self._theirs, client, lambda: next(iter(self._lookups.manifests), None))
         intercept(cache_manager, "allocate_slots", self._around_allocation)
         intercept(pool, "reset_prefix_cache", self._around_reset)
         for report in self._watch.call_workers(report_manifests):
@@ -169,7 +173,7 @@ class Scheduler:
                 self._follow_preemption(progress)
         blocks = step.kv_connector_block_state
         for request_id in blocks.req_ids if self._saves_wanted else ():
-            if progress := self._requests.get(request_id):
+            if (progress := self._requests.get(request_id)) and progress.inputs.terms.store:
                 self._advance(progress, step.num_scheduled_tokens.get(request_id, 0), blocks)
         self._saves.trim()
         loads, self._loads = self._loads, []
@@ -189,6 +193,7 @@ class Scheduler:
                 progress.lookup.release()
                 self._counts["restored_tokens"] += tokens
                 progress.has_loaded = True
+                progress.tally.first_loaded = progress.supplied - tokens
         if isinstance(report := output.kv_connector_worker_meta, Report):
             self._note_report(report)
 
@@ -222,14 +227,16 @@ class Scheduler:
         inputs = self._watch.inputs_of(request)
         if inputs is None or self._epoch is None or self._lookups.is_off:
             return None
-        return self._requests.setdefault(request.request_id, _Progress(request, inputs))
+        tally = self._outcomes.tally_of(request)
+        tally.number = tally.number or new_request_number()
+        return self._requests.setdefault(request.request_id, _Progress(request, inputs, tally))
 
     def _look_up(self, progress: _Progress) -> None:
         if progress.lookup is not None and progress.lookup.is_stale:
             self._end_lookup(progress)
         tokens = progress.request.num_tokens
         if progress.lookup is None and tokens > self._align and (prefix := self._prefix(progress, tokens)):
-            progress.lookup = self._lookups.start(prefix)
+            progress.lookup = self._lookups.start(prefix, progress.tally.number)
 
     def _around_allocation(self, allocate: Any, *arguments: Any, **keywords: Any) -> Any:
         blocks = allocate(*arguments, **keywords)
@@ -261,14 +268,17 @@ class Scheduler:
         self._cache_manager.free(request)
         if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
             self._theirs.failed_recving_kv_req_ids.add(request.request_id)
+        self._outcomes.tally_of(request).first_loaded = None
         if progress := self._requests.get(request.request_id):
             self._start_again(progress)
 
     def _note_report(self, report: Report) -> None:
         self._lookups.add_manifests(report.manifests)
         self._saves.note(report)
-        if report.load_seconds:
-            self._counts["load_seconds"] += report.load_seconds / self._ranks
+        for request_id, seconds in report.load_seconds:
+            self._counts["load_seconds"] += seconds / self._ranks
+            if progress := self._requests.get(request_id):
+                progress.tally.load_seconds += seconds / self._ranks
 
     def _note_gap(self, request_id: str) -> None:
         if (progress := self._requests.get(request_id)) and progress.unsaved is not None:
@@ -320,6 +330,7 @@ class Scheduler:
             np.array(progress.token_ids[:tokens], np.uint32),
             progress.inputs.media,
             progress.inputs.salt(digest, self._epoch),
+            progress.inputs.terms,
             None if adapter is None else (adapter.path, digest),
         )
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_offload.base import LookupResult, Medium, get_offload_group_idx, make_offload_key
 from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager
@@ -22,6 +23,7 @@ from ._events import ChunkEvents
 from ._groups import check_engine
 from ._identity import identity_of, kernels_of
 from ._options import EngineOptions
+from ._outcomes import Outcomes
 from ._pools import fp8_dtype_of
 from ._releases import has_chunks, tier_request_context
 from ._watch import Inputs, Watch
@@ -49,7 +51,9 @@ class _Request:
     generation: int  # of the engine's weights, when it arrived
     salt: str | None = None
     keys: dict[bytes, str] = field(default_factory=dict)  # ours, by vLLM's
-    unasked: list[str] = field(default_factory=list)
+    unasked: dict[int, list[str]] = field(default_factory=dict)  # by group
+    # Groups cover the same tokens, so losses count in one: the first that vLLM asks about.
+    counted_group: int | None = None
     probes: dict[str, tuple[Future[set[str]], float] | None] = field(default_factory=dict)  # with deadlines
     has_failed_load: bool = False
     wish: Wish | None = None
@@ -59,6 +63,7 @@ class _Request:
 class _Job:
     result: Future[JobResult]
     request: _Request | None = None  # for a load
+    begins: dict[bytes, int] = field(default_factory=dict)  # of a load's chunks, by vLLM's key
     stored_chunks: int = 0
 
 
@@ -96,6 +101,11 @@ class StatecacheTier(SecondaryTierManager):
             for group in offloading.groups
         }
         self._store = self._open_store(config, options)
+        self._outcomes = Outcomes(
+            caller_of_class(SchedulerInterface),
+            self._client,
+            lambda: self._store.manifest if self._store else None,
+        )
         self._lookup_timeout = options.lookup_timeout
         self._max_stored_chunks = int(len(self._primary_kv_view) * options.max_save_share)
         self._generation = 0
@@ -124,7 +134,10 @@ class StatecacheTier(SecondaryTierManager):
         ours = self._key(request, key, req_context.get_offload_key_position(key))
         if ours not in request.probes:
             request.probes[ours] = None
-            request.unasked.append(ours)
+            group = get_offload_group_idx(key)
+            request.unasked.setdefault(group, []).append(ours)
+            if request.counted_group is None:
+                request.counted_group = group
         if (probe := request.probes[ours]) is None:
             return LookupResult.RETRY
         stored, deadline = probe
@@ -135,10 +148,10 @@ class StatecacheTier(SecondaryTierManager):
     def on_schedule_end(self, context: Any) -> None:
         self._follow_epoch()
         for request in self._requests.values():
-            if request.unasked and self._store is not None:
-                keys, request.unasked = request.unasked, []
+            while request.unasked and self._store is not None:
+                group, keys = request.unasked.popitem()
                 probe = (
-                    self._lookups.submit(self._store.probe, keys),
+                    self._lookups.submit(self._store.probe, keys, group == request.counted_group),
                     time.monotonic() + self._lookup_timeout,
                 )
                 request.probes |= dict.fromkeys(keys, probe)
@@ -151,6 +164,7 @@ class StatecacheTier(SecondaryTierManager):
         if (
             request is None
             or store is None
+            or not request.inputs.terms.store
             or (waiting and waiting + len(job.keys) > self._max_stored_chunks)
         ):
             self._end(JobResult(job.job_id, success=False))
@@ -158,7 +172,7 @@ class StatecacheTier(SecondaryTierManager):
         chunks = [*self._chunks(request, job).values()]
 
         def save() -> JobResult:
-            is_stored = store.write(chunks)
+            is_stored = store.write(chunks, request.inputs.terms)
             if request.wish is not None:
                 self._hints.retain_blocks(request.wish, store.manifest, [chunk.key for chunk in chunks])
             return JobResult(job.job_id, is_stored)
@@ -181,7 +195,12 @@ class StatecacheTier(SecondaryTierManager):
             filled = store.read([*chunks.values()])
             return JobResult(job.job_id, filled == len(chunks), successful_keys=[*chunks][:filled])
 
-        self._jobs[job.job_id] = _Job(self._loaders.submit(self._timed, load), request)
+        begins = {
+            key: end - self._chunk_tokens[get_offload_group_idx(key)]
+            for key in chunks
+            if (end := job.req_context.get_offload_key_position(key))
+        }
+        self._jobs[job.job_id] = _Job(self._loaders.submit(self._timed, load), request, begins)
 
     def get_finished_jobs(self) -> list[JobResult]:
         results = []
@@ -190,8 +209,8 @@ class StatecacheTier(SecondaryTierManager):
             results.append(
                 JobResult(job_id, success=False) if job.result.cancelled() else job.result.result()
             )
-            if job.request is not None and not results[-1].success:
-                job.request.has_failed_load = True  # or vLLM would ask for the same chunks for ever
+            if job.request is not None:
+                self._note_load(job.request, job.begins, results[-1])
         return results
 
     def has_pending_work(self) -> bool:
@@ -212,6 +231,14 @@ class StatecacheTier(SecondaryTierManager):
         if self._store is not None:
             self._store.close()
             self._store = None
+
+    def _note_load(self, request: _Request, begins: dict[bytes, int], result: JobResult) -> None:
+        if not result.success:
+            request.has_failed_load = True  # or vLLM would ask for the same chunks for ever
+        tally = self._outcomes.tally_of(request.theirs)
+        tally.load_seconds += result.transfer_time or 0
+        loaded = [tally.first_loaded, *map(begins.get, result.successful_keys or ())]
+        tally.first_loaded = min((begin for begin in loaded if begin is not None), default=None)
 
     def _open_store(self, config: Any, options: EngineOptions) -> ChunkStore | None:
         """None if a rank can't be sure of its weights."""

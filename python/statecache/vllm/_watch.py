@@ -15,7 +15,9 @@ from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
 from .._digests import digest_of
 from .._engines import caller_of_class, intercept
+from .._errors import InvalidArgumentError
 from .._guard import Guard, log
+from .._terms import Terms
 from ._adapters import Adapter, Adapters
 from ._media import Media
 from ._weights import Loads, fingerprint, started_ns
@@ -41,11 +43,12 @@ _ROUTINE_CALLS = frozenset(
 
 @dataclass(frozen=True)
 class Inputs:
-    """What a request's state depends on, beside its tokens and the engine."""
+    """What a request's state depends on, beside its tokens and the engine, and how it may be stored."""
 
     cache_salt: str
     adapter: Adapter | None
     media: tuple[tuple[int, int, str], ...]  # position, length and the content's digest
+    terms: Terms
 
     @property
     def may_be_announced(self) -> bool:
@@ -57,6 +60,16 @@ class Inputs:
         own = self.cache_salt
         is_plain = own.isascii() and len(own) <= _MAX_SALT_BYTES and not own.startswith("sha256:")
         return own if is_plain and not (adapter_digest or epoch) else digest_of([own, adapter_digest, epoch])
+
+
+def _terms_of(request: Any, cache_salt: str) -> Terms:
+    try:
+        return Terms.parse((request.kv_transfer_params or {}).get("statecache"), cache_salt)
+    except InvalidArgumentError as error:
+        log.warning(
+            "statecache: request %r isn't stored: in kv_transfer_params, %s", request.request_id, error
+        )
+        return Terms(store=False)
 
 
 class Watch:
@@ -135,7 +148,7 @@ class Watch:
         elif request.prompt_embeds is not None or request.resumable:
             self._guard.warn_once("requests with prompt embeddings or streaming input aren't cached")
         elif adapter is None or adapter.digest() is not None:
-            return Inputs(cache_salt, adapter, tuple(sorted(media)))
+            return Inputs(cache_salt, adapter, tuple(sorted(media)), _terms_of(request, cache_salt))
         return None
 
     def _check_weights(self) -> None:

@@ -15,6 +15,7 @@ import statecache
 
 from .._guard import Guard, log
 from .._options import Options
+from .._terms import Terms
 from ..gpu._streams import start_thread_on, work_so_far
 from ._adapters import digest_of_adapter
 from ._groups import Group
@@ -108,7 +109,7 @@ class Worker:
     def ended_loads(self) -> dict[str, bool]:
         """By request, whether its pages are valid."""
         ended = {key: self._loads.pop(key).result() for key, load in list(self._loads.items()) if load.done()}
-        self._report.load_seconds += sum(filter(None, ended.values()))
+        self._report.load_seconds += [(key, seconds) for key, seconds in ended.items() if seconds]
         return {key: seconds is not None for key, seconds in ended.items()}
 
     def await_loads(self) -> int:
@@ -171,7 +172,10 @@ class Worker:
             return False
         prompt = save.prefix.prompt()
         try:
-            return all(self._save_part(step, part, prompt, save.pages, is_cancelled) for part in parts)
+            return all(
+                self._save_part(step, part, prompt, save.prefix.terms, save.pages, is_cancelled)
+                for part in parts
+            )
         except statecache.Error as error:
             # What the save builds on was dropped or evicted. That is routine, and the scheduler mends it.
             if error.code != statecache.ErrorCode.MISSING_PREFIX:
@@ -183,6 +187,7 @@ class Worker:
         step: Any,
         part: Part,
         prompt: statecache.Prompt,
+        terms: Terms,
         offered: list[Pages],
         is_cancelled: threading.Event,
     ) -> bool:
@@ -192,7 +197,9 @@ class Worker:
             for group, pools, pages in runs
             for pool in pools
         }
-        with self._client.begin_put(part.manifest, prompt, offers) as put:
+        with self._client.begin_put(
+            part.manifest, prompt, offers, time_to_live=terms.time_to_live, user_salt=terms.user_salt
+        ) as put:
             first_missing = {rows.name: rows.begin_row for rows in reversed(put.missing)}
             missing: list[Run] = []
             for group, pools, pages in runs:

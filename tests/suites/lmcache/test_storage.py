@@ -1,5 +1,7 @@
 """What is stored, and who gets it back."""
 
+import time
+
 import numpy as np
 import pytest
 from process import SHAPE, noise, normal, wait_until
@@ -31,6 +33,40 @@ def test_chunks_survive_a_restart_of_both(lmcache, daemon):
         assert lmcache.retrieve(stored) == stored
         lmcache.settle()
         wait_until(lambda: daemon.admin.stats()["leases"] == 0, 5)
+
+
+def totals_after(daemon, requests):
+    wait_until(lambda: daemon.admin.report()["totals"]["requests"] >= requests)
+    totals = daemon.admin.report()["totals"]
+    assert totals["requests"] == requests
+    return totals
+
+
+def test_the_report_has_misses_hits_and_losses(lmcache, daemon, mode):
+    chunks = noise()
+    lmcache.open(mode, daemon)
+    assert lmcache.retrieve(chunks) == []
+    lmcache.save(chunks[:3])
+    assert lmcache.retrieve(chunks) == chunks[:3]
+    totals = totals_after(daemon, 2)
+    assert (totals["prompt_tokens"], totals["restored_tokens"], totals["engine_cached_tokens"]) == (
+        128,
+        48,
+        0,
+    )
+    daemon.admin.set("time_to_live", "1s")
+    time.sleep(1.1)
+    assert lmcache.retrieve(chunks) == []
+    assert totals_after(daemon, 3)["lost_tokens"]["expired"] == 48
+
+
+def test_a_cleared_salt_is_gone_from_the_server_mode(lmcache, daemon):
+    chunks = noise()
+    lmcache.open("Server", daemon)
+    for salt in ("alice", "bob"):
+        lmcache.save(chunks, salt=salt)
+    daemon.admin.clear(salt="alice")
+    assert [lmcache.retrieve(chunks, salt=salt) for salt in ("alice", "bob")] == [[], chunks]
 
 
 def test_another_key_or_identity_misses(lmcache, daemon, mode):

@@ -83,3 +83,5 @@ def test_a_prompt_is_reused_after_a_restart_of_all_three(daemon, tmp_path):
     daemon.stop()
     daemon.start()
     assert generate(daemon, tmp_path / "second") == [3 * CHUNK, tokens, pytest.approx(logprobs, abs=2e-3)]
+    totals = daemon.admin.report()["totals"]
+    assert (totals["requests"], totals["restored_tokens"]) == (2, 3 * CHUNK)

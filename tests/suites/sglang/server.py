@@ -52,6 +52,7 @@ class Reply:
     cached: int  # tokens, from the storage back end
     tokens: list
     logprobs: list
+    all_cached: int  # from SGLang's own caches too
 
     def assert_like(self, other, tolerance=0.03):
         assert self.tokens == other.tokens
@@ -112,7 +113,8 @@ class Server(Askable):
         )
         meta = reply.json()["meta_info"]
         logprobs, tokens, _ = zip(*meta["output_token_logprobs"], strict=True)
-        return Reply((meta.get("cached_tokens_details") or {}).get("storage", 0), [*tokens], [*logprobs])
+        from_storage = (meta.get("cached_tokens_details") or {}).get("storage", 0)
+        return Reply(from_storage, [*tokens], [*logprobs], meta["cached_tokens"])
 
     def forget(self):
         """Empties SGLang's own caches, which it does only once its writes to the back end have ended."""

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 import torch
-from engine_support import text, wait_until
+from engine_support import Reported, text, wait_until
 from server import PAGE, Server, write_adapter, write_model
 
 import statecache
@@ -82,6 +82,27 @@ class TestOneEngine:
         reply = server.fresh(PROMPT, lora_path="a")
         assert reply.cached == WHOLE_PAGES
         reply.assert_like(first["a"])
+
+    def test_the_report_has_sglangs_own_counts(self, started):
+        server, _ = started
+        prompt, reported = text(200, 8), Reported(server.daemon)
+        replies = [server.fresh(prompt), server.ask(prompt[:100]), server.ask(prompt), server.ask(prompt)]
+        assert [reply.cached for reply in replies] == [0, 96, 96, 0]
+        totals = reported.after(4)
+        assert (totals["prompt_tokens"], totals["restored_tokens"]) == (700, 192)
+        assert totals["engine_cached_tokens"] + 192 == sum(reply.all_cached for reply in replies)
+        assert totals["untimed_tokens"] == 0
+
+    def test_a_cleared_salt_takes_that_users_pages_alone(self, started):
+        server, _ = started
+        prompt = text(WHOLE_PAGES - 2, 9)  # the reply completes its last page
+        users = [{"cache_salt": "alice"}, {"cache_salt": "alice", "lora_path": "a"}, {"cache_salt": "bob"}]
+        blocks = server.daemon.admin.stats()["blocks"]
+        for user in users:
+            server.fresh(prompt, **user)
+        server.daemon.admin.clear(salt="alice")
+        assert server.daemon.admin.stats()["blocks"] == blocks + WHOLE_PAGES // PAGE
+        assert [server.fresh(prompt, **user).cached for user in users] == [0, 0, WHOLE_PAGES - PAGE]
 
     def test_a_planted_wrong_byte_would_show(self, started):
         """The other tests mean something only if the comparison notices wrong state."""
@@ -210,11 +231,15 @@ def test_two_ranks_with_quantized_pages_and_no_host_cache(daemon, files, tmp_pat
     flags = ["--tp-size", 2, "--hicache-host-memory-mode", "buffer_only"]
     storage = 'storage={"cache_type_k": "q8_0", "cache_type_v": "q8_0"}'
     with Server(daemon, files / "model-1", tmp_path / "log", *flags, options=[storage]) as server:
-        first = server.fresh(PROMPT)
+        reported = Reported(daemon)
+        first = server.fresh(PROMPT, cache_salt="alice")
         server.post("/update_weights_from_disk", model_path=str(files / "model-1"))
-        second = server.fresh(PROMPT)
+        second = server.fresh(PROMPT, cache_salt="alice")
+        assert reported.after(2)["restored_tokens"] == WHOLE_PAGES
     assert (first.cached, second.cached) == (0, WHOLE_PAGES)
     second.assert_like(first, 0.1)
     stats = daemon.admin.stats()
     assert len(daemon.admin.manifests()["manifests"]) == 2
     assert stats["stored_bytes"] / stats["raw_bytes"] == 34 / 64
+    daemon.admin.clear(salt="alice")
+    assert daemon.admin.stats()["blocks"] == 0

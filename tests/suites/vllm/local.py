@@ -2,11 +2,13 @@
 
 import contextlib
 import itertools
+import logging
 import os
+import time
 from unittest import mock
 
 from engine import PAGE, PATIENT, Reply, connector_config
-from engine_support import Askable, wait_until
+from engine_support import Askable, Reported, text, wait_until
 from prometheus_client import REGISTRY
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
@@ -77,7 +79,7 @@ class Local(Askable):
         ensure_kv_transfer_shutdown()
         cleanup_dist_env_and_memory()
 
-    def add(self, prompt, max_tokens=3, cache_salt=None, lora=None, **more):
+    def add(self, prompt, max_tokens=3, cache_salt=None, lora=None, options=None, **more):
         request_id = str(next(self._ids))
         sampling = SamplingParams(
             max_tokens=max_tokens,
@@ -85,6 +87,7 @@ class Local(Askable):
             logprobs=0,
             ignore_eos=True,
             detokenize=False,
+            extra_args=None if options is None else {"kv_transfer_params": {"statecache": options}},
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
         salt = {"cache_salt": cache_salt} if cache_salt else {}
@@ -120,6 +123,41 @@ class Local(Askable):
         reply = self.fresh(prompt)
         assert reply.cached == cached
         reply.assert_like(self.uncached(prompt), tolerance)
+
+    def assert_reports_its_own_counts(self, daemon):
+        prompt, reported = text(300, 70), Reported(daemon)
+        self.uncached(text(100, 71))  # the first prefill isn't timed
+        replies = [self.fresh(prompt)]
+        # Restored, then restored beyond what vLLM has, all in vLLM's cache, and too short for a lookup.
+        replies += [self.ask(each) for each in (prompt[:100], prompt, prompt, text(9, 72))]
+        assert [reply.cached for reply in replies] == [0, 96, 288, 288, 0]
+        totals = reported.after(6)
+        assert totals["prompt_tokens"] == 100 + 300 + 100 + 300 + 300 + 9
+        assert (totals["restored_tokens"], totals["engine_cached_tokens"]) == (96 + 192, 96 + 288)
+        assert totals["untimed_tokens"] == totals["not_restored"] == 0
+
+    def assert_follows_options(self, daemon, caplog):
+        prompt = text(200, 73)
+        self.fresh(prompt[:100], options={"time_to_live": 3600})
+        assert self.fresh(prompt, max_tokens=40, options={"store": False}).cached == 96
+        logging.getLogger("statecache").addHandler(caplog.handler)
+        try:
+            assert self.fresh(prompt, options={"time_to_live": "1h"}).cached == 96
+        finally:
+            logging.getLogger("statecache").removeHandler(caplog.handler)
+        assert "statecache.time_to_live is '1h'" in caplog.text
+        assert self.fresh(prompt, options={"time_to_live": 0.05}).cached == 96
+        time.sleep(0.1)
+        reported = Reported(daemon)
+        assert self.fresh(prompt).cached == 96
+        assert reported.after(1)["expired"] == 96
+
+        salts = ("alice", "\xe5sa", "bob")  # the second is stored under a digest
+        for salt in salts:
+            self.fresh(prompt, cache_salt=salt)
+        for salt in salts[:2]:
+            daemon.admin.clear(salt=salt)
+        assert [self.fresh(prompt, cache_salt=salt).cached for salt in salts] == [0, 0, 192]
 
     def metric(self, name):
         self.engine.step()  # figures travel with a step

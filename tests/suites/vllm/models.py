@@ -2,6 +2,7 @@
 
 import json
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -39,6 +40,18 @@ def write_model(directory, family, settings, seed=0):
             parameter.data.fill_(-6)
     model.save_pretrained(directory)
     return directory
+
+
+def write_tokenizer(directory):
+    """A token for each byte, and a chat template."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    bytewise = tokenizers.Tokenizer(tokenizers.models.BPE({each: n for n, each in enumerate(alphabet)}, []))
+    bytewise.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bytewise.decoder = tokenizers.decoders.ByteLevel()
+    template = "{% for each in messages %}<{{ each.role }}>{{ each.content }}{% endfor %}<assistant>"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise, chat_template=template).save_pretrained(
+        directory
+    )
 
 
 def write_adapter(directory, seed, inputs=576, outputs=192):

@@ -7,7 +7,7 @@ import time
 
 import pytest
 from engine import connector_config
-from engine_support import text, wait_until
+from engine_support import Reported, text, wait_until
 from local import SCHEDULERS, Local
 from models import write_model
 from relay import Relay
@@ -39,6 +39,23 @@ class TestOneEngine:
         engine.assert_hit(document[:330] + text(50, 2), 320)
         assert engine.metric("statecache_restored_tokens") == before + 512 + 320
         assert engine.metric("statecache_load_seconds") > 0
+
+    def test_the_report_has_vllms_own_counts(self, engine, daemon):
+        engine.assert_reports_its_own_counts(daemon)
+
+    def test_a_requests_options_and_a_cleared_salt(self, engine, daemon, caplog):
+        engine.assert_follows_options(daemon, caplog)
+
+    def test_a_failed_load_restores_nothing(self, engine, daemon):
+        prompt, before = text(150, 3), set(daemon.directory.glob("blocks/*/*"))
+        engine.fresh(prompt)
+        for path in set(daemon.directory.glob("blocks/*/*")) - before:
+            path.write_bytes(b"rot")
+        reported = Reported(daemon)
+        assert engine.fresh(prompt).cached == 0
+        totals = reported.after(1)
+        assert totals["restored_tokens"] == totals["engine_cached_tokens"] == 0
+        assert totals["not_restored"] + totals["damaged"] == 128
 
     def test_preemption_aborts_and_failed_loads_change_no_reply_and_leak_nothing(self, engine, daemon):
         numbers = random.Random(1)

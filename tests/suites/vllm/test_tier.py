@@ -47,6 +47,12 @@ class TestOneEngine:
         engine.assert_hit(PROMPT[:200] + text(50, 1), 192)
         assert engine.fresh(PROMPT, cache_salt="another").cached == 0
 
+    def test_the_report_has_vllms_own_counts(self, started, daemon):
+        started[0].assert_reports_its_own_counts(daemon)
+
+    def test_a_requests_options_and_a_cleared_salt(self, started, daemon, caplog):
+        started[0].assert_follows_options(daemon, caplog)
+
     def test_a_damaged_chunk_ends_the_hit(self, started, daemon):
         engine, _ = started
         daemon.admin.set("extent_size", 0)  # a file for each chunk
@@ -93,8 +99,12 @@ def test_other_weights_and_adapters_under_the_same_names_miss(daemon, files):
     for seed in (1, 2, 1):
         repoint(files / "adapter", f"adapter-{seed}")
         with Offloading(daemon, files / "model", enable_lora=True, dtype="bfloat16") as engine:
-            replies.append(engine.fresh(PROMPT, lora=LoRARequest("live", 1, str(files / "adapter"))))
-    assert [reply.cached for reply in replies] == [0, 0, 288]
+            user = {"lora": LoRARequest("live", 1, str(files / "adapter")), "cache_salt": "alice"}
+            replies.append(engine.fresh(PROMPT, **user))
+            if len(replies) == 3:
+                daemon.admin.clear(salt="alice")
+                replies.append(engine.fresh(PROMPT, **user))
+    assert [reply.cached for reply in replies] == [0, 0, 288, 0]
     replies[2].assert_like(replies[0], 0.03)
 
 
