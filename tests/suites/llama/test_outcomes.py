@@ -1,7 +1,6 @@
 """What `statecache report` hears of each request, a request's own options, and `statecache warm`."""
 
 import json
-import time
 
 import models
 import pytest
@@ -69,7 +68,7 @@ def test_a_time_to_live_and_a_cleared_salt_end_only_their_own_state(site, start)
     for user in users:
         store(proxy, tokens(0), **user)
     store(proxy, tokens(0), statecache={"time_to_live": 0.05})
-    time.sleep(0.1)
+    eventually(lambda: cli(site, "stats")["expired_files"], "the expiry")
     for salt in ("alice", long_salt):
         cli(site, "clear", "--salt", salt)
     restored = [complete(proxy, tokens(0), **user).restored for user in [*users, {}]]

@@ -1,7 +1,5 @@
 """What is stored, and who gets it back."""
 
-import time
-
 import numpy as np
 import pytest
 from process import SHAPE, noise, normal, wait_until
@@ -55,7 +53,7 @@ def test_the_report_has_misses_hits_and_losses(lmcache, daemon, mode):
         0,
     )
     daemon.admin.set("time_to_live", "1s")
-    time.sleep(1.1)
+    wait_until(lambda: daemon.admin.stats()["blocks"] == 0)
     assert lmcache.retrieve(chunks) == []
     assert totals_after(daemon, 3)["lost_tokens"]["expired"] == 48
 

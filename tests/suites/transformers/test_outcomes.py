@@ -8,10 +8,16 @@ from models import generate, text
 PROMPT = text(80, 1)
 
 
-def totals_after(daemon, requests):
+def wait_until(condition):
     deadline = time.monotonic() + 30
-    while (totals := daemon.admin.report()["totals"])["requests"] < requests:
+    while not condition():
         assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def totals_after(daemon, requests):
+    wait_until(lambda: daemon.admin.report()["totals"]["requests"] >= requests)
+    totals = daemon.admin.report()["totals"]
     assert totals["requests"] == requests
     return totals
 
@@ -58,8 +64,7 @@ def test_a_time_to_live_and_a_cleared_salt_end_only_their_own_state(daemon, cach
             reused(model, PROMPT)
     generate(model, PROMPT, max_new_tokens=1, statecache={"time_to_live": 0.05})
     assert model.statecache.drain()
-    time.sleep(0.1)
-    assert client.probe(model.statecache.manifest, PROMPT).reason == "expired"
+    wait_until(lambda: client.probe(model.statecache.manifest, PROMPT).reason == "expired")
     daemon.admin.clear(salt="alice")
     for salt, restored in (("alice", 0), ("bob", 79)):
         with model.statecache.salted(salt):

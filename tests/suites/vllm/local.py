@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import logging
 import os
-import time
 from unittest import mock
 
 from engine import PAGE, PATIENT, Reply, connector_config
@@ -126,38 +125,43 @@ class Local(Askable):
 
     def assert_reports_its_own_counts(self, daemon):
         prompt, reported = text(300, 70), Reported(daemon)
-        self.uncached(text(100, 71))  # the first prefill isn't timed
-        replies = [self.fresh(prompt)]
-        # Restored, then restored beyond what vLLM has, all in vLLM's cache, and too short for a lookup.
-        replies += [self.ask(each) for each in (prompt[:100], prompt, prompt, text(9, 72))]
-        assert [reply.cached for reply in replies] == [0, 96, 288, 288, 0]
-        totals = reported.after(6)
-        assert totals["prompt_tokens"] == 100 + 300 + 100 + 300 + 300 + 9
-        assert (totals["restored_tokens"], totals["engine_cached_tokens"]) == (96 + 192, 96 + 288)
-        assert totals["untimed_tokens"] == totals["not_restored"] == 0
+        # Too short for a lookup, a miss, restored, restored beyond what vLLM has, and all in vLLM's cache.
+        replies = [self.fresh(each, max_tokens=1) for each in (text(9, 71), prompt)]
+        replies += [self.ask(each, max_tokens=1) for each in (prompt[:150], prompt, prompt)]
+        assert [reply.cached for reply in replies] == [0, 0, 128, 288, 288]
+        totals = reported.after(5)
+        assert totals["prompt_tokens"] == 9 + 300 + 150 + 300 + 300
+        assert (totals["restored_tokens"], totals["engine_cached_tokens"]) == (128 + 160, 128 + 288)
+        assert totals["saved_prefill_seconds"] > 0
+        assert totals["not_restored"] == 0
 
     def assert_follows_options(self, daemon, caplog):
-        prompt = text(200, 73)
-        self.fresh(prompt[:100], options={"time_to_live": 3600})
-        assert self.fresh(prompt, max_tokens=40, options={"store": False}).cached == 96
+        prompt, salt = text(100, 73), "\xe5sa"  # which is stored under a digest
+
+        def cached(tokens=100, **options):
+            return self.fresh(prompt[:tokens], max_tokens=1, cache_salt=salt, options=options).cached
+
+        def blocks():
+            return daemon.admin.stats()["blocks"]
+
+        self.forget()
+        of_others = blocks()
+        cached(40, time_to_live=3600)
+        lasting = blocks()
+        assert cached(store=False) == 32
         logging.getLogger("statecache").addHandler(caplog.handler)
         try:
-            assert self.fresh(prompt, options={"time_to_live": "1h"}).cached == 96
+            assert cached(time_to_live="1h") == 32
         finally:
             logging.getLogger("statecache").removeHandler(caplog.handler)
         assert "statecache.time_to_live is '1h'" in caplog.text
-        assert self.fresh(prompt, options={"time_to_live": 0.05}).cached == 96
-        time.sleep(0.1)
+        assert cached(time_to_live=0.05) == 32
+        wait_until(lambda: blocks() == lasting)
         reported = Reported(daemon)
-        assert self.fresh(prompt).cached == 96
-        assert reported.after(1)["expired"] == 96
-
-        salts = ("alice", "\xe5sa", "bob")  # the second is stored under a digest
-        for salt in salts:
-            self.fresh(prompt, cache_salt=salt)
-        for salt in salts[:2]:
-            daemon.admin.clear(salt=salt)
-        assert [self.fresh(prompt, cache_salt=salt).cached for salt in salts] == [0, 0, 192]
+        assert cached() == 32
+        assert reported.after(1)["expired"] == 64
+        daemon.admin.clear(salt=salt)
+        assert blocks() == of_others > 0
 
     def metric(self, name):
         self.engine.step()  # figures travel with a step

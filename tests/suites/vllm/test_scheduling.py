@@ -48,11 +48,11 @@ class TestOneEngine:
 
     def test_a_failed_load_restores_nothing(self, engine, daemon):
         prompt, before = text(150, 3), set(daemon.directory.glob("blocks/*/*"))
-        engine.fresh(prompt)
+        engine.fresh(prompt, max_tokens=1)
         for path in set(daemon.directory.glob("blocks/*/*")) - before:
             path.write_bytes(b"rot")
         reported = Reported(daemon)
-        assert engine.fresh(prompt).cached == 0
+        assert engine.fresh(prompt, max_tokens=1).cached == 0
         totals = reported.after(1)
         assert totals["restored_tokens"] == totals["engine_cached_tokens"] == 0
         assert totals["not_restored"] + totals["damaged"] == 128

@@ -95,17 +95,16 @@ def test_other_weights_and_adapters_under_the_same_names_miss(daemon, files):
     """vLLM's own keys hold only the names."""
     repoint(files / "model", "model-2")
     (files / "adapter").symlink_to("adapter-1")
-    replies = []
+    replies, blocks = [], daemon.admin.stats()["blocks"]
     for seed in (1, 2, 1):
         repoint(files / "adapter", f"adapter-{seed}")
         with Offloading(daemon, files / "model", enable_lora=True, dtype="bfloat16") as engine:
             user = {"lora": LoRARequest("live", 1, str(files / "adapter")), "cache_salt": "alice"}
             replies.append(engine.fresh(PROMPT, **user))
-            if len(replies) == 3:
-                daemon.admin.clear(salt="alice")
-                replies.append(engine.fresh(PROMPT, **user))
-    assert [reply.cached for reply in replies] == [0, 0, 288, 0]
+    assert [reply.cached for reply in replies] == [0, 0, 288]
     replies[2].assert_like(replies[0], 0.03)
+    daemon.admin.clear(salt="alice")
+    assert daemon.admin.stats()["blocks"] == blocks
 
 
 def test_sliding_windows(daemon, tmp_path):
