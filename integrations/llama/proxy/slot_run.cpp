@@ -315,9 +315,8 @@ void SlotRun::send_outcome(const Usage& usage) {
     return;
   }
   // A reply that was cut off has no figures, so the proxy's own stand in.
-  const uint64_t expected = own_prefill_          ? own_prefill_->reused_tokens
-                            : job_.reuses(cache_) ? before_.usable_for(query_, cache_)
-                                                  : 0;
+  const uint64_t usable = job_.reuses(cache_) ? before_.usable_for(query_, cache_) : 0;
+  const uint64_t expected = own_prefill_ ? own_prefill_->reused_tokens : usable;
   const uint64_t prompt_tokens = usage.prompt.value_or(query_.prompt.length());
   const uint64_t reused = std::min(usage.reused.value_or(expected), prompt_tokens);
   const uint64_t used = std::min(reused, restored_tokens_);

@@ -5,6 +5,7 @@ import builtins
 import itertools
 import sys
 import time
+import traceback
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -108,7 +109,7 @@ class _Connector(RemoteConnector):
 
     def batched_contains(self, keys: Sequence[CacheEngineKey]) -> int:
         chunks = self._chunks(keys)
-        is_counted = self._is_counted and bool(chunks)
+        is_counted = self._is_counted and bool(chunks) and not _is_part_of_a_load()
         found = self._store.probe(chunks, counts_losses=is_counted)
         # The scheduler's process sees no load, so it leaves a hit to the worker's.
         if is_counted and (self._allocator is not None or not found[0]):
@@ -217,6 +218,13 @@ class _Connector(RemoteConnector):
                 prompt_tokens=restored + missed, restored_tokens=restored, restore_seconds=seconds
             )
             self._store.report(layout.manifest, outcome)
+
+
+def _is_part_of_a_load() -> bool:
+    """Before it loads a request's chunks, LMCache may ask again which back end has them."""
+    return any(
+        frame.f_code.co_name == "get_block_mapping" for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 def _block_key(key: CacheEngineKey) -> bytes:

@@ -173,10 +173,13 @@ def test_a_chunk_with_nan_leaves_its_place_to_a_good_one(lmcache, daemon, mode, 
     faulty[place] = np.nan
     lmcache.open(mode, daemon, **options)
     lmcache.store([*chunks[:2], faulty.tobytes(), chunks[3]])
+    # Settling any sooner could empty LMCache's memory before it has begun to store.
+    wait_until(lambda: daemon.admin.stats()["blocks"] >= 2)
     lmcache.settle()
     assert lmcache.retrieve(chunks) == chunks[:2]
     lmcache.settle()
     lmcache.store(chunks)
+    wait_until(lambda: daemon.admin.stats()["blocks"] == 4)
     lmcache.settle()
     assert lmcache.retrieve(chunks) == chunks
 

@@ -67,6 +67,13 @@ class TestAdapters:
         restored.assert_like(right, 0.03)
         second.assert_like(right, 0.03)
 
+    def test_a_cleared_salt_is_gone_under_an_adapter_too(self, engine, daemon):
+        users = [{"model": "adapter-1", "cache_salt": salt} for salt in ("alice", "bob")]
+        for user in users:
+            engine.fresh(PROMPT, **user)
+        daemon.admin.clear(salt="alice")
+        assert [engine.fresh(PROMPT, **user).cached for user in users] == [0, 384]
+
     def test_a_link_that_moves_before_the_first_request(self, engine, files):
         repoint(files / "adapter", "adapter-1")
         self.load(engine, "moved", files / "adapter")
