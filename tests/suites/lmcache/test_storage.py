@@ -33,6 +33,40 @@ def test_chunks_survive_a_restart_of_both(lmcache, daemon):
         wait_until(lambda: daemon.admin.stats()["leases"] == 0, 5)
 
 
+def totals_after(daemon, requests):
+    wait_until(lambda: daemon.admin.report()["totals"]["requests"] >= requests)
+    totals = daemon.admin.report()["totals"]
+    assert totals["requests"] == requests
+    return totals
+
+
+def test_the_report_has_misses_hits_and_losses(lmcache, daemon, mode):
+    chunks = noise()
+    lmcache.open(mode, daemon)
+    assert lmcache.retrieve(chunks) == []
+    lmcache.save(chunks[:3])
+    assert lmcache.retrieve(chunks) == chunks[:3]
+    totals = totals_after(daemon, 2)
+    assert (totals["prompt_tokens"], totals["restored_tokens"], totals["engine_cached_tokens"]) == (
+        128,
+        48,
+        0,
+    )
+    daemon.admin.set("time_to_live", "1s")
+    wait_until(lambda: daemon.admin.stats()["blocks"] == 0)
+    assert lmcache.retrieve(chunks) == []
+    assert totals_after(daemon, 3)["lost_tokens"]["expired"] == 48
+
+
+def test_a_cleared_salt_is_gone_from_the_server_mode(lmcache, daemon):
+    chunks = noise()
+    lmcache.open("Server", daemon)
+    for salt in ("alice", "bob"):
+        lmcache.save(chunks, salt=salt)
+    daemon.admin.clear(salt="alice")
+    assert [lmcache.retrieve(chunks, salt=salt) for salt in ("alice", "bob")] == [[], chunks]
+
+
 def test_another_key_or_identity_misses(lmcache, daemon, mode):
     chunks = noise()
     lmcache.open(mode, daemon)
@@ -139,10 +173,13 @@ def test_a_chunk_with_nan_leaves_its_place_to_a_good_one(lmcache, daemon, mode, 
     faulty[place] = np.nan
     lmcache.open(mode, daemon, **options)
     lmcache.store([*chunks[:2], faulty.tobytes(), chunks[3]])
+    # Settling any sooner could empty LMCache's memory before it has begun to store.
+    wait_until(lambda: daemon.admin.stats()["blocks"] >= 2)
     lmcache.settle()
     assert lmcache.retrieve(chunks) == chunks[:2]
     lmcache.settle()
     lmcache.store(chunks)
+    wait_until(lambda: daemon.admin.stats()["blocks"] == 4)
     lmcache.settle()
     assert lmcache.retrieve(chunks) == chunks
 

@@ -2,11 +2,12 @@
 
 import contextlib
 import itertools
+import logging
 import os
 from unittest import mock
 
 from engine import PAGE, PATIENT, Reply, connector_config
-from engine_support import Askable, wait_until
+from engine_support import Askable, Reported, text, wait_until
 from prometheus_client import REGISTRY
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
@@ -77,7 +78,7 @@ class Local(Askable):
         ensure_kv_transfer_shutdown()
         cleanup_dist_env_and_memory()
 
-    def add(self, prompt, max_tokens=3, cache_salt=None, lora=None, **more):
+    def add(self, prompt, max_tokens=3, cache_salt=None, lora=None, options=None, **more):
         request_id = str(next(self._ids))
         sampling = SamplingParams(
             max_tokens=max_tokens,
@@ -85,6 +86,7 @@ class Local(Askable):
             logprobs=0,
             ignore_eos=True,
             detokenize=False,
+            extra_args=None if options is None else {"kv_transfer_params": {"statecache": options}},
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
         salt = {"cache_salt": cache_salt} if cache_salt else {}
@@ -120,6 +122,46 @@ class Local(Askable):
         reply = self.fresh(prompt)
         assert reply.cached == cached
         reply.assert_like(self.uncached(prompt), tolerance)
+
+    def assert_reports_its_own_counts(self, daemon):
+        prompt, reported = text(300, 70), Reported(daemon)
+        # Too short for a lookup, a miss, restored, restored beyond what vLLM has, and all in vLLM's cache.
+        replies = [self.fresh(each, max_tokens=1) for each in (text(9, 71), prompt)]
+        replies += [self.ask(each, max_tokens=1) for each in (prompt[:150], prompt, prompt)]
+        assert [reply.cached for reply in replies] == [0, 0, 128, 288, 288]
+        totals = reported.after(5)
+        assert totals["prompt_tokens"] == 9 + 300 + 150 + 300 + 300
+        assert (totals["restored_tokens"], totals["engine_cached_tokens"]) == (128 + 160, 128 + 288)
+        assert totals["saved_prefill_seconds"] > 0
+        assert totals["not_restored"] == 0
+
+    def assert_follows_options(self, daemon, caplog):
+        prompt, salt = text(100, 73), "\xe5sa"  # which is stored under a digest
+
+        def cached(tokens=100, **options):
+            return self.fresh(prompt[:tokens], max_tokens=1, cache_salt=salt, options=options).cached
+
+        def blocks():
+            return daemon.admin.stats()["blocks"]
+
+        self.forget()
+        of_others = blocks()
+        cached(40, time_to_live=3600)
+        lasting = blocks()
+        assert cached(store=False) == 32
+        logging.getLogger("statecache").addHandler(caplog.handler)
+        try:
+            assert cached(time_to_live="1h") == 32
+        finally:
+            logging.getLogger("statecache").removeHandler(caplog.handler)
+        assert "statecache.time_to_live is '1h'" in caplog.text
+        assert cached(time_to_live=0.05) == 32
+        wait_until(lambda: blocks() == lasting)
+        reported = Reported(daemon)
+        assert cached() == 32
+        assert reported.after(1)["expired"] == 64
+        daemon.admin.clear(salt=salt)
+        assert blocks() == of_others > 0
 
     def metric(self, name):
         self.engine.step()  # figures travel with a step
