@@ -50,12 +50,16 @@ class Admin:
         manifest: Manifest | str | None = None,
         namespace: str | None = None,
         pinned: bool = False,
+        sort: str | None = None,
         limit: int | None = None,
         after: str | None = None,
     ) -> Answer:
-        """A page of stored prefixes. Pass its "next" as `after` until that is None."""
+        """A page of stored prefixes. Pass its "next" as `after` until that is None.
+
+        With `sort="uses"` or `"reuse"`, the one page has the hottest, shared prefixes included.
+        """
         return self._run(
-            "list", manifest=manifest, namespace=namespace, pinned=pinned, limit=limit, after=after
+            "list", manifest=manifest, namespace=namespace, pinned=pinned, sort=sort, limit=limit, after=after
         )
 
     def clients(self, *, namespace: str | None = None) -> Answer:

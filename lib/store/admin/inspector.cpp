@@ -46,16 +46,17 @@ PrefixInfo describe(Catalog& catalog, const NodeRef& node, uint64_t tokens) {
     }
   }
   std::ranges::sort(info.checkpoints);
-  // A file counts every request that used any of it, and each that left earlier has made or used a branch.
-  uint64_t left_earlier = 0;
-  uint64_t went_on = 0;
+  // A file counts every request that used any of it. Past a fork, only what goes on from there tells more.
+  bool has_earlier_fork = false;
+  uint64_t went_on = 1;
   for (const Extent& branch : extent.tree.branches) {
-    if (branch.tokens.begin > 0) {
-      (branch.tokens.begin < tokens ? left_earlier : went_on) += branch.tree.usage.uses;
+    if (branch.tokens.begin >= tokens) {
+      went_on += branch.tree.usage.uses;
+    } else {
+      has_earlier_fork |= branch.tokens.begin > 0;
     }
   }
-  const uint64_t uses = extent.tree.usage.uses;
-  info.uses = std::max(uses - std::min(uses, left_earlier), std::min<uint64_t>(uses, 1) + went_on);
+  info.uses = has_earlier_fork ? went_on : extent.tree.usage.uses;
   return info;
 }
 

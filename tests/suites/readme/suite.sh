@@ -1,5 +1,6 @@
-# the README's examples as written, and the links in the docs (downloads torch, llama.cpp and SmolLM2)
+# the README's examples as written, the report's page, and the links in the docs (downloads torch, llama.cpp, SmolLM2 and Chromium)
 source scripts/llama.sh
+install_packages chromium fonts-dejavu-core libfaketime
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 

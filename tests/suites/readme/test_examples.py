@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from pages import ROOT, examples
-from terminal import PROGRAMS, WAIT_SECONDS, Terminal, free_port
+from terminal import PROGRAMS, WAIT_SECONDS, free_port
 
 README = examples((ROOT / "README.md").read_text())
 
@@ -38,12 +38,6 @@ def of_kind(kind):
 
 def each(kind):
     return pytest.mark.parametrize("example", of_kind(kind), ids=lambda example: example.text[:40])
-
-
-@pytest.fixture
-def terminal(tmp_path_factory):
-    # A short name, since sockets lie in it.
-    return Terminal(tmp_path_factory.mktemp("t"))
 
 
 def fetch(url, body=None):
@@ -118,28 +112,33 @@ def test_help_lists_this_suite(terminal, example):
     assert "\n  readme " in terminal.run(example.text)[0]
 
 
-@each("llama")
-def test_the_proxy_restores_a_prompt_after_a_restart(terminal, example):
+def serve_llama(terminal, example, address):
     directory = Path(os.environ["README_SUITE_LLAMA_DIR"])
     server = (directory / "llama-server").readlink()
     terminal.environment["PATH"] = f"{PROGRAMS}:{terminal.environment['PATH']}:{server.parent}"
-    address = f"127.0.0.1:{free_port()}"
     # Port 8080 may be someone else's, and on a busy machine the default timeout could turn a hit into a miss.
     command = example.text.replace(" ", f" --listen {address} --timeout 30s ", 1)
-    chat = {"messages": [{"role": "user", "content": "hello " * 40}], "max_tokens": 4}
 
     def probe():
         assert all(
             replica["ready"] for replica in json.loads(fetch(f"http://{address}/statecache")[1])["replicas"]
         )
 
+    return terminal.serve(command, probe, cwd=directory)
+
+
+@each("llama")
+def test_the_proxy_restores_a_prompt_after_a_restart(terminal, example):
+    address = f"127.0.0.1:{free_port()}"
+    chat = {"messages": [{"role": "user", "content": "hello " * 40}], "max_tokens": 4}
+
     def restored_tokens():
-        with terminal.serve(command, probe, cwd=directory):
+        with serve_llama(terminal, example, address):
             headers, _ = fetch(f"http://{address}/v1/chat/completions", chat)
             fetch(f"http://{address}/statecache?wait=1")
         return int(headers["X-Statecache-Restored"])
 
-    with terminal.daemon("statecached"):
+    with terminal.daemon(str(PROGRAMS / "statecached")):
         assert restored_tokens() == 0
         assert restored_tokens() >= 240
 
