@@ -126,11 +126,11 @@ class Local(Askable):
     def assert_reports_its_own_counts(self, daemon):
         prompt, reported = text(300, 70), Reported(daemon)
         # Too short for a lookup, a miss, restored, restored beyond what vLLM has, and all in vLLM's cache.
-        replies = [self.fresh(each, max_tokens=1) for each in (text(9, 71), prompt)]
+        replies = [self.fresh(each, max_tokens=1) for each in (text(32, 71), prompt)]  # the first isn't timed
         replies += [self.ask(each, max_tokens=1) for each in (prompt[:150], prompt, prompt)]
         assert [reply.cached for reply in replies] == [0, 0, 128, 288, 288]
         totals = reported.after(5)
-        assert totals["prompt_tokens"] == 9 + 300 + 150 + 300 + 300
+        assert totals["prompt_tokens"] == 32 + 300 + 150 + 300 + 300
         assert (totals["restored_tokens"], totals["engine_cached_tokens"]) == (128 + 160, 128 + 288)
         assert totals["saved_prefill_seconds"] > 0
         assert totals["not_restored"] == 0
