@@ -171,6 +171,19 @@ TEST_F(Reports, TheEstimateForOtherSizesStartsAnewWithTheCapacity) {
   EXPECT_EQ(gain_after_a_loop(), 0);
 }
 
+TEST_F(Reports, ALostKeyedBlockCountsItsOwnLength) {
+  const Tensors state = make_state(manifest_, make_prompt(10));
+  const std::vector<TensorSource> sources = sources_of(state);
+  const KeyedBlock block{.key = "short", .tokens = 10, .sources = sources};
+  must(client_.put_blocks(manifest_, {&block, 1}));
+  store(prompt_);
+  raw("evict --writer engine");
+  const Words keys = {"short", "unknown"};
+  must(client_.probe_blocks(manifest_, keys));
+  must(client_.probe_blocks(manifest_, keys, {}, true));
+  EXPECT_EQ(losses(), (std::map<std::string, double>{{"evicted", 10}}));
+}
+
 TEST_F(Reports, RowsWithoutACheckpointAreNamed) {
   manifest_ = small_manifest(
       "hybrid", R"(, {"name": "state", "role": "state", "dtype": "f32", "shape": ["batch", 8]})");

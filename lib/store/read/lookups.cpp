@@ -224,13 +224,15 @@ Result<std::vector<LookupResult>> Lookups::lookup_blocks(const Caller& caller,
   std::vector<LeasePtr> leases;
   Access access{.namespace_name = caller.namespace_name, .manifest = manifest};
   for (size_t i = 0; manifest && i < results.size(); ++i) {
-    Hit hit =
-        find_block(scope, *manifest, node_of_block(scope, *manifest, request.keys[i]), takes_leases, access);
+    const Digest node = node_of_block(scope, *manifest, request.keys[i]);
+    Hit hit = find_block(scope, *manifest, node, takes_leases, access);
     const bool is_stored = hit.match.matched_tokens > 0;
     access.stored += is_stored && access.stored == i ? 1 : 0;
     results[i] = {.match = hit.match,
                   .wanted_tokens = is_stored ? hit.match.matched_tokens : manifest->block_tokens()};
-    results[i].former_tokens = is_stored || is_removal(hit.match.reason) ? results[i].wanted_tokens : 0;
+    const auto removal =
+        !is_stored && is_removal(hit.match.reason) ? history_.find(node, ExtentKind::Rows) : std::nullopt;
+    results[i].former_tokens = removal ? removal->end_token : hit.match.matched_tokens;
     if (hit.lease) {
       leases.push_back(std::move(hit.lease));
     }
