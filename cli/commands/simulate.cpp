@@ -133,11 +133,12 @@ Result<Report> replay_sizes(const Trace& trace, const Storages& storages, const 
       const uint64_t blocks = size / bytes;
       const Hardware hardware{blocks, memory_bytes / bytes,
                               daily_write_bytes == 0 ? 0 : std::max<uint64_t>(daily_write_bytes / bytes, 1),
-                              std::min(eviction::kMaxExtentBytes / bytes, eviction::kMaxExtentTraceBlocks)};
+                              std::min(eviction::kMaxExtentBytes / bytes, eviction::kMaxExtentTraceBlocks),
+                              size % bytes / std::max<uint64_t>(bytes / Trace::kBlockTokens, 1)};
       if (!replays.contains(hardware)) {
         replays[hardware] = {eviction::replay(trace, hardware, Policy::Default),
                              eviction::replay(trace, hardware, Policy::Lru),
-                             eviction::replay_with_foresight(trace, blocks + hardware.memory_blocks)};
+                             eviction::replay_with_foresight(trace, hardware)};
       }
       const auto& [learned, lru, belady] = replays[hardware];
       const uint64_t written = learned.written_blocks * bytes;

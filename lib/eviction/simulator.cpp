@@ -51,7 +51,7 @@ class Store {
         extent_of_(trace.keys().size()),
         has_checkpoint_(trace.keys().size()),
         memory_{space_of(hardware.memory_blocks)},
-        disk_{space_of(hardware.disk_blocks)} {
+        disk_{space_of(hardware.disk_blocks) + hardware.disk_tokens} {
     budget_.set_daily_limit(space_of(hardware.daily_write_blocks),
                             trace.requests().empty() ? 0 : trace.requests()[0].seconds);
   }
@@ -319,7 +319,7 @@ Replay replay(const Trace& trace, const Hardware& hardware, Policy policy) {
   });
 }
 
-Replay replay_with_foresight(const Trace& trace, uint64_t capacity_blocks) {
+Replay replay_with_foresight(const Trace& trace, const Hardware& hardware) {
   const std::vector<Trace::Request>& requests = trace.requests();
   std::vector<std::vector<int64_t>> next_uses(requests.size());
   std::vector<int64_t> next_use(trace.keys().size(), INT64_MAX);
@@ -332,7 +332,11 @@ Replay replay_with_foresight(const Trace& trace, uint64_t capacity_blocks) {
     }
   }
   // LRU, on a clock by which what is needed last was used first.
-  return Store(trace, {.disk_blocks = capacity_blocks, .max_extent_blocks = 1}, Policy::Lru)
+  return Store(trace,
+               {.disk_blocks = hardware.disk_blocks + hardware.memory_blocks,
+                .max_extent_blocks = 1,
+                .disk_tokens = hardware.disk_tokens},
+               Policy::Lru)
       .replay([&](size_t request, size_t block) { return -next_uses[request][block]; });
 }
 

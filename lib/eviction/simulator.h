@@ -32,6 +32,7 @@ struct Hardware {
   uint64_t memory_blocks = 0;
   uint64_t daily_write_blocks = 0;  // zero: no limit
   uint64_t max_extent_blocks = kMaxExtentTraceBlocks;
+  uint64_t disk_tokens = 0;  // beyond its whole blocks
 
   auto operator<=>(const Hardware&) const = default;
 };
@@ -40,7 +41,7 @@ struct Hardware {
 // Blocks share extents as they do there.
 Replay replay(const Trace& trace, const Hardware& hardware, Policy policy);
 
-// Belady's rule, which knows the future and evicts what is needed last.
-Replay replay_with_foresight(const Trace& trace, uint64_t capacity_blocks);
+// Belady's rule, which knows the future and evicts what is needed last. Memory counts as more disk.
+Replay replay_with_foresight(const Trace& trace, const Hardware& hardware);
 
 }  // namespace statecache::eviction

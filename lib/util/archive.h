@@ -145,6 +145,9 @@ template <class T>
 void load(InputArchive& archive, Trailing<T>& field) {
   if (archive.remaining() > 0) {
     archive(field.value);
+    if (field.value == T{}) {
+      throw cereal::Exception("its last field is empty, and should have been left out");
+    }
   }
 }
 

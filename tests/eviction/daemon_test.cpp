@@ -85,11 +85,14 @@ TEST(Eviction, TheSimulatorPredictsShortChats) {
     }
     order(daemon, "set trace_file off");
     const double served = Json::parse(daemon.admin("stats")).at("token_hit_rate");
+    // The simulator knows nothing of the index, which takes much of so small a store.
+    const std::string size =
+        daemon.stat("evicted_files") > 0 ? std::to_string(daemon.stat("stored_bytes")) : capacity;
     const ProcessResult simulated =
-        run_program({program_path("statecache"), "simulate", "--trace", path, "--sizes", capacity, "--json"});
+        run_program({program_path("statecache"), "simulate", "--trace", path, "--sizes", size, "--json"});
     ASSERT_EQ(simulated.status, 0) << simulated.out;
     const double predicted = Json::parse(simulated.out).at("token_hit_rates").at(0).at("default");
-    fmt::print("served {:.3f}, simulated {:.3f}, evicted {} files\n", served, predicted,
+    fmt::print("served {:.3f}, simulated {:.3f}, in {}, evicted {} files\n", served, predicted, size,
                daemon.stat("evicted_files"));
     EXPECT_GT(served, 0.5);
     EXPECT_NEAR(served, predicted, 0.02);

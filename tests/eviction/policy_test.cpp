@@ -20,7 +20,7 @@ void compare(std::string_view name, const Workload& workload, double gain) {
   for (const uint64_t blocks : {500, 1500, 5000}) {
     const double learned = eviction::replay(trace, {blocks}, Policy::Default).whole.rate();
     const double lru = eviction::replay(trace, {blocks}, Policy::Lru).whole.rate();
-    const double belady = eviction::replay_with_foresight(trace, blocks).whole.rate();
+    const double belady = eviction::replay_with_foresight(trace, {blocks}).whole.rate();
     fmt::print("{}, {} blocks: default {:.1f}, LRU {:.1f}, Belady {:.1f}\n", name, blocks, 100 * learned,
                100 * lru, 100 * belady);
     EXPECT_GE(learned, lru + (blocks == 500 ? gain : -0.005)) << blocks;

@@ -247,8 +247,7 @@ bool parse_token_file(util::Bytes input) {
 
 Seeds token_seeds() {
   return {"[1, 2, 4294967295]", "[[1, 2], [3, 4]]", R"({"tokens": [{"id": 1}, 2]})",
-          "\xef\xbb\xbf"
-          "1, 2\r\n3 4\n",
+          std::string("\xef\xbb\xbf") + "1, 2\r\n3 4\n",
           std::string("\xff\xfe"
                       "1\0 \0"
                       "2\0",

@@ -39,13 +39,13 @@ def test_an_outcome_replaces_the_count_of_what_was_read(daemon):
 def test_reported_blocks_count_their_losses_once_and_no_reads(daemon):
     client = daemon.client()
     client.put_blocks(DENSE, [block("kept")])
-    client.put_blocks(DENSE, [sc.KeyedBlock("brief", 256, {"k": rows(256)})], time_to_live=0.05)
+    client.put_blocks(DENSE, [block("brief")], time_to_live=0.05)
     wait_for(lambda: client.probe_blocks(DENSE, ["kept", "brief"]) == [64, 0])
     client.probe_blocks(DENSE, ["kept", "brief"], counts_losses=True)
     client.get_blocks(DENSE, ["kept"], is_reported=True)[0].read({"k": np.empty_like(rows(64))})
     client.report(DENSE, sc.Outcome(prompt_tokens=320, restored_tokens=60))
     totals = totals_after(daemon, 1)
-    assert (totals["requests"], totals["restored_tokens"], totals["lost_tokens"]["expired"]) == (1, 60, 256)
+    assert (totals["requests"], totals["restored_tokens"], totals["lost_tokens"]["expired"]) == (1, 60, 64)
 
 
 def test_a_report_waits_for_no_daemon(daemon):
