@@ -28,7 +28,7 @@ using Named = std::variant<Manifest, std::string>;
 std::set<std::string> ids_in_table(std::string_view text) {
   std::set<std::string> ids;
   for (size_t begin = 0, end = 0; begin < text.size(); begin = end + 1) {
-    end = std::min(text.find('\n', begin), text.size());
+    end = std::min(text.find_first_of("\r\n", begin), text.size());
     const std::string_view line = text.substr(begin, end - begin);
     const std::string id = short_id(line);
     if (line.find_first_not_of(kHexDigits) == id.size() && line.substr(id.size()).starts_with("  ")) {

@@ -86,7 +86,12 @@ class ClearLog {
     bool has_evictions() const { return applied.has_evictions() || !pending_evictions.empty(); }
     template <class Archive>
     void serialize_evictions(Archive& archive) {
-      archive(applied.evictions, pending_evictions);
+      std::array salts = {applied.evictions.salts, pending_evictions.salts};
+      archive(applied.evictions, pending_evictions, util::Trailing{salts});
+      if constexpr (Archive::is_loading::value) {
+        applied.evictions.salts = std::move(salts[0]);
+        pending_evictions.salts = std::move(salts[1]);
+      }
     }
   };
 

@@ -50,7 +50,7 @@ struct ClearRules {
   bool has_evictions() const { return !evictions.empty(); }
   template <class Archive>
   void serialize_evictions(Archive& archive) {
-    archive(evictions);
+    archive(evictions, util::Trailing{evictions.salts});
   }
 };
 

@@ -47,9 +47,10 @@ struct Evictions {
   int64_t latest_of_prefix(const store::ModelNamespace& scope, const store::KeyedPrompt& prompt,
                            uint64_t tokens) const;
 
+  // The salts go at the end of the record that has this.
   template <class Archive>
   void serialize(Archive& archive) {
-    archive(writers, cuts, salts);
+    archive(writers, cuts);
   }
 };
 

@@ -15,7 +15,7 @@ function is_flag_of(i, command) {
 }
 
 function takes_path(i) {
-  return placeholder[i] ~ /^(FILE|DIR|PATH|ADDRESS)$/
+  return placeholder[i] ~ /^(FILE|DIR|PATH|ADDRESS|MANIFEST)$/
 }
 
 function has_path_argument(command,    i) {

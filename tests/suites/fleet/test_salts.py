@@ -48,6 +48,10 @@ def test_a_salt_goes_from_the_bucket_and_every_daemon(fleet):
     store(second, "ann")
     second.settle()
     assert found(first, "ann") == 300
+    # A daemon that forgot the clear would apply it again.
+    second.stop()
+    assert found(second.start(), "ann") == 300
+    assert second.stat("s3_fetched_objects") == 0
 
 
 def test_a_salt_goes_from_peers_that_pulled_it(peers):
