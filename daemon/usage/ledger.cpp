@@ -1,7 +1,5 @@
 #include "daemon/usage/ledger.h"
 
-#include <cereal/types/map.hpp>
-
 #include "store/admin/inspector.h"
 #include "store/disk/data_dir.h"
 #include "store/disk/state_file.h"

@@ -8,6 +8,7 @@
 #include <cereal/cereal.hpp>
 #include <cereal/types/array.hpp>
 #include <cereal/types/common.hpp>
+#include <cereal/types/map.hpp>
 #include <cereal/types/optional.hpp>
 #include <cereal/types/string.hpp>
 #include <cereal/types/vector.hpp>
@@ -111,6 +112,20 @@ void load(InputArchive& archive, std::vector<T>& vector) {
     for (T& element : vector) {
       archive(element);
     }
+  }
+}
+
+// cereal's would take the keys in any order, and so give one value many encodings.
+template <class Key, class Value>
+void load(InputArchive& archive, std::map<Key, Value>& map) {
+  map.clear();
+  for (uint32_t left = archive.read_count(1); left > 0; --left) {
+    std::pair<Key, Value> item;
+    archive(item.first, item.second);
+    if (!map.empty() && !(map.rbegin()->first < item.first)) {
+      throw cereal::Exception("its keys aren't in order");
+    }
+    map.insert(map.end(), std::move(item));
   }
 }
 

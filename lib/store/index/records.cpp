@@ -1,7 +1,5 @@
 #include "store/index/records.h"
 
-#include <cereal/types/map.hpp>
-
 #include "eviction/ghost_caches.h"
 #include "eviction/reuse_tracker.h"
 #include "store/index/clears.h"
