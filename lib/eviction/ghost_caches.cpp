@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 #include <utility>
 
 namespace statecache::eviction {
@@ -49,7 +50,11 @@ void GhostCaches::evict(size_t size, ReuseTracker& tracker) {
   const double capacity =
       kGhostSizes[size] * static_cast<double>(disk_bytes_) + static_cast<double>(memory_bytes_);
   while (static_cast<double>(cache.bytes) > capacity) {
-    Ghost& victim = *cache.queue.next(policy_, tracker);
+    Ghost* next = cache.queue.next(policy_, tracker);
+    if (next == nullptr) {
+      return;
+    }
+    Ghost& victim = *next;
     cache.queue.erase(victim, victim.rank, victim.used_us);
     cache.bytes -= victim.bytes;
     victim.caches &= ~(1U << size);
@@ -63,6 +68,7 @@ void GhostCaches::note(const Use& use, ReuseTracker& tracker) {
   const auto ghost_bytes = static_cast<double>(std::max(disk_bytes_ / kGhostsPerDisk, kMinGhostBytes));
   // A prompt's start counts as used last, so that its tail goes first.
   int64_t used_us = use.now_us;
+  std::set<Ghost*> stored;
   for (const Cell& cell : use.cells) {
     counts_.lookup_tokens += cell.is_asked ? cell.tokens : 0;
     const double chance = std::min(cell.tokens * use.nominal_token_bytes / ghost_bytes, 1.0);
@@ -79,8 +85,19 @@ void GhostCaches::note(const Use& use, ReuseTracker& tracker) {
     if (cell.is_stored && (ghost.caches != 0 || ghosts_.size() <= kMaxGhosts)) {
       changed.bytes = std::llround(tokens * use.token_bytes);
       changed.caches = kAllCaches;
+      stored.insert(&ghost);
     }
     replace(ghost, changed);
+  }
+  // A real store makes room for all of a request, however little it is worth.
+  for (size_t size = 0; size < caches_.size(); ++size) {
+    for (Ghost* ghost : stored) {
+      caches_[size].queue.erase(*ghost, ghost->rank, ghost->used_us);
+    }
+    evict(size, tracker);
+    for (Ghost* ghost : stored) {
+      caches_[size].queue.insert(*ghost, ghost->rank, ghost->used_us);
+    }
   }
   for (size_t size = 0; size < caches_.size(); ++size) {
     evict(size, tracker);
