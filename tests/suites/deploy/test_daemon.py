@@ -15,6 +15,8 @@ from valkey_server import ValkeyServer
 TOKEN, PASSWORD = secrets.token_hex(16), secrets.token_hex(16)
 # Lookups wait long, so that a busy machine can't turn a hit into a miss.
 PATIENT = {"s3_lookup_timeout": "20s", "peer_lookup_timeout": "20s"}
+# The example's reservation would take all of a disk with less than 50 GiB free, and leave the others nothing.
+TENANTS = EXAMPLE["tenants"] | {"chat": EXAMPLE["tenants"]["chat"] | {"reserved": "50M"}}
 DIRECTORY = EXAMPLE["directory"] | {"peerNetworks": ["127.0.0.1"]}
 
 
@@ -74,7 +76,7 @@ def test_settings_of_each_type_arrive_and_override_the_image(tmp_path):
 
 def test_tenants_are_kept_apart_and_have_their_own_time_to_live(start_pod, search):
     brief = {"time_to_live": "1s", "write": [f"user:{os.getuid()}"]}
-    tenants = {"search": EXAMPLE["tenants"]["search"], "brief": brief}
+    tenants = {"search": TENANTS["search"], "brief": brief}
     pod = start_pod(render({"tenants": tenants}), {"search-token": {"token": TOKEN}})
     assert pod.put(prompt(1), "--namespace=search") == pod.put(prompt(1)) == 3
     assert pod.put(prompt(1), *search) == pod.put(prompt(1), "--namespace=brief") == 0
@@ -86,9 +88,7 @@ def test_tenants_are_kept_apart_and_have_their_own_time_to_live(start_pod, searc
 
 
 def test_a_reload_takes_a_changed_secret(start_pod, search):
-    pod = start_pod(
-        render({"tenants": EXAMPLE["tenants"]}), {"search-token": {"token": secrets.token_hex(16)}}
-    )
+    pod = start_pod(render({"tenants": TENANTS}), {"search-token": {"token": secrets.token_hex(16)}})
     assert pod.put(prompt(1), *search) == 3
     pod.project({"search-token": {"token": TOKEN}})
     pod.admin("reload")
@@ -104,7 +104,7 @@ def test_peers_without_tenants_pull_from_each_other(start_pod, fleet_secrets):
 
 
 def test_peers_pull_only_the_tenants_that_share(start_pod, fleet_secrets, search):
-    tenants = EXAMPLE["tenants"] | {"own": {"write": [f"user:{os.getuid()}"], "shareWithPeers": False}}
+    tenants = TENANTS | {"own": {"write": [f"user:{os.getuid()}"], "shareWithPeers": False}}
     objects = render({"settings": PATIENT | EXAMPLE["settings"], "tenants": tenants, "directory": DIRECTORY})
     first, second = start_pod(objects, fleet_secrets), start_pod(objects, fleet_secrets)
     assert first.put(prompt(1), *search) == first.put(prompt(2), "--namespace=own") == 0
@@ -126,7 +126,7 @@ def test_the_check_of_a_config_leaves_the_bucket_alone(tmp_path):
 def test_the_example_of_the_docs_shares_through_the_bucket(start_pod, fleet_secrets, search, s3):
     s3.wait_for_puts()
     bucket = EXAMPLE["bucket"] | {"url": f"s3://{s3.bucket}/cache", "endpoint": s3.endpoint}
-    values = EXAMPLE | {"settings": EXAMPLE["settings"] | PATIENT, "bucket": bucket}
+    values = EXAMPLE | {"settings": EXAMPLE["settings"] | PATIENT, "tenants": TENANTS, "bucket": bucket}
     fleet_secrets["statecache-s3"] = {"credentials": s3.writer.profile()}
     first = start_pod(render(values | {"directory": DIRECTORY}), fleet_secrets)
     assert first.put(prompt(1), *search) == 0
