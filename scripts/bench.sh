@@ -126,7 +126,7 @@ while [[ $# -gt 0 ]]; do
         vllm_*ttft_hit | vllm_*ttft_short_hit | vllm_*ttft_miss) parts=(vllm) only=(--only "$1") ;;
         packed_size | packed_read | packed_put | packed_bucket_size) parts=(packed) only=(--only "$1") ;;
         sglang_get_file | sglang_set_file) parts=(sglang) only=(--only "$1") ;;
-        ttft_hit | ttft_short_hit | ttft_miss | miss_throughput) parts=(transformers) only=(--only "$1") ;;
+        ttft_hit | ttft_short_hit | ttft_miss | miss_throughput | batch_cold | score_hit) parts=(transformers) only=(--only "$1") ;;
         llama_worst_bare | llama_users_bare | llama_ttft_hit | llama_disk) parts=(llama) only=(--only "$1") ;;
         *) parts=(store) only=(--only "$1") ;;
       esac
@@ -137,7 +137,7 @@ while [[ $# -gt 0 ]]; do
       echo "    mooncake: put_mooncake, put_disk_mooncake, get_mooncake, get_disk_mooncake, tcp_mooncake"
       echo "    s3: s3_read, s3_fetch, s3_local, s3_local_search, s3_local_lookup, s3_first"
       echo "    peers: peer_read, peer_read_tls, peer_local, peer_local_search, peer_local_lookup"
-      echo "    transformers: ttft_hit, ttft_short_hit, ttft_miss, miss_throughput"
+      echo "    transformers: ttft_hit, ttft_short_hit, ttft_miss, miss_throughput, batch_cold, score_hit"
       echo "    packed, which runs only on request: packed_size, packed_read, packed_put, packed_bucket_size"
       echo "    llama, which runs only on request: llama_worst_bare, llama_users_bare, llama_ttft_hit, llama_disk"
       echo "    vllm, which runs only on request: vllm_ttft_hit, vllm_ttft_short_hit, vllm_ttft_miss"

@@ -5,6 +5,7 @@ import tempfile
 import time
 from typing import Any
 
+import batch_work
 import misses_and_hits
 import torch
 import transformers
@@ -61,7 +62,10 @@ def measure(only: str | None) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as directory, statecache.Daemon(directory, capacity="4G") as daemon:
         cached = wrap(copy.deepcopy(model), daemon.client())
         print(f"transformers {transformers.__version__} with {name}")
-        return misses_and_hits.compare("transformers", Engine(model), Engine(cached), only, prefix)
+        ratios = misses_and_hits.compare("transformers", Engine(model), Engine(cached), only, prefix)
+        return ratios | batch_work.compare(
+            model, cached, misses_and_hits.Prompts(first_token=500), only, prefix
+        )
 
 
 if __name__ == "__main__":

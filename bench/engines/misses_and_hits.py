@@ -29,9 +29,9 @@ class Engine(Protocol):
 class Prompts:
     """Random tokens. Each prompt has a first token of its own, so none shares a prefix with another."""
 
-    def __init__(self) -> None:
+    def __init__(self, first_token: int = 100) -> None:
         self._random = random.Random(1)
-        self._first = itertools.count(100)
+        self._first = itertools.count(first_token)
 
     def new(self, tokens: int) -> list[int]:
         return [next(self._first), *(self._random.randrange(1000, 40000) for _ in range(tokens - 1))]

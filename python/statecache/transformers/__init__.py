@@ -1,4 +1,4 @@
-"""Shared, persistent prefix caching for a transformers model's `generate`. See docs/transformers.md."""
+"""Shared, persistent prefix caching for a transformers model. See docs/transformers.md."""
 
 from ._adapter import PrefixCache, Reuse, wrap
 from ._bypass import BypassWarning

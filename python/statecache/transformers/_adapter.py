@@ -1,30 +1,37 @@
-"""Joins a model's `generate` to statecache."""
+"""Joins a model's `generate` and `forward` to statecache."""
 
 import contextlib
 import contextvars
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+import torch
 
 import statecache
 
 from .._outcome import new_request_number
 from .._terms import Terms
-from ._bypass import Bypass, BypassWarning, check_arguments, check_inputs, check_model
-from ._costs import Costs
-from ._identity import Identity, count_edits
-from ._probe import probe
-from ._request import Binding, Request
+from ._batch import Batch
+from ._binder import Binder
+from ._bypass import Bypass, BypassWarning, check_arguments, check_inputs, left_padding
+from ._callables import is_override
+from ._forward import ForwardCall, NothingToSkip, named_arguments, score
+from ._replies import Replies
+from ._request import Binding, Request, Settings
 from ._salt import current_salt, salted
-from ._store import Store, transfers_to
+from ._store import Store
+from ._turns import Turns
 
 _Model = TypeVar("_Model")
 
 _OVERRIDES = {
     "generate": "_generate",
+    "forward": "_forward",
+    "_replicate_for_data_parallel": "_replicate",
     "_prefill": "_prefill",
     "prepare_inputs_for_generation": "_prepare_inputs",
 }
@@ -32,7 +39,7 @@ _OVERRIDES = {
 
 @dataclass(frozen=True)
 class Reuse:
-    """What the cache did for one call of `generate`. Each tuple has an entry for each row and beam."""
+    """What the cache did for one call. Each tuple has an entry for each row and beam."""
 
     prompt_tokens: tuple[int, ...] = ()
     restored_tokens: tuple[int, ...] = ()
@@ -47,46 +54,71 @@ class _Call:
     number: int = field(default_factory=new_request_number)
     has_prefilled: bool = False
     request: Request | None = None
+    replies: Replies | None = None
 
 
 _call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("call", default=None)
+
+
+@contextlib.contextmanager
+def _within(call: _Call) -> Iterator[None]:
+    token = _call.set(call)
+    try:
+        yield
+    finally:
+        _call.reset(token)
+        if call.request:
+            call.request.close()
+
+
+def _remove_overrides(model: Any, hidden: Mapping[str, bool]) -> None:
+    for name, hides_attribute in hidden.items():
+        if is_override(override := vars(model).get(name)):
+            del vars(model)[name]
+            if hides_attribute:
+                vars(model)[name] = override.args[0]
+    vars(model).pop("statecache", None)
 
 
 class PrefixCache:
     """A wrapped model's `statecache` attribute. `wrap` makes it."""
 
     last: Reuse
-    """The latest call of `generate` that got through its prefill, on any thread."""
+    """The latest call of `generate` that got through its prefill, or of the model itself, on any thread."""
 
-    def __init__(
-        self,
-        model: Any,
-        store: Store,
-        cache_types: tuple[str, str] | None,
-        storage: dict[str, Any],
-        identity: Mapping[str, str],
-        always_restore: bool,
-    ) -> None:
+    def __init__(self, model: Any, store: Store, binder: Binder, turns: Turns, always_restore: bool) -> None:
         self.last = Reuse()
-        self._model = model
-        self._store = store
-        self._cache_types = cache_types
-        self._storage = storage
-        self._extra_identity = identity
+        self._model, self._store, self._binder, self._turns = model, store, binder, turns
         self._always_restore = always_restore
-        self._identity: Identity | None = None
-        self._binding: Binding | None = None
-        self._unusable: tuple[dict[str, Any], str] | None = None  # an identity that failed its probe, and why
-        self._has_prompt_tuning = False
+        # Whether each override hides an attribute of the instance, such as accelerate's forward.
+        self._hidden = {name: name in vars(model) for name in _OVERRIDES}
+        self._is_unwrapped = False
         self._warned: set[str] = set()
 
     @property
     def manifest(self) -> statecache.Manifest | None:
-        """The manifest of the model as it is now, or None if it bypasses the cache."""
+        """The manifest of the model as it is now, or None if it bypasses the cache.
+
+        Where rope scaling follows the prompt's length, it is the one for short prompts.
+        """
         try:
-            return self._bind().manifest
+            with _within(_Call(self, {}, Terms(), has_prefilled=True)):
+                return next(iter(self._bind().manifests.values()))
         except Bypass:
             return None
+
+    def score(
+        self, context: Sequence[int], continuations: Sequence[Sequence[int]], *, batch_size: int = 16
+    ) -> list[float]:
+        """The log-probability of each continuation after the context, summed over its tokens.
+
+        All are token ids. The context is restored or computed once.
+        Up to `batch_size` continuations run together.
+        """
+        if self._binder.has_prompt_tuning:
+            raise ValueError("score can't apply the model's prompt tuning")
+        settle = functools.partial(self.drain, self._store.timeout)
+        return score(self._model, context, continuations, batch_size, settle)
 
     def drain(self, timeout: float = 60.0) -> bool:
         """Waits until what was computed so far is stored, or lost. False if the time ran out first."""
@@ -98,100 +130,60 @@ class PrefixCache:
 
     def refresh(self) -> None:
         """Forgets what is known of the model, so that the next call fingerprints it again."""
-        self._identity = None
+        self._binder.forget()
 
     @staticmethod
     def salted(salt: str) -> contextlib.AbstractContextManager[None]:
-        """Within this, the thread's calls of `generate` share state only with calls of the same salt."""
+        """Within this, the thread's calls share state only with calls of the same salt."""
         return salted(salt)
 
     def unwrap(self) -> None:
-        """Gives the model its own `generate` back."""
-        for name in _OVERRIDES:
-            self._model.__dict__.pop(name, None)
-        self._model.__dict__.pop("statecache", None)
+        """Gives the model its own `generate` and `forward` back."""
+        self._is_unwrapped = True  # other code may have wrapped our forward in its own
+        _remove_overrides(self._model, self._hidden)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PrefixCache":
-        twin = memo[id(self)] = PrefixCache(
-            None, self._store, self._cache_types, self._storage, self._extra_identity, self._always_restore
-        )
+        twin = memo[id(self)] = copy.copy(self)
+        twin.last, twin._warned = Reuse(), set()
         twin._model = copy.deepcopy(self._model, memo)
-        twin._has_prompt_tuning = self._has_prompt_tuning
+        twin._binder = self._binder.for_copy(twin._model)
         return twin
 
     def _bind(self) -> Binding:
-        if self._has_prompt_tuning:
-            raise Bypass("the model has prompt tuning")
-        identity = None
-        try:
-            check_model(self._model)
-            self._identity = reader = self._identity or Identity(self._model, self._extra_identity)
-            identity = reader.read()
-            if self._unusable and self._unusable[0] == identity:
-                raise Bypass(self._unusable[1])
-            self._binding = binding = self._binding_for(identity)
-            return binding
-        except Exception as error:
-            # A model that surprises us must still generate.
-            cause = str(error) if isinstance(error, Bypass) else f"examining the model raised {error!r}"
-            if identity:
-                self._unusable = (identity, cause)
-            raise Bypass(cause) from error
+        binding = self._binder.bind()
+        if binding.traits.layout.needs_checkpoints:
+            self._turns.read_template(self._model)
+        return binding
 
-    def _binding_for(self, identity: dict[str, Any]) -> Binding:
-        old = self._binding
-        # Other weights or adapters leave the cache's layout and the costs as they are.
-        if old and old.identity["extra"] == identity["extra"] and old.device == self._model.device:
-            if old.identity == identity:
-                return old
-            traits, costs = old.traits, old.costs
-        else:
-            traits = probe(self._model)
-            costs = Costs(traits.forward_s, traits.resumes_stepwise)
-        label = f"{self._model.config.model_type} {self._model.name_or_path}".strip()[:200]
-        source = {
-            "version": 1,
-            "label": label if label.isprintable() else "transformers",
-            "identity": identity,
-        }
-        try:
-            described = traits.layout.describe(self._cache_types)
-            manifest = statecache.Manifest(source | described | {"storage": self._storage})
-        except statecache.Error as error:
-            raise Bypass(f"the model's manifest is refused: {error}") from error
-        for slot in traits.layout.slots:
-            transfers_to(slot.device)  # now, since its check would count as the first read's time
-        return Binding(identity, self._model.device, manifest, traits, costs)
+    def _begin(self, call: _Call, batch_for: Callable[[Binding], Batch], predictions: int) -> Request:
+        """Looks the prompts up."""
+        positions = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
+        turns = self._turns if predictions else None
+        settings = Settings(
+            current_salt(), call.terms, call.number, self._always_restore, predictions, positions, turns
+        )
 
-    def _is_unchanged(self, binding: Binding, edits: int) -> bool:
-        try:
-            check_model(self._model)
-            is_same = self._identity is not None and self._identity.read() == binding.identity
-            return is_same and count_edits(self._model) == edits
-        except Exception:  # as in _bind
-            return False
-
-    def _begin(self, call: _Call, *inputs: Any) -> Request:
-        """Looks the prompts up. `inputs` are the last of a Request's arguments."""
-        settings = (self._store, current_salt(), call.terms, call.number, self._always_restore)
-
-        def request_for(binding: Binding, edits: int) -> Request:
-            is_unchanged = functools.partial(self._is_unchanged, binding, edits)
-            call.request = Request(self._model, binding, is_unchanged, *settings, *inputs)
+        def request_for(binding: Binding) -> Request:
+            batch = batch_for(binding)
+            is_unchanged = self._binder.watch(binding, batch.regime)
+            call.request = Request(binding, self._store, settings, batch, is_unchanged)
             return call.request
 
         # Reading the weights is wasted while the daemon is away, so the last manifest asks if it is back.
-        if self._binding and not self._store.is_answering:
-            request = request_for(self._binding, -1)
+        if self._binder.latest and not self._store.is_answering:
+            request = request_for(self._binder.latest)
             if not request.look_up():
                 return request
             request.close()
             call.request = None
             self._store.is_answering = True
-        binding = self._bind()
-        request = request_for(binding, count_edits(self._model))
+        request = request_for(self._bind())
         self._store.is_answering = request.look_up()
         return request
+
+    def _own_call(self) -> _Call | None:
+        call = _call.get()
+        return call if call and call.owner is self else None
 
     def _check_inputs_are_ours(self) -> None:
         """PEFT's prompt tuning takes this method over for a call, also when it is added after `wrap`."""
@@ -204,21 +196,51 @@ class PrefixCache:
             self._warned.add(cause)
             warnings.warn(f"statecache is bypassed: {cause}", BypassWarning, stacklevel=2)
 
-    def _generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        terms = Terms.parse(kwargs.pop("statecache", None))
-        call = _Call(self, kwargs, terms)
-        token = _call.set(call)
+    def _replicate(self, replicate: Callable[[], Any], /) -> Any:
+        """DataParallel copies the model's attributes, and ours would run the original on the wrong device."""
+        replica = replicate()
+        _remove_overrides(replica, self._hidden)
+        return replica
+
+    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self._hidden["forward"]:
+            forward = functools.partial(type(self._model).forward, self._model)  # it may be patched later
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or self._is_unwrapped:
+            return forward(*args, **kwargs)
+        watched = functools.partial(self._binder.run, forward)
+        if self._own_call():
+            return watched(*args, **kwargs)
+        call = _Call(self, kwargs, Terms.parse(kwargs.pop("statecache", None)), has_prefilled=True)
         try:
+            split = ForwardCall(self._model, named_arguments(forward, args, kwargs))
+            if not is_override(self._model.forward):
+                raise Bypass("other code has replaced the model's forward since wrap")
+            with _within(call):
+                request = self._begin(call, lambda binding: split.prefix(binding, self._always_restore), 0)
+                batch, layout = request.batch, request.traits.layout
+                tokens = tuple(len(row.prompt) + split.later_columns for row in batch.rows)
+                if not request.is_answered:
+                    self.last = Reuse(tokens, request.restored_tokens)
+                    return watched(*args, **kwargs)
+                cache, _ = request.prefill(lambda: batch.feed(layout.new_cache(), 0, batch.columns))
+                request.save_prompts(cache)
+                self.last = Reuse(tokens, request.restored_tokens)
+                return split.finish(watched, request.traits, cache)
+        except NothingToSkip as cause:
+            self.last = Reuse(bypass=str(cause))
+        except Bypass as bypass:
+            self._bypass(str(bypass))
+        return watched(*args, **kwargs)
+
+    def _generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call = _Call(self, kwargs, Terms.parse(kwargs.pop("statecache", None)))
+        with _within(call):
             result = generate(*args, **kwargs)
-            if call.request:
-                call.request.finish()
+            if call.replies:
+                call.replies.finish()
             elif not call.has_prefilled:
                 self._bypass("the call's decoding method has a prefill of its own")
             return result
-        finally:
-            _call.reset(token)
-            if call.request:
-                call.request.close()
 
     def _prefill(
         self,
@@ -232,29 +254,37 @@ class PrefixCache:
         def plain_prefill() -> Any:
             return prefill(input_ids, config, inputs, **kwargs)
 
-        call = _call.get()
-        if call is None or call.owner is not self or call.has_prefilled:
+        def batch_for(binding: Binding) -> Batch:
+            longest = input_ids.shape[1] - min(left_padding(input_ids, inputs.get("attention_mask")))
+            regime = binding.rope.regime_of(longest)
+            return Batch(
+                self._model, binding.traits, input_ids, inputs, regime, chunk_tokens=config.prefill_chunk_size
+            )
+
+        call = self._own_call()
+        if call is None or call.has_prefilled:
             return plain_prefill()
         call.has_prefilled = True
         try:
             self._check_inputs_are_ours()
             check_arguments(call.arguments, config)
-            check_inputs(self._model, inputs)
-            request = self._begin(call, input_ids, config, inputs)
+            check_inputs(self._model, call.arguments, inputs)
+            request = self._begin(call, batch_for, max(config.max_length - input_ids.shape[1], 1))
         except Bypass as bypass:
             self._bypass(str(bypass))
         else:
-            outputs = request.prefill(plain_prefill)
-            self.last = Reuse(request.prompt_tokens, request.restored_tokens)
+            cache, outputs = request.prefill(plain_prefill)
+            inputs["cache"] = cache
+            call.replies = Replies(request, cache, input_ids, config)
+            self.last = Reuse(tuple(len(row.prompt) for row in request.batch.rows), request.restored_tokens)
             return outputs
         return plain_prefill()
 
     def _prepare_inputs(
         self, prepare: Callable[..., Any], /, input_ids: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        call = _call.get()
-        if call and call.owner is self and call.request:
-            call.request.before_step(input_ids, kwargs.get("cache"))
+        if (call := self._own_call()) and call.replies:
+            call.replies.before_step(input_ids, kwargs.get("cache"))
         return prepare(input_ids, *args, **kwargs)
 
 
@@ -266,11 +296,13 @@ def wrap(
     transform: bool = False,
     max_error: float | None = None,
     identity: Mapping[str, str] | None = None,
+    tokenizer: Any = None,
     timeout: float = 1.0,
     always_restore: bool = False,
     max_queued_bytes: int = 4 << 30,
 ) -> _Model:
     """Makes `model.generate` restore the longest stored prefix, and store the prompt and the reply.
+    A forward call with `logits_to_keep` restores and stores the tokens before those logits.
 
     It changes the model in place, gives it a `statecache` attribute (a `PrefixCache`), and returns it.
     Wrapping again replaces the settings. `generate` then also takes
@@ -283,6 +315,8 @@ def wrap(
         transform: Tames outlier channels before quantizing. It needs `cache_type` or `max_error`.
         max_error: Stores keys and values in the smallest type within this relative RMS error.
         identity: Names what the model's hooks and patches compute. Without it, they bypass the cache.
+        tokenizer: Its chat template shows where a next turn will part from a prompt. Left out, the one that
+            is on disk beside the model.
         timeout: Seconds to wait for a lookup. A read gets this much more than computing would take.
         always_restore: Restore also where computing is estimated to be quicker.
         max_queued_bytes: The bound on copies that wait to be stored. Past it, puts are dropped.
@@ -313,15 +347,16 @@ def wrap(
     if "statecache" in inner.__dict__:
         inner.statecache.unwrap()
     store = Store(client or statecache.Client(), timeout, max_queued_bytes)
-    cache = PrefixCache(inner, store, cache_types, storage, dict(identity or {}), always_restore)
-    configs = getattr(outer, "peft_config", {}).values()
-    cache._has_prompt_tuning = any(config.is_prompt_learning for config in configs)
+    has_prompt_tuning = any(
+        config.is_prompt_learning for config in getattr(outer, "peft_config", {}).values()
+    )
+    binder = Binder(inner, cache_types, storage, dict(identity or {}), has_prompt_tuning)
+    cache = PrefixCache(inner, store, binder, Turns(tokenizer), always_restore)
     for name, override in _OVERRIDES.items():
         own = getattr(inner, name)
         # A partial, unlike a closure, follows the model into a deep copy.
         setattr(inner, name, functools.update_wrapper(functools.partial(getattr(cache, override), own), own))
     inner.statecache = cache
     # Fingerprints and probes now, so that the first request doesn't wait for it.
-    with contextlib.suppress(Bypass):
-        cache._bind()
+    _ = cache.manifest
     return model

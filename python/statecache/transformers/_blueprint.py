@@ -71,6 +71,8 @@ class Blueprint:
             value = fields[name]
             if name.startswith("_") or callable(getattr(kind, name, None)):
                 continue  # find_patches judges replaced methods
+            if name == "max_seq_len_cached" and isinstance(value, torch.Tensor):
+                continue  # dynamic rope's note of the last long call
             if not is_as_built or _is_changed(value, getattr(built, name, _ABSENT)):
                 yield path, name, repr(value) if _is_setting(value) else describe(value)
         built_children = built._modules if built is not None else {}

@@ -1,6 +1,6 @@
 """What the adapter can't key safely, and so leaves to transformers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -14,19 +14,11 @@ _MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 
 
 class BypassWarning(UserWarning):
-    """`generate` ran without statecache. Each cause is reported once for a model."""
+    """A call ran without statecache. Each cause is reported once for a model."""
 
 
 class Bypass(Exception):
     """Its text is the cause."""
-
-
-def _rope_types(parameters: object) -> Iterator[str]:
-    if isinstance(parameters, Mapping):
-        for key, value in parameters.items():
-            if key in ("rope_type", "type"):
-                yield str(value)
-            yield from _rope_types(value)
 
 
 def _drops_out(module: torch.nn.Module) -> bool:
@@ -42,7 +34,7 @@ def check_model(model: Any) -> None:
     if model.config.is_encoder_decoder:
         raise Bypass("the model has an encoder")
     if not model._supports_default_dynamic_cache():
-        raise Bypass("the model has a cache class of its own")
+        raise Bypass("the model keeps its state in a form of its own, and not in a DynamicCache")
     # An adapter that is added after eval() comes with its dropout on.
     if model.training or any(module.training and _drops_out(module) for module in model.modules()):
         raise Bypass("the model is in training mode; call eval()")
@@ -50,9 +42,6 @@ def check_model(model: Any) -> None:
         text, "is_causal", True
     ):
         raise Bypass("the model's attention isn't causal")
-    for rope_type in _rope_types(getattr(text, "rope_parameters", None)):
-        if "dynamic" in rope_type or rope_type == "longrope":
-            raise Bypass(f"{rope_type} rope scaling depends on the sequence's length")
 
 
 def check_arguments(arguments: Mapping[str, Any], config: Any) -> None:
@@ -70,17 +59,26 @@ def check_arguments(arguments: Mapping[str, Any], config: Any) -> None:
         raise Bypass("the call is synced with other processes")
 
 
-def check_inputs(model: Any, inputs: Mapping[str, Any]) -> None:
-    """What `generate` is about to give the model, beside the tokens."""
+def check_plain_text(model: Any, inputs: Mapping[str, Any], known: Collection[str]) -> None:
+    """Beside those that are `known`, the model's inputs must ask for nothing."""
     for name, value in inputs.items():
-        if name in _PLAIN_INPUTS or value is None or (isinstance(value, dict) and not value):
+        if name in known or value is None or value is False or (isinstance(value, dict) and not value):
             continue
         if name in MEDIA_TYPE_INPUTS and hasattr(model.config, "vision_config") and not value.any():
             continue
         raise Bypass(f"the call has {name}")
+
+
+def check_inputs(model: Any, arguments: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
+    """What `generate` is about to give the model, beside the tokens."""
+    check_plain_text(model, inputs, _PLAIN_INPUTS)
     cache = inputs.get("cache")
     if cache is None:
-        raise Bypass("the call has use_cache=False")
+        check_model(model)  # generate makes no cache for a model that has a kind of its own
+        config = arguments.get("generation_config")
+        if arguments.get("use_cache", getattr(config, "use_cache", None)) is False:
+            raise Bypass("the call has use_cache=False")
+        raise Bypass("the model's config turns its cache off; pass use_cache=True")
     if type(cache) is not DynamicCache or cache.offloading:
         raise Bypass("the call asks for a cache_implementation other than the dynamic one")
 

@@ -68,6 +68,11 @@ def packages_outside(value: Any, packages: Collection[str]) -> set[str]:
     return {package for layer in layers_of(value) if (package := package_of(layer)) not in packages}
 
 
+def is_override(value: Any) -> bool:
+    """Whether `wrap` put it on a model. Its first argument is the method that it hides."""
+    return isinstance(value, functools.partial) and package_of(layers_of(value.func)[-1]) == "statecache"
+
+
 def _describe_code(code: CodeType, depth: int) -> object:
     constants = [describe(constant, depth) for constant in code.co_consts]
     return [hashlib.sha256(code.co_code).hexdigest(), code.co_names, constants]
@@ -106,6 +111,8 @@ def _describe_function(function: FunctionType, depth: int) -> object:
 def describe(value: Any, depth: int = _MAX_DEPTH) -> object:
     """Code counts by its bytecode, and the numbers, strings and tensors that are bound to it or are its
     globals. Lists and dicts count by their type alone, since that is where hooks collect what they see."""
+    if is_override(value):
+        value = value.args[0]
     depth -= 1
     if isinstance(value, SCALARS):
         return repr(value)

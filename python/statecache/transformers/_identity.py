@@ -17,6 +17,7 @@ from ._bypass import Bypass
 from ._fingerprint import Fingerprint, plain_tensors
 from ._layout import DTYPES
 from ._patches import find_patches, hook_count
+from ._rope import steady_buffers
 from ._sources import Sources
 
 # Where a model came from and how it generates. The dtype is taken from the model itself.
@@ -90,7 +91,7 @@ class _Adapters:
 
 def count_edits(model: Any) -> int:
     """Grows with each hook and each write that torch tracks, even if it is undone."""
-    tensors = (*model.parameters(), *model.buffers())
+    tensors = (*model.parameters(), *steady_buffers(model).values())
     return hook_count() + sum(tensor._version for tensor in tensors if not tensor.is_inference())
 
 
@@ -128,7 +129,7 @@ class Identity:
         weights: dict[str, torch.Tensor] = {}
         adapter: dict[str, torch.Tensor] = {}
         buffers: dict[str, torch.Tensor] = {}
-        for name, tensor in plain_tensors({**dict(model.named_buffers()), **saved}.items()):
+        for name, tensor in plain_tensors({**steady_buffers(model), **saved}.items()):
             if name not in adapters.tensors:
                 # The buffers that aren't saved hold rope's frequencies, which a change of dtype can round.
                 group = buffers if name not in saved and name.rpartition(".")[0] not in saved else weights

@@ -12,7 +12,16 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ._bypass import Bypass
-from ._callables import LIBRARIES, QUANTIZERS, describe, layers_of, origin_of, package_of, packages_outside
+from ._callables import (
+    LIBRARIES,
+    QUANTIZERS,
+    describe,
+    is_override,
+    layers_of,
+    origin_of,
+    package_of,
+    packages_outside,
+)
 from ._layout import CACHE_CLASSES
 from ._sources import Sources, binds_arguments, function_in
 
@@ -79,8 +88,7 @@ def _is_own_method(module: torch.nn.Module, name: str, value: Any) -> bool:
         if isinstance(layer, functools.partial):
             if origin_of(layer.func) == "accelerate.hooks":
                 return layer.args == (module,) and _is_own_method(module, name, module._old_forward)
-            is_ours = package_of(layers_of(layer.func)[-1]) == "statecache"
-            return is_ours and _is_own_method(module, name, layer.args[0])
+            return is_override(layer) and _is_own_method(module, name, layer.args[0])
         if isinstance(layer, MethodType):
             if layer.__self__ is not module:
                 return False

@@ -10,13 +10,15 @@ import torch
 from transformers import DynamicCache
 
 from ._bypass import Bypass
-from ._layout import Layout, Slot, Tensors, are_finite
+from ._layout import Layout, Tensors, are_finite
+from ._slots import PendingGroup, PooledRows, Slot
 
 _TOKENS = 6
 _PADDING = 3
 _EARLY_LAYERS = 4
 _MAX_PADDED_COLUMNS = 1 << 20
 _FAR_ABOVE_ROUNDING = 0.5  # even with quantized activations
+_OUTPUTS_WITHOUT_COLUMNS = {"cache", "rope_deltas"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Traits:
     layout: Layout
     resumes_stepwise: bool  # it heeds cached state only when it is given one token at a time
     max_padded_columns: int  # up to this width of a batch, left padding leaves a row's state as it is
+    gives_only_kept_logits: bool  # it heeds logits_to_keep, and returns nothing else for each token
     forward_s: float  # the time of a forward pass on one token
 
 
@@ -35,6 +38,7 @@ def forward(model: Any, input_ids: torch.Tensor, cache: DynamicCache, **inputs: 
     prepared = type(model).prepare_inputs_for_generation(
         model, input_ids, cache=cache, use_cache=True, **inputs
     )
+    prepared.setdefault("cache", cache)  # Phi-3 drops it when given many tokens, to compute them afresh
     return model(**prepared, return_dict=True)
 
 
@@ -62,6 +66,7 @@ def _comparable(model: Any, slots: list[Slot]) -> list[Slot]:
     if not _rounds_coarsely(model):
         return slots
     early = sorted({slot.layer for slot in slots})[:_EARLY_LAYERS]
+    early += [slot.layer for slot in slots if isinstance(slot, PooledRows)][:1]
     return [slot for slot in slots if slot.layer in early]
 
 
@@ -69,22 +74,41 @@ def _agree(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bo
     return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())
 
 
+class _RecordingCache(DynamicCache):  # type: ignore[misc]
+    """Notes how many tokens each stream pools into a row, which only the model's calls say."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config=config)
+        self.group_sizes: dict[tuple[int, str], int] = {}
+
+    def update_compressed_states(self, *args: Any, **kwargs: Any) -> Any:
+        update = super().update_compressed_states
+        call = inspect.signature(update).bind(*args, **kwargs)
+        call.apply_defaults()
+        self.group_sizes[call.arguments["layer_idx"], call.arguments["name"]] = call.arguments["group_size"]
+        return update(*args, **kwargs)
+
+
 class _ShiftedCache(DynamicCache):  # type: ignore[misc]
     """Reports further columns of padding before those that it holds, so that a far column costs no memory."""
 
-    def __init__(self, cache: DynamicCache, columns: int) -> None:
+    def __init__(self, cache: DynamicCache, columns: int, mask_columns: int) -> None:
+        """The masks get `mask_columns` of them."""
         self.__dict__.update(vars(cache))
-        self._shift = columns
+        self._shift, self._mask_shift = columns, mask_columns
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return int(super().get_seq_length(layer_idx)) + self._shift
 
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return self.get_seq_length(layer_idx) - self._shift + self._mask_shift
+
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         length, offset = super().get_mask_sizes(query_length, layer_idx)
-        return length, offset + self._shift
+        return length, offset + self._mask_shift
 
 
-def _takes_positions(model: Any) -> bool:
+def takes_positions(model: Any) -> bool:
     return "position_ids" in inspect.signature(model.forward).parameters
 
 
@@ -92,14 +116,16 @@ def _first_column_that_counts(model: Any, layout: Layout, padded: DynamicCache, 
     """Llama 4, for one, scales its queries by their column from 8,192 on. This feeds one token in different
     columns. The shapes stay the same, so a model that ignores the column gives the same bits."""
     held = _PADDING + _TOKENS
-    state = layout.extract(padded, 0, held)
+    state = layout.stack([layout.extract(padded, 0, _TOKENS)], held)
 
     def feed_in(column: int) -> list[torch.Tensor]:
-        cache = _ShiftedCache(layout.build(state, held), column - held)
-        mask = torch.nn.functional.pad(token.new_ones(1, _TOKENS + 1), (column - _TOKENS, 0))
-        inputs = {"position_ids": torch.full_like(token, _TOKENS)} if _takes_positions(model) else {}
+        # Sparse attention indexes the cache by the mask's columns, so there those must all exist.
+        mask_shift = 0 if layout.is_compressed else column - held
+        cache = _ShiftedCache(layout.build(state, held), column - held, mask_shift)
+        mask = torch.nn.functional.pad(token.new_ones(1, _TOKENS + 1), (_PADDING + mask_shift, 0))
+        inputs = {"position_ids": torch.full_like(token, _TOKENS)} if takes_positions(model) else {}
         logits = forward(model, token, cache, attention_mask=mask, **inputs).logits
-        return [logits, *layout.extract(cache, 0, held + 1).values()]
+        return [logits, *layout.extract(cache, 0, _TOKENS + 1).values()]
 
     expected = feed_in(held)
 
@@ -120,7 +146,7 @@ def _max_padded_columns(model: Any, layout: Layout, ids: torch.Tensor, state: Te
     """Some models count positions from the first column, and in others a bias turns padding into state."""
     mask = torch.nn.functional.pad(torch.ones_like(ids), (_PADDING, 0))
     inputs = {"attention_mask": mask}
-    if _takes_positions(model):
+    if takes_positions(model):
         inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
     elif layout.has_rows:
         return 0
@@ -141,40 +167,55 @@ def probe(model: Any) -> Traits:
 
 def _probe(model: Any) -> Traits:
     ids = torch.arange(3, 3 + 2 * _TOKENS, device=model.device)[None]
-    takes_positions = _takes_positions(model)
 
     def feed(cache: DynamicCache, begin: int, end: int) -> Any:
         inputs = (
-            {"position_ids": torch.arange(begin, end, device=ids.device)[None]} if takes_positions else {}
+            {"position_ids": torch.arange(begin, end, device=ids.device)[None]}
+            if takes_positions(model)
+            else {}
         )
         return forward(model, ids[:, begin:end], cache, is_first_iteration=begin == 0, **inputs)
 
-    def prefilled(tokens: int) -> DynamicCache:
-        cache = DynamicCache(config=model.config.get_text_config(decoder=True))
-        if feed(cache, 0, tokens).get("cache") is not cache:
+    def prefilled(tokens: int) -> Any:
+        cache = _RecordingCache(model.config.get_text_config(decoder=True))
+        outputs = feed(cache, 0, tokens)
+        if outputs.get("cache") is not cache:
             raise Bypass("the model keeps state outside its cache")
-        return cache
+        return outputs
 
-    sample = prefilled(_TOKENS)
-    layout = Layout(model.config, sample, _TOKENS)
+    first = prefilled(_TOKENS)
+    sample = first.cache
+    gives_only_kept_logits = first.logits.shape[1] == 1 and first.keys() - _OUTPUTS_WITHOUT_COLUMNS == {
+        "logits"
+    }
+    layout = Layout(model.config, sample, _TOKENS, sample.group_sizes)
     if layout.has_window and not _knows_windows(model.config.get_text_config(decoder=True)):
         raise Bypass("the config has a sliding window that the model's attention doesn't use")
     state = layout.extract(sample, 0, _TOKENS)
     if not are_finite(state):
         raise Bypass("the model computes NaN or infinity")
 
-    longer = layout.extract(prefilled(2 * _TOKENS), 0, 2 * _TOKENS)
+    rebuilt = layout.build(state, _TOKENS)
     for slot in layout.slots:
-        if longer[slot.name].shape != slot.shape_at(2 * _TOKENS):
+        layers = sample.layers[slot.layer], rebuilt.layers[slot.layer]
+        if isinstance(slot, PendingGroup) and not torch.equal(*map(slot.whole, layers)):
+            raise Bypass(f"the model's {slot.name} holds more than the tokens of its unfinished group")
+
+    rows = layout.extract(prefilled(2 * _TOKENS).cache, 0, 2 * _TOKENS)
+    for slot in layout.slots:
+        if rows[slot.name].shape != slot.shape_at(2 * _TOKENS):
             raise Bypass(f"the model's {slot.name} doesn't grow by a row for each token")
-    whole = [slot for slot in layout.slots if slot.role != "state" and slot.rows(2 * _TOKENS) == 2 * _TOKENS]
+    whole = [
+        slot for slot in layout.slots if slot.role != "state" and rows[slot.name].shape[-2] == 2 * _TOKENS
+    ]
     for slot in _comparable(model, whole):
-        if not _agree(longer[slot.name][:, :, :_TOKENS], state[slot.name], _FAR_ABOVE_ROUNDING):
+        if not _agree(rows[slot.name][..., :_TOKENS, :], state[slot.name], _FAR_ABOVE_ROUNDING):
             raise Bypass(f"the model's {slot.name} depends on later tokens")
 
     def heeds(field: str, tokens: int) -> bool:
         """Whether NaN in that kind of state reaches the logits, which needs no tolerance."""
-        poisoned = {slot.name: state[slot.name] * torch.nan for slot in layout.slots if slot.field == field}
+        slots = [slot for slot in layout.slots if slot.field == field and slot.dtype.is_floating_point]
+        poisoned = {slot.name: state[slot.name] * torch.nan for slot in slots}
         if not poisoned:
             return True
         cache = layout.build(state | poisoned, _TOKENS)
@@ -192,4 +233,4 @@ def _probe(model: Any) -> Traits:
         feed(cache, position, position + 1)
         times.append(clock(model.device) - started)
     max_padded_columns = _max_padded_columns(model, layout, ids[:, :_TOKENS], state)
-    return Traits(layout, resumes_stepwise, max_padded_columns, min(times))
+    return Traits(layout, resumes_stepwise, max_padded_columns, gives_only_kept_logits, min(times))

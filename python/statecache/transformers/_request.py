@@ -1,10 +1,9 @@
-"""One call of `generate`: restores its prompts' prefixes, and stores what it computes."""
+"""One call's prefill: restores its prompts' prefixes, and computes the rest."""
 
-import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import DynamicCache
@@ -13,14 +12,15 @@ import statecache
 
 from .._outcome import MIN_TIMED_TOKENS
 from .._terms import Terms
-from ._bypass import MEDIA_TYPE_INPUTS, Bypass, left_padding
+from ._batch import Batch, Row
 from ._costs import Costs
 from ._layout import are_finite
-from ._probe import Traits, clock, forward
+from ._plan import MIN_GAIN_TOKENS, Step, share_prefixes
+from ._probe import Traits, clock
+from ._rope import Rope
+from ._saver import Saver
 from ._store import Store
-
-# Nearly all prompts share their first few tokens, and a checkpoint is too large to spend on those.
-_MIN_CHECKPOINT_GAIN_TOKENS = 16
+from ._turns import TurnEnd, Turns
 
 
 @dataclass(frozen=True)
@@ -29,232 +29,274 @@ class Binding:
 
     identity: dict[str, Any]
     device: torch.device
-    manifest: statecache.Manifest
+    rope: Rope
+    manifests: Mapping[str | None, statecache.Manifest]  # by rope regime
     traits: Traits
     costs: Costs
 
 
-@dataclass
-class _Sequence:
-    """One row of the batch."""
+@dataclass(frozen=True)
+class Settings:
+    salt: str
+    terms: Terms
+    number: int  # to the daemon each distinct prompt is a request, known by this plus its row
+    always_restore: bool
+    predictions: int  # 0 if the call wants the prompts' state alone, and no logits
+    max_positions: int | None
+    turns: Turns | None  # None if no reply will follow
 
-    row: int
-    padding: int
-    prompt: list[int]
-    twin: "_Sequence | None" = None  # an earlier row with the same prompt, as beams have
+
+@dataclass
+class _Lookup:
+    """What is known of one distinct prompt."""
+
+    is_storable: bool = False  # the daemon answers, and would get no state that is wrong
     hit: statecache.Hit | None = None
+    stored_tokens: int = 0
     checkpoint_at: int = 0  # where the prompt left a known prefix, if a checkpoint is wanted there
+    turn_end: TurnEnd = TurnEnd()  # noqa: RUF009
     restored_tokens: int = 0
     restore_seconds: float = 0.0
-    capture: statecache.Capture | None = None
-    captured_tokens: int = 0
-    is_storable: bool = False  # the daemon answers, and would get no state that is wrong
-    uncommitted: list[int] | None = None  # the tokens of what the capture has been given since its last put
-    has_ended: bool = False
+
+
+class _Fork(NamedTuple):
+    cache: DynamicCache
+    restored_tokens: int
+    is_stored: bool  # or on its way there
 
 
 class Request:
+    """For one thread."""
+
     def __init__(
         self,
-        model: Any,
         binding: Binding,
-        is_unchanged: Callable[[], bool],
         store: Store,
-        salt: str,
-        terms: Terms,
-        number: int,
-        always_restore: bool,
-        input_ids: torch.Tensor,
-        config: Any,
-        inputs: dict[str, Any],
+        settings: Settings,
+        batch: Batch,
+        is_unchanged: Callable[[], bool],
     ) -> None:
-        """`is_unchanged` tells whether the model is still as it was bound. It reads all the weights.
-
-        To the daemon each distinct prompt is a request, known by `number` plus its row.
-        """
-        self._model = model
-        self._is_unchanged = is_unchanged
-        self._max_padded_columns = binding.traits.max_padded_columns
-        self._manifest = binding.manifest
+        self.batch = batch
+        self._store, self._settings = store, settings
+        self._device, self._costs = binding.device, binding.costs
+        self._manifest = binding.manifests[batch.regime.name]
+        self.traits = binding.traits
         self._layout = binding.traits.layout
-        self._resumes_stepwise = binding.traits.resumes_stepwise
-        self._costs = binding.costs
-        self._store = store
-        self._salt = salt
-        self._terms = terms
-        self._number = number
+        time_to_live = settings.terms.time_to_live
+        self.saver = Saver(store, self._manifest, self._layout, settings.salt, time_to_live, is_unchanged)
+        self._lookups = {row: _Lookup() for row in batch.distinct}
         self._timed_tokens, self._timed_seconds = 0, 0.0
-        self._always_restore = always_restore
-        self._config = config
-        self._inputs = inputs
-        self._input_ids = input_ids
-        self._columns = input_ids.shape[1]
-        self._end_tokens = [] if config._eos_token_tensor is None else config._eos_token_tensor.tolist()
-        self._cache: DynamicCache | None = None
-        self._fed = input_ids  # the tokens whose state the cache holds
-
-        paddings = left_padding(input_ids, inputs.get("attention_mask"))
-        if any(paddings) and self._columns > self._max_padded_columns:
-            width = f" past {self._max_padded_columns} columns" if self._max_padded_columns else ""
-            raise Bypass(f"the batch is padded, and padding changes the model's state{width}")
-        if any(paddings) and self._layout.has_state and config.prefill_chunk_size == 1:
-            raise Bypass("padding reaches the model's fixed state when prefill_chunk_size is 1")
-        if self._resumes_stepwise and config.prefill_chunk_size:
-            raise Bypass("the model loses its state between the chunks of prefill_chunk_size")
-        self._sequences: list[_Sequence] = []
-        firsts: dict[tuple[int, ...], _Sequence] = {}
-        for row, (tokens, padding) in enumerate(zip(input_ids.tolist(), paddings, strict=True)):
-            sequence = _Sequence(row, padding, tokens[padding:])
-            if (first := firsts.setdefault(tuple(sequence.prompt), sequence)) is not sequence:
-                sequence.twin = first
-            self._sequences.append(sequence)
-        self._distinct = list(firsts.values())
-
-    @property
-    def prompt_tokens(self) -> tuple[int, ...]:
-        return tuple(len(sequence.prompt) for sequence in self._sequences)
+        self.is_answered = False
 
     @property
     def restored_tokens(self) -> tuple[int, ...]:
-        return tuple((sequence.twin or sequence).restored_tokens for sequence in self._sequences)
+        return tuple(self._lookups[row.twin or row].restored_tokens for row in self.batch.rows)
 
     def look_up(self) -> bool:
         """False if the daemon gave no answer, and the request will neither restore nor store."""
-        for sequence in self._distinct:
-            self._look_up(sequence)
-        return any(sequence.is_storable for sequence in self._distinct)
+        for row, lookup in self._lookups.items():
+            self._look_up(row, lookup)
+        self.is_answered = any(lookup.is_storable for lookup in self._lookups.values())
+        return self.is_answered
 
-    def prefill(self, plain_prefill: Callable[[], Any]) -> Any:
-        """Gives the model's output for the prompts' last tokens, with a cache that holds them all."""
-        if self._gains_by_row():
-            outputs = self._prefill_by_row()
+    def prefill(self, plain_prefill: Callable[[], Any]) -> tuple[DynamicCache, Any]:
+        """Gives a cache that holds all the prompts and, with predictions, the model's last output."""
+        steps = self._plan()
+        if self.is_answered and self._gains_by_row(steps):
+            result = self._prefill_by_row(steps)
         else:
-            if any(sequence.hit for sequence in self._distinct):
-                self._costs.note_skipped_read()
-            for sequence in self._distinct:
-                self._open_capture(sequence)
-            started = clock(self._model.device)
-            outputs = plain_prefill()
-            self._note_prefill(self._input_ids.numel(), clock(self._model.device) - started)
-        self._cache = outputs.get("cache")
+            outputs = self._prefill_together(plain_prefill)
+            result = outputs.get("cache"), outputs
         self._report()
-        return outputs
+        return result
 
-    def before_step(self, input_ids: torch.Tensor, cache: DynamicCache | None) -> None:
-        """The last column is about to be fed. Copying has waited, so as not to delay the first token."""
-        if self._cache is None or cache is not self._cache:
-            return
-        if input_ids.shape[1] == self._columns + 1:
-            self._save_prompts()
-        if self._config.num_beams > 1:
-            self._cache = None  # the winning beam's state is gone by the time that it is known
-            return
-        self._fed = input_ids
-        if len(self._sequences) > 1:
-            for sequence, token in zip(self._sequences, input_ids[:, -1].tolist(), strict=True):
-                if token in self._end_tokens:
-                    self._save_reply(sequence, input_ids.shape[1] - 1)
+    def save_prompts(self, cache: DynamicCache) -> None:
+        for row, lookup in self._lookups.items():
+            if lookup.turn_end.is_guess or not lookup.turn_end.tokens_from_end:
+                self.saver.save(row, cache, row.index, row.prompt)
+        self.saver.commit()
 
-    def finish(self) -> None:
-        if self._cache is None:
-            return
-        if self._fed.shape[1] == self._columns:
-            self._save_prompts()
-            return
-        # On some devices transformers runs a step too many, and takes it back.
-        columns = int(self._cache.get_seq_length(self._layout.slots[0].layer))
-        for sequence in self._sequences:
-            self._save_reply(sequence, min(columns, self._fed.shape[1]))
-        self._commit()
+    def open_capture(self, row: Row, stored_tokens: int) -> None:
+        predictions = max(self._settings.predictions, 1)
+        # Generation that is open-ended is admitted for what the model has positions for.
+        if positions := self._settings.max_positions:
+            predictions = min(predictions, max(positions - len(row.prompt), 0) + 1)
+        self.saver.open(row, stored_tokens, predictions)
 
     def close(self) -> None:
-        for sequence in self._sequences:
-            self._release(sequence)
-            if sequence.capture:
-                sequence.capture.close()
+        for lookup in self._lookups.values():
+            self._release(lookup)
+        self.saver.close()
 
-    def _note_prefill(self, tokens: int, seconds: float) -> None:
-        self._costs.note_prefill(tokens, seconds)
-        if tokens >= MIN_TIMED_TOKENS:
-            self._timed_tokens += tokens
-            self._timed_seconds += seconds
+    def _max_start(self, row: Row) -> int:
+        """For a prediction the last token is always computed."""
+        return len(row.prompt) - min(self._settings.predictions, 1)
 
-    def _report(self) -> None:
-        for sequence in self._distinct:
-            is_first = sequence.row == 0  # which carries the whole batch's prefill
-            outcome = statecache.Outcome(
-                request=self._number + sequence.row,
-                prompt_tokens=len(sequence.prompt),
-                restored_tokens=sequence.restored_tokens,
-                restore_seconds=sequence.restore_seconds,
-                prefill_tokens=self._timed_tokens if is_first else 0,
-                prefill_seconds=self._timed_seconds if is_first else 0.0,
-            )
-            self._store.client.report(self._manifest, outcome)
-
-    def _key(self, tokens: list[int]) -> statecache.Prompt:
-        return statecache.Prompt(tokens, salt=self._salt)
-
-    @staticmethod
-    def _release(sequence: _Sequence) -> None:
-        if sequence.hit:
-            sequence.hit.release()
-        sequence.hit = None
-
-    def _look_up(self, sequence: _Sequence) -> None:
-        # The last token is always computed, for its logits.
-        limit = len(sequence.prompt) - 1
-        store = self._store
+    def _look_up(self, row: Row, lookup: _Lookup) -> None:
+        store, settings, limit = self._store, self._settings, self._max_start(row)
         hit = store.attempt(
             lambda: store.client.lookup(
                 self._manifest,
-                self._key(sequence.prompt),
+                statecache.Prompt(row.prompt, salt=settings.salt),
                 max_tokens=limit,
-                request=self._number + sequence.row,
+                request=settings.number + row.index,
                 timeout=store.timeout,
             )
         )
         if hit is None:
             return
-        sequence.is_storable = True
-        sequence.hit = hit if hit.tokens else None
-        sequence.captured_tokens = hit.tokens
+        lookup.is_storable = True
+        lookup.hit = hit if hit.tokens else None
+        lookup.stored_tokens = hit.tokens
+        if not settings.terms.store or not self._layout.needs_checkpoints:
+            return
+        first_split = self.batch.regime.min_tokens
+        if settings.turns:
+            turn_end = settings.turns.end_of(row.prompt, hit.tokens)
+            if len(row.prompt) - turn_end.tokens_from_end >= max(first_split, hit.tokens):
+                lookup.turn_end = turn_end
         known = min(hit.matched_tokens, limit)
-        needs_checkpoints = self._layout.has_state or self._layout.has_window
-        if self._terms.store and needs_checkpoints and known - hit.tokens >= _MIN_CHECKPOINT_GAIN_TOKENS:
-            sequence.checkpoint_at = known
+        if known >= max(first_split, hit.tokens + MIN_GAIN_TOKENS):
+            lookup.checkpoint_at = known
 
-    def _restore_gain_s(self, sequence: _Sequence) -> float:
-        if sequence.hit is None:
-            return 0
-        tokens, length = sequence.hit.tokens, len(sequence.prompt)
-        restore_s = self._costs.read_s(self._manifest.size(tokens).raw_bytes)
-        return self._costs.prefill_s(length) - restore_s - self._costs.resume_s(length - tokens)
+    @staticmethod
+    def _release(lookup: _Lookup) -> None:
+        if lookup.hit:
+            lookup.hit.release()
+        lookup.hit = None
 
-    def _gains_by_row(self) -> bool:
-        """Each row has its own hit, so using them means giving up the batch for the prefill."""
-        if any(
-            sequence.checkpoint_at or (self._always_restore and sequence.hit) for sequence in self._distinct
-        ):
+    def _read_s(self, tokens: int) -> float:
+        return self._costs.read_s(self._manifest.size(tokens).raw_bytes)
+
+    def _is_worth_resuming(self, row: Row, tokens: int, read_s: float = 0.0) -> bool:
+        resume_s = read_s + self._costs.resume_s(len(row.prompt) - tokens)
+        return self._settings.always_restore or resume_s < self._costs.prefill_s(len(row.prompt))
+
+    def _plan(self) -> list[Step]:
+        steps = []
+        for row, lookup in self._lookups.items():
+            start = lookup.hit.tokens if lookup.hit else 0
+            if start and not self._is_worth_resuming(row, start, self._read_s(start)):
+                self._costs.note_skipped_read()
+                start = 0
+            steps.append(Step(row, start, self._max_start(row)))
+        return share_prefixes(steps, self.batch.regime.min_tokens, self._is_worth_resuming)
+
+    def _step_s(self, step: Step) -> float:
+        costs, tokens = self._costs, len(step.row.prompt) - step.start
+        compute_s = costs.resume_s(tokens) if step.start else costs.prefill_s(tokens)
+        read_s = self._read_s(step.start) if step.start and not step.donor else 0
+        return read_s + compute_s + len(step.forks - {step.start}) * costs.forward_s
+
+    def _gains_by_row(self, steps: list[Step]) -> bool:
+        """Each row has its own start, so using them means giving up the batch for the prefill."""
+        if any(lookup.checkpoint_at for lookup in self._lookups.values()):
             return True
-        gain_s = sum(max(self._restore_gain_s(sequence), 0) for sequence in self._distinct)
-        by_row_s = sum(self._costs.prefill_s(len(sequence.prompt)) for sequence in self._distinct) - gain_s
-        return gain_s > 0 and by_row_s < self._costs.prefill_s(self._input_ids.numel())
-
-    def _restore(self, sequence: _Sequence) -> DynamicCache:
-        hit = sequence.hit
-        if hit is None:
-            return self._layout.new_cache()
-        if not self._always_restore and self._restore_gain_s(sequence) <= 0:
+        if len(steps) == len(self.batch.rows) and not any(step.start for step in steps):
+            return False
+        together_s = self._costs.prefill_s(len(self.batch.rows) * self.batch.columns)
+        if self._settings.always_restore or sum(map(self._step_s, steps)) < together_s:
+            return True
+        if any(step.start and not step.donor for step in steps):
             self._costs.note_skipped_read()
-            return self._layout.new_cache()
+        return False
+
+    def _open(self, row: Row, stored_tokens: int = 0) -> None:
+        lookup = self._lookups[row]
+        self._release(lookup)
+        if lookup.is_storable and self._settings.terms.store:
+            self.open_capture(row, max(stored_tokens, lookup.stored_tokens))
+
+    def _timed(self, tokens: int, compute: Callable[[], Any]) -> Any:
+        started = clock(self._device)
+        outputs = compute()
+        seconds = clock(self._device) - started
+        self._costs.note_prefill(tokens, seconds)
+        if tokens >= MIN_TIMED_TOKENS:
+            self._timed_tokens += tokens
+            self._timed_seconds += seconds
+        return outputs
+
+    def _prefill_together(self, plain_prefill: Callable[[], Any]) -> Any:
+        batch = self.batch
+        for row in batch.distinct:
+            self._open(row)
+        # Padding is on the left, so every row's turn ends in about the same column.
+        split = batch.columns - max(lookup.turn_end.tokens_from_end for lookup in self._lookups.values())
+        if split == batch.columns or any(split - row.padding < batch.regime.min_tokens for row in batch.rows):
+            for lookup in self._lookups.values():
+                lookup.turn_end = TurnEnd()
+            return self._timed(len(batch.rows) * batch.columns, plain_prefill)
+        cache = self._layout.new_cache()
+        self._timed(len(batch.rows) * split, lambda: batch.feed(cache, 0, split))
+        for row in batch.distinct:
+            self.saver.save(row, cache, row.index, row.prompt[: split - row.padding])
+        self.saver.commit()
+        return batch.feed(cache, split, batch.columns)
+
+    def _prefill_by_row(self, steps: list[Step]) -> tuple[DynamicCache, Any]:
+        forks: dict[tuple[Step, int], _Fork] = {}
+        results = {step.row: self._run(step, forks) for step in steps}
+        forks.clear()
+        batch = self.batch
+        cache, outputs = results[batch.rows[0]]
+        if len(batch.rows) > 1 or batch.rows[0].padding:
+            rows = [(*results[row.twin or row], len(row.prompt)) for row in batch.rows]
+            states = [self._layout.extract(own, 0, tokens) for own, _, tokens in rows]
+            cache = self._layout.build(self._layout.stack(states, batch.columns), batch.columns)
+            if self._settings.predictions:
+                outputs.logits = torch.cat([own.logits[:, -1:] for _, own, _ in rows])
+                outputs.cache = cache
+        return cache, outputs
+
+    def _run(self, step: Step, forks: dict[tuple[Step, int], _Fork]) -> tuple[DynamicCache, Any]:
+        row, lookup = step.row, self._lookups[step.row]
+        if step.donor:
+            fork = forks[step.donor, step.start]
+            cache, done = self._layout.copy(fork.cache, step.start), step.start
+            lookup.restored_tokens = min(fork.restored_tokens, lookup.stored_tokens)
+            self._open(row, step.start if fork.is_stored else 0)
+        else:
+            cache = self._restore(lookup) if step.start else self._layout.new_cache()
+            done = lookup.restored_tokens
+            self._open(row)
+
+        length, outputs, start = len(row.prompt), None, done
+        is_storing = self.saver.saved_tokens(row) is not None
+        checkpoints = (
+            {lookup.checkpoint_at, length - lookup.turn_end.tokens_from_end} if is_storing else set()
+        )
+        for stop in sorted({length, *step.forks, *(tokens for tokens in checkpoints if tokens >= done)}):
+            if stop > done:
+                cache, outputs = self._advance(row, cache, done, stop, may_restart=done > start)
+                done = stop
+            if self._layout.needs_checkpoints and (stop < length or stop in step.forks):
+                self.saver.save(row, cache, 0, row.prompt[:stop])
+                self.saver.commit()
+            if stop in step.forks:
+                is_stored = self.saver.saved_tokens(row) is not None
+                forks[step, stop] = _Fork(self._layout.copy(cache, stop), lookup.restored_tokens, is_stored)
+        return cache, outputs
+
+    def _advance(
+        self, row: Row, cache: DynamicCache, begin: int, end: int, *, may_restart: bool
+    ) -> tuple[DynamicCache, Any]:
+        if begin and self.traits.resumes_stepwise:
+            if not may_restart or self._costs.resume_s(end - begin) <= self._costs.prefill_s(end):
+                return cache, self.batch.feed(cache, begin, end, row)
+            cache, begin = self._layout.new_cache(), 0
+        return cache, self._timed(end - begin, lambda: self.batch.feed(cache, begin, end, row))
+
+    def _restore(self, lookup: _Lookup) -> DynamicCache:
+        hit = lookup.hit
+        assert hit is not None
         tensors = self._layout.allocate(hit.tokens)
         # Past the time that computing would take, waiting gains nothing.
         timeout = self._store.timeout + self._costs.prefill_s(hit.tokens)
 
         started = time.perf_counter()
         if not self._store.attempt(lambda: self._store.read(hit, tensors, timeout)):
-            sequence.captured_tokens = 0  # what was damaged has been dropped, and is put again
+            lookup.stored_tokens = 0  # what was damaged has been dropped, and is put again
             return self._layout.new_cache()
         if not are_finite(tensors):
             self._store.warn_once(
@@ -262,142 +304,23 @@ class Request:
                 "`statecache evict --writer NAME`, or `statecache clear --manifest %s`",
                 self._manifest.id,
             )
-            sequence.is_storable = False  # a put would only extend it
+            lookup.is_storable = False  # a put would only extend it
             return self._layout.new_cache()
         cache = self._layout.build(tensors, hit.tokens)
-        sequence.restore_seconds = clock(self._model.device) - started
-        self._costs.note_read(self._manifest.size(hit.tokens).raw_bytes, sequence.restore_seconds)
-        sequence.restored_tokens = hit.tokens
+        lookup.restore_seconds = clock(self._device) - started
+        self._costs.note_read(self._manifest.size(hit.tokens).raw_bytes, lookup.restore_seconds)
+        lookup.restored_tokens = hit.tokens
         return cache
 
-    def _prefill_by_row(self) -> Any:
-        results = {}
-        for sequence in self._distinct:
-            cache = self._restore(sequence)
-            self._open_capture(sequence)
-            done = sequence.restored_tokens
-            if sequence.checkpoint_at and sequence.capture:
-                cache = self._advance(sequence, cache, done, sequence.checkpoint_at).cache
-                done = sequence.checkpoint_at
-                self._save(sequence, cache, 0, sequence.prompt[:done])
-                self._commit()
-            results[sequence.row] = self._advance(sequence, cache, done, len(sequence.prompt))
-
-        outputs = results[0]
-        if len(self._sequences) > 1 or self._sequences[0].padding:
-            rows = [(results[(each.twin or each).row], len(each.prompt)) for each in self._sequences]
-            batch = self._layout.stack(
-                [self._layout.extract(row.cache, 0, n) for row, n in rows], self._columns
+    def _report(self) -> None:
+        for row, lookup in self._lookups.items():
+            is_first = row.index == 0  # which carries the whole batch's prefill
+            outcome = statecache.Outcome(
+                request=self._settings.number + row.index,
+                prompt_tokens=len(row.prompt),
+                restored_tokens=lookup.restored_tokens,
+                restore_seconds=lookup.restore_seconds,
+                prefill_tokens=self._timed_tokens if is_first else 0,
+                prefill_seconds=self._timed_seconds if is_first else 0.0,
             )
-            outputs.logits = torch.cat([row.logits[:, -1:] for row, _ in rows])
-            outputs.cache = self._layout.build(batch, self._columns)
-        self._inputs["cache"] = outputs.cache
-        return outputs
-
-    def _advance(self, sequence: _Sequence, cache: DynamicCache, begin: int, end: int) -> Any:
-        """Computes tokens [begin, end) of one prompt."""
-        step = self._config.prefill_chunk_size or end
-        if begin and self._resumes_stepwise:
-            step = 1
-            was_restored = begin == sequence.restored_tokens
-            if not was_restored and self._costs.resume_s(end - begin) > self._costs.prefill_s(end):
-                cache, begin, step = self._layout.new_cache(), 0, end
-        started = clock(self._model.device)
-        for start in range(begin, end, step):
-            columns = slice(sequence.padding + start, sequence.padding + min(start + step, end))
-            inputs = {
-                name: self._row_of(self._inputs[name], sequence.row)[..., columns]
-                for name in ("position_ids", *MEDIA_TYPE_INPUTS)
-                if self._inputs.get(name) is not None
-            }
-            tokens = self._row_of(self._input_ids, sequence.row)[:, columns]
-            outputs = forward(self._model, tokens, cache, is_first_iteration=start == 0, **inputs)
-        if step > 1:
-            self._note_prefill(end - begin, clock(self._model.device) - started)
-        return outputs
-
-    @staticmethod
-    def _row_of(tensor: torch.Tensor, row: int) -> torch.Tensor:
-        """Positions may have an axis before the batch's, or one row for all."""
-        return tensor.narrow(-2, min(row, tensor.shape[-2] - 1), 1)
-
-    def _open_capture(self, sequence: _Sequence) -> None:
-        self._release(sequence)
-        if not sequence.is_storable or not self._terms.store:
-            return
-        predictions = max(self._config.max_length - self._columns, 1)
-        # Generation that is open-ended is admitted for what the model has positions for.
-        positions = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
-        if positions:
-            predictions = min(predictions, max(positions - len(sequence.prompt), 0) + 1)
-        shape = statecache.CaptureRequestShape(1, len(sequence.prompt), predictions)
-        store = self._store
-        sequence.capture = store.attempt(
-            lambda: store.queue.open(
-                self._manifest,
-                shape,
-                stored_tokens=sequence.captured_tokens,
-                time_to_live=self._terms.time_to_live,
-                timeout=store.timeout,
-            )
-        )
-
-    def _save(self, sequence: _Sequence, cache: DynamicCache, row: int, tokens: list[int]) -> None:
-        capture = sequence.capture
-        if capture is None or len(tokens) <= sequence.captured_tokens:
-            return
-        tensors = self._layout.extract(cache, row, len(tokens), len(tokens) - sequence.captured_tokens)
-        if not are_finite(tensors):
-            self._store.warn_once("the model computed NaN or infinity, so that state isn't stored")
-            self._stop_storing(sequence)
-            return
-        sequence.captured_tokens = len(tokens)
-
-        def copy() -> bool:
-            capture.step(len(tokens), tensors)
-            return True
-
-        if self._store.attempt(copy):
-            sequence.uncommitted = tokens
-        else:
-            self._stop_storing(sequence)
-
-    @staticmethod
-    def _stop_storing(sequence: _Sequence) -> None:
-        if sequence.capture:
-            sequence.capture.close()
-        sequence.capture, sequence.uncommitted, sequence.is_storable = None, None, False
-
-    def _commit(self) -> None:
-        """Puts what has been saved, unless a hook or another thread has changed the model meanwhile."""
-        if any(sequence.uncommitted for sequence in self._sequences) and not self._is_unchanged():
-            self._store.warn_once("the model changed during a call, so that call's state isn't stored")
-            for sequence in self._sequences:
-                self._stop_storing(sequence)
-        for sequence in self._sequences:
-            if sequence.capture and sequence.uncommitted:
-                commit = functools.partial(sequence.capture.commit, self._key(sequence.uncommitted))
-                sequence.uncommitted = None
-                if self._store.attempt(commit) is None:
-                    self._stop_storing(sequence)
-
-    def _save_prompts(self) -> None:
-        assert self._cache is not None
-        # Beams have been reordered by now, though only among those of one prompt.
-        for sequence in self._distinct:
-            self._save(sequence, self._cache, sequence.row, sequence.prompt)
-        self._commit()
-
-    def _save_reply(self, sequence: _Sequence, columns: int) -> None:
-        assert self._cache is not None
-        if sequence.has_ended:
-            return
-        sequence.has_ended = True
-        if sequence.padding and columns > self._max_padded_columns:
-            return
-        if sequence.twin and sequence.twin.capture:
-            sequence.is_storable = True
-            sequence.captured_tokens = len(sequence.prompt)
-            self._open_capture(sequence)
-        tokens = self._fed[sequence.row, sequence.padding : columns].tolist()
-        self._save(sequence, self._cache, sequence.row, tokens)
+            self._store.client.report(self._manifest, outcome)

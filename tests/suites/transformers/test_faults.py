@@ -129,10 +129,10 @@ def test_state_with_nan_is_not_stored(cached, caplog, family, value):
     prefill = _request.Request.prefill
 
     def prefill_on_a_faulty_device(*args, **kwargs):
-        outputs = prefill(*args, **kwargs)
-        layer = outputs.cache.layers[2]
+        cache, outputs = prefill(*args, **kwargs)
+        layer = cache.layers[2]
         (layer.values if family == "llama" else layer.recurrent_states[0])[0, 1, 5, 3] = value
-        return outputs
+        return cache, outputs
 
     with mock.patch.object(_request.Request, "prefill", prefill_on_a_faulty_device):
         for _ in range(2):

@@ -180,7 +180,6 @@ def with_a_layer_in_training():
     return model
 
 
-DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
 ONES = torch.ones(1, 40, dtype=torch.long)
 
 
@@ -201,7 +200,9 @@ ONES = torch.ones(1, 40, dtype=torch.long)
         ("output_hidden_states", "llama", lambda: {"output_hidden_states": True}),
         ("prefill of its own", "llama", lambda: {"prompt_lookup_num_tokens": 3}),
         ("prefill_chunk_size", "jamba", lambda: {"prefill_chunk_size": 16}),
-        ("dynamic rope", lambda: make("llama", rope_parameters=dict(DYNAMIC_ROPE)), dict),
+        ("config turns its cache off", lambda: make("mpt", d_model=64, n_heads=4, n_layers=2), dict),
+        ("a form of its own", lambda: make("rwkv", attention_hidden_size=64), dict),
+        ("a form of its own", lambda: make("minimax", num_local_experts=2, head_dim=16), dict),
         ("training mode", lambda: make("llama").train(), dict),
         ("training mode", with_a_layer_in_training, dict),
         ("isn't causal", lambda: make("gemma3_text", use_bidirectional_attention=True), dict),
