@@ -24,6 +24,7 @@ add_subdirectory(integrations/llama)
 
 if(STATECACHE_BUILD_PROGRAMS)
   add_subdirectory(lib/eviction)
+  add_subdirectory(lib/model_files)
   add_subdirectory(lib/store)
   add_subdirectory(lib/remote/peers)
   add_subdirectory(lib/remote/s3)

@@ -8,7 +8,7 @@
 #include <numeric>
 #include <set>
 
-#include "llama/proxy/gguf.h"
+#include "model_files/gguf.h"
 #include "util/fail.h"
 #include "util/sha256.h"
 #include "util/text.h"
@@ -18,18 +18,20 @@ namespace statecache::proxy {
 namespace {
 
 namespace fs = std::filesystem;
+using model_files::digest_file;
+using model_files::FileDigest;
+using model_files::Gguf;
+using model_files::read_gguf;
 
 constexpr uint64_t kProbeTokens = 96;  // the server makes context checkpoints from 64 on
 constexpr int64_t kDefaultBatchTokens = 2048;
 
 Result<std::string> digest_files(const std::vector<std::string>& paths, std::vector<FileDigest>& seen) {
-  util::Sha256 joined;
   for (const std::string& path : paths) {
     SC_ASSIGN(FileDigest digest, digest_file(path));
-    joined.field(digest.sha256);
     seen.push_back(std::move(digest));
   }
-  return "sha256:" + (paths.size() == 1 ? seen.back().sha256 : to_hex(joined.finish()));
+  return model_files::joint_digest(std::span(seen).last(paths.size()));
 }
 
 // Every build from a source archive calls itself "b0-unknown".
@@ -63,9 +65,9 @@ Status add_command(const ServerCommand& command, const CacheSettings& settings,
     SC_ASSIGN(options.extra["--control-vector"], digest_files(vectors, files));
   }
   if (const std::optional<std::string> path = draft_model_of(command)) {
-    SC_ASSIGN(const GgufFacts draft, read_gguf(*path));
+    SC_ASSIGN(const Gguf draft, read_gguf(*path));
     SC_ASSIGN(options.extra["draft"], digest_files(draft.files, files));
-    options.draft_sliding_window = draft.sliding_window;
+    options.draft_sliding_window = draft.metadata.sliding_window();
   }
   const auto sets_window = [](const auto& setting) {
     return setting.second.find("sliding_window") != std::string::npos;
@@ -80,16 +82,17 @@ Result<llama::TranslatorOptions> identify(const ServerFacts& facts, const std::v
                                           const CacheSettings& settings, const Launch* launch,
                                           std::vector<FileDigest>& files) {
   const std::string model = settings.model.empty() ? facts.model_path : settings.model;
-  const Result<GgufFacts> gguf = read_gguf(model);
+  const Result<Gguf> gguf = read_gguf(model);
   if (!gguf) {
     return util::invalid("{}; name the server's model with --model", gguf.error().message);
   }
-  llama::TranslatorOptions options{.label = util::printable(fs::path(model).filename().string()),
-                                   .sliding_window = std::max(settings.sliding_window, gguf->sliding_window),
-                                   .cache_type_k = settings.cache_type_k,
-                                   .cache_type_v = settings.cache_type_v,
-                                   .transform = settings.transform,
-                                   .max_error = settings.max_error};
+  llama::TranslatorOptions options{
+      .label = util::printable(fs::path(model).filename().string()),
+      .sliding_window = std::max(settings.sliding_window, gguf->metadata.sliding_window()),
+      .cache_type_k = settings.cache_type_k,
+      .cache_type_v = settings.cache_type_v,
+      .transform = settings.transform,
+      .max_error = settings.max_error};
   SC_ASSIGN(options.build, name_of_build(facts, launch));
   SC_ASSIGN(options.weights, digest_files(gguf->files, files));
   for (const Lora& lora : loras) {
@@ -98,7 +101,8 @@ Result<llama::TranslatorOptions> identify(const ServerFacts& facts, const std::v
       options.adapter += fmt::format("{}*{};", digest, double{lora.scale});
     }
   }
-  if (gguf->original_context > 0 && facts.slot_tokens > gguf->original_context) {
+  if (const uint64_t original = gguf->metadata.original_context();
+      original > 0 && facts.slot_tokens > original) {
     options.extra["context"] = "past the original";
   }
   if (launch != nullptr) {

@@ -1,9 +1,9 @@
 // Works out whose state a server computes, how it lays it out, and what it does with its slots.
 #pragma once
 
-#include "llama/proxy/file_digest.h"
 #include "llama/proxy/infill.h"
 #include "llama/proxy/server_command.h"
+#include "model_files/file_digest.h"
 #include "statecache/llama.h"
 
 namespace statecache::proxy {
@@ -54,7 +54,7 @@ struct Examined {
   std::vector<Lora> loras;
   std::string loras_digest;  // of all of their files, whatever their scales
   llama::Translator translator;
-  std::vector<FileDigest> files;  // that the identity rests on
+  std::vector<model_files::FileDigest> files;  // that the identity rests on
   Behaviour behaviour;
   std::optional<InfillTemplate> infill;
 

@@ -136,7 +136,7 @@ void Provenance::note_upstream(std::optional<int64_t> started_ns) {
   loaded_digests_.clear();
 }
 
-bool Provenance::was_loaded(const FileDigest& file) const {
+bool Provenance::was_loaded(const model_files::FileDigest& file) const {
   if (const auto loaded = loaded_digests_.find(file.path); loaded != loaded_digests_.end()) {
     return loaded->second == file.sha256;
   }
@@ -148,10 +148,10 @@ bool Provenance::was_loaded(const FileDigest& file) const {
   return !started_ns_ || route.changed_ns < *started_ns_;
 }
 
-Status Provenance::check(const std::vector<FileDigest>& files) {
+Status Provenance::check(const std::vector<model_files::FileDigest>& files) {
   seen_paths_.clear();
-  std::ranges::transform(files, std::back_inserter(seen_paths_), &FileDigest::path);
-  for (const FileDigest& file : files) {
+  std::ranges::transform(files, std::back_inserter(seen_paths_), &model_files::FileDigest::path);
+  for (const model_files::FileDigest& file : files) {
     if (!was_loaded(file)) {
       return util::fail(ErrorCode::Busy, "{} changed after the server started", util::quote(file.path));
     }

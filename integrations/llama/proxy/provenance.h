@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "llama/proxy/file_digest.h"
+#include "model_files/file_digest.h"
 
 namespace statecache::proxy {
 
@@ -20,10 +20,10 @@ class Provenance {
   void note_upstream(std::optional<int64_t> started_ns);
 
   // Call it after hashing.
-  Status check(const std::vector<FileDigest>& files);
+  Status check(const std::vector<model_files::FileDigest>& files);
 
  private:
-  bool was_loaded(const FileDigest& file) const;
+  bool was_loaded(const model_files::FileDigest& file) const;
 
   std::optional<int64_t> started_ns_;
   std::map<std::string, std::string> stamps_at_start_;  // by path, as are the digests

@@ -1,4 +1,4 @@
-#include "llama/proxy/file_digest.h"
+#include "model_files/file_digest.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -15,7 +15,7 @@
 #include "util/try.h"
 #include "util/unique_fd.h"
 
-namespace statecache::proxy {
+namespace statecache::model_files {
 namespace {
 
 namespace fs = std::filesystem;
@@ -78,4 +78,12 @@ Result<FileDigest> digest_file(const std::string& path) {
   return digest;
 }
 
-}  // namespace statecache::proxy
+std::string joint_digest(std::span<const FileDigest> files) {
+  util::Sha256 joined;
+  for (const FileDigest& file : files) {
+    joined.field(file.sha256);
+  }
+  return "sha256:" + (files.size() == 1 ? files.front().sha256 : to_hex(joined.finish()));
+}
+
+}  // namespace statecache::model_files

@@ -1,11 +1,12 @@
-// The digests of models and other files that a server loads. Thread-safe.
+// The digests of models and other files that an engine loads. Thread-safe.
 #pragma once
 
+#include <span>
 #include <string>
 
 #include "statecache/error.h"
 
-namespace statecache::proxy {
+namespace statecache::model_files {
 
 struct FileDigest {
   std::string path;
@@ -21,4 +22,7 @@ struct FileDigest {
 // Remembers the answer under XDG_CACHE_HOME, for as long as the file stays the same.
 Result<FileDigest> digest_file(const std::string& path);
 
-}  // namespace statecache::proxy
+// "sha256:" and the digest of the one file, or one over those of several in their order.
+std::string joint_digest(std::span<const FileDigest> files);
+
+}  // namespace statecache::model_files

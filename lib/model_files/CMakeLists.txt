@@ -1,0 +1,2 @@
+add_library(statecache_model_files STATIC file_digest.cpp gguf.cpp)
+target_link_libraries(statecache_model_files PUBLIC statecache_util PRIVATE statecache_protocol)
