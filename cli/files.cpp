@@ -60,6 +60,17 @@ Result<std::string> read_small_file(const std::string& path, size_t max_bytes) {
   }
 }
 
+std::vector<std::string> names_in_folder(const std::string& path) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(path, error), end; !error && entry != end;
+       entry.increment(error)) {
+    names.push_back(entry->path().filename());
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
 Result<InputFile> InputFile::open(const std::string& path) {
   InputFile file;
   // Without O_NONBLOCK, opening a pipe would wait for a writer.

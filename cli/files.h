@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "statecache/error.h"
 #include "util/bytes.h"
@@ -16,6 +17,9 @@ Error in_file(std::string_view path, const Error& error);
 
 // The whole content of a file or a pipe; "-" is standard input.
 Result<std::string> read_small_file(const std::string& path, size_t max_bytes);
+
+// In byte order. Empty for what isn't a folder that can be read.
+std::vector<std::string> names_in_folder(const std::string& path);
 
 // A regular file. It is read, not mapped, so that one that shrinks gives an error instead of SIGBUS.
 class InputFile {

@@ -15,7 +15,7 @@ function is_flag_of(i, command) {
 }
 
 function takes_path(i) {
-  return placeholder[i] ~ /^(FILE|DIR|PATH|ADDRESS|MANIFEST)$/
+  return placeholder[i] ~ /^(FILE|DIR|PATH|ADDRESS|MANIFEST|MODEL)$/
 }
 
 function has_path_argument(command,    i) {

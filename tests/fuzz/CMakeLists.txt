@@ -12,7 +12,7 @@ if(NOT CLANGXX)
 endif()
 
 file(GLOB model RELATIVE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/lib/manifest/*.cpp
-  ${PROJECT_SOURCE_DIR}/lib/tensor/*.cpp)
+  ${PROJECT_SOURCE_DIR}/lib/tensor/*.cpp ${PROJECT_SOURCE_DIR}/cli/models/hf_*.cpp)
 set(flags -std=c++20 -O1 -gline-tables-only -fsanitize=fuzzer,address,undefined -fno-sanitize=vptr
   -fno-sanitize-recover=all -DCEREAL_THREAD_SAFE=1)
 foreach(source IN ITEMS ${model}
@@ -21,6 +21,7 @@ foreach(source IN ITEMS ${model}
     lib/remote/s3/credential_answer.cpp lib/remote/s3/credentials.cpp lib/remote/s3/xml.cpp
     lib/remote/bundle.cpp lib/remote/names.cpp lib/remote/use_log.cpp
     daemon/admin/commands.cpp lib/remote/peers/networks.cpp lib/remote/peers/resp.cpp lib/remote/peers/settings.cpp
+    cli/models/cache_layout.cpp cli/models/gguf_cache.cpp cli/report.cpp lib/model_files/gguf.cpp
     cli/files.cpp cli/safetensors.cpp cli/tokens.cpp cli/trace.cpp cli/warm_list.cpp lib/eviction/recording.cpp
     tests/fuzz/entry.cpp tests/fuzz/targets.cpp)
   string(REPLACE / _ object ${source}.o)

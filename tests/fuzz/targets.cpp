@@ -1,5 +1,9 @@
 #include "fuzz/targets.h"
 
+#include <sstream>
+
+#include "cli/models/gguf_cache.h"
+#include "cli/models/hf_cache.h"
 #include "cli/safetensors.h"
 #include "cli/tokens.h"
 #include "cli/trace.h"
@@ -18,6 +22,7 @@
 #include "store/disk/block_file.h"
 #include "store/index/clears.h"
 #include "store/index/removal_history.h"
+#include "support/gguf.h"
 #include "support/must.h"
 #include "util/text.h"
 #include "util/units.h"
@@ -343,6 +348,48 @@ Seeds bucket_object_seeds() {
           remote::Folder({"chat", Digest{7}}, 9).bundles() + remote::BundleName{1, {2, 3}}.text()};
 }
 
+bool has_manifest(const Result<cli::CacheLayout>& layout) {
+  return taken(layout) && taken(Manifest::parse(cli::manifest_text(*layout, "weights")));
+}
+
+bool parse_model_config(util::Bytes input) {
+  return has_manifest(cli::hf_cache_layout(util::as_text(input), DType::BF16));
+}
+
+Seeds model_config_seeds() {
+  const std::string size = R"({"model_type": "a", "n_layer": 2, "n_embd": 8, "n_head": 2, )";
+  return {
+      size + R"("compress_ratios": [4, 128], "sliding_window": 4, "index_head_dim": 2})",
+      size +
+          R"("hybrid_override_pattern": "M*", "state_size": 2, "per_layer_config": {"1": {"head_dim": 2}}})",
+      size + R"("kv_lora_rank": 4, "qk_rope_head_dim": 2, "index_head_dim": 2, "index_topk_pattern": "FS",
+              "rope_scaling": {"type": "longrope", "original_max_position_embeddings": 4}})",
+      R"({"text_config": )" + size + R"("block_configs": [{"attention": {"no_op": true}},
+              {"attention": {"n_heads_in_group": 2}}]}})"};
+}
+
+bool parse_gguf(util::Bytes input) {
+  std::istringstream stream{std::string(util::as_text(input))};
+  const auto metadata = model_files::GgufMetadata::parse(stream);
+  return taken(metadata) && has_manifest(cli::gguf_cache_layout(*metadata));
+}
+
+Seeds gguf_seeds() {
+  const auto model = [](const char* architecture) {
+    return GgufWriter(architecture)
+        .number("block_count", 2)
+        .number("embedding_length", 8)
+        .number("attention.head_count", 2);
+  };
+  return {model("gemma2").number("attention.sliding_window", 4).bytes(),
+          model("jamba")
+              .list("attention.head_count_kv", {0, 1})
+              .number("ssm.conv_kernel", 4)
+              .number("ssm.inner_size", 16)
+              .number("ssm.state_size", 2)
+              .bytes()};
+}
+
 constexpr FuzzTarget kTargets[] = {
     {"frames", parse_frame, frame_seeds},
     {"records", parse_record, record_seeds},
@@ -357,6 +404,8 @@ constexpr FuzzTarget kTargets[] = {
     {"admin_lines", parse_admin_line, admin_seeds},
     {"credential_answers", parse_credential_answer, credential_seeds},
     {"bucket_objects", parse_bucket_object, bucket_object_seeds},
+    {"model_configs", parse_model_config, model_config_seeds},
+    {"gguf", parse_gguf, gguf_seeds},
 };
 
 }  // namespace
