@@ -45,7 +45,7 @@ class GgufModel {
     SC_TRY(check_all_accounted_for());
     SC_ASSIGN(const uint64_t blocks, number("block_count", 0));
     SC_ASSIGN(const uint64_t predictors, number("nextn_predict_layers", 0, 0));
-    SC_ASSIGN(const uint64_t shared, number("attention.shared_kv_layers", 0, 0));
+    SC_ASSIGN(const uint64_t shared, shared_layers(blocks));
     if (blocks > kMaxModelLayers || predictors + shared >= blocks) {
       return util::invalid("block_count is {}; expected at most {} layers, and one with a cache", blocks,
                            kMaxModelLayers);
@@ -109,6 +109,13 @@ class GgufModel {
       }
     }
     return {};
+  }
+
+  // The last layers, which read earlier ones' caches. For Gemma 3n llama.cpp doesn't ask the file.
+  Result<uint64_t> shared_layers(uint64_t blocks) const {
+    constexpr uint64_t kGemma3nOwnLayers = 20;
+    return name_ == "gemma3n" ? blocks - std::min(blocks, kGemma3nOwnLayers)
+                              : number("attention.shared_kv_layers", 0, 0);
   }
 
   // The two sets of factors are tensors, so only the architecture or the scaling type tells.
@@ -182,13 +189,10 @@ class GgufModel {
   }
 
   Result<CacheTensors> tensors_of(uint64_t layer) const {
-    // llama.cpp has it built in that the later layers of Gemma 3n share the caches of earlier ones.
-    if (name_ == "gemma3n" && layer >= 20) {
-      return CacheTensors{};
-    }
     SC_ASSIGN(const uint64_t heads, number("attention.head_count", layer));
     SC_ASSIGN(const uint64_t kv_heads, number("attention.head_count_kv", layer, heads));
-    SC_ASSIGN(const uint64_t period, number("full_attention_interval", layer, name_ == "qwen3next" ? 4 : 1));
+    SC_ASSIGN(const uint64_t period, number("full_attention_interval", layer,
+                                            name_ == "qwen3next" || name_.starts_with("qwen35") ? 4 : 1));
     const bool attends = kv_heads > 0 && (period <= 1 || (layer + 1) % period == 0);
     SC_ASSIGN(const uint64_t feed_forward, number("feed_forward_length", layer, 0));
     // In Nemotron-H a layer is one of attention, a mixer and a feed-forward network.

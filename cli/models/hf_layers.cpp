@@ -227,21 +227,22 @@ Result<Types> types_of(const HfConfig& config) {
 // Makers' own fields for all layers of one type, under the names that other layers use.
 Result<Json> overrides_for_type(const HfConfig& config, LayerType type) {
   Json overrides = Json::object();
-  const auto take = [&](std::string_view from, const char* name) {
+  const auto take = [&](std::string_view from, const char* name) -> Status {
     if (config.has(from)) {
-      overrides[name] = config.at(from);
+      SC_ASSIGN(overrides[name], config.number(from));
     }
+    return {};
   };
   if (type == Sliding) {
     if (config.family().quirk == Quirk::DoubleSlidingHeads) {
       SC_ASSIGN(const uint64_t heads, config.number("num_key_value_heads"));
       overrides["num_key_value_heads"] = 2 * heads;
     }
-    take("swa_num_key_value_heads", "num_key_value_heads");
-    take("swa_head_dim", "head_dim");
-    take("swa_v_head_dim", "v_head_dim");
-    take("attention_other_setting.num_attention_groups", "num_key_value_heads");
-    take("attention_other_setting.head_dim", "head_dim");
+    SC_TRY(take("swa_num_key_value_heads", "num_key_value_heads"));
+    SC_TRY(take("swa_head_dim", "head_dim"));
+    SC_TRY(take("swa_v_head_dim", "v_head_dim"));
+    SC_TRY(take("attention_other_setting.num_attention_groups", "num_key_value_heads"));
+    SC_TRY(take("attention_other_setting.head_dim", "head_dim"));
     // This one doesn't count the token that attends.
     if (config.has("sliding_window_size")) {
       SC_ASSIGN(const uint64_t earlier_tokens, config.number("sliding_window_size"));
@@ -251,10 +252,10 @@ Result<Json> overrides_for_type(const HfConfig& config, LayerType type) {
     if (config.family().quirk == Quirk::WideFullLayers) {
       overrides["head_dim"] = 512U;
     }
-    take("global_head_dim", "head_dim");
+    SC_TRY(take("global_head_dim", "head_dim"));
     config.ignore({"num_global_key_value_heads"});
     if (config.at("attention_k_eq_v") == true) {
-      take("num_global_key_value_heads", "num_key_value_heads");
+      SC_TRY(take("num_global_key_value_heads", "num_key_value_heads"));
     }
   }
   return overrides;

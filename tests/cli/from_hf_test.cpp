@@ -93,11 +93,13 @@ TEST_F(FromHf, KeepsTheIdsOfTheFirstRelease) {
   const std::pair<std::string, std::string_view> cases[] = {
       {config_of("qwen2",
                  R"("dtype": "bfloat16", "rope_theta": 1000000, "dual_chunk_attention_config": {"a": 1}, )"),
-       "ID0"},
-      {config_of("gemma3_text", R"("torch_dtype": "float16", "rope_local_base_freq": 10000, )"), "ID1"},
+       "2a10b25a9078737d61c96da8f95fbbb56756273d3b88c9c2f675d46f580836ad"},
+      {config_of("gemma3_text", R"("torch_dtype": "float16", "rope_local_base_freq": 10000, )"),
+       "2009c8214b8275b7e50ba1d2731cdd2743406426efb8619417e68aa7da19575f"},
       {config_of("deepseek_v3", R"("dtype": "bfloat16", "rope_scaling": {"type": "yarn", "factor": 40}, )"),
-       "ID2"},
-      {config_of("jamba", R"("dtype": "bfloat16", )"), "ID3"},
+       "f91f487e969cfb66449ca092df4f089838a55f829024bc86f4fc8282c3a2c0f6"},
+      {config_of("jamba", R"("dtype": "bfloat16", )"),
+       "cd3830c580255bb5cc8eaff287ac8f25180114acc29191748a6c2c6c697169ea"},
   };
   for (const auto& [config, id] : cases) {
     EXPECT_EQ(to_hex(convert(config).id()), id) << config;

@@ -364,7 +364,7 @@ Seeds model_config_seeds() {
           R"("hybrid_override_pattern": "M*", "state_size": 2, "per_layer_config": {"1": {"head_dim": 2}}})",
       size + R"("kv_lora_rank": 4, "qk_rope_head_dim": 2, "index_head_dim": 2, "index_topk_pattern": "FS",
               "rope_scaling": {"type": "longrope", "original_max_position_embeddings": 4}})",
-      R"({"text_config": )" + size + R"("block_configs": [{"attention": {"no_op": true}},
+      R"({"text_config": )" + size + R"("n_head_kv": 2, "block_configs": [{"attention": {"no_op": true}},
               {"attention": {"n_heads_in_group": 2}}]}})"};
 }
 

@@ -94,7 +94,7 @@ SPELLINGS = [
     ("qwen4_exp_text", QWEN4 | {"ple_layer_ids": [2], "ple_conv_kernel_size": 3}),
     ("kimi_linear", LATENT | {"qk_rope_head_dim": 8, "linear_attn_config": KDA | {"short_conv_kernel_size": 3}}),
     ("minimax_m3_vl_text", GROUPED | {"head_dim": 64, "sparse_attention_config": {
-        "sparse_attention_freq": [0, 0, 1, 1, 0, 1, 1, 1], "sparse_index_dim": 80}}),
+        "sparse_attention_freq": [0, 0, 1, 1, 0, 1, 1, 1], "sparse_index_dim": 80, "sparse_num_index_heads": 2}}),
     ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-M*EM*-"}),
     ("nemotron_h", NEMOTRON | {"layers_block_type": ["mamba", "moe", "attention", "mlp"] * 2}),
     ("gemma4_text", GROUPED | WINDOW | {"global_head_dim": 40, "num_global_key_value_heads": 1}),
@@ -115,24 +115,32 @@ SPELLINGS = [
     ("phi3", GROUPED | {"rope_scaling": LONGROPE, "original_max_position_embeddings": 8}),
 ]
 
+SWEPT_LAYERS = 8  # more than any pattern's period
+
 # Fields without which a type's default config makes no model.
 COMPLETIONS = {
     "bamba": {"attn_layer_indices": [1]},
     "chameleon": {"vocabulary_map": {"<image>": 1}},
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense"] * SWEPT_LAYERS},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "gemma3n_text": {"num_kv_shared_layers": 2},
     "glm4v_moe_text": {"head_dim": 128},
     "glm4v_text": {"partial_rotary_factor": 0.5},
     "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128},
     "hunyuan_vl_text": {"head_dim": 128, "rope_parameters": {"rope_theta": 1e4, "mrope_section": [16] * 4}},
+    "longcat_flash": {"num_layers": SWEPT_LAYERS // 2},
     "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
     "qwen4_exp_text": POOLED | {"indexer_head_dim": 256, "indexer_compress_ratio": 4},
 }
+
+# Their own code needs values, or they have no config without a checkpoint.
+NOT_SWEPT = {"granite4_vision_text", "jetmoe", "musicgen", "musicgen_melody"}
 
 # The types that are refused. Every other one must come out right.
 REFUSED = """
@@ -141,7 +149,7 @@ REFUSED = """
     megatron-bert modernbert-decoder moshi mpt openai-gpt recurrent_gemma reformer rembert roberta
     roberta-prelayernorm roc_bert roformer rwkv trocr unlimited_ocr_text xlm xlm-roberta xlm-roberta-xl xlnet xlstm
     xmod zamba zamba2 zaya
-    bart bigbird_pegasus blenderbot blenderbot-small marian mbart mvp pegasus plbart prophetnet whisper
+    bart bigbird_pegasus blenderbot blenderbot-small marian mbart mvp pegasus plbart pp_formulanet_text prophetnet t5gemma2_text whisper
 """.split()
 
 
@@ -214,10 +222,11 @@ class NoExperts(torch.nn.Module):
 
 def weightless(config):
     """The model on the meta device, which works out shapes and nothing else."""
-    module = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
-    classes = [each for name, each in vars(module).items() if name.endswith("Model") and "PreTrained" not in name]
-    own = [each for each in classes if getattr(each, "config_class", None) is type(config)]
-    build = AutoModel.from_config if type(config) in AutoModel._model_mapping else own[0]._from_config
+    build = AutoModel.from_config
+    if type(config) not in AutoModel._model_mapping:
+        module = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
+        classes = [each for name, each in vars(module).items() if name.endswith("Model") and "PreTrained" not in name]
+        build = next(each for each in classes if getattr(each, "config_class", None) is type(config))._from_config
     with torch.device("meta"):
         model = build(config, dtype=torch.bfloat16).eval()
     for name, _ in list(model.named_modules()):
@@ -268,12 +277,13 @@ def language_model_types():
     types |= {name for name in CONFIG_MAPPING.keys() if name.endswith("_text")}  # noqa: SIM118
     multimodal = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     types = {name for name in types if not name.endswith("_text") or name.removesuffix("_text") in multimodal}
-    return sorted(name for name in types if "text_config" not in CONFIG_MAPPING[name].sub_configs)
+    return sorted(name for name in types - NOT_SWEPT if "text_config" not in CONFIG_MAPPING[name].sub_configs)
 
 
 @pytest.mark.parametrize("model_type", language_model_types())
 def test_every_type_is_exact_or_refused(model_type, tmp_path):
-    config = CONFIG_MAPPING[model_type](**COMPLETIONS.get(model_type, {}))
+    fields = {} if model_type in REFUSED else {"num_hidden_layers": SWEPT_LAYERS} | COMPLETIONS.get(model_type, {})
+    config = CONFIG_MAPPING[model_type](**fields)
     config.save_pretrained(tmp_path)
     if model_type in REFUSED:
         run = from_hf(tmp_path)
