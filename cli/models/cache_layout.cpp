@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "cli/report.h"
 #include "util/fail.h"
@@ -69,8 +70,8 @@ std::string entry_text(const Entry& entry, DType dtype, const StorageSetting& st
 
 // Such as `"name": "value"`.
 std::string member(std::string_view name, std::string_view value) {
-  const std::string object = JsonObject().text(name, value).dump();
-  return object.substr(1, object.size() - 2);
+  return fmt::format(R"("{}": {})", name,
+                     nlohmann::json(value).dump(-1, ' ', true, nlohmann::json::error_handler_t::replace));
 }
 
 }  // namespace

@@ -92,9 +92,22 @@ SPELLINGS = [
     ("glm_moe_dsa", LATENT | INDEXER | {"index_topk_pattern": "FSSFFSFS"}),
     ("qwen4_text", QWEN4),
     ("qwen4_exp_text", QWEN4 | {"ple_layer_ids": [2], "ple_conv_kernel_size": 3}),
-    ("kimi_linear", LATENT | {"qk_rope_head_dim": 8, "linear_attn_config": KDA | {"short_conv_kernel_size": 3}}),
-    ("minimax_m3_vl_text", GROUPED | {"head_dim": 64, "sparse_attention_config": {
-        "sparse_attention_freq": [0, 0, 1, 1, 0, 1, 1, 1], "sparse_index_dim": 80, "sparse_num_index_heads": 2}}),
+    (
+        "kimi_linear",
+        LATENT | {"qk_rope_head_dim": 8, "linear_attn_config": KDA | {"short_conv_kernel_size": 3}},
+    ),
+    (
+        "minimax_m3_vl_text",
+        GROUPED
+        | {
+            "head_dim": 64,
+            "sparse_attention_config": {
+                "sparse_attention_freq": [0, 0, 1, 1, 0, 1, 1, 1],
+                "sparse_index_dim": 80,
+                "sparse_num_index_heads": 2,
+            },
+        },
+    ),
     ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-M*EM*-"}),
     ("nemotron_h", NEMOTRON | {"layers_block_type": ["mamba", "moe", "attention", "mlp"] * 2}),
     ("gemma4_text", GROUPED | WINDOW | {"global_head_dim": 40, "num_global_key_value_heads": 1}),
@@ -106,8 +119,16 @@ SPELLINGS = [
     ("smollm3", GROUPED | WINDOW | {"use_sliding_window": True}),
     ("exaone4", GROUPED | WINDOW),
     ("mimo_v2_flash", GROUPED | {"sliding_window_size": 7, "hybrid_layer_pattern": [0, 1, 1, 1, 1, 0, 1, 1]}),
-    ("step3p5", DENSE | WINDOW | {"num_attention_groups": 2, "num_nextn_predict_layers": 2,
-        "layer_types": ["full_attention", "sliding_attention"] * 5}),
+    (
+        "step3p5",
+        DENSE
+        | WINDOW
+        | {
+            "num_attention_groups": 2,
+            "num_nextn_predict_layers": 2,
+            "layer_types": ["full_attention", "sliding_attention"] * 5,
+        },
+    ),
     ("falcon_mamba", SIZE | {"expand": 16, "intermediate_size": 192}),
     ("falcon", DENSE | {"new_decoder_architecture": True, "num_kv_heads": 2}),
     ("falcon", DENSE | {"multi_query": False}),
@@ -121,7 +142,9 @@ SWEPT_LAYERS = 8  # more than any pattern's period
 COMPLETIONS = {
     "bamba": {"attn_layer_indices": [1]},
     "chameleon": {"vocabulary_map": {"<image>": 1}},
-    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense"] * SWEPT_LAYERS},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
@@ -144,13 +167,13 @@ NOT_SWEPT = {"granite4_vision_text", "jetmoe", "musicgen", "musicgen_melody"}
 
 # The types that are refused. Every other one must come out right.
 REFUSED = """
-    bert bert-generation big_bird blt camembert cpmant data2vec-text dbrx diffusion_gemma_text doge dory
-    dots3_note_text electra ernie git gpt_neo hrm_text inkling2_loop_text inkling2_text inkling_text kolibri1_1
-    megatron-bert modernbert-decoder moshi mpt openai-gpt recurrent_gemma reformer rembert roberta
-    roberta-prelayernorm roc_bert roformer rwkv trocr unlimited_ocr_text xlm xlm-roberta xlm-roberta-xl xlnet xlstm
-    xmod zamba zamba2 zaya
-    bart bigbird_pegasus blenderbot blenderbot-small marian mbart mvp pegasus plbart pp_formulanet_text prophetnet t5gemma2_text whisper
-""".split()
+    bart bert bert-generation big_bird bigbird_pegasus blenderbot blenderbot-small blt camembert cpmant
+    data2vec-text dbrx diffusion_gemma_text doge dory dots3_note_text electra ernie git gpt_neo hrm_text
+    inkling2_loop_text inkling2_text inkling_text kolibri1_1 marian mbart megatron-bert modernbert-decoder
+    moshi mpt mvp openai-gpt pegasus plbart pp_formulanet_text prophetnet recurrent_gemma reformer rembert
+    roberta roberta-prelayernorm roc_bert roformer rwkv t5gemma2_text trocr unlimited_ocr_text whisper xlm
+    xlm-roberta xlm-roberta-xl xlnet xlstm xmod zamba zamba2 zaya
+""".split()  # noqa: SIM905
 
 
 def statecache(*words):
@@ -190,12 +213,16 @@ def held(cache):
     """The same from a cache, and its bytes. A tensor that isn't known here keeps its attribute's name."""
     names = {"keys": "key", "values": "value", "conv_states": "conv.{}", "recurrent_states": "recurrent.{}"}
     names |= {"compressed_states": "{}", "compression_tails": "{}.pending"}
-    found = [(number, "recurrent", each, None) for number, each in enumerate(getattr(cache, "linear_cache", []))]
+    found = [
+        (number, "recurrent", each, None) for number, each in enumerate(getattr(cache, "linear_cache", []))
+    ]
     for number, layer in enumerate(cache.layers):
         for attribute, value in vars(layer).items():
             window = getattr(layer, "sliding_window", None) if attribute in ("keys", "values") else None
             for key, each in value.items() if isinstance(value, dict) else [("", value)]:
-                found.append((number, names.get(attribute, attribute).format(key).removesuffix(".0"), each, window))
+                found.append(
+                    (number, names.get(attribute, attribute).format(key).removesuffix(".0"), each, window)
+                )
     found = [each for each in found if torch.is_tensor(each[2]) and each[2].ndim > 1 and each[2].numel()]
     tensors = {
         f"layers.{number}.{part}": (list(tensor.shape), DTYPES[tensor.dtype], window)
@@ -225,8 +252,12 @@ def weightless(config):
     build = AutoModel.from_config
     if type(config) not in AutoModel._model_mapping:
         module = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
-        classes = [each for name, each in vars(module).items() if name.endswith("Model") and "PreTrained" not in name]
-        build = next(each for each in classes if getattr(each, "config_class", None) is type(config))._from_config
+        classes = [
+            each for name, each in vars(module).items() if name.endswith("Model") and "PreTrained" not in name
+        ]
+        build = next(
+            each for each in classes if getattr(each, "config_class", None) is type(config)
+        )._from_config
     with torch.device("meta"):
         model = build(config, dtype=torch.bfloat16).eval()
     for name, _ in list(model.named_modules()):
@@ -282,7 +313,9 @@ def language_model_types():
 
 @pytest.mark.parametrize("model_type", language_model_types())
 def test_every_type_is_exact_or_refused(model_type, tmp_path):
-    fields = {} if model_type in REFUSED else {"num_hidden_layers": SWEPT_LAYERS} | COMPLETIONS.get(model_type, {})
+    fields = (
+        {} if model_type in REFUSED else {"num_hidden_layers": SWEPT_LAYERS} | COMPLETIONS.get(model_type, {})
+    )
     config = CONFIG_MAPPING[model_type](**fields)
     config.save_pretrained(tmp_path)
     if model_type in REFUSED:
@@ -293,7 +326,9 @@ def test_every_type_is_exact_or_refused(model_type, tmp_path):
         check(tmp_path, {5: cache_after(weightless(config), 5)})
 
 
-@pytest.mark.parametrize("model_type", ["t5", "mllama", "paligemma", "idefics", "modernbert", "vit", "whisper"])
+@pytest.mark.parametrize(
+    "model_type", ["t5", "mllama", "paligemma", "idefics", "modernbert", "vit", "whisper"]
+)
 def test_what_is_not_a_causal_text_model_is_refused(model_type, tmp_path):
     CONFIG_MAPPING[model_type]().save_pretrained(tmp_path)
     run = from_hf(tmp_path)
