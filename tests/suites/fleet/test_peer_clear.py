@@ -7,10 +7,14 @@ from support import wait_for
 
 
 def spread(nodes, prompt, **options):
-    put(nodes[0].client(**options), prompt)
-    nodes[0].announce()
-    for node in nodes[1:]:  # one may still be recording a clear
-        wait_for(lambda node=node: restore(node.client(**options), prompt) == len(prompt))
+    def reaches(node):
+        # A daemon that is still applying a removal takes a new put with it, and pulls nothing.
+        put(nodes[0].client(**options), prompt)
+        nodes[0].announce()
+        return restore(node.client(**options), prompt) == len(prompt)
+
+    for node in nodes[1:]:
+        wait_for(lambda node=node: reaches(node))
 
 
 def removal(kind, node):

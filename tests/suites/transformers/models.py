@@ -71,6 +71,9 @@ def make(family, seed=0, **settings):
         # Random gates forget within a few tokens, and a wrong recurrent state would go unnoticed.
         if name.endswith("A_log"):
             parameter.data.fill_(-4)
+    if any("indexer" in name for name, _ in model.named_modules()):
+        # A token of zeros gives every key one score, and the choice among those isn't defined.
+        model.get_input_embeddings().weight.data[PAD].normal_(std=0.2)
     return model
 
 
