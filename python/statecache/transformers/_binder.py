@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 import statecache
 
 from ._bypass import Bypass, check_model
@@ -20,7 +22,7 @@ def _length_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int:
         return int(positions.max()) + 1
     inputs = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
     cache = kwargs.get("cache", kwargs.get("past_key_values"))
-    fed = next((each.shape[1] for each in inputs if getattr(each, "ndim", 0) > 1), 0)
+    fed = next((each.shape[1] for each in inputs if isinstance(each, torch.Tensor)), 0)
     return int(fed + (0 if cache is None else cache.get_seq_length()))
 
 

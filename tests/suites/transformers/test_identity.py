@@ -226,6 +226,14 @@ def test_what_cannot_be_keyed_bypasses_with_one_warning(cached, daemon, cause, m
     assert model.statecache.stats().admitted == daemon.admin.stats()["lookups"] == 0
 
 
+def test_a_model_whose_config_turns_the_cache_off_hits_when_asked(cached, reused):
+    model, reference = (make("mpt", d_model=64, n_heads=4, n_layers=2) for _ in range(2))
+    assert [reused(cached(model), PROMPT, reference=reference, use_cache=True)[0] for _ in range(2)] == [
+        0,
+        39,
+    ]
+
+
 def test_prompt_tuning_that_is_added_after_wrapping_bypasses(cached, reused):
     model = cached("llama")
     tuned = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
