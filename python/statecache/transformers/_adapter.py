@@ -19,10 +19,11 @@ from ._batch import Batch
 from ._binder import Binder
 from ._bypass import Bypass, BypassWarning, check_arguments, check_inputs, left_padding
 from ._callables import is_override
-from ._forward import ForwardCall, NothingToSkip, named_arguments, score
+from ._forward import ForwardCall, NothingToSkip, named_arguments
 from ._replies import Replies
 from ._request import Binding, Request, Settings
 from ._salt import current_salt, salted
+from ._score import batches_of, score_batch, token_ids
 from ._store import Store
 from ._turns import Turns
 
@@ -117,8 +118,17 @@ class PrefixCache:
         """
         if self._binder.has_prompt_tuning:
             raise ValueError("score can't apply the model's prompt tuning")
-        settle = functools.partial(self.drain, self._store.timeout)
-        return score(self._model, context, continuations, batch_size, settle)
+        start = token_ids("context", context)
+        choices = [token_ids(f"continuations[{place}]", each) for place, each in enumerate(continuations)]
+        # Padding would lengthen the shorter ones, and with that change rope, or a model that we don't know.
+        may_pad = self._binder.latest is not None and not self._binder.latest.rope.follows_length
+        scores: dict[int, float] = {}
+        for places in batches_of(choices, batch_size, may_pad=may_pad):
+            if scores:
+                self.drain(self._store.timeout)  # so that this batch finds the context
+            batch = score_batch(self._model, start, [choices[place] for place in places])
+            scores.update(zip(places, batch, strict=True))
+        return [scores[place] for place in range(len(choices))]
 
     def drain(self, timeout: float = 60.0) -> bool:
         """Waits until what was computed so far is stored, or lost. False if the time ran out first."""
@@ -213,6 +223,8 @@ class PrefixCache:
         call = _Call(self, kwargs, Terms.parse(kwargs.pop("statecache", None)), has_prefilled=True)
         try:
             split = ForwardCall(self._model, named_arguments(forward, args, kwargs))
+            if self._binder.latest and not self._always_restore:
+                split.check_gain(self._binder.latest.costs)
             if not is_override(self._model.forward):
                 raise Bypass("other code has replaced the model's forward since wrap")
             with _within(call):

@@ -62,7 +62,9 @@ def check_arguments(arguments: Mapping[str, Any], config: Any) -> None:
 def check_plain_text(model: Any, inputs: Mapping[str, Any], known: Collection[str]) -> None:
     """Beside those that are `known`, the model's inputs must ask for nothing."""
     for name, value in inputs.items():
-        if name in known or value is None or value is False or (isinstance(value, dict) and not value):
+        if name in known or value is None or (isinstance(value, dict) and not value):
+            continue
+        if name.startswith("output_") and value is False:
             continue
         if name in MEDIA_TYPE_INPUTS and hasattr(model.config, "vision_config") and not value.any():
             continue

@@ -11,9 +11,11 @@ from transformers.modeling_utils import slice_logits_to_keep
 
 from ._batch import Batch
 from ._bypass import MEDIA_TYPE_INPUTS, Bypass, check_plain_text
+from ._costs import Costs
 from ._probe import Traits, takes_positions
 from ._request import Binding
 
+_SHORT_PREFIX_TOKENS = 64
 _BY_COLUMN = ("input_ids", "position_ids", *MEDIA_TYPE_INPUTS)
 _KNOWN = {"input_ids", "position_ids", "attention_mask", "logits_to_keep", "use_cache", "return_dict"}
 
@@ -87,7 +89,8 @@ class ForwardCall:
             raise Bypass(
                 "the attention mask has zeros that are neither before a row nor after its first logit"
             )
-        if positions is None and takes_positions(self._model):
+        self._adds_positions = positions is None and takes_positions(self._model)
+        if self._adds_positions:
             # Left to themselves, some models would go on from the positions of an earlier call's images.
             positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
             self._arguments["position_ids"] = positions
@@ -114,10 +117,18 @@ class ForwardCall:
             inputs["attention_mask"] = inputs["attention_mask"][:, :end]
         return inputs
 
+    def check_gain(self, costs: Costs) -> None:
+        """Even a hit costs a reading of the weights, and a miss a second one and a second pass."""
+        tokens = self.prefix_columns * len(self._arguments["input_ids"])
+        if tokens < _SHORT_PREFIX_TOKENS and tokens * costs.token_s < 2 * costs.forward_s:
+            raise NothingToSkip("computing the call's few earlier tokens is quicker than a restore")
+
     def prefix(self, binding: Binding, always_restore: bool) -> Batch:
         traits, costs = binding.traits, binding.costs
         if not traits.gives_only_kept_logits:
             raise Bypass("the model returns something for every token, whatever logits_to_keep says")
+        if self._adds_positions and not traits.counts_from_zero:
+            raise Bypass("given no position_ids, the model doesn't count positions from 0")
         whole_s = costs.prefill_s(self.prefix_columns + self.later_columns)
         if traits.resumes_stepwise and not always_restore and costs.resume_s(self.later_columns) > whole_s:
             raise NothingToSkip("the model resumes a token at a time, which would take longer")
@@ -146,45 +157,8 @@ class ForwardCall:
 
         def asks_for(name: str, config: Any) -> bool:
             asked = self._arguments.get(name)
-            return bool(getattr(config, name, True) if asked is None else asked)
+            return bool(getattr(config, name, False) if asked is None else asked)
 
         if not asks_for("use_cache", self._model.config.get_text_config(decoder=True)):
             outputs = type(outputs)(**{name: value for name, value in outputs.items() if name != "cache"})
         return outputs if asks_for("return_dict", self._model.config) else outputs.to_tuple()
-
-
-def _tokens(name: str, value: Any) -> list[int]:
-    tokens = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(tokens, list | tuple) or not all(isinstance(token, int) for token in tokens):
-        raise TypeError(f"{name} must be a flat list of token ids, as tokenizer(text).input_ids gives")
-    if not tokens:
-        raise ValueError(f"{name} has no tokens")
-    return list(tokens)
-
-
-def score(
-    model: Any, context: Any, continuations: Sequence[Any], batch_size: int, settle: Callable[[], object]
-) -> list[float]:
-    """See `PrefixCache.score`. `settle` waits for the puts, so that the next batch finds the context."""
-    if batch_size < 1:
-        raise ValueError(f"batch_size is {batch_size}, expected at least 1")
-    start = _tokens("context", context)
-    choices = [_tokens(f"continuations[{number}]", each) for number, each in enumerate(continuations)]
-    scores: list[float] = []
-    for first in range(0, len(choices), batch_size):
-        batch = choices[first : first + batch_size]
-        width = max(map(len, batch))
-        # No token attends to the padding after it, so that needs no mask.
-        targets = torch.tensor([choice + choice[-1:] * (width - len(choice)) for choice in batch])
-        ids = torch.cat([torch.tensor(start).expand(len(batch), -1), targets[:, :-1]], dim=1)
-        options = {"logits_to_keep": width} if model._supports_logits_to_keep() else {}
-        with torch.no_grad():
-            logits = model(
-                input_ids=ids.to(model.device), use_cache=False, return_dict=True, **options
-            ).logits
-        for row, choice in zip(logits[:, -width:], batch, strict=True):
-            chosen = row[: len(choice)].float().log_softmax(-1)[range(len(choice)), choice]
-            scores.append(float(chosen.sum()))
-        if first + batch_size < len(choices):
-            settle()
-    return scores

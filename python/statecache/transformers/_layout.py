@@ -122,7 +122,9 @@ class Layout:
     def __init__(self, config: Any, sample: DynamicCache, tokens: int, group_sizes: GroupSizes) -> None:
         """`sample` holds one sequence of that length."""
         self._config = config.get_text_config(decoder=True)
-        is_latent = getattr(self._config, "kv_lora_rank", None) is not None
+        is_latent = (
+            self._config.to_dict().get("kv_lora_rank") is not None
+        )  # the attribute may refuse to be read
         self.is_compressed = bool(group_sizes)
         self.slots: list[Slot] = []
         for number, layer in enumerate(sample.layers):

@@ -2,6 +2,7 @@
 
 import bisect
 import inspect
+import sys
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from transformers import DynamicCache
 
 from ._bypass import Bypass
+from ._callables import origin_of, package_of
 from ._layout import Layout, Tensors, are_finite
 from ._slots import PendingGroup, PooledRows, Slot
 
@@ -18,6 +20,11 @@ _PADDING = 3
 _EARLY_LAYERS = 4
 _MAX_PADDED_COLUMNS = 1 << 20
 _FAR_ABOVE_ROUNDING = 0.5  # even with quantized activations
+_WINDOW_MASKS = (
+    "create_sliding_window_causal_mask",
+    "create_chunked_causal_mask",
+    "create_masks_for_generate",
+)
 _OUTPUTS_WITHOUT_COLUMNS = {"cache", "rope_deltas"}
 
 
@@ -27,6 +34,7 @@ class Traits:
     resumes_stepwise: bool  # it heeds cached state only when it is given one token at a time
     max_padded_columns: int  # up to this width of a batch, left padding leaves a row's state as it is
     gives_only_kept_logits: bool  # it heeds logits_to_keep, and returns nothing else for each token
+    counts_from_zero: bool  # given no position_ids; RoBERTa counts from its padding token's id
     forward_s: float  # the time of a forward pass on one token
 
 
@@ -56,6 +64,14 @@ def _knows_windows(config: Any) -> bool:
     return any("window" in name or "sliding" in name or name == "attention_chunk_size" for name in settings)
 
 
+def _masks_by_window(model: Any) -> bool:
+    """Moshi's config has a window too, which only its cache heeds. Remote code may mask in any way."""
+    if package_of(type(model)) != "transformers":
+        return True
+    files = {origin_of(type(module)) for module in model.modules()}
+    return any(name in vars(sys.modules[file]) for file in files for name in _WINDOW_MASKS)
+
+
 def _rounds_coarsely(model: Any) -> bool:
     is_quantized = getattr(model.config, "quantization_config", None) is not None
     return bool(model.dtype.itemsize < 4 or is_quantized or torch.is_autocast_enabled(model.device.type))
@@ -72,6 +88,12 @@ def _comparable(model: Any, slots: list[Slot]) -> list[Slot]:
 
 def _agree(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
     return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())
+
+
+def _is_same_state(model: Any, layout: Layout, actual: Tensors, expected: Tensors) -> bool:
+    tolerance = 0.05 if _rounds_coarsely(model) else 1e-3
+    slots = _comparable(model, layout.slots)
+    return all(_agree(actual[slot.name], expected[slot.name], tolerance) for slot in slots)
 
 
 class _RecordingCache(DynamicCache):  # type: ignore[misc]
@@ -116,22 +138,29 @@ def _first_column_that_counts(model: Any, layout: Layout, padded: DynamicCache, 
     """Llama 4, for one, scales its queries by their column from 8,192 on. This feeds one token in different
     columns. The shapes stay the same, so a model that ignores the column gives the same bits."""
     held = _PADDING + _TOKENS
-    state = layout.stack([layout.extract(padded, 0, _TOKENS)], held)
+    state = layout.stack([layout.extract(padded, 0, _TOKENS)], held)  # a copy
 
-    def feed_in(column: int) -> list[torch.Tensor]:
-        # Sparse attention indexes the cache by the mask's columns, so there those must all exist.
-        mask_shift = 0 if layout.is_compressed else column - held
-        cache = _ShiftedCache(layout.build(state, held), column - held, mask_shift)
-        mask = torch.nn.functional.pad(token.new_ones(1, _TOKENS + 1), (_PADDING + mask_shift, 0))
+    def feed(cache: DynamicCache, padding: int) -> Tensors:
+        mask = torch.nn.functional.pad(token.new_ones(1, _TOKENS + 1), (padding, 0))
         inputs = {"position_ids": torch.full_like(token, _TOKENS)} if takes_positions(model) else {}
         logits = forward(model, token, cache, attention_mask=mask, **inputs).logits
-        return [logits, *layout.extract(cache, 0, _TOKENS + 1).values()]
+        return {"logits": logits} | layout.extract(cache, 0, _TOKENS + 1)
+
+    def feed_in(column: int) -> Tensors:
+        # Sparse attention indexes the cache by the mask's columns, so there those must all exist.
+        mask_shift = 0 if layout.is_compressed else column - held
+        return feed(
+            _ShiftedCache(layout.build(state, held), column - held, mask_shift), _PADDING + mask_shift
+        )
 
     expected = feed_in(held)
+    # A restored batch has zeros for its padding's state. GIT attends to that state, whatever the mask says.
+    if not _is_same_state(model, layout, feed(padded, _PADDING), expected):
+        return 0
 
     def counts(column: int) -> bool:
         try:
-            return not all(map(torch.equal, feed_in(column), expected))
+            return not all(map(torch.equal, feed_in(column).values(), expected.values()))
         except (RuntimeError, ValueError):
             return True  # it works with the columns in a way that this can't follow
 
@@ -153,9 +182,7 @@ def _max_padded_columns(model: Any, layout: Layout, ids: torch.Tensor, state: Te
     cache = layout.new_cache()
     forward(model, torch.cat([ids[:, -_PADDING:], ids], dim=1), cache, is_first_iteration=True, **inputs)
     padded = layout.extract(cache, 0, ids.shape[1])
-    tolerance = 0.05 if _rounds_coarsely(model) else 1e-3
-    slots = _comparable(model, layout.slots)
-    if not all(_agree(padded[slot.name], state[slot.name], tolerance) for slot in slots):
+    if not _is_same_state(model, layout, padded, state):
         return 0
     return _first_column_that_counts(model, layout, cache, ids[:, :1])
 
@@ -189,11 +216,17 @@ def _probe(model: Any) -> Traits:
         "logits"
     }
     layout = Layout(model.config, sample, _TOKENS, sample.group_sizes)
-    if layout.has_window and not _knows_windows(model.config.get_text_config(decoder=True)):
+    if layout.has_window and not (
+        _knows_windows(model.config.get_text_config(decoder=True)) and _masks_by_window(model)
+    ):
         raise Bypass("the config has a sliding window that the model's attention doesn't use")
     state = layout.extract(sample, 0, _TOKENS)
     if not are_finite(state):
         raise Bypass("the model computes NaN or infinity")
+
+    unpositioned = layout.new_cache()
+    forward(model, ids[:, :_TOKENS], unpositioned, is_first_iteration=True)
+    counts_from_zero = _is_same_state(model, layout, layout.extract(unpositioned, 0, _TOKENS), state)
 
     rebuilt = layout.build(state, _TOKENS)
     for slot in layout.slots:
@@ -233,4 +266,6 @@ def _probe(model: Any) -> Traits:
         feed(cache, position, position + 1)
         times.append(clock(model.device) - started)
     max_padded_columns = _max_padded_columns(model, layout, ids[:, :_TOKENS], state)
-    return Traits(layout, resumes_stepwise, max_padded_columns, gives_only_kept_logits, min(times))
+    return Traits(
+        layout, resumes_stepwise, max_padded_columns, gives_only_kept_logits, counts_from_zero, min(times)
+    )

@@ -130,6 +130,7 @@ def test_an_ordinary_call_runs_untouched_and_last_says_so(cached, reused, daemon
     ("cause", "options"),
     [
         ("output_hidden_states", {"output_hidden_states": True}),
+        ("has is_causal", {"is_causal": False}),
         ("pass position_ids", {"attention_mask": torch.ones_like(IDS).triu(3)}),
         ("don't count", {"position_ids": torch.arange(56)[None] * 2}),
         ("left padding", {"attention_mask": (torch.arange(56) != 9)[None], "position_ids": None}),
@@ -148,6 +149,22 @@ def test_outputs_for_every_token_that_the_config_asks_for_bypass(cached):
     with pytest.warns(BypassWarning, match="for every token"):
         outputs = cached(make("llama", output_hidden_states=True))(IDS, logits_to_keep=3)
     assert outputs.hidden_states[0].shape[1] == 56
+
+
+def test_a_model_that_counts_positions_in_its_own_way(cached):
+    reference = make("roberta", is_decoder=True)
+    model = cached(copy.deepcopy(reference))
+    with pytest.warns(BypassWarning, match="doesn't count positions from 0"):
+        restored(model, IDS, logits_to_keep=3, reference=reference)
+    options = {"logits_to_keep": 3, "position_ids": torch.arange(56)[None], "reference": reference}
+    assert [restored(model, IDS, **options) for _ in range(2)] == [[0], [53]]
+
+
+def test_a_few_tokens_are_not_worth_a_lookup(cached, daemon):
+    model = cached("llama", always_restore=False)
+    assert restored(model, IDS[:, :8], logits_to_keep=1, output_attentions=False) == []
+    assert "quicker" in model.statecache.last.bypass
+    assert daemon.admin.stats()["lookups"] == 0
 
 
 def test_gradients_reach_the_whole_prompt(cached):

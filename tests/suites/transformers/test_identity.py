@@ -197,6 +197,8 @@ ONES = torch.ones(1, 40, dtype=torch.long)
         ),
         ("use_cache=False", "llama", lambda: {"use_cache": False}),
         ("cache_implementation", "llama", lambda: {"cache_implementation": "static"}),
+        ("has is_causal", "llama", lambda: {"is_causal": False}),
+        ("sliding window", lambda: make("moshi", sliding_window=12, ffn_dim=64), dict),
         ("output_hidden_states", "llama", lambda: {"output_hidden_states": True}),
         ("prefill of its own", "llama", lambda: {"prompt_lookup_num_tokens": 3}),
         ("prefill_chunk_size", "jamba", lambda: {"prefill_chunk_size": 16}),
@@ -262,6 +264,13 @@ def test_state_that_padding_has_changed_is_not_stored(cached, reused, family, se
         assert_same(generate(model, text(9, 2), PROMPT), generate(reference, text(9, 2), PROMPT))
     assert model.statecache.drain()
     assert [reused(model, [*text(9, 2), *more], reference=reference)[0] for more in ([2], [2, 3])] == [0, 10]
+
+
+def test_a_model_that_attends_to_its_padding_is_not_cached_with_any(cached, reused):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    reference = make("git", vision_config=vision | {"image_size": 8, "patch_size": 4})
+    with pytest.warns(BypassWarning, match="padding changes"):
+        reused(cached(copy.deepcopy(reference)), PROMPT, [*PROMPT, 2, 3, 4], reference=reference)
 
 
 def llama4():

@@ -118,3 +118,11 @@ def test_a_call_that_overlaps_one_in_another_regime_stores_nothing(pair, monkeyp
         assert_same(generate(model, TEXT[:30]), generate(MODELS["phi3"](), TEXT[:30]))
     assert "the model changed" in caplog.text
     assert run(TEXT[:31]) == [20]
+
+
+@pytest.mark.filterwarnings("ignore::statecache.transformers.BypassWarning")
+@pytest.mark.parametrize("name", ["phi3", "dynamic"])
+def test_a_score_does_not_depend_on_the_other_continuations(pair, name):
+    score, choices = pair(name)[0].statecache.score, [text(3, 2), text(12, 3), text(3, 4)]
+    alone = [score(TEXT[:40], [choice])[0] for choice in choices]
+    assert score(TEXT[:40], choices) == pytest.approx(alone, abs=1e-3)
