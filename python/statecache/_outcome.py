@@ -1,9 +1,12 @@
 """What an engine made of one request, for `statecache report`."""
 
+import contextlib
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from . import _checks
+from ._guard import Guard
 
 OutcomeFields = tuple[int, int, int, int, float, int, float]
 
@@ -35,6 +38,15 @@ def outcome_fields(outcome: Outcome) -> OutcomeFields:
         _checks.count("prefill_tokens", outcome.prefill_tokens),
         _checks.seconds("prefill_seconds", outcome.prefill_seconds),
     )
+
+
+@contextlib.contextmanager
+def reporting(guard: Guard) -> Iterator[None]:
+    """For code that counts inside an engine's step. A fault in it costs the figures, and never the step."""
+    try:
+        yield
+    except Exception as error:
+        guard.warn_once("requests are missing from `statecache report`: %r", error)
 
 
 def new_request_number() -> int:

@@ -13,6 +13,7 @@ import statecache
 
 from .._engines import intercept
 from .._guard import Guard
+from .._outcome import reporting
 from .._prefill_timer import PrefillTimer
 
 
@@ -34,18 +35,14 @@ class Outcomes:
             self._read_seconds += seconds
 
     def _around_launch(self, launch: Any, batch: Any) -> Any:
-        self._safely(self._note_start, batch)
+        with reporting(self._guard):
+            self._note_start(batch)
         return launch(batch)
 
     def _around_result(self, process: Any, batch: Any, result: Any) -> Any:
-        self._safely(self._note_end, batch)
+        with reporting(self._guard):
+            self._note_end(batch)
         return process(batch, result)
-
-    def _safely(self, note: Callable[[Any], None], batch: Any) -> None:
-        try:
-            note(batch)
-        except Exception as error:
-            self._guard.warn_once("requests are missing from `statecache report`: %r", error)
 
     def _note_start(self, batch: Any) -> None:
         for request in batch.reqs if batch.forward_mode.is_extend_without_speculative() else ():

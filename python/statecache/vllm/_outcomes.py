@@ -13,6 +13,7 @@ import statecache
 
 from .._engines import intercept
 from .._guard import Guard
+from .._outcome import reporting
 from .._prefill_timer import PrefillTimer
 
 
@@ -57,18 +58,14 @@ class Outcomes:
     def _around_scheduling(self, schedule: Any, *arguments: Any, **keywords: Any) -> Any:
         step = schedule(*arguments, **keywords)
         if step.total_num_scheduled_tokens:
-            self._safely(self._note_start, step)
+            with reporting(self._guard):
+                self._note_start(step)
         return step
 
     def _around_update(self, update: Any, step: Any, *arguments: Any, **keywords: Any) -> Any:
-        self._safely(self._note_end, step)
+        with reporting(self._guard):
+            self._note_end(step)
         return update(step, *arguments, **keywords)
-
-    def _safely(self, note: Callable[[Any], None], step: Any) -> None:
-        try:
-            note(step)
-        except Exception as error:
-            self._guard.warn_once("requests are missing from `statecache report`: %r", error)
 
     def _note_start(self, step: Any) -> None:
         requests = (self._scheduler.requests[new.req_id] for new in step.scheduled_new_reqs)
