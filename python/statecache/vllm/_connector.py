@@ -11,9 +11,11 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from .._engines import caller_of_class, log_as_vllm_does, with_replica_name
 from ._groups import groups_of
+from ._identity import identity_of
 from ._messages import Orders, Report
 from ._metrics import Metrics, Stats
 from ._options import EngineOptions
+from ._pools import layers_of
 from ._releases import announce_steps_early
 from ._scheduler import Scheduler
 from ._worker import Worker
@@ -103,10 +105,11 @@ class StatecacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     # In each worker's.
 
     def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
-        self._worker = Worker(
-            self._vllm_config, self._kv_cache_config, self._groups, self._options, kv_caches
-        )
-        if (vllm_worker := caller_of_class(WorkerBase)) is not None:
+        config, vllm_worker = self._vllm_config, caller_of_class(WorkerBase)
+        layers = layers_of(config, self._kv_cache_config, self._groups, kv_caches)
+        identity = identity_of(config, vllm_worker, self._options.weights)
+        self._worker = Worker(config, self._groups, layers, identity, self._options)
+        if vllm_worker is not None:
             announce_steps_early(vllm_worker.model_runner, self.handle_preemptions)
 
     def unregister_kv_caches(self) -> None:

@@ -7,9 +7,10 @@ from vllm.platforms import current_platform
 
 from .._digests import digest_of
 from .._engines import refuse
-from .._model_config import DTYPES, has_length_dependent_rope, quantization_of, settings_of
+from .._model_config import DTYPES, quantization_of, settings_of
 from .._quantization import precision_of
-from ._weights import digest_of_weights
+from ._rope import rope_of
+from ._weights import digest_of_weights, models_of
 
 _MODEL_FIELDS = ("disable_sliding_window", "quantization_config", "code_revision", "model_class_overrides")
 _MEDIA_FIELDS = (
@@ -63,19 +64,21 @@ def _draft(config: Any, weights: str | None) -> str | None:
     )
 
 
-def identity_of(config: Any, weights: str | None) -> dict[str, Any] | None:
-    """What all ranks have in common, for a worker whose model is loaded.
+def identity_of(config: Any, worker: Any, weights: str | None) -> dict[str, Any] | None:
+    """What all ranks have in common, for a worker of vLLM whose model is loaded.
 
-    `weights` is the user's name for them. None if it isn't certain which weights vLLM read.
+    `weights` is the user's name for them. None if it isn't certain which weights vLLM read, or if a prefix
+    doesn't determine its state.
     """
     layers = config.compilation_config.static_forward_context.values()
     if any("PrefixLM" in type(layer).__name__ for layer in layers):
         refuse("attention that isn't causal")
     draft, weights = _draft(config, weights), weights or digest_of_weights(config, config.model_config)
-    if weights is None or draft is None:
-        return None
     model = config.model_config
     settings = settings_of(model.hf_config.to_dict())
+    rope = rope_of([] if worker is None else models_of(worker), settings, model.max_model_len)
+    if weights is None or draft is None or rope is None:
+        return None
     dtype = DTYPES.get(str(model.dtype), str(model.dtype))
     extra = {
         "cache_dtype": config.cache_config.cache_dtype,
@@ -85,9 +88,10 @@ def identity_of(config: Any, weights: str | None) -> dict[str, Any] | None:
         "dtype": dtype,
         # Kernels of different platforms have the same names, and "fp8" is not the same type on all.
         "platform": f"{current_platform.device_name} {current_platform.fp8_dtype()}",
+        **rope,
     }
-    if has_length_dependent_rope(settings):
-        extra["max_model_len"] = str(model.max_model_len)
+    if (indexer := config.attention_config.indexer_kv_dtype) != "auto":
+        extra["indexer_dtype"] = indexer
     if (media := model.multimodal_config) is not None:
         extra["media"] = digest_of(_fields(media, _MEDIA_FIELDS))
     if draft:

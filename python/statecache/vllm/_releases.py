@@ -18,6 +18,8 @@ _CONNECTOR = "distributed.kv_transfer.kv_connector"
 # By module or class, the attributes that are used, and the methods that are overridden or intercepted.
 _NAMES = {
     "config:VllmConfig": "instance_id num_prefill_lookahead_tokens",
+    "config:AttentionConfig": "indexer_kv_dtype",
+    "config:CacheConfig": "prefix_cache_retention_interval",
     "config:ModelConfig": "get_total_num_kv_heads is_diffusion model_weights",
     "config:SpeculativeConfig": "draft_model_config method target_model_config",
     "distributed": "get_pp_group get_tp_group",
@@ -65,7 +67,10 @@ _NAMES = {
         "_reset_caches model_executor preprocess_add_request request_block_hasher reset_prefix_cache"
     ),
     "v1.executor.abstract:Executor": "collective_rpc is_sleeping",
-    "v1.kv_cache_interface:AttentionSpec": "head_size head_size_v kv_quant_mode num_head_slots num_kv_heads",
+    "v1.kv_cache_interface:AttentionSpec": (
+        "head_size head_size_v kv_quant_mode num_head_slots num_kv_heads page_size_bytes "
+        "state_content_size_bytes tokens_per_state unpadded_page_size_bytes uses_slot_mapping"
+    ),
     "v1.kv_cache_interface:MambaSpec": "dtypes shapes",
     "v1.kv_offload.base": (
         "LookupResult Medium RequestOffloadingContext get_offload_group_idx make_offload_key"
@@ -110,7 +115,7 @@ def skips_loading(request: Any) -> bool:
 class CacheGroup:
     """Layers that share a block table."""
 
-    kind: str  # "full", "window", "chunked", "state", or else vLLM's own name for it
+    kind: str  # "full", "window", "chunked", "state", "ring", or else vLLM's own name for it
     page_tokens: int
     specs: dict[str, Any]  # by layer; a pipeline stage may have none
     reach: int = 0  # the tokens of a window or a chunk
@@ -125,6 +130,7 @@ _KINDS = {
     "SlidingWindowMLA": "window",
     "ChunkedLocalAttention": "chunked",
     "Mamba": "state",
+    "CircularBuffer": "ring",
 }
 
 
@@ -139,9 +145,8 @@ def cache_group(group: Any) -> CacheGroup:
         specs = {
             layer: getattr(shared, "kv_cache_specs", {}).get(layer, shared) for layer in group.layer_names
         }
-        if not specs:
-            return CacheGroup("full", page_tokens, {})
-        policy = next(iter(specs.values()))
+        # A stage without any of the group's layers gets the specs of the other stages.
+        policy = next(iter(getattr(shared, "kv_cache_specs", {}).values()), shared)
         name = type(policy).__name__.removesuffix("Spec")
         is_cacheable = policy.prefix_cacheable and getattr(policy, "mamba_cache_mode", "align") == "align"
     kind = _KINDS.get(name, name)

@@ -16,7 +16,7 @@ from .._engines import caller_of_class, intercept
 from .._kv_hints import Hints, Wish
 from .._outcome import new_request_number
 from ._events import PromptEvents
-from ._groups import Group, alignment_of
+from ._groups import Group, alignment_of, has_short_windows
 from ._holds import Holds
 from ._lookups import Lookup, Lookups
 from ._messages import Load, Orders, Pages, Prefix, Report
@@ -34,6 +34,8 @@ _MAX_FAILED_LOADS = 3
 _MAX_EARLY_LOOKUPS = 256
 _MAX_AWAITED_IN_STEP = 64
 _MAX_DEFERRED_STEPS = 8
+# Pages of requests that have ended come free within the steps that are in flight.
+_MAX_STUCK_STEPS = 8
 
 
 @dataclass
@@ -61,8 +63,10 @@ class Scheduler:
     ) -> None:
         """`is_alone` is false if another connector can fill pages too."""
         pool = cache_manager.block_pool
+        self._config = config
         self._groups = groups
         self._align = alignment_of(groups)
+        self._has_short_windows = has_short_windows(groups)
         self._lookahead: int = config.num_prefill_lookahead_tokens
         self._ranks: int = config.parallel_config.world_size
         self._loads_wanted = config.kv_transfer_config.is_kv_consumer
@@ -80,6 +84,8 @@ class Scheduler:
         max_idle_pages = int(pool.num_gpu_blocks * options.max_save_share)
         self._saves = Saves(self._holds, max_idle_pages, self._ranks, self._counts, self._note_gap)
         self._deferred_steps = 0
+        self._lacks_pages = False  # in this step
+        self._stuck_steps = 0
         self._step_began = 0.0
         self._awaited_in_step = 0
         self._requests: dict[str, _Progress] = {}
@@ -140,8 +146,8 @@ class Scheduler:
         hit = progress.lookup.hit
         if hit is None:
             return 0
-        if hit.reason == "no_checkpoint":
-            # vLLM then keeps state where this prompt leaves a stored one, for the next that does.
+        if hit.reason == "no_checkpoint" or (hit.reason == "incomplete_window" and self._has_short_windows):
+            # State is then kept where this prompt leaves a stored one, for the next that does.
             fork = min(hit.matched_tokens, request.num_tokens - 1) // self._align * self._align
             request.shared_prefix_boundary = max(request.shared_prefix_boundary, fork)
         return max(0, hit.tokens - computed)
@@ -171,6 +177,7 @@ class Scheduler:
         for request_id in step.preempted_req_ids or ():
             if progress := self._requests.get(request_id):
                 self._follow_preemption(progress)
+        self._end_deadlock(step)
         blocks = step.kv_connector_block_state
         for request_id in blocks.req_ids if self._saves_wanted else ():
             if (progress := self._requests.get(request_id)) and progress.inputs.terms.store:
@@ -240,7 +247,27 @@ class Scheduler:
 
     def _around_allocation(self, allocate: Any, *arguments: Any, **keywords: Any) -> Any:
         blocks = allocate(*arguments, **keywords)
-        return allocate(*arguments, **keywords) if blocks is None and self._holds.give_way() else blocks
+        if blocks is None and self._holds.give_way():
+            blocks = allocate(*arguments, **keywords)
+        self._lacks_pages |= blocks is None
+        return blocks
+
+    def _end_deadlock(self, step: Any) -> None:
+        """vLLM reserves too few pages for what a window group computes after a load, and never preempts a
+        request that waits. So loaded requests can fill the cache until none of them can start."""
+        is_idle = not (
+            step.num_scheduled_tokens or self._loading or self._theirs is None or self._theirs.running
+        )
+        self._stuck_steps = self._stuck_steps + 1 if is_idle and self._lacks_pages else 0
+        self._lacks_pages = False
+        if self._stuck_steps < _MAX_STUCK_STEPS:
+            return
+        for progress in reversed(self._requests.values()):
+            self._follow_preemption(progress)
+            if progress.has_loaded:
+                progress.failed_loads += 1  # it may load again, but not for ever
+                self._unload(progress.request)
+                return
 
     def _around_reset(self, reset: Any) -> Any:
         """vLLM refuses a reset while anyone has a page, and few of its callers check."""
@@ -344,7 +371,7 @@ class Scheduler:
             # vLLM's own cache may have pages that were restored lossily, or by another connector.
             is_wary = self._lookups.is_lossy or not self._is_alone
             progress.unsaved = Unsaved(
-                self._groups, self._holds, self._lookahead, request.num_computed_tokens, is_wary=is_wary
+                self._config, self._groups, self._holds, request.num_computed_tokens, is_wary=is_wary
             )
         if progress.lookup is not None and (hit := progress.lookup.hit) is not None:
             progress.unsaved.saved = max(progress.unsaved.saved, hit.tokens)

@@ -8,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_offload.base import LookupResult, Medium, get_offload_group_idx, make_offload_key
@@ -20,11 +19,11 @@ from .._errors import InvalidArgumentError
 from .._kv_hints import Hints, Wish
 from ._chunks import Chunk, ChunkStore, manifest_of, rows_of
 from ._events import ChunkEvents
+from ._formats import PageFormats, page_formats_of
 from ._groups import check_engine
 from ._identity import identity_of, kernels_of
 from ._options import EngineOptions
 from ._outcomes import Outcomes
-from ._pools import fp8_dtype_of
 from ._releases import has_chunks, tier_request_context
 from ._watch import Inputs, Watch
 
@@ -32,16 +31,18 @@ _LOOKUP_THREADS = 2
 _LOAD_THREADS = 4
 
 
-def _identity_of_rank(worker: Any, weights: str | None) -> tuple[dict[str, Any] | None, str, str]:
-    return identity_of(worker.vllm_config, weights), kernels_of(worker.vllm_config), socket.gethostname()
+@dataclass(frozen=True)
+class _Rank:
+    identity: dict[str, Any] | None
+    kernels: str
+    formats: PageFormats
+    host: str
 
 
-def _floats_of(config: Any) -> torch.dtype | None:
-    name = config.cache_config.cache_dtype
-    if name in ("fp8", "fp8_e4m3", "fp8_e5m2"):
-        # A hybrid model's recurrent state lies in chunks too, and any byte of it may look like an fp8 NaN.
-        return None if config.model_config.is_hybrid else fp8_dtype_of(config)
-    return config.model_config.dtype if name == "auto" else getattr(torch, name, None)
+def _describe_rank(worker: Any, weights: str | None) -> _Rank:
+    config = worker.vllm_config
+    formats = page_formats_of(config, worker.model_runner.kv_cache_config)
+    return _Rank(identity_of(config, worker, weights), kernels_of(config), formats, socket.gethostname())
 
 
 @dataclass
@@ -95,12 +96,14 @@ class StatecacheTier(SecondaryTierManager):
         self._hints = Hints(self._client)
         self._epoch: str | None = ""
         self._events = ChunkEvents(config, lambda: self._epoch == "") if options.events else None
-        self._floats = _floats_of(config)
+        ranks: list[_Rank] = self._watch.call_workers(_describe_rank, options.weights)
+        floats = {rank.formats.floats for rank in ranks}
+        self._floats = floats.pop() if len(floats) == 1 else None
         self._chunk_tokens = {
             group.group_id: group.tokens_per_block * offloading.cache.blocks_per_chunk
             for group in offloading.groups
         }
-        self._store = self._open_store(config, options)
+        self._store = self._open_store(config, ranks)
         self._outcomes = Outcomes(
             caller_of_class(SchedulerInterface),
             self._client,
@@ -240,22 +243,25 @@ class StatecacheTier(SecondaryTierManager):
         loaded = [tally.first_loaded, *map(begins.get, result.successful_keys or ())]
         tally.first_loaded = min((begin for begin in loaded if begin is not None), default=None)
 
-    def _open_store(self, config: Any, options: EngineOptions) -> ChunkStore | None:
+    def _open_store(self, config: Any, ranks: list[_Rank]) -> ChunkStore | None:
         """None if a rank can't be sure of its weights."""
-        identities, kernels, hosts = zip(
-            *self._watch.call_workers(_identity_of_rank, options.weights), strict=True
-        )
-        if config.parallel_config.nnodes > 1 or set(hosts) != {socket.gethostname()}:
+        if config.parallel_config.nnodes > 1 or {rank.host for rank in ranks} != {socket.gethostname()}:
             refuse("a tier for ranks on several machines", "it would see only this machine's host pool")
-        if None in identities:
+        identities = [rank.identity for rank in ranks if rank.identity is not None]
+        if len(identities) < len(ranks):
             return None
-        ranks = {"kernels": ", ".join(sorted(set(kernels))), "ranks": digest_of(identities)}
+        extra = {
+            "kernels": ", ".join(sorted({rank.kernels for rank in ranks})),
+            "ranks": digest_of(identities),
+        }
+        if any(compressed := [rank.formats.compressed for rank in ranks]):
+            extra["compressed"] = digest_of(compressed)
         offloading, events, notes = self._offloading_spec.config, self._events, None
         if events is not None:
-            ranks["hashes"] = events.identity(config)
+            extra["hashes"] = events.identity(config)
             notes = events.notes(rows_of(offloading, self.block_size_bytes), self._chunk_tokens[events.group])
         manifest = manifest_of(
-            identities[0] | {"extra": identities[0]["extra"] | ranks},
+            identities[0] | {"extra": identities[0]["extra"] | extra},
             f"{config.model_config.served_model_name} on vLLM's tier",
             offloading,
             self.block_size_bytes,

@@ -21,9 +21,10 @@ def _views(group: Group, pools: list[Pool], pages: Pages) -> dict[str, Any]:
         return {pool.name: pool.array[pages.ids[0]] for pool in pools}
     # Most pools have the same pages, which are then checked and uploaded once.
     ids = {splits: pool.page_ids(pages.ids) for splits, pool in {pool.splits: pool for pool in pools}.items()}
-    first_row = pages.first * group.page_tokens
     return {
-        pool.name: statecache.TensorView(pool.array, first_row=first_row, pages=ids[pool.splits])
+        pool.name: statecache.TensorView(
+            pool.array, first_row=pages.first * pool.rows_in_page(group), pages=ids[pool.splits]
+        )
         for pool in pools
     }
 

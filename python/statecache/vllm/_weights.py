@@ -33,7 +33,7 @@ def digest_of_weights(config: Any, model_config: Any) -> str | None:
     return _checkpoint_of(config, model_config).digest(started_ns(config), advice)
 
 
-def _models(worker: Any) -> list[torch.nn.Module]:
+def models_of(worker: Any) -> list[torch.nn.Module]:
     return [model for model in (worker.get_model(), worker.get_draft_model()) if model is not None]
 
 
@@ -48,7 +48,7 @@ class Loads:
         self._config = worker.vllm_config
         self._started_ns = started_ns(self._config)
         self._first = _checkpoint_of(self._config, self._config.model_config)
-        for module in {module for model in _models(worker) for module in model.modules()}:
+        for module in {module for model in models_of(worker) for module in model.modules()}:
             if hasattr(module, "load_weights"):
                 intercept(module, "load_weights", self._load)
         runner = worker.model_runner
@@ -79,7 +79,7 @@ class Loads:
 def fingerprint(worker: Any) -> str:
     """Changes when the model's weights, modules or hooks do. It is comparable only within one process."""
     try:
-        models, runner = _models(worker), worker.model_runner
+        models, runner = models_of(worker), worker.model_runner
         if not hasattr(runner, "statecache_loads"):
             runner.statecache_loads = Loads(worker)
         moves_experts = worker.vllm_config.parallel_config.enable_eplb  # between ranks, as it balances load

@@ -3,7 +3,7 @@
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
@@ -19,10 +19,9 @@ from .._terms import Terms
 from ..gpu._streams import start_thread_on, work_so_far
 from ._adapters import digest_of_adapter
 from ._groups import Group
-from ._identity import identity_of
 from ._messages import Load, Orders, Pages, Report, Save
 from ._parts import Part, parts_of
-from ._pools import layers_of
+from ._pools import Layer
 from ._transfers import Run, transfer_for
 
 _LOAD_THREADS = 2
@@ -60,11 +59,15 @@ class Worker:
     """For the model runner's thread."""
 
     def __init__(
-        self, config: Any, cache_config: Any, groups: list[Group], options: Options, caches: Mapping[str, Any]
+        self,
+        config: Any,
+        groups: list[Group],
+        layers: list[list[Layer]],
+        identity: dict[str, Any] | None,
+        options: Options,
     ) -> None:
+        """`layers` has those of each group. Without an identity, nothing is loaded or saved."""
         self._groups = groups
-        layers = layers_of(config, cache_config, groups, caches)
-        identity = identity_of(config, options.weights)
         self._parts = None if identity is None else parts_of(config, groups, layers, identity, options)
         self._rank = (get_pp_group().rank_in_group, get_tp_group().rank_in_group)
         self._device = next(
@@ -193,7 +196,7 @@ class Worker:
     ) -> bool:
         runs = list(zip(self._groups, part.pools, offered, strict=True))
         offers = {
-            pool.name: 0 if group.is_state else pages.first * group.page_tokens
+            pool.name: 0 if group.is_state else pages.first * pool.rows_in_page(group)
             for group, pools, pages in runs
             for pool in pools
         }
@@ -204,7 +207,7 @@ class Worker:
             missing: list[Run] = []
             for group, pools, pages in runs:
                 if pools and (row := first_missing.get(pools[0].name)) is not None:
-                    stored = 0 if group.is_state else row // group.page_tokens - pages.first
+                    stored = 0 if group.is_state else row // pools[0].rows_in_page(group) - pages.first
                     missing.append((group, pools, Pages(pages.first + stored, pages.ids[stored:])))
             # If the save wasn't cancelled when its last byte was read, none was overwritten before that.
             is_intact = threading.Event()

@@ -14,6 +14,8 @@ from models import (
     write_eagle_head,
     write_model,
 )
+from sparse_models import DEEPSEEK_V4, write_config
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.triton_utils import HAS_TRITON
 
 from statecache.vllm._releases import RELEASE
@@ -95,6 +97,47 @@ def test_mla(daemon, tmp_path):
     model = write_model(tmp_path, "deepseek_v3", LATENT)
     with Local.connected(daemon, model, compilation_config=LATENT_COMPILATION) as engine:
         assert_hits(engine, (448, 288), 2e-3)
+
+
+def randomize(_, model, __):
+    """vLLM's own dummy weights are so small that attention would have no effect."""
+    torch.manual_seed(0)
+    for name, each in model.named_parameters():
+        if "norm" in name:
+            each.data.fill_(1)
+        elif each.is_floating_point():
+            each.data.normal_(std=each.shape[-1] ** -0.5)
+
+
+@needs_avx512
+@pytest.mark.skipif(not HAS_TRITON, reason="vLLM builds this model's metadata with Triton kernels")
+def test_deepseek_v4_on_its_own_attention_kernels(daemon, tmp_path, monkeypatch):
+    # The experts' kernel needs AMX, and zeroing new pages takes long under Triton's interpreter.
+    monkeypatch.setattr("vllm.models.deepseek_v4.cpu.model.DeepseekV4MoE.forward", lambda _, x, *__: x)
+    monkeypatch.setattr("vllm.v1.worker.utils.KVBlockZeroer.zero_block_ids", lambda *_: None)
+    monkeypatch.setattr("vllm.model_executor.model_loader.DummyModelLoader.load_weights", randomize)
+    model, prompt = write_config(tmp_path, DEEPSEEK_V4), text(262, 6)
+    with Local.connected(daemon, model, {"weights": "random"}, load_format="dummy", **BF16) as engine:
+        connector = get_kv_transfer_group()._worker
+        (part,) = connector._parts
+
+        def reply_from_empty_pages():
+            for pool in (pool for pools in part.pools for pool in pools):
+                pool.array.zero_()
+            return engine.fresh(prompt)
+
+        right, restored = reply_from_empty_pages(), reply_from_empty_pages()
+        assert (right.cached, restored.cached) == (0, 256)
+        restored.assert_like(right)
+        # The window, the pooled history and the overlap of two rows each have an effect.
+        load = connector._transfer.load
+        for tokens in (64, 256, 4):
+            monkeypatch.setattr(
+                connector._transfer,
+                "load",
+                lambda hit, run, step, tokens=tokens: run[0].page_tokens == tokens or load(hit, run, step),
+            )
+            assert reply_from_empty_pages().logprobs != pytest.approx(right.logprobs, abs=2e-3)
 
 
 @needs_avx512
