@@ -84,7 +84,7 @@ class Scheduler:
         max_idle_pages = int(pool.num_gpu_blocks * options.max_save_share)
         self._saves = Saves(self._holds, max_idle_pages, self._ranks, self._counts, self._note_gap)
         self._deferred_steps = 0
-        self._lacks_pages = False  # in this step
+        self._starved: Any = None  # the request for which this step had no pages
         self._stuck_steps = 0
         self._step_began = 0.0
         self._awaited_in_step = 0
@@ -245,11 +245,12 @@ class Scheduler:
         if progress.lookup is None and tokens > self._align and (prefix := self._prefix(progress, tokens)):
             progress.lookup = self._lookups.start(prefix, progress.tally.number)
 
-    def _around_allocation(self, allocate: Any, *arguments: Any, **keywords: Any) -> Any:
-        blocks = allocate(*arguments, **keywords)
+    def _around_allocation(self, allocate: Any, request: Any, *arguments: Any, **keywords: Any) -> Any:
+        blocks = allocate(request, *arguments, **keywords)
         if blocks is None and self._holds.give_way():
-            blocks = allocate(*arguments, **keywords)
-        self._lacks_pages |= blocks is None
+            blocks = allocate(request, *arguments, **keywords)
+        if blocks is None:
+            self._starved = request
         return blocks
 
     def _end_deadlock(self, step: Any) -> None:
@@ -258,8 +259,8 @@ class Scheduler:
         is_idle = not (
             step.num_scheduled_tokens or self._loading or self._theirs is None or self._theirs.running
         )
-        self._stuck_steps = self._stuck_steps + 1 if is_idle and self._lacks_pages else 0
-        self._lacks_pages = False
+        starved, self._starved = self._starved, None
+        self._stuck_steps = self._stuck_steps + 1 if is_idle and starved is not None else 0
         if self._stuck_steps < _MAX_STUCK_STEPS:
             return
         for progress in reversed(self._requests.values()):
@@ -268,6 +269,9 @@ class Scheduler:
                 progress.failed_loads += 1  # it may load again, but not for ever
                 self._unload(progress.request)
                 return
+        # vLLM still reserves pages for those that were unloaded, and that holds up only other loads.
+        if waiting := self._requests.get(starved.request_id):
+            waiting.failed_loads = _MAX_FAILED_LOADS
 
     def _around_reset(self, reset: Any) -> Any:
         """vLLM refuses a reset while anyone has a page, and few of its callers check."""

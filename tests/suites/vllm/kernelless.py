@@ -47,12 +47,11 @@ class Worker(CPUWorker):
     def load_model(self, **options):
         init_workspace_manager(self.device)
         backend = f"{FlashMLASparseBackend.__module__}.{FlashMLASparseBackend.__name__}"
+        qwen = "vllm.models.qwen4_exp.nvidia.qsa"
         with (
             mock.patch.object(type(current_platform), "get_attn_backend_cls", return_value=backend),
             mock.patch("torch.accelerator.current_device_index", return_value=0),
-            mock.patch(
-                "vllm.v1.attention.backends.fa_utils.is_flash_attn_varlen_func_available", return_value=True
-            ),
+            mock.patch(f"{qwen}.is_flash_attn_varlen_func_available", return_value=True, create=True),
         ):
             super().load_model(**options)
 

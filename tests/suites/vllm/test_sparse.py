@@ -64,7 +64,7 @@ def assert_hits_around_boundaries(engine):
         cached(engine, prompt)  # a hybrid may keep its state for a prompt of whole pages only now
         hits = {(len(prompt) - 1) // page * page}
         if len(prompt) % page == 0 and isinstance(engine, Offloading):
-            hits.add(len(prompt))
+            hits |= {len(prompt) - 1, len(prompt)}
         assert cached(engine, prompt, 6) in hits
 
 
@@ -199,7 +199,7 @@ def test_loaded_requests_that_fill_the_cache_still_end(daemon, tmp_path):
             engine.add(prompt, max_tokens=1)
         time.sleep(0.5)  # for the lookups
         assert len(engine.run(count_and_let_loads_end)) == len(prompts)
-        assert sum(engine.steps) < 3 * 900  # most still hit
+        assert sum(engine.steps) < 4 * 900  # some still hit
         engine.forget()
 
 
