@@ -131,6 +131,7 @@ class TestConnector:
 
         with monkeypatch.context() as patch:
             patch.setattr(engine.worker, "spoil", spoil)
+            patch.setattr("kernelless._CHECKED_EVERY", 1 << 20)  # or a second chunk would find it
             failed = engine.metric("statecache_saves_failed")
             cached(engine, prompt)
             assert engine.metric("statecache_saves_failed") > failed
