@@ -1,6 +1,6 @@
 """The tensors of a model's DynamicCache, and the ways in and out of one."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -166,12 +166,14 @@ class Layout:
             for slot in self.slots
         }
 
-    def stack(self, sequences: Sequence[Mapping[str, torch.Tensor]], columns: int) -> Tensors:
-        """Joins sequences into a batch that is padded on the left to that many columns."""
-        return {
-            slot.name: torch.cat([slot.widen(sequence[slot.name], columns) for sequence in sequences])
-            for slot in self.slots
-        }
+    def place(self, batch: Tensors, rows: int, row: int, sequence: Tensors, columns: int) -> None:
+        """Copies a sequence into a batch of that many rows, which is padded on the left to that many columns.
+        The first call allocates the batch's tensors."""
+        for slot in self.slots:
+            part = slot.widen(sequence[slot.name], columns)
+            if slot.name not in batch:
+                batch[slot.name] = part.new_empty((rows, *part.shape[1:]))
+            batch[slot.name][row : row + 1] = part
 
     def new_cache(self) -> DynamicCache:
         return DynamicCache(config=self._config)

@@ -138,7 +138,8 @@ def _first_column_that_counts(model: Any, layout: Layout, padded: DynamicCache, 
     """Llama 4, for one, scales its queries by their column from 8,192 on. This feeds one token in different
     columns. The shapes stay the same, so a model that ignores the column gives the same bits."""
     held = _PADDING + _TOKENS
-    state = layout.stack([layout.extract(padded, 0, _TOKENS)], held)  # a copy
+    state: Tensors = {}
+    layout.place(state, 1, 0, layout.extract(padded, 0, _TOKENS), held)
 
     def feed(cache: DynamicCache, padding: int) -> Tensors:
         mask = torch.nn.functional.pad(token.new_ones(1, _TOKENS + 1), (padding, 0))

@@ -14,7 +14,7 @@ from .._outcome import MIN_TIMED_TOKENS
 from .._terms import Terms
 from ._batch import Batch, Row
 from ._costs import Costs
-from ._layout import are_finite
+from ._layout import Tensors, are_finite
 from ._plan import MIN_GAIN_TOKENS, Step, share_prefixes
 from ._probe import Traits, clock
 from ._rope import Rope
@@ -235,18 +235,33 @@ class Request:
         return batch.feed(cache, split, batch.columns)
 
     def _prefill_by_row(self, steps: list[Step]) -> tuple[DynamicCache, Any]:
+        batch, layout = self.batch, self._layout
         forks: dict[tuple[Step, int], _Fork] = {}
-        results = {step.row: self._run(step, forks) for step in steps}
-        forks.clear()
-        batch = self.batch
-        cache, outputs = results[batch.rows[0]]
-        if len(batch.rows) > 1 or batch.rows[0].padding:
-            rows = [(*results[row.twin or row], len(row.prompt)) for row in batch.rows]
-            states = [self._layout.extract(own, 0, tokens) for own, _, tokens in rows]
-            cache = self._layout.build(self._layout.stack(states, batch.columns), batch.columns)
+        if len(batch.rows) == 1 and not batch.rows[0].padding:
+            return self._run(steps[0], forks)
+        last_takers = {(step.donor, step.start): step for step in steps if step.donor}
+        state: Tensors = {}
+        logits: dict[Row, torch.Tensor] = {}
+        # Each row's own cache goes before the next is made, which halves the peak of memory.
+        for step in steps:
+            cache, outputs = self._run(step, forks)
+            for row in batch.rows:
+                if (row.twin or row) is step.row:
+                    layout.place(
+                        state,
+                        len(batch.rows),
+                        row.index,
+                        layout.extract(cache, 0, len(row.prompt)),
+                        batch.columns,
+                    )
+            del cache
             if self._settings.predictions:
-                outputs.logits = torch.cat([own.logits[:, -1:] for _, own, _ in rows])
-                outputs.cache = cache
+                logits[step.row], outputs.cache = outputs.logits[:, -1:], layout.new_cache()
+            if step.donor and last_takers[step.donor, step.start] is step:
+                del forks[step.donor, step.start]
+        cache = layout.build(state, batch.columns)
+        if self._settings.predictions:
+            outputs.logits, outputs.cache = torch.cat([logits[row.twin or row] for row in batch.rows]), cache
         return cache, outputs
 
     def _run(self, step: Step, forks: dict[tuple[Step, int], _Fork]) -> tuple[DynamicCache, Any]:

@@ -74,7 +74,8 @@ class TokenRows(Slot):
         return tensor.narrow(2, tensor.shape[2] - rows, rows)
 
     def widen(self, tensor: torch.Tensor, columns: int) -> torch.Tensor:
-        return _pad(tensor, self._rows(columns) - tensor.shape[2], 0)
+        padding = self._rows(columns) - tensor.shape[2]
+        return _pad(tensor, padding, 0) if padding else tensor
 
     def put(self, layer: Any, tensor: torch.Tensor, columns: int) -> None:
         if not layer.is_initialized:
