@@ -22,6 +22,7 @@ KINDS = {
     "help": r"\./dev help$",
     "llama": r"statecache-llama ",
     "vllm": r"vllm serve ",
+    "sglang": r"python -m sglang\.launch_server ",
     "transformers": r"(?s).*from statecache\.transformers import wrap",
     "long": r"\./dev (test|lint|bench|demo|wheel)\b",
     "listed": r"git clone |cd statecache$|\.ci/run$|python3 -m venv |pip install ",
@@ -52,7 +53,7 @@ def test_every_example_is_run_or_listed():
     assert [example.text for example in README if not kind_of(example)] == [], "add these to KINDS"
     unchecked = [example.text for example in README if example.shown_output and kind_of(example) != "cli"]
     assert unchecked == [], "no test compares the output that is shown for these"
-    assert {"daemon", "cli", "llama", "vllm", "transformers"} <= set(map(kind_of, README))
+    assert {"daemon", "cli", "llama", "vllm", "sglang", "transformers"} <= set(map(kind_of, README))
 
 
 def test_a_new_example_is_noticed():
@@ -169,6 +170,13 @@ def test_vllm_is_told_of_a_connector_that_exists(example):
     module = ROOT.joinpath("python", *config["kv_connector_module_path"].split("."), "__init__.py")
     assert re.search(rf'__all__ = .*"{config["kv_connector"]}"', module.read_text())
     pytest.skip("only the connector's name was checked; ./dev test vllm starts vLLM")
+
+
+@each("sglang")
+def test_sglang_takes_its_flags_from_a_module_that_exists(example):
+    module = re.search(r"\$\(python -m (\S+)\)", example.text)[1]
+    assert ROOT.joinpath("python", *module.split("."), "__main__.py").is_file()
+    pytest.skip("only the module's name was checked; ./dev test sglang starts SGLang")
 
 
 @each("long")
