@@ -9,6 +9,7 @@
 
 #include "util/fail.h"
 #include "util/text.h"
+#include "util/text_file.h"
 #include "util/try.h"
 #include "util/units.h"
 
@@ -26,11 +27,6 @@ std::vector<std::string_view> split(std::string_view text, std::string_view sepa
     items.push_back(text.substr(begin, end - begin));
   }
   return items;
-}
-
-std::string_view trimmed(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
-  return text.substr(0, text.find_last_not_of(' ') + 1);
 }
 
 fs::path plain_path(const std::string& path) {
@@ -87,8 +83,8 @@ Status parse_data_dirs(std::string_view text, Config& config) {
 
 Result<Capacity> parse_capacity(std::string_view text) {
   Capacity capacity;
-  if (text = trimmed(text); text.ends_with('%')) {
-    text = trimmed(text.substr(0, text.size() - 1));
+  if (text = util::trim(text); text.ends_with('%')) {
+    text = util::trim(text.substr(0, text.size() - 1));
     const auto parsed = std::from_chars(text.begin(), text.end(), capacity.percent, std::chars_format::fixed);
     if (parsed.ptr != text.end() || !(capacity.percent >= 0.01 && capacity.percent <= 100)) {
       return util::invalid("expected a percentage from 0.01% to 100%");

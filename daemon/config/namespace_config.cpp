@@ -23,12 +23,6 @@ namespace {
 enum class Key { Quota, Reserved, Read, Write, TimeToLive };
 constexpr auto kKeyWords = model::words("quota", "reserved", "read", "write", "time_to_live");
 
-std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view kSpace = " \t\r\n\v\f";
-  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kSpace)));
-  return text.substr(0, text.find_last_not_of(kSpace) + 1);
-}
-
 // With getpwnam_r() or getgrnam_r().
 template <class Record, class Id>
 Status add_id(std::string_view what, const std::string& name,
@@ -53,7 +47,7 @@ Status add_id(std::string_view what, const std::string& name,
 Status add_tokens(const std::string& path, Grantees& grantees) {
   SC_ASSIGN(const std::vector<std::string> lines, util::read_lines(path, kMaxConfigBytes));
   for (size_t i = 0; i < lines.size(); ++i) {
-    const std::string_view token = trimmed(lines[i]);
+    const std::string_view token = util::trim(lines[i]);
     // As for a client. Otherwise a token that was commented out would stay valid, with a # before it.
     if (token.empty() || token.front() == '#') {
       continue;
@@ -89,9 +83,9 @@ Result<std::string> credential_path(const std::string& name) {
 
 Status add_item(const std::string& file, std::string_view item, Grantees& grantees) {
   const size_t colon = item.find(':');
-  std::string kind = util::to_lower(trimmed(item.substr(0, colon)));
+  std::string kind = util::to_lower(util::trim(item.substr(0, colon)));
   std::ranges::replace(kind, '_', '-');
-  std::string name(colon == std::string_view::npos ? "" : trimmed(item.substr(colon + 1)));
+  std::string name(colon == std::string_view::npos ? "" : util::trim(item.substr(colon + 1)));
   if (name.empty() || name.find('\0') != std::string::npos) {
     kind.clear();
   }
