@@ -5,6 +5,7 @@ this fills each page with bytes that follow from the layer and the tokens so far
 page that vLLM says the step may read.
 """
 
+import contextlib
 import zlib
 from unittest import mock
 
@@ -47,11 +48,13 @@ class Worker(CPUWorker):
     def load_model(self, **options):
         init_workspace_manager(self.device)
         backend = f"{FlashMLASparseBackend.__module__}.{FlashMLASparseBackend.__name__}"
-        qwen = "vllm.models.qwen4_exp.nvidia.qsa"
+        # That module can be imported only once vLLM has loaded its model's class.
+        is_qwen = "qwen" in self.model_config.hf_config.model_type
+        has_flash = "vllm.models.qwen4_exp.nvidia.qsa.is_flash_attn_varlen_func_available"
         with (
             mock.patch.object(type(current_platform), "get_attn_backend_cls", return_value=backend),
             mock.patch("torch.accelerator.current_device_index", return_value=0),
-            mock.patch(f"{qwen}.is_flash_attn_varlen_func_available", return_value=True, create=True),
+            mock.patch(has_flash, return_value=True, create=True) if is_qwen else contextlib.nullcontext(),
         ):
             super().load_model(**options)
 
