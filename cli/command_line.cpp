@@ -46,11 +46,9 @@ std::vector<std::string> prepare(std::span<const std::string> words) {
 // suggestion instead of a complaint that the right one is absent.
 class Parser {
  public:
-  Parser() : root_("Stores and fetches what a language model computed for a prompt.", "statecache") {
+  Parser() : root_(std::string(kProgramSummary), "statecache") {
     root_.allow_extras()->fallthrough()->require_subcommand(0, 1);
-    root_.footer(
-        "Exit status: 0 done or hit, 1 miss, manifests differ or fsck found faults,\n"
-        "2 bad usage or input, 3 the daemon is unreachable, refused or failed.");
+    root_.footer(std::string(kProgramNotes));
     root_.set_version_flag("--version", "statecache " STATECACHE_VERSION, "Print the version and exit");
     declare(root_, global_flags());
 
@@ -96,7 +94,7 @@ class Parser {
   static void declare(CLI::App& app, const std::vector<Parameter>& parameters) {
     for (const Parameter& parameter : parameters) {
       const std::string name(parameter.name);
-      const std::string help = fmt::format("{}{}", parameter.help, parameter.required ? " (required)" : "");
+      const std::string help = help_of(parameter);
       if (parameter.placeholder.empty()) {
         app.add_flag(name, help)->disable_flag_override();
       } else {
@@ -227,6 +225,10 @@ Result<std::string> help_of(std::string_view name) {
   }
   SC_ASSIGN(const Invocation invocation, Parser().parse(words));
   return invocation.text;
+}
+
+std::string help_of(const Parameter& parameter) {
+  return fmt::format("{}{}", parameter.help, parameter.required ? " (required)" : "");
 }
 
 Result<Invocation> parse_command_line(std::span<const std::string> words) {

@@ -58,17 +58,7 @@ install(CODE "
   include([[${PROJECT_SOURCE_DIR}/cmake/InstallService.cmake]])")
 
 if(CMAKE_CROSSCOMPILING)
-  message(STATUS "Leaving out man pages and completions: making them runs the programs")
+  message(STATUS "Leaving out man pages and completions: their generator must run on this machine")
   return()
 endif()
-file(GLOB generators CONFIGURE_DEPENDS help/*)
-set(share ${CMAKE_CURRENT_BINARY_DIR}/share)
-add_custom_command(OUTPUT ${share}/man/man1/statecache.1 ${share}/man/man8/statecached.8
-  COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/help/generate.sh ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${share}
-  DEPENDS statecached statecache ${generators}
-  COMMENT "Making man pages and completions from --help"
-  VERBATIM)
-add_custom_target(statecache_help DEPENDS ${share}/man/man1/statecache.1 ${share}/man/man8/statecached.8)
-add_dependencies(installable statecache_help)
-install(DIRECTORY ${share}/man/ TYPE MAN)
-install(DIRECTORY ${share}/bash-completion ${share}/fish ${share}/zsh TYPE DATA)
+add_subdirectory(help)

@@ -20,6 +20,14 @@ Error usage_error(std::string_view problem) {
   return util::invalid("{} (see statecached --help)", problem);
 }
 
+void declare(CLI::App& app, const Flag& flag) {
+  CLI::Option* option = flag.placeholder.empty() ? app.add_flag(flag.name)
+                                                 : app.add_option(flag.name, CLI::callback_t())
+                                                       ->type_name(std::string(flag.placeholder))
+                                                       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+  option->description(std::string(flag.help))->group(std::string(flag.heading));
+}
+
 Status refuse_extras(const CLI::App& app) {
   const std::vector<std::string> extras = app.remaining();
   if (extras.empty()) {
@@ -31,39 +39,41 @@ Status refuse_extras(const CLI::App& app) {
       names.push_back(option->get_name());
     }
   }
-  const std::vector<std::string_view> flags(names.begin(), names.end());
+  const std::vector<std::string_view> known(names.begin(), names.end());
   const std::string word = extras.front().substr(0, extras.front().find('='));
   return usage_error(fmt::format("unknown {} {}{}", word.starts_with('-') ? "flag" : "argument",
-                                 util::quote(word), util::suggestion(word, flags)));
+                                 util::quote(word), util::suggestion(word, known)));
 }
 
 }  // namespace
 
-Result<Invocation> parse_command_line(std::span<const std::string> words) {
-  CLI::App app("Keeps what language models computed for prompts, for any replica to reuse.", "statecached");
-  app.allow_extras();
-  app.footer(
-      "Each setting is also a key of the config file (capacity) and a variable (STATECACHE_CAPACITY).\n"
-      "Flags override variables, which override the file. SIGHUP reloads it; SIGTERM stops the daemon.");
-  app.set_version_flag("--version", "statecached " STATECACHE_VERSION, "Print the version and exit");
-  const auto add = [&](const std::string& flag, std::string_view placeholder, std::string_view help) {
-    return app.add_option(flag, CLI::callback_t(), std::string(help))
-        ->type_name(std::string(placeholder))
-        ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+std::vector<Flag> flags() {
+  std::vector<Flag> all = {
+      {"--config", "FILE", "Read settings from this TOML file [STATECACHE_CONFIG]", "Options"},
+      {"--check-config", "", "Check the settings, print them and exit", "Options"},
+      // These two are for `statecache fsck`, which has no store of its own.
+      {"--fsck", "MODE"},
+      {"--json"},
   };
-  const CLI::Option* file = add("--config", "FILE", "Read settings from this TOML file [STATECACHE_CONFIG]");
-  const CLI::Option* check =
-      app.add_flag("--check-config")->description("Check the settings, print them and exit");
-  // These two are for `statecache fsck`, which has no store of its own. An empty group hides them.
-  const CLI::Option* fsck = add("--fsck", "MODE", "")->group("");
-  const CLI::Option* json = app.add_flag("--json")->group("");
   for (const Setting& setting : settings()) {
-    if (setting.placeholder == "BOOL") {
-      app.add_flag(setting.flag())->description(std::string(setting.help))->group("Settings");
-    } else {
-      add(setting.flag(), setting.placeholder, setting.help)->group("Settings");
-    }
+    all.push_back(
+        {setting.flag(), setting.placeholder == "BOOL" ? "" : setting.placeholder, setting.help, "Settings"});
   }
+  return all;
+}
+
+Result<Invocation> parse_command_line(std::span<const std::string> words) {
+  CLI::App app(std::string(kProgramSummary), "statecached");
+  app.allow_extras();
+  app.footer(std::string(kProgramNotes));
+  app.set_version_flag("--version", "statecached " STATECACHE_VERSION, "Print the version and exit");
+  for (const Flag& flag : flags()) {
+    declare(app, flag);
+  }
+  const CLI::Option* file = app.get_option("--config");
+  const CLI::Option* check = app.get_option("--check-config");
+  const CLI::Option* fsck = app.get_option("--fsck");
+  const CLI::Option* json = app.get_option("--json");
 
   try {
     app.parse(std::vector<std::string>(words.rbegin(), words.rend()));

@@ -1,5 +1,5 @@
-// A program's --help. Man pages and completions are made from it, and CLI11's own layout changes between
-// versions. Safe to call from any thread.
+// A program's --help, in a layout that stays the same when CLI11's own changes between versions. Safe to call
+// from any thread.
 #pragma once
 
 #include <fmt/format.h>
