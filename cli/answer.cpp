@@ -80,7 +80,7 @@ Result<Answer> Answer::parse(std::string_view line) {
   };
   Json fields = Json::parse(line, within_depth, false);
   if (too_deep || !fields.is_object() || !fields["ok"].is_boolean()) {
-    return util::fail(ErrorCode::Protocol, "the admin socket's answer isn't one of statecached's: {}",
+    return util::fail(ErrorCode::Protocol, "the admin socket's response doesn't look like statecached's: {}",
                       util::quote(line));
   }
   const bool ok = fields["ok"].get<bool>();

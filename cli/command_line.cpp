@@ -52,7 +52,7 @@ class Parser {
     root_.set_version_flag("--version", "statecache " STATECACHE_VERSION, "Print the version and exit");
     declare(root_, global_flags());
 
-    std::string footer = "Also:";
+    std::string footer = "Global flags:";
     for (const Parameter& flag : global_flags()) {
       footer += fmt::format(" {}", flag.name);
     }

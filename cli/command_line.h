@@ -10,10 +10,13 @@ namespace statecache::cli {
 
 // The first and the last paragraph of the help.
 inline constexpr std::string_view kProgramSummary =
-    "Stores and fetches what a language model computed for a prompt.";
+    "Stores and fetches language models' KV state, and operates statecached.";
 inline constexpr std::string_view kProgramNotes =
-    "Exit status: 0 done or hit, 1 miss, manifests differ or fsck found faults,\n"
-    "2 bad usage or input, 3 the daemon is unreachable, refused or failed.";
+    "Exit status:\n"
+    "  0  The command succeeded, or the lookup was a hit.\n"
+    "  1  The lookup missed, the manifests differ, warm left a prompt unstored, or fsck found faults.\n"
+    "  2  The arguments or the input were invalid.\n"
+    "  3  The daemon was unreachable, refused or failed, or the output couldn't be written.";
 
 struct Invocation {
   const Command* command = nullptr;  // none: print `text`, which is the help or the version

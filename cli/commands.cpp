@@ -82,15 +82,15 @@ const std::vector<Command>& commands() {
 
 const std::vector<Parameter>& global_flags() {
   static const std::vector<Parameter> kFlags = {
-      {"--json", "", "Print one JSON object, for an error too"},
+      {"--json", "", "Print the result or the error as one JSON object"},
       {"--connect", "ADDRESS", "The daemon's socket path, host:port or tls://host:port [STATECACHE_ADDRESS]"},
       {"--admin-socket", "PATH", "The daemon's admin socket [STATECACHE_ADMIN_SOCKET]"},
       {"--namespace", "NAME", "The namespace to work in [STATECACHE_NAMESPACE]"},
-      {"--client-name", "NAME", "The name that operators see [STATECACHE_CLIENT_NAME]"},
-      {"--token-file", "FILE", "Holds the token that grants the namespace [STATECACHE_TOKEN_FILE]"},
-      {"--tls-ca", "FILE", "Use TLS, and trust these PEM authorities [STATECACHE_TLS_CA]"},
+      {"--client-name", "NAME", "This client's name in `statecache clients` [STATECACHE_CLIENT_NAME]"},
+      {"--token-file", "FILE", "A file with the namespace's access token [STATECACHE_TOKEN_FILE]"},
+      {"--tls-ca", "FILE", "Use TLS, and trust the CA certificates in this PEM file [STATECACHE_TLS_CA]"},
       {"--tls-certificate", "FILE", "This client's PEM certificate chain [STATECACHE_TLS_CERTIFICATE]"},
-      {"--tls-key", "FILE", "That certificate's PEM private key [STATECACHE_TLS_KEY]"},
+      {"--tls-key", "FILE", "The PEM private key of --tls-certificate [STATECACHE_TLS_KEY]"},
       {"--timeout", "DURATION", "Give up on the daemon after this long, such as 500ms, 30s or 2m"},
   };
   return kFlags;

@@ -113,8 +113,8 @@ Error ambiguous_manifests(std::span<const Manifest> manifests) {
         "{}{} ({})", names.empty() ? "" : ", ", short_id(to_hex(manifest.id())),
         cut(util::printable(manifest.label().empty() ? manifest.identity().weights : manifest.label()), 40));
   }
-  return util::invalid("{} manifests would fit, so give --manifest: {}{}", manifests.size(), names,
-                       manifests.size() > kMaxListed ? " and more" : "");
+  return util::invalid("{} manifests could apply, so choose one with --manifest: {}{}", manifests.size(),
+                       names, manifests.size() > kMaxListed ? " and more" : "");
 }
 
 Result<Manifest> choose_manifest(const Arguments& arguments) {
@@ -123,9 +123,9 @@ Result<Manifest> choose_manifest(const Arguments& arguments) {
   }
   const auto stored = stored_manifests(arguments);
   if (!stored || stored->empty()) {
-    return util::invalid(
-        "--manifest is required, since {}",
-        stored ? "the namespace holds none" : "the daemon can't name one: " + stored.error().message);
+    return util::invalid("--manifest is required, since {}",
+                         stored ? "the namespace holds no manifest"
+                                : "the stored manifests couldn't be listed: " + stored.error().message);
   }
   return stored->size() == 1 ? Result<Manifest>(stored->front()) : ambiguous_manifests(*stored);
 }

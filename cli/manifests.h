@@ -8,10 +8,11 @@
 namespace statecache::cli {
 
 inline constexpr Parameter kManifestFlag = {"--manifest", "MANIFEST",
-                                            "A file, id or label; not needed if only one fits"};
-inline constexpr Parameter kRequiredManifestFlag = {"--manifest", "MANIFEST", "A file, id or label", true};
+                                            "The manifest's file, id or label; optional if only one matches"};
+inline constexpr Parameter kRequiredManifestFlag = {"--manifest", "MANIFEST",
+                                                    "The manifest's file, id or label", true};
 inline constexpr Parameter kManifestFilterFlag = {"--manifest", "MANIFEST",
-                                                  "Only this one: a file, id or label"};
+                                                  "Select only the manifest with this file, id or label"};
 
 // Only a file with a whole manifest needs no daemon.
 Result<Manifest> find_manifest(const Arguments& arguments, const std::string& name);

@@ -89,7 +89,7 @@ Status check_complete(const Manifest& manifest, uint64_t tokens, const std::vect
       return util::invalid(
           "tensor {} is missing; expected {} {}{}", util::quote(spec.name), to_string(spec.dtype),
           safetensors::format_shape(manifest.shape(index, tokens)),
-          is_state && has_state ? ", since state tensors come all together or not at all" : "");
+          is_state && has_state ? ", since the file must hold all of the state tensors or none" : "");
     }
   }
   return {};

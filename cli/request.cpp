@@ -56,26 +56,26 @@ Result<Manifest> manifest_for(const Arguments& arguments, const Prompt& prompt) 
                                                : ambiguous_manifests(fitting);
 }
 
-std::string_view explain(StopReason reason) {
-  switch (reason) {
+std::string explain(const Match& match) {
+  switch (match.reason) {
     case StopReason::Complete:
-      return "that is all that was asked for";
+      return "the hit covers every token that was requested";
     case StopReason::UnknownManifest:
       return "this namespace holds nothing under this manifest";
     case StopReason::Diverged:
-      return "no stored prompt goes on as this one does";
+      return fmt::format("the prompt differs from every stored one at token {}", match.matched_tokens);
     case StopReason::Evicted:
-      return "what followed was evicted";
+      return "the state after the hit was evicted";
     case StopReason::Expired:
-      return "what followed has expired";
+      return "the state after the hit has expired";
     case StopReason::NoCheckpoint:
-      return "fixed state wasn't saved any further on";
+      return "more rows are stored, but no later checkpoint has the model's fixed state";
     case StopReason::IncompleteWindow:
-      return "further on, a sliding window has a gap";
+      return "more rows are stored, but some rows of a sliding window are missing";
     case StopReason::Damaged:
       break;
   }
-  return "what followed was damaged";
+  return "the state after the hit was damaged";
 }
 
 }  // namespace
@@ -145,7 +145,7 @@ Report report_of(const Request& request, const Match& match, JsonObject json) {
       .status = hit ? ExitStatus::Done : ExitStatus::Miss,
       .text = fmt::format("{}: {} of {}\nmatched {}; {}: {}\n", hit ? "hit" : "miss", match.tokens,
                           count_of(length, "token"), count_of(match.matched_tokens, "token"),
-                          to_string(match.reason), explain(match.reason)),
+                          to_string(match.reason), explain(match)),
       .json =
           json.boolean("hit", hit)
               .number("tokens", match.tokens)

@@ -10,17 +10,18 @@
 
 namespace statecache::cli {
 
-inline constexpr Parameter kTokensFlag = {"--tokens", "FILE",
-                                          "Token ids, or an answer of /tokenize; - for standard input", true};
+inline constexpr Parameter kTokensFlag = {
+    "--tokens", "FILE", "The prompt's token ids, or a /tokenize response; - reads standard input", true};
 inline constexpr Parameter kSaltFlag = {.name = "--salt",
                                         .placeholder = "TEXT",
-                                        .help = "Prompts with different salts share nothing",
+                                        .help = "The cache salt; prompts with different salts share no state",
                                         .may_be_empty = true};
 inline constexpr Parameter kMaxTokensFlag = {"--max-tokens", "N", "Find a prefix of at most N tokens"};
 
-inline constexpr Parameter kPromptTokensFlag = {"--prompt-tokens", "N", "The prompt's length", true};
-inline constexpr Parameter kMaxPredictionsFlag = {"--max-predictions", "N",
-                                                  "Size the peak over N predictions; default 1"};
+inline constexpr Parameter kPromptTokensFlag = {"--prompt-tokens", "N", "The prompt's length in tokens",
+                                                true};
+inline constexpr Parameter kMaxPredictionsFlag = {
+    "--max-predictions", "N", "Use the peak size while N tokens are generated; default 1"};
 
 // From the global flags. It connects on first use.
 Client client_of(const Arguments& arguments);

@@ -25,18 +25,18 @@ Cause cause_named(const std::string& name) {
        "Warming a shared prefix saves it there."},
       {"incomplete_window", 0, "The rows were stored, but a sliding window had a gap.",
        "Warming a shared prefix fills it."},
-      {"diverged", 0, "Known text came after a changed beginning.",
+      {"diverged", 0, "The prompt repeated known text, but its beginning had changed.",
        "Move dates, ids and other changing text to the end of the prompt."},
-      {"other_model", 0, "The text was known under another model, or other engine settings.",
+      {"other_model", 0, "The same text was seen with another model, or with other engine settings.",
        "`statecache manifest diff` shows what differs."},
-      {"other_salt", 0, "The text was known under another salt.",
+      {"other_salt", 0, "The same text was seen with another salt.",
        "Requests share state only within one salt."},
-      {"not_stored", 0, "The prompt had come before, and no state of it was kept.",
+      {"not_stored", 0, "The prompt was seen before, but its state wasn't stored.",
        "Check for refused puts, and for requests that ask not to be stored."},
       {"not_restored", 0, "The state was there, and the engine computed it anyway.",
-       "It does so when that is faster, or when a load fails."},
+       "An engine recomputes when that is faster, or when a load fails."},
       {"new", 0, "The prompts had more text that was never seen before."},
-      {"engine_cached", 0, "The engines' own caches had more, so less needed restoring."}};
+      {"engine_cached", 0, "The engines' own caches served more tokens, so fewer had to be restored."}};
   const Cause* found = std::ranges::find(known, name, &Cause::name);
   return found == std::end(known) ? Cause{util::printable(name)} : *found;
 }
@@ -117,7 +117,7 @@ std::string Savings::larger_disk() const {
                : std::max(0.0, 100 * (*found)["hit_rate_gain"].real() * (factor < 1 ? -1 : 1));
   };
   if (sizes.empty()) {
-    return "There have been no lookups at this capacity, from which to tell what another would give.";
+    return "There have been no lookups at this capacity yet, so other sizes can't be estimated.";
   }
   return fmt::format(
       "Twice the disk would give {:.1f} more points of hit rate, and four times the disk {:.1f}. Half the "

@@ -142,7 +142,7 @@ Result<Trace> parse_trace(std::string_view content) {
                          kMaxIds);
   }
   if (trace->lookup_count() == 0) {
-    return util::invalid("it has no request");
+    return util::invalid("the trace has no requests");
   }
   trace->free_index();
   return *std::move(trace);

@@ -37,7 +37,7 @@ Result<Report> run_admit(const Arguments& arguments) {
 
 Command admit_command() {
   return {"admit",
-          "Ask whether a request's state would be taken",
+          "Check whether the store would accept a request's state",
           {kManifestFlag, kPromptTokensFlag, kMaxPredictionsFlag},
           run_admit};
 }

@@ -102,17 +102,17 @@ Explanation explain_manifest(const Arguments& arguments, const Manifest& manifes
 
 Explanation explain_divergence(const Request& request, const Match& match) {
   if (match.matched_tokens == 0) {
-    return {fmt::format(
-                "The prompt diverged at token 0: under this manifest, no stored prompt {} starts as it does.",
-                request.prompt.salt.empty() ? "without a salt" : "with this salt"),
+    return {fmt::format("The prompt diverged at token 0: under this manifest, no stored prompt {} starts "
+                        "with the same token.",
+                        request.prompt.salt.empty() ? "without a salt" : "with this salt"),
             "Check that the writer used the same salt, tokenizer and first token. Otherwise put the prompt."};
   }
-  return {
-      fmt::format("The prompt diverged at token {}, counting from 0: stored prompts end there, or go on with "
-                  "another token.",
-                  match.matched_tokens),
-      "Put this prompt to store the rest. If it should match further, look there for a date, a name or a "
-      "changed template, and move what varies to the end."};
+  return {fmt::format(
+              "The prompt diverged at token {}, counting from 0: stored prompts end there, or continue with "
+              "another token.",
+              match.matched_tokens),
+          "Put this prompt to store the rest. If it should match further, look there for a date, a name or a "
+          "changed template, and move what varies to the end."};
 }
 
 Explanation explain(const Arguments& arguments, const Request& request, const Match& match,
@@ -123,7 +123,7 @@ Explanation explain(const Arguments& arguments, const Request& request, const Ma
   switch (match.reason) {
     case StopReason::Complete:
       if (match.tokens < request.storable_tokens) {
-        return {"That is all that --max-tokens allows."};
+        return {"The hit reaches the limit that --max-tokens sets."};
       }
       return {match.tokens < request.prompt.length() ? "Every whole page of the prompt is stored."
                                                      : "The whole prompt is stored."};
@@ -133,7 +133,7 @@ Explanation explain(const Arguments& arguments, const Request& request, const Ma
       json.number("diverged_at", match.matched_tokens);
       return explain_divergence(request, match);
     case StopReason::Evicted:
-      return {fmt::format("{} was stored, and then evicted, for room or by an operator.", lost),
+      return {fmt::format("{} was stored, and then evicted to free space or by an operator.", lost),
               fmt::format("Put it again. To keep it, pin it with `statecache pin`, or raise capacity{}.",
                           current(arguments, "capacity"))};
     case StopReason::Expired:
@@ -145,17 +145,17 @@ Explanation explain(const Arguments& arguments, const Request& request, const Ma
           fmt::format("The prompt matches up to token {}, but there is no checkpoint after token {}. Fixed "
                       "state is valid only at the length that it was saved at.",
                       reach, match.tokens),
-          fmt::format("Have the writer put the state tensors where prompts part, here at {}.",
+          fmt::format("Have the writer put the state tensors where prompts diverge, here at {}.",
                       count_of(reach, "token"))};
     case StopReason::IncompleteWindow:
-      return {
-          fmt::format(
-              "The prompt matches up to token {}, but the sliding window that ends there is incomplete: "
-              "no put gave all of its rows.",
-              reach),
-          fmt::format("Have the writer also put where prompts part, here at {}, or give more than the last "
-                      "window's rows.",
-                      count_of(reach, "token"))};
+      return {fmt::format(
+                  "The prompt matches up to token {}, but the sliding window that ends there is incomplete: "
+                  "no put included all of its rows.",
+                  reach),
+              fmt::format("Have the writer also put the prefix where prompts diverge, here at {}, or send "
+                          "more than the last "
+                          "window's rows.",
+                          count_of(reach, "token"))};
     case StopReason::Damaged:
       break;
   }

@@ -40,7 +40,7 @@ Result<Report> run_fsck(const Arguments& arguments) {
 Command fsck_command() {
   return {"fsck",
           "Check or repair a store that no daemon is using",
-          {{"--data-dir", "DIR", "The store; by default the daemon's"},
+          {{"--data-dir", "DIR", "The store's directory; by default the daemon's data_dir"},
            {"--config", "FILE", "The daemon's config file"},
            {"--repair", "", "Repair the faults that are found"}},
           run_fsck};

@@ -25,7 +25,7 @@ std::string describe_writes(const Answer& bucket) {
     return "the server refuses conditional writes, which uploads, clears and evictions need";
   }
   if (verdict == "unchecked") {
-    return "conditional writes aren't checked yet";
+    return "conditional writes haven't been checked yet";
   }
   return verdict == "hold" ? "conditional writes hold" : verdict;
 }
@@ -107,8 +107,9 @@ Result<Report> run_status(const Arguments& arguments) {
     const uint64_t clears = directory["pending_clears"].number();
     add("directory",
         fmt::format("{}, fleet {}; {}{}", directory["url"].text(), directory["fleet"].text(),
-                    directory["address"].is_null() ? "it only pulls, since listen is off"
-                                                   : "peers connect to " + directory["address"].text(),
+                    directory["address"].is_null()
+                        ? "this daemon fetches from peers but doesn't serve them, since listen is off"
+                        : "peers connect to " + directory["address"].text(),
                     clears == 0 ? "" : "; waiting: " + count_of(clears, "clear")));
     add("directory fails", directory["failure"].text());
     add("peer fails", directory["pull_failure"].text());
@@ -187,7 +188,7 @@ Result<Report> run_manifests(const Arguments& arguments) {
   const std::vector<Answer> manifests = answer["manifests"].items();
   std::string text = manifests.empty() ? "nothing is stored\n" : manifest_table(manifests).text();
   if (const Answer manifest = answer["manifest"]; !manifest.is_null()) {
-    text += fmt::format("\nid {}\n{} (--json has them), batch {}, {} tokens a block\n",
+    text += fmt::format("\nid {}\n{} (--json lists them), batch {}, {} tokens a block\n",
                         manifests.at(0)["id"].text(), count_of(manifest["tensors"].items().size(), "tensor"),
                         manifest["batch"].text(), manifest["block_tokens"].text());
     text += "\n" + manifest["identity"].as_fields() + "\n" + manifest["storage"].as_fields();
@@ -277,7 +278,8 @@ Result<Report> run_config(const Arguments& arguments) {
 Command help_command() {
   return {"help",
           "List the commands, or describe one",
-          {{"command", "COMMAND", "The command to describe"}, {"subcommand", "COMMAND", "One of its own"}},
+          {{"command", "COMMAND", "The command to describe"},
+           {"subcommand", "COMMAND", "The subcommand to describe"}},
           run_help};
 }
 
@@ -297,15 +299,15 @@ Command manifests_command() {
 }
 
 Command list_command() {
-  return {
-      "list",
-      "List a page of stored prefixes",
-      {kManifestFilterFlag,
-       {"--pinned", "", "Only those that are pinned"},
-       {"--sort", "ORDER", "id, uses, or reuse (uses times tokens); the last two show shared prefixes too"},
-       {"--limit", "N", "At most N, up to 10000; default 100"},
-       {"--after", "ID", "Go on after this prefix"}},
-      run_list};
+  return {"list",
+          "List a page of stored prefixes",
+          {kManifestFilterFlag,
+           {"--pinned", "", "List only pinned prefixes"},
+           {"--sort", "ORDER",
+            "Sort by id, uses, or reuse (uses times tokens); the last two also list shared prefixes"},
+           {"--limit", "N", "At most N, up to 10000; default 100"},
+           {"--after", "ID", "Start the page after the prefix with this id"}},
+          run_list};
 }
 
 Command clients_command() {

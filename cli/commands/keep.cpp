@@ -11,16 +11,19 @@
 namespace statecache::cli {
 namespace {
 
-constexpr Parameter kWriterFlag = {"--writer", "NAME", "Remove all that this client stored instead"};
-constexpr Parameter kLocalFlag = {"--local", "", "Leave the bucket and the other daemons alone"};
+constexpr Parameter kWriterFlag = {"--writer", "NAME",
+                                   "Remove everything that this client stored, instead of one prefix"};
+constexpr Parameter kLocalFlag = {"--local", "",
+                                  "Remove only from this daemon, not from the bucket or other daemons"};
 
 // The parameters that name a prefix, and then `others`.
 std::vector<Parameter> with_prefix(std::initializer_list<Parameter> others) {
-  std::vector<Parameter> all = {{"id", "ID", "The prefix's id, or its first 4 or more digits"},
-                                {kTokensFlag.name, kTokensFlag.placeholder,
-                                 "A prompt in place of an id: token ids, or an answer of /tokenize"},
-                                kManifestFlag,
-                                kSaltFlag};
+  std::vector<Parameter> all = {
+      {"id", "ID", "The prefix's id, or its first 4 or more digits"},
+      {kTokensFlag.name, kTokensFlag.placeholder,
+       "Name the prefix by its token ids, or a /tokenize response, instead of an id"},
+      kManifestFlag,
+      kSaltFlag};
   all.insert(all.end(), others);
   return all;
 }
@@ -104,7 +107,7 @@ Result<Report> remove(const Arguments& arguments, const std::string& line) {
     report.text += fmt::format("reached the bucket, and removed {}\n",
                                amount(bucket, "removed_objects", "object", "removed_bytes"));
     if (!bucket["error"].is_null()) {
-      report.text += fmt::format("some is left in the bucket: {}\n", bucket["error"].text());
+      report.text += fmt::format("some objects remain in the bucket: {}\n", bucket["error"].text());
       report.status = ExitStatus::Failed;
     }
   } else if (!bucket.is_null()) {
@@ -112,9 +115,10 @@ Result<Report> remove(const Arguments& arguments, const std::string& line) {
         fmt::format("didn't reach the bucket; the daemon keeps trying: {}\n", bucket["error"].text());
     report.status = ExitStatus::Failed;
   } else if (const Answer directory = removed["directory"]; directory["reached"].json() == "true") {
-    report.text += "reached the directory, so the other daemons follow\n";
+    report.text += "reached the directory, so the other daemons will remove it too\n";
     if (!directory["error"].is_null()) {
-      report.text += fmt::format("some may be left on them: {}\n", directory["error"].text());
+      report.text +=
+          fmt::format("some state may remain on the other daemons: {}\n", directory["error"].text());
       report.status = ExitStatus::Failed;
     }
   } else if (!directory.is_null()) {
@@ -179,7 +183,7 @@ Result<Report> run_evict(const Arguments& arguments) {
   }
   if (arguments.has(kWriterFlag.name)) {
     if (arguments.has("--namespace")) {
-      return util::invalid("--writer removes from every namespace, so it doesn't go with --namespace");
+      return util::invalid("--writer removes from every namespace, so it can't be combined with --namespace");
     }
     return remove(arguments, "evict" + admin_flags(arguments, {kWriterFlag.name}));
   }
@@ -193,7 +197,7 @@ Result<Report> run_clear(const Arguments& arguments) {
     return util::invalid(
         "{}", filter.empty()
                   ? "say what to clear, such as --salt SALT, --manifest ID or --namespace NAME"
-                  : "--all goes with no other flag; leave it out to clear only what the others name");
+                  : "--all can't be combined with other flags; leave it out to clear only what they select");
   }
   return remove(arguments, "clear" + (filter.empty() ? " --all" : filter));
 }
@@ -209,7 +213,7 @@ Result<Report> run_gc(const Arguments& arguments) {
 }  // namespace
 
 Command pin_command() {
-  return {"pin", "Keep a prefix from eviction and expiry",
+  return {"pin", "Protect a prefix from eviction and expiry",
           with_prefix({{kMaxTokensFlag.name, "N", "Pin at most N tokens"},
                        {"--for", "DURATION", "End the pin after this long, such as 12h or 7d"}}),
           run_pin};
@@ -226,10 +230,10 @@ Command evict_command() {
 
 Command clear_command() {
   return {"clear",
-          "Remove a user's, a model's or a --namespace's state for good",
-          {{"--salt", "TEXT", "All that was stored with this salt, under any model"},
+          "Permanently remove the state of a salt, a manifest or a --namespace",
+          {{"--salt", "TEXT", "Remove everything stored with this salt, under any model"},
            kManifestFilterFlag,
-           {"--all", "", "Everything, in every namespace"},
+           {"--all", "", "Remove everything, in every namespace"},
            kLocalFlag},
           run_clear};
 }
@@ -237,7 +241,7 @@ Command clear_command() {
 Command gc_command() {
   return {"gc",
           "Delete removed or old objects from the bucket",
-          {{"--max-size", "SIZE", "Delete the least recently used until this much is left"}},
+          {{"--max-size", "SIZE", "Delete the least recently used objects until the bucket fits this size"}},
           run_gc};
 }
 

@@ -19,7 +19,7 @@ Result<Report> run_lookup(const Arguments& arguments) {
 
 Command lookup_command() {
   return {"lookup",
-          "Tell how much of a prompt is stored, and why no more",
+          "Show how much of a prompt is stored, and why the hit ends there",
           {kManifestFlag, kTokensFlag, kMaxTokensFlag, kSaltFlag},
           run_lookup};
 }

@@ -7,7 +7,8 @@
 namespace statecache::cli {
 namespace {
 
-constexpr Parameter kWeightsFlag = {"--weights", "ID", "Names the weights; default: their files' digest"};
+constexpr Parameter kWeightsFlag = {"--weights", "ID",
+                                    "An identifier for the weights; by default the digest of their files"};
 constexpr Parameter kLengthFlag = {"--prompt-tokens", "N",
                                    "The prompts' length, if the model's rope changes with it"};
 

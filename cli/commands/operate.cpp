@@ -38,9 +38,10 @@ Result<Report> run_verify(const Arguments& arguments) {
   SC_ASSIGN(const Answer answer, run_job(arguments, "verify"));
   const uint64_t damaged = answer["damaged_files"].number();
   return report_of(
-      answer, fmt::format("checked {} ({}): {}\n", count_of(answer["checked_files"].number(), "file"),
-                          util::format_bytes(answer["checked_bytes"].number()),
-                          damaged == 0 ? "none is damaged" : "dropped " + count_of(damaged, "damaged file")));
+      answer,
+      fmt::format("checked {} ({}): {}\n", count_of(answer["checked_files"].number(), "file"),
+                  util::format_bytes(answer["checked_bytes"].number()),
+                  damaged == 0 ? "no file is damaged" : "dropped " + count_of(damaged, "damaged file")));
 }
 
 Result<Report> run_flush(const Arguments& arguments) {
@@ -135,10 +136,10 @@ Result<Report> run_drain(const Arguments& arguments) {
 Result<Report> run_resume(const Arguments& arguments) {
   if (arguments.has("--disk")) {
     SC_ASSIGN(const Answer answer, ask(arguments, "resume" + disk_flag(arguments)));
-    return report_of(answer, fmt::format("{} takes files again\n", answer["disk"].text()));
+    return report_of(answer, fmt::format("{} accepts new files again\n", answer["disk"].text()));
   }
   SC_ASSIGN(const Answer answer, ask(arguments, "resume"));
-  return report_of(answer, "taking puts again\n");
+  return report_of(answer, "the daemon accepts puts again\n");
 }
 
 // Whether a statecached with that pid can be seen from here, and still holds its files.
@@ -182,16 +183,16 @@ Result<Report> run_shutdown(const Arguments& arguments) {
 }  // namespace
 
 Command verify_command() {
-  return {"verify", "Check every file, and drop the damaged ones", {}, run_verify};
+  return {"verify", "Verify every file's checksums, and drop the damaged files", {}, run_verify};
 }
 
 Command flush_command() {
-  return {"flush", "Sync everything to the disk, recency too", {}, run_flush};
+  return {"flush", "Sync all state and last-use times to disk", {}, run_flush};
 }
 
 Command snapshot_command() {
   return {"snapshot",
-          "Copy the store into a directory while it serves",
+          "Copy the store into a directory while the daemon keeps serving",
           {{"directory", "DIR", "A missing or empty directory", true}},
           run_snapshot};
 }
@@ -199,9 +200,9 @@ Command snapshot_command() {
 Command set_command() {
   return {"set",
           "Change a setting until the next reload or restart",
-          {{"key", "KEY", "Such as capacity or log_level", true},
+          {{"key", "KEY", "The setting's name, such as capacity or log_level", true},
            {"value", "VALUE", "Such as 20G or debug"},
-           {"unit", "UNIT", "The value's unit, if it is a word of its own"}},
+           {"unit", "UNIT", "The value's unit, if you write it as a separate word"}},
           run_set};
 }
 
@@ -212,16 +213,19 @@ Command reload_command() {
 Command drain_command() {
   return {"drain",
           "Refuse new puts and keep serving reads, or empty one disk",
-          {{"--disk", "DIR", "Move this disk's files to the others, and wait for that"}},
+          {{"--disk", "DIR", "Move this disk's files to the other disks, and wait until it is empty"}},
           run_drain};
 }
 
 Command resume_command() {
-  return {"resume", "Take puts again", {{"--disk", "DIR", "Stop draining this disk"}}, run_resume};
+  return {"resume",
+          "Accept puts again after a drain",
+          {{"--disk", "DIR", "Stop draining this disk"}},
+          run_resume};
 }
 
 Command shutdown_command() {
-  return {"shutdown", "Stop the daemon, and wait until it has gone", {}, run_shutdown};
+  return {"shutdown", "Stop the daemon, and wait until it exits", {}, run_shutdown};
 }
 
 }  // namespace statecache::cli

@@ -169,7 +169,7 @@ Result<Survey> survey_of(const Manifest& manifest, const InputFile& file) {
     }
   }
   if (survey.names.empty()) {
-    return util::invalid("it has no float values");
+    return util::invalid("the sample has no float values");
   }
   return survey;
 }

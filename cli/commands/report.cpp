@@ -101,8 +101,8 @@ Result<Report> run_report(const Arguments& arguments) {
 Command report_command() {
   return {"report",
           "Show what the cache saved, what it lost, and why",
-          {{"--since", "DURATION", "How far back, such as 24h or 30d; default 7d"},
-           {"--html", "FILE", "Write the report as one page with charts"}},
+          {{"--since", "DURATION", "The period to report on, such as 24h or 30d; default 7d"},
+           {"--html", "FILE", "Write the report to this file, as one HTML page with charts"}},
           run_report};
 }
 

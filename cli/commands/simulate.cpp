@@ -94,7 +94,7 @@ Result<uint64_t> block_bytes(const Manifest& manifest, std::optional<CacheQuantT
     }
   }
   if (bytes == 0) {
-    return util::invalid("the manifest has no rows, and a trace says nothing of checkpoints");
+    return util::invalid("the manifest has no rows, and checkpoints can't be simulated from a trace");
   }
   return bytes;
 }
@@ -184,7 +184,8 @@ Result<Report> run_simulate(const Arguments& arguments) {
   if (is_once == arguments.has("--sizes") || (is_once && arguments.has("--manifest")) ||
       (!is_once && arguments.has("--policy"))) {
     return util::invalid(
-        "expected --capacity-blocks and perhaps --policy, or else --sizes and perhaps --manifest");
+        "expected either --capacity-blocks (optionally with --policy) or --sizes (optionally with "
+        "--manifest)");
   }
   for (const auto& [in_blocks, in_bytes] : {std::pair("--memory-blocks", "--memory-capacity"),
                                             std::pair("--write-budget-blocks", "--disk-write-budget")}) {
@@ -222,13 +223,14 @@ Command simulate_command() {
           "Replay a trace through the eviction policy, to size a disk",
           {{"--trace", "FILE", "Requests in Mooncake's format; - for standard input", true},
            {"--capacity-blocks", "N", "Replay once, with room for N blocks of 512 tokens"},
-           {"--memory-blocks", "N", "With N more blocks of memory in front"},
-           {"--write-budget-blocks", "N", "With at most N blocks a day written to the disk"},
-           {"--policy", "NAME", "default or lru"},
-           {"--manifest", "MANIFEST", "The model, for --sizes; the daemon's own trace needs none"},
+           {"--memory-blocks", "N", "Add a memory tier of N blocks"},
+           {"--write-budget-blocks", "N", "Limit disk writes to N blocks a day"},
+           {"--policy", "NAME", "The eviction policy: default or lru"},
+           {"--manifest", "MANIFEST",
+            "The model's manifest for --sizes; optional if the daemon recorded the trace"},
            {"--sizes", "LIST", "Compare cache types at these disk sizes, such as 200G,1T"},
-           {"--memory-capacity", "SIZE", "With this much memory in front"},
-           {"--disk-write-budget", "SIZE", "With at most this much a day written to the disk"}},
+           {"--memory-capacity", "SIZE", "Add a memory tier of this size"},
+           {"--disk-write-budget", "SIZE", "Limit disk writes to this many bytes a day"}},
           run_simulate};
 }
 

@@ -143,7 +143,7 @@ Result<Report> run_size(const Arguments& arguments) {
     return util::invalid("give a model or --manifest, not both");
   }
   if (!has_model && arguments.has(kDtypeFlag.name)) {
-    return util::invalid("--dtype goes with a model; a manifest has its own dtypes");
+    return util::invalid("--dtype applies only to a model; a manifest has its own dtypes");
   }
   return has_model ? size_of_model(arguments, request) : size_of_manifest(arguments, request);
 }
@@ -152,7 +152,7 @@ Result<Report> run_size(const Arguments& arguments) {
 
 Command size_command() {
   return {"size",
-          "Work out the disk space for a prompt, from a model or a manifest",
+          "Compute the disk space for a prompt, from a model or a manifest",
           {{kModelArgument, "MODEL", "A config.json, folder, GGUF file or name in the Hugging Face cache"},
            kManifestFlag,
            kPromptTokensFlag,

@@ -151,7 +151,7 @@ class Warmer {
         .text = ids.empty()
                     ? fmt::format("not stored: the engine's request didn't reach namespace {} of this daemon",
                                   namespace_of(arguments_))
-                    : "not stored: the engine put nothing; the prompt may be shorter than it stores"};
+                    : "not stored: the engine sent no state; the prompt may be below its minimum length"};
     for (const std::string& id : ids) {
       const auto manifest = stored_manifest(arguments_, id);
       if (manifest && shared.length() > 0 && is_keyed_by_tokens(*manifest)) {
@@ -159,12 +159,15 @@ class Warmer {
       } else if (const uint64_t before = tokens_before.contains(id) ? tokens_before.at(id) : 0;
                  tokens[id] > before) {
         const bool pins = arguments_.has("--pin");
-        verdict = {!pins, tokens[id] - before,
-                   fmt::format("the store grew by {}{}", count_of(tokens[id] - before, "token"),
-                               pins ? ", but this engine's state can't be pinned by its text" : "")};
+        verdict = {
+            !pins, tokens[id] - before,
+            fmt::format(
+                "the store grew by {}{}", count_of(tokens[id] - before, "token"),
+                pins ? ", but nothing was pinned, because this engine's blocks can't be looked up by prompt"
+                     : "")};
       } else if (manifest) {
         verdict.text =
-            "not checked: the store didn't grow, and this engine's state can't be found by its text";
+            "not checked: the store didn't grow, and this engine's blocks can't be looked up by prompt";
       }
       if (verdict.tokens > 0) {
         break;
@@ -215,7 +218,7 @@ class Warmer {
 
 Result<Report> run_warm(const Arguments& arguments) {
   if (arguments.has("--for") && !arguments.has("--pin")) {
-    return util::invalid("--for goes with --pin");
+    return util::invalid("--for requires --pin");
   }
   SC_ASSIGN(const auto timeout, arguments.duration("--timeout"));
   SC_ASSIGN(const std::vector<WarmItem> items, load_warm_list(arguments.text("file")));
@@ -260,17 +263,18 @@ Result<Report> run_warm(const Arguments& arguments) {
 }  // namespace
 
 Command warm_command() {
-  return {"warm",
-          "Have an engine compute and store a list of prompts",
-          {{"file", "FILE", "Texts with --- between them, JSON, or a directory of texts", true},
-           {"--url", "URL", "The engine's OpenAI-compatible server", true},
-           {"--pin", "", "Also keep them from eviction and expiry"},
-           {"--for", "DURATION", "End the pins after this long, such as 12h or 7d"},
-           {"--model", "NAME", "The engine's name for the model, if it has several"},
-           {"--api-key-file", "FILE", "Holds the engine's API key"},
-           {kSaltFlag.name, kSaltFlag.placeholder, "The requests' cache_salt"},
-           kManifestFlag},
-          run_warm};
+  return {
+      "warm",
+      "Have an engine compute and store a list of prompts",
+      {{"file", "FILE", "The prompts: a text file with --- between them, a JSON file, or a directory", true},
+       {"--url", "URL", "The engine's OpenAI-compatible server", true},
+       {"--pin", "", "Also pin the prompts, to protect them from eviction and expiry"},
+       {"--for", "DURATION", "End the pins after this long, such as 12h or 7d"},
+       {"--model", "NAME", "The engine's name for the model, if it has several"},
+       {"--api-key-file", "FILE", "A file with the engine's API key"},
+       {kSaltFlag.name, kSaltFlag.placeholder, "Send this as each request's cache_salt"},
+       kManifestFlag},
+      run_warm};
 }
 
 }  // namespace statecache::cli

@@ -66,7 +66,7 @@ Result<Json> Engine::call(std::string_view path, const Json& body) const {
   auto json = model::parse_json(answer);
   if (status != 200 || !json) {
     return util::fail(ErrorCode::Refused, "the engine answered {} with {}: {}{}", path, status,
-                      message_in(answer), status == 401 ? "; --api-key-file gives it a key" : "");
+                      message_in(answer), status == 401 ? "; pass its API key with --api-key-file" : "");
   }
   return json;
 }

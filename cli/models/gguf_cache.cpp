@@ -104,8 +104,8 @@ class GgufModel {
               : key == "ssm.conv_kernel" || key == "shortconv.l_cache" ||
                     std::ranges::none_of(kUnknownParts, is_in_key);
       if (!is_known) {
-        return refusal(
-            fmt::format("{} may change the cache in a way that isn't known here", util::quote(whole_key)));
+        return refusal(fmt::format("{} may change the cache in a way that statecache doesn't know",
+                                   util::quote(whole_key)));
       }
     }
     return {};

@@ -216,7 +216,7 @@ Result<CacheTensors> recurrent(const HfConfig& config, uint64_t layer) {
     return lightning(config);
   }
   return config.refusal(
-      fmt::format("layer {} is recurrent, and no field that is known here sizes its state", layer));
+      fmt::format("layer {} is recurrent, and statecache knows no field that gives its state's size", layer));
 }
 
 // Some layers embed the latest n-grams, and keep those tokens and a convolution over the embeddings.

@@ -192,7 +192,7 @@ Result<HfConfig> HfConfig::parse(std::string_view content) {
   if (levels.size() > 1 && family.types.empty() && !fields.values.contains("num_key_value_heads") &&
       !fields.values.contains("kv_lora_rank")) {
     return config.refusal(
-        "the nested config has no num_key_value_heads, and this type's default isn't known here");
+        "the nested config has no num_key_value_heads, and statecache doesn't know this type's default");
   }
   // Loading casts the whole model to the outer dtype.
   for (const char* name : {"torch_dtype", "dtype"}) {
@@ -252,7 +252,7 @@ Status HfConfig::check_accounted_for(const std::string& name, const std::string&
   if (fields_->read.contains(name) || is_off(value) || !hints_at_cache_structure(spelling)) {
     return {};
   }
-  return refusal(fmt::format("{} is {}, which may change the cache in a way that isn't known here",
+  return refusal(fmt::format("{} is {}, which may change the cache in a way that statecache doesn't know",
                              util::quote(spelling), util::quote(json_text(value))));
 }
 

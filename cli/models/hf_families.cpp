@@ -105,7 +105,7 @@ constexpr HfFamily kFamilies[] = {
 constexpr std::pair<std::string_view, std::string_view> kRefused[] = {
     {"paligemma pi0 pi05 git diffusion_gemma diffusion_gemma_text bert-generation dream llada llada2_moe",
      "its attention is bidirectional, so a prefix's state depends on what follows"},
-    {"dots3_note dots3_note_text", "its indexer's keys have a dtype that the config doesn't tell"},
+    {"dots3_note dots3_note_text", "its indexer's keys have a dtype that the config doesn't specify"},
     {"t5gemma2_text", "it is an encoder"},
     {"openai-gpt", "it keeps no cache"},
 };

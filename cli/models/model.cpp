@@ -79,9 +79,9 @@ Result<std::string> model_file_of(const std::string& name) {
     return model_file_in(place);
   }
   if (name.ends_with(".safetensors") || name.ends_with(".bin")) {
-    return is_gguf(name)
-               ? Result<std::string>(name)
-               : in_file(name, util::invalid("weights don't tell the cache's shape; name their folder"));
+    return is_gguf(name) ? Result<std::string>(name)
+                         : in_file(name, util::invalid("a weights file doesn't describe the cache's shape; "
+                                                       "name the model's folder instead"));
   }
   return name;
 }

@@ -12,7 +12,7 @@ namespace statecache::cli {
 
 inline constexpr std::string_view kModelArgument = "model";
 inline constexpr Parameter kDtypeFlag = {"--dtype", "DTYPE",
-                                         "The dtype that the model runs in, if not that of its files"};
+                                         "The dtype that the model runs in; by default its files give it"};
 
 // A plain value.
 struct Model {

@@ -9,7 +9,7 @@ namespace statecache::daemon {
 
 // The first and the last paragraph of the help.
 inline constexpr std::string_view kProgramSummary =
-    "Keeps what language models computed for prompts, for any replica to reuse.";
+    "Caches language models' KV state, so that any replica can reuse it.";
 inline constexpr std::string_view kProgramNotes =
     "Each setting is also a key of the config file (capacity) and a variable (STATECACHE_CAPACITY).\n"
     "Flags override variables, which override the file. SIGHUP reloads it; SIGTERM stops the daemon.";

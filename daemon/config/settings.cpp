@@ -118,9 +118,9 @@ const Setting kSettings[] = {
     {"socket", "PATH", "The Unix socket for engines", AtStart,
      [](Text text, Config& config) { return parse_socket(text, config.socket); },
      [](const Config& config) { return config.socket; }},
-    {"socket_mode", "MODE", "That socket's permissions", AtStart, parse_mode,
+    {"socket_mode", "MODE", "The permissions of --socket", AtStart, parse_mode,
      [](const Config& config) { return fmt::format("{:04o}", config.socket_mode); }},
-    {"socket_group", "GROUP", "That socket's group, by name or number", AtStart,
+    {"socket_group", "GROUP", "The group that owns --socket, by name or number", AtStart,
      [](Text text, Config& config) -> Status {
        config.socket_group = text;
        return {};
@@ -132,22 +132,22 @@ const Setting kSettings[] = {
     {"listen", "HOST:PORT", "Also serve engines over TCP", AtStart,
      [](Text text, Config& config) { return parse_address(text, config.listen); },
      [](const Config& config) { return or_off(config.listen); }},
-    {"tls_certificate", "FILE", "Serve TCP with TLS, and this PEM certificate chain", AtStart,
+    {"tls_certificate", "FILE", "Serve TCP over TLS, with this PEM certificate chain", AtStart,
      [](Text text, Config& config) { return parse_file(text, config.tls_certificate); },
      [](const Config& config) { return or_off(config.tls_certificate); }},
-    {"tls_key", "FILE", "That certificate's PEM private key", AtStart,
+    {"tls_key", "FILE", "The PEM private key of --tls-certificate", AtStart,
      [](Text text, Config& config) { return parse_file(text, config.tls_key); },
      [](const Config& config) { return or_off(config.tls_key); }},
     {"tls_client_ca", "FILE", "Require client certificates from these PEM authorities", AtStart,
      [](Text text, Config& config) { return parse_file(text, config.tls_client_ca); },
      [](const Config& config) { return or_off(config.tls_client_ca); }},
-    {"allow_insecure_listen", "BOOL", "Serve TCP without authentication, or a network without TLS", AtStart,
-     [](Text text, Config& config) { return parse_switch(text, config.allow_insecure_listen); },
+    {"allow_insecure_listen", "BOOL", "Allow TCP without authentication, or a network address without TLS",
+     AtStart, [](Text text, Config& config) { return parse_switch(text, config.allow_insecure_listen); },
      [](const Config& config) { return std::string(config.allow_insecure_listen ? "true" : "false"); }},
     {"metrics_listen", "HOST:PORT", "Serve /metrics, /healthz and /readyz over HTTP", AtStart,
      [](Text text, Config& config) { return parse_address(text, config.metrics_listen); },
      [](const Config& config) { return or_off(config.metrics_listen); }},
-    {"capacity", "SIZE", "The most that the store takes on each disk, such as 500G or 90%", WhileRunning,
+    {"capacity", "SIZE", "The store's maximum size on each disk, such as 500G or 90%", WhileRunning,
      parse_capacities,
      [](const Config& config) {
        std::string text;
@@ -156,7 +156,8 @@ const Setting kSettings[] = {
        }
        return text;
      }},
-    {"memory_capacity", "SIZE", "Keep puts in this much memory, and write only what is worth it", AtStart,
+    {"memory_capacity", "SIZE", "The memory tier's size; only state worth keeping is then written to disk",
+     AtStart,
      [](Text text, Config& config) -> Status {
        SC_ASSIGN(config.memory_capacity, is_off(text) || text == "0" ? Capacity() : parse_capacity(text));
        return {};
@@ -165,17 +166,17 @@ const Setting kSettings[] = {
        const Capacity& capacity = config.memory_capacity;
        return capacity.bytes == 0 && capacity.percent == 0 ? "off" : to_string(capacity);
      }},
-    {"memory_dir", "DIR", "A tmpfs for that", AtStart,
+    {"memory_dir", "DIR", "A tmpfs directory for the memory tier", AtStart,
      [](Text text, Config& config) -> Status {
        config.directories.memory = text;
        return text.empty() || text.find('\0') != Text::npos ? util::invalid("expected a path") : Status();
      },
      [](const Config& config) { return config.directories.memory; }},
-    {"memory_save_time", "DURATION", "How long a stop may take to write the memory to the disks",
+    {"memory_save_time", "DURATION", "The time allowed at shutdown for saving the memory tier to disk",
      WhileRunning,
      [](Text text, Config& config) { return parse_time(text, 0ms, 1h, config.store.memory_save_time); },
      [](const Config& config) { return util::exact_duration(config.store.memory_save_time); }},
-    {"disk_write_budget", "SIZE", "The most that the disks take together in a day", WhileRunning,
+    {"disk_write_budget", "SIZE", "The maximum bytes written per day, over all disks", WhileRunning,
      [](Text text, Config& config) {
        config.store.daily_write_bytes = 0;
        return is_off(text) ? Status()
@@ -196,7 +197,7 @@ const Setting kSettings[] = {
      [](const Config& config) {
        return config.store.min_free_bytes ? util::exact_size(*config.store.min_free_bytes) : "auto";
      }},
-    {"extent_size", "SIZE", "The most that blocks take together in one file; auto suits the capacity",
+    {"extent_size", "SIZE", "The maximum size of one file of blocks; auto derives it from the capacity",
      WhileRunning,
      [](Text text, Config& config) -> Status {
        config.store.extent_bytes.reset();
@@ -212,14 +213,14 @@ const Setting kSettings[] = {
      [](const Config& config) {
        return config.store.extent_bytes ? util::exact_size(*config.store.extent_bytes) : "auto";
      }},
-    {"eviction", "POLICY", "default, which learns what is used again, or lru", WhileRunning,
+    {"eviction", "POLICY", "The eviction policy: default, which learns what is reused, or lru", WhileRunning,
      [](Text text, Config& config) -> Status {
        SC_ASSIGN(const size_t policy, model::find_word("policy", text, kPolicyWords));
        config.store.eviction = static_cast<eviction::Policy>(policy);
        return {};
      },
      [](const Config& config) { return std::string(model::word_for(config.store.eviction, kPolicyWords)); }},
-    {"trace_file", "FILE", "Add a line of keyed hashes to this file for each lookup", WhileRunning,
+    {"trace_file", "FILE", "Record each lookup in this file, as a line of keyed hashes", WhileRunning,
      [](Text text, Config& config) { return parse_file(text, config.trace_file); },
      [](const Config& config) { return or_off(config.trace_file); }},
     {"time_to_live", "DURATION", "Remove what nobody has used for this long", WhileRunning,
@@ -233,7 +234,7 @@ const Setting kSettings[] = {
     {"scrub_interval", "DURATION", "Check every file's checksums once in this time", WhileRunning,
      [](Text text, Config& config) { return parse_time_or_never(text, config.store.scrub_interval); },
      [](const Config& config) { return time_or_never(config.store.scrub_interval); }},
-    {"scrub_rate", "SIZE", "The most that those checks read in a second", WhileRunning,
+    {"scrub_rate", "SIZE", "The maximum bytes per second that scrubbing reads", WhileRunning,
      [](Text text, Config& config) { return parse_size(text, 4096, config.store.scrub_rate_bytes); },
      [](const Config& config) { return util::exact_size(config.store.scrub_rate_bytes); }},
     {"s3_url", "URL", "Share state with other daemons through s3://BUCKET/PREFIX", AtStart,
@@ -244,13 +245,13 @@ const Setting kSettings[] = {
        return parse_optional(text, s3::parse_endpoint, config.tier.bucket.endpoint);
      },
      [](const Config& config) { return or_auto(config.tier.bucket.endpoint); }},
-    {"s3_region", "NAME", "Its region; auto is AWS_REGION, AWS's config file, or us-east-1", AtStart,
+    {"s3_region", "NAME", "The bucket's region; auto is AWS_REGION, AWS's config file, or us-east-1", AtStart,
      [](Text text, Config& config) {
        return parse_optional(text, s3::parse_region, config.tier.bucket.region);
      },
      [](const Config& config) { return or_auto(config.tier.bucket.region); }},
-    {"s3_credentials_file", "FILE", "A file in AWS's format, in place of AWS's variables and files", AtStart,
-     [](Text text, Config& config) { return parse_file(text, config.tier.bucket.credentials_file); },
+    {"s3_credentials_file", "FILE", "Read credentials from this AWS-format file instead of the usual sources",
+     AtStart, [](Text text, Config& config) { return parse_file(text, config.tier.bucket.credentials_file); },
      [](const Config& config) { return or_off(config.tier.bucket.credentials_file); }},
     {"s3_instance_role", "BOOL", "Without other credentials, ask EC2's metadata service", AtStart,
      [](Text text, Config& config) { return parse_switch(text, config.tier.bucket.uses_instance_role); },
@@ -289,10 +290,10 @@ const Setting kSettings[] = {
        return parse_optional(text, s3::parse_kms_key, config.tier.bucket.kms_key);
      },
      [](const Config& config) { return or_auto(config.tier.bucket.kms_key); }},
-    {"s3_poll_interval", "DURATION", "How often other daemons' clears are looked for", AtStart,
+    {"s3_poll_interval", "DURATION", "How often to check the bucket for other daemons' clears", AtStart,
      [](Text text, Config& config) { return parse_time(text, 100ms, 1h, config.tier.poll_interval); },
      [](const Config& config) { return util::exact_duration(config.tier.poll_interval); }},
-    {"s3_lookup_timeout", "DURATION", "The most that a lookup waits for the bucket", WhileRunning,
+    {"s3_lookup_timeout", "DURATION", "The maximum time that a lookup waits for the bucket", WhileRunning,
      [](Text text, Config& config) { return parse_time(text, 1ms, 10min, config.tier.lookup_timeout); },
      [](const Config& config) { return util::exact_duration(config.tier.lookup_timeout); }},
     {"s3_min_tokens", "N", "Ask the bucket when a local hit is this many tokens short", WhileRunning,
@@ -316,7 +317,7 @@ const Setting kSettings[] = {
     {"directory_ca", "FILE", "The authority of the directory's certificate, in place of the system's",
      AtStart, [](Text text, Config& config) { return parse_file(text, config.tier.peers.directory_ca); },
      [](const Config& config) { return or_off(config.tier.peers.directory_ca); }},
-    {"peer_networks", "NETWORKS", "The only addresses at which peers are asked, such as 10.0.0.0/8", AtStart,
+    {"peer_networks", "NETWORKS", "Contact peers only within these networks, such as 10.0.0.0/8", AtStart,
      [](Text text, Config& config) -> Status {
        SC_ASSIGN(config.tier.peers.networks, peers::Networks::parse(is_off(text) ? "" : text));
        return {};
@@ -344,7 +345,7 @@ const Setting kSettings[] = {
     {"peer_token_file", "FILE", "The token that this daemon shows to its peers", AtStart,
      [](Text text, Config& config) { return parse_file(text, config.tier.peers.token_file); },
      [](const Config& config) { return or_off(config.tier.peers.token_file); }},
-    {"peer_lookup_timeout", "DURATION", "The most that a lookup waits for peers", WhileRunning,
+    {"peer_lookup_timeout", "DURATION", "The maximum time that a lookup waits for peers", WhileRunning,
      [](Text text, Config& config) { return parse_time(text, 1ms, 10min, config.tier.peers.lookup_timeout); },
      [](const Config& config) { return util::exact_duration(config.tier.peers.lookup_timeout); }},
     {"peer_min_tokens", "N", "Ask peers when a local hit is this many tokens short", WhileRunning,
@@ -353,13 +354,14 @@ const Setting kSettings[] = {
        return {};
      },
      [](const Config& config) { return std::to_string(config.tier.peers.min_tokens); }},
-    {"max_peer_reads", "N", "The most hits that peers read from this daemon at once", WhileRunning,
+    {"max_peer_reads", "N", "The maximum number of hits that peers may read from this daemon at once",
+     WhileRunning,
      [](Text text, Config& config) -> Status {
        SC_ASSIGN(config.tier.peers.max_exports, util::parse_count(text, 1, 256));
        return {};
      },
      [](const Config& config) { return std::to_string(config.tier.peers.max_exports); }},
-    {"max_connections", "N", "The most connections from engines", WhileRunning,
+    {"max_connections", "N", "The maximum number of connections from engines", WhileRunning,
      [](Text text, Config& config) -> Status {
        SC_ASSIGN(config.max_connections, util::parse_count(text, 1, 65536));
        return {};
@@ -368,7 +370,7 @@ const Setting kSettings[] = {
     {"stall_timeout", "DURATION", "Close a connection that stalls this long in a call or a put", WhileRunning,
      [](Text text, Config& config) { return parse_time(text, 100ms, 1h, config.stall_timeout); },
      [](const Config& config) { return util::exact_duration(config.stall_timeout); }},
-    {"threads", "N", "Threads that quantize and write; auto is one a core", AtStart,
+    {"threads", "N", "Threads that quantize and write; auto is one per core", AtStart,
      [](Text text, Config& config) -> Status {
        SC_ASSIGN(config.threads,
                  util::to_lower(text) == "auto" ? uint64_t{0} : util::parse_count(text, 1, 256));

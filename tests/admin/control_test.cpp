@@ -109,7 +109,7 @@ TEST_F(Control, NoMistakeIsLedToAll) {
     EXPECT_FALSE(holds(result.err, "--all"));
   }
   EXPECT_FALSE(holds(raw("clear --al").at("error"), "did you mean '--all'"));
-  EXPECT_TRUE(refused(cli({"clear", "--all", "--salt", "x"}), 2, "--all goes with no other flag"));
+  EXPECT_TRUE(refused(cli({"clear", "--all", "--salt", "x"}), 2, "--all can't be combined with other flags"));
   EXPECT_EQ(stored_tokens(prompt_), 200);
 }
 
@@ -178,14 +178,14 @@ TEST_F(Control, AManifestGoesByItsLabelItsIdOrWhatManifestsPrinted) {
 
 TEST_F(Control, NoManifestIsNeededWhereOnlyOneFits) {
   const Words lookup = {"lookup", "--tokens", naming(prompt_).back()};
-  EXPECT_TRUE(refused(cli(lookup), 2, "--manifest is required, since the namespace holds none"));
+  EXPECT_TRUE(refused(cli(lookup), 2, "--manifest is required, since the namespace holds no manifest"));
   store(prompt_);
   EXPECT_EQ(cli_json({"size", "--prompt-tokens", "1.5k"}).at("prompt_tokens"), 1536);
   must(put_state(client_, small_manifest("other"), branch(prompt_, 3, 200)));
   EXPECT_EQ(cli_json(lookup).at("tokens"), 200);
-  EXPECT_TRUE(refused(cli({"size", "--prompt-tokens", "1"}), 2, "2 manifests would fit"));
+  EXPECT_TRUE(refused(cli({"size", "--prompt-tokens", "1"}), 2, "2 manifests could apply"));
   must(put_state(client_, small_manifest("third"), prompt_));
-  EXPECT_TRUE(refused(cli({"evict", lookup[1], lookup[2]}), 2, "2 manifests would fit"));
+  EXPECT_TRUE(refused(cli({"evict", lookup[1], lookup[2]}), 2, "2 manifests could apply"));
 }
 
 TEST_F(Control, TokensMayBeAnEnginesAnswer) {

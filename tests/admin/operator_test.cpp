@@ -109,7 +109,7 @@ TEST_F(Operator, ProgressShowsOnATerminalAndNotInAPipe) {
   daemon_.resume();
   terminal.read_until("\r\x1b[Kchecked 0 files");
   const ProcessResult result = piped.wait();
-  EXPECT_EQ(result.out, "checked 0 files (0 B): none is damaged\n");
+  EXPECT_EQ(result.out, "checked 0 files (0 B): no file is damaged\n");
   EXPECT_EQ(result.err, "");
 }
 

@@ -186,7 +186,8 @@ TEST_F(Models, BadFilesAreRefusedWithTheirFault) {
   for (const auto& [content, problem] : cases) {
     EXPECT_TRUE(refused(cli(size_line(put("bad/m.gguf", content))), 2, problem));
   }
-  EXPECT_TRUE(refused(cli(size_line(put("w/model.safetensors", weights_in("F16")))), 2, "name their folder"));
+  EXPECT_TRUE(
+      refused(cli(size_line(put("w/model.safetensors", weights_in("F16")))), 2, "name the model's folder"));
   EXPECT_TRUE(refused(cli(size_line(path("w"))), 2, "no config.json and no GGUF file"));
   EXPECT_TRUE(refused(cli(size_line(put("big.json", std::string(5 << 20, ' ')))), 2, "limit of 4"));
 }

@@ -183,7 +183,7 @@ TEST_F(Offline, PutChecksItsInputBeforeItConnects) {
       {with("late", DType::U8, {2}), "'late' exists only from 100 tokens on"},
       {with("kye", DType::U8, {0}), "no tensor 'kye'; did you mean 'key'?"},
       {without("pooled"), "'pooled' is missing; expected f32 [2, 2]"},
-      {without("step"), "'step' is missing; expected i32 [1], since state tensors come all together"},
+      {without("step"), "'step' is missing; expected i32 [1], since the file must hold all"},
       {{}, "'key' is missing"},
   };
   for (const auto& [tensors, expected] : cases) {
