@@ -121,7 +121,10 @@ Result<Manifest> choose_manifest(const Arguments& arguments) {
   if (arguments.has(kManifestFlag.name)) {
     return find_manifest(arguments, arguments.text(kManifestFlag.name));
   }
-  const auto stored = stored_manifests(arguments);
+  return only_manifest(stored_manifests(arguments));
+}
+
+Result<Manifest> only_manifest(const Result<std::vector<Manifest>>& stored) {
   if (!stored || stored->empty()) {
     return util::invalid("--manifest is required, since {}",
                          stored ? "the namespace holds no manifest"

@@ -22,6 +22,8 @@ Result<Manifest> choose_manifest(const Arguments& arguments);
 Result<Manifest> stored_manifest(const Arguments& arguments, const std::string& id_or_label);
 // The largest 64 of the namespace.
 Result<std::vector<Manifest>> stored_manifests(const Arguments& arguments);
+// The only one that stored_manifests() returned, or an error that asks for --manifest.
+Result<Manifest> only_manifest(const Result<std::vector<Manifest>>& stored);
 // Lists them, and asks for --manifest.
 Error ambiguous_manifests(std::span<const Manifest> manifests);
 

@@ -31,13 +31,15 @@ Result<Prompt> load_prompt(const std::string& path) {
 
 // Among several, the one under which the prompt is stored.
 Result<Manifest> manifest_for(const Arguments& arguments, const Prompt& prompt) {
+  if (arguments.has(kManifestFlag.name)) {
+    return find_manifest(arguments, arguments.text(kManifestFlag.name));
+  }
+  const auto stored = stored_manifests(arguments);
+  if (!stored || stored->size() < 2) {
+    return only_manifest(stored);
+  }
   // Models of one family begin every prompt alike.
   const uint64_t enough_tokens = std::min<uint64_t>(prompt.length(), 32);
-  const auto stored =
-      arguments.has(kManifestFlag.name) ? std::vector<Manifest>() : stored_manifests(arguments);
-  if (!stored || stored->size() < 2) {
-    return choose_manifest(arguments);
-  }
   const Client client = client_of(arguments);
   std::vector<Manifest> fitting;
   for (const Manifest& manifest : *stored) {
