@@ -185,10 +185,7 @@ Result<Report> run_explain(const Arguments& arguments) {
 Command explain_command() {
   return {"explain",
           "Say why a prompt misses, and what to do about it",
-          {{kManifestFlag.name, "ID|FILE", "The manifest, or a stored one's id", true},
-           kTokensFlag,
-           kMaxTokensFlag,
-           kSaltFlag},
+          {kManifestFlag, kTokensFlag, kMaxTokensFlag, kSaltFlag},
           run_explain};
 }
 

@@ -69,6 +69,14 @@ class WithDaemon : public CliFixture {
   int files_ = 0;
 };
 
+TEST_F(WithDaemon, LookupAndExplainFindTheOnlyManifestAndNameTheDifferingToken) {
+  cli_json(put(prompt_));
+  const std::string tokens = new_file(Json(branch(prompt_, 9, 50).tokens).dump());
+  EXPECT_THAT(cli({"lookup", "--tokens", tokens}).out,
+              HasSubstr("the prompt differs from every stored one at token 9\n"));
+  EXPECT_EQ(cli_json({"explain", "--tokens", tokens}).at("diverged_at"), 9);
+}
+
 TEST_F(WithDaemon, GetsExactlyTheSharedPrefixAfterAKill) {
   EXPECT_EQ(cli_json(put(prompt_) + Words{"--sync"}).at("tokens"), 200);
   daemon_.kill();
