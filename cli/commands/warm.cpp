@@ -25,7 +25,9 @@ using Counts = std::map<std::string, uint64_t>;  // by manifest
 
 constexpr auto kEngineWait = 10min;
 constexpr auto kStoreWait = 10s;  // engines store after they have answered
-constexpr auto kPollInterval = 50ms;
+// Each check has the daemon build a usage report, so the pause between checks doubles.
+constexpr std::chrono::milliseconds kFirstPause = 50ms;
+constexpr std::chrono::milliseconds kLongestPause = 2s;
 // An engine may put a checkpoint a few tokens before the place where two prompts part.
 constexpr uint64_t kSlackTokens = 16;
 
@@ -86,13 +88,14 @@ class Warmer {
       }
       const bool is_last = &request == &requests.back();
       needs_second_request_ = false;
-      for (const auto deadline = std::chrono::steady_clock::now() + kStoreWait; true;
-           std::this_thread::sleep_for(kPollInterval)) {
+      const auto deadline = std::chrono::steady_clock::now() + kStoreWait;
+      for (auto pause = kFirstPause; true; pause = std::min(2 * pause, kLongestPause)) {
         SC_ASSIGN(verdict, check(shared, requests_before, tokens_before));
         if (verdict.tokens > 0 || (needs_second_request_ && !is_last) ||
-            std::chrono::steady_clock::now() > deadline) {
+            std::chrono::steady_clock::now() >= deadline) {
           break;
         }
+        std::this_thread::sleep_until(std::min(std::chrono::steady_clock::now() + pause, deadline));
       }
       if (verdict.tokens > 0 || !needs_second_request_) {
         break;
@@ -222,9 +225,6 @@ Result<Report> run_warm(const Arguments& arguments) {
   }
   SC_ASSIGN(const auto timeout, arguments.duration("--timeout"));
   SC_ASSIGN(const std::vector<WarmItem> items, load_warm_list(arguments.text("file")));
-  SC_TRY(arguments.has("--api-key-file")
-             ? protocol::check_is_no_token("--api-key-file", arguments.text("--api-key-file"))
-             : Status());
   SC_ASSIGN(const std::string api_key, arguments.has("--api-key-file")
                                            ? protocol::read_token(arguments.text("--api-key-file"))
                                            : std::string());

@@ -1,4 +1,4 @@
-// The lists that `warm` reads. The engines' suites run the command itself.
+// The lists that `warm` reads.
 #include "cli/warm_list.h"
 
 #include <filesystem>
