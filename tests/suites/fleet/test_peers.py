@@ -244,7 +244,7 @@ def test_a_daemon_that_does_not_listen_only_pulls(peers):
     put(writer.client(), text(200))
     writer.announce()
     assert restore(reader.client(), text(200)) == 200
-    assert "it only pulls" in reader.cli("status")[1]
+    assert "doesn't serve them" in reader.cli("status")[1]
     assert f"peers connect to {writer.admin.status()['listen']}" in writer.cli("status")[1]
 
 
