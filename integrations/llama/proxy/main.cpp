@@ -52,14 +52,16 @@ void describe(CLI::App& app, Arguments& arguments) {
   app.add_option("--connect", arguments.client.address, "The daemon's socket, host:port or tls://host:port")
       ->type_name("ADDRESS");
   app.add_option("--namespace", arguments.client.namespace_name, "The daemon's namespace")->type_name("NAME");
-  app.add_option("--client-name", arguments.client.name, "The name that operators see")->type_name("NAME");
+  app.add_option("--client-name", arguments.client.name, "The proxy's name in `statecache clients`")
+      ->type_name("NAME");
   const auto add_file = [&](const char* flag, std::string& path, const char* help) {
     app.add_option(flag, path, help)->type_name("FILE")->check(CLI::ExistingFile.description(""));
   };
-  add_file("--token-file", arguments.client.token_file, "Holds the token that grants the namespace");
+  add_file("--token-file", arguments.client.token_file, "A file with the namespace's access token");
   add_file("--tls-ca", arguments.client.tls_ca, "Use TLS to the daemon, and trust these PEM authorities");
-  add_file("--tls-certificate", arguments.client.tls_certificate, "The PEM certificate chain to show it");
-  add_file("--tls-key", arguments.client.tls_key, "That certificate's PEM private key");
+  add_file("--tls-certificate", arguments.client.tls_certificate,
+           "The proxy's PEM certificate chain, for the daemon");
+  add_file("--tls-key", arguments.client.tls_key, "The PEM private key of --tls-certificate");
   app.add_option("--timeout", arguments.timeout,
                  "How long to wait for a lookup; " + arguments.timeout + " by default")
       ->type_name("DURATION");
