@@ -30,6 +30,7 @@ for program in statecache statecached; do
   manual "$program" >"$work/$program.txt"
   check_manual "$program"
 done
+! grep -qF -- --fsck "$work/statecached.txt" || fail "the manual shows a flag that --help hides"
 expect "statecache manifest diff" manual statecachectl
 [[ ! -s $work/warnings ]] || fail "man warned: $(<"$work/warnings")"
 
