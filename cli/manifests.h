@@ -8,10 +8,11 @@
 namespace statecache::cli {
 
 inline constexpr Parameter kManifestFlag = {"--manifest", "MANIFEST",
-                                            "A file, id or label; not needed if only one fits"};
-inline constexpr Parameter kRequiredManifestFlag = {"--manifest", "MANIFEST", "A file, id or label", true};
+                                            "The manifest's file, id or label; optional if only one matches"};
+inline constexpr Parameter kRequiredManifestFlag = {"--manifest", "MANIFEST",
+                                                    "The manifest's file, id or label", true};
 inline constexpr Parameter kManifestFilterFlag = {"--manifest", "MANIFEST",
-                                                  "Only this one: a file, id or label"};
+                                                  "Select only the manifest with this file, id or label"};
 
 // Only a file with a whole manifest needs no daemon.
 Result<Manifest> find_manifest(const Arguments& arguments, const std::string& name);
@@ -21,6 +22,8 @@ Result<Manifest> choose_manifest(const Arguments& arguments);
 Result<Manifest> stored_manifest(const Arguments& arguments, const std::string& id_or_label);
 // The largest 64 of the namespace.
 Result<std::vector<Manifest>> stored_manifests(const Arguments& arguments);
+// The only one that stored_manifests() returned, or an error that asks for --manifest.
+Result<Manifest> only_manifest(const Result<std::vector<Manifest>>& stored);
 // Lists them, and asks for --manifest.
 Error ambiguous_manifests(std::span<const Manifest> manifests);
 
