@@ -7,19 +7,13 @@
 #include "manifest/json.h"
 #include "util/fail.h"
 #include "util/text.h"
+#include "util/text_file.h"
 #include "util/try.h"
 
 namespace statecache::cli {
 namespace {
 
 using Json = nlohmann::json;
-
-constexpr std::string_view kSpaces = " \t\n";
-
-std::string_view trimmed(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(kSpaces), text.size()));
-  return text.substr(0, text.find_last_not_of(kSpaces) + 1);
-}
 
 // With the line ends that a program gets when it reads the file as text.
 Result<std::string> text_of(std::string_view content) {
@@ -46,11 +40,11 @@ std::vector<std::string_view> lines_of(std::string_view text) {
 }
 
 std::string title_of(const Json& text) {
-  return util::quote(text.is_string() ? trimmed(text.get_ref<const std::string&>()) : text.dump());
+  return util::quote(text.is_string() ? util::trim(text.get_ref<const std::string&>()) : text.dump());
 }
 
 Result<WarmItem> item_of(Json value) {
-  if (value.is_string() && !trimmed(value.get_ref<const std::string&>()).empty()) {
+  if (value.is_string() && !util::trim(value.get_ref<const std::string&>()).empty()) {
     return WarmItem{title_of(value), {{"messages", Json::array({{{"role", "system"}, {"content", value}}})}}};
   }
   if (value.contains("prompt") && value["prompt"].is_string()) {
@@ -72,7 +66,7 @@ Result<Json> parse_values(std::string_view text) {
   }
   Json values = Json::array();
   for (size_t line = 0; line < lines.size(); ++line) {
-    if (const std::string_view own = trimmed(lines[line]); !own.empty()) {
+    if (const std::string_view own = util::trim(lines[line]); !own.empty()) {
       auto value = model::parse_json(own);
       if (!value) {
         return util::invalid("in line {}, {}", line + 1, value.error().message);
@@ -86,7 +80,7 @@ Result<Json> parse_values(std::string_view text) {
 Json split_texts(std::string_view text) {
   std::vector<std::string> parts(1);
   for (const std::string_view line : lines_of(text)) {
-    if (trimmed(line) == "---") {
+    if (util::trim(line) == "---") {
       parts.emplace_back();
     } else {
       parts.back().append(line).append("\n");
@@ -94,8 +88,8 @@ Json split_texts(std::string_view text) {
   }
   Json texts = Json::array();
   for (const std::string& part : parts) {
-    if (!trimmed(part).empty()) {
-      texts.push_back(trimmed(part));
+    if (!util::trim(part).empty()) {
+      texts.push_back(util::trim(part));
     }
   }
   return texts;
@@ -143,10 +137,10 @@ Result<Json> load_directory(const std::string& path) {
           path, util::invalid("its files have more than the limit of {}", util::format_bytes(kMaxWarmBytes)));
     }
     const auto text = text_of(content);
-    if (!text || trimmed(*text).empty()) {
+    if (!text || util::trim(*text).empty()) {
       return in_file(file, text ? util::invalid("it is empty") : text.error());
     }
-    texts.push_back(trimmed(*text));
+    texts.push_back(util::trim(*text));
   }
   return texts;
 }
@@ -155,7 +149,7 @@ Result<Json> load_directory(const std::string& path) {
 
 Result<std::vector<WarmItem>> parse_warm_list(std::string_view content, std::string_view name) {
   SC_ASSIGN(const std::string whole, text_of(content));
-  const std::string_view text = trimmed(whole);
+  const std::string_view text = util::trim(whole);
   const bool is_json = name.ends_with(".json") || name.ends_with(".jsonl") || looks_like_json(text);
   SC_ASSIGN(Json values, is_json && !text.empty() ? parse_values(text) : split_texts(text));
   return items_of(std::move(values));
