@@ -12,6 +12,26 @@ namespace statecache::test {
 
 INSTANTIATE_TEST_SUITE_P(Release, Frozen, ::testing::Values("v1", "v2"),
                          [](const auto& folder) { return folder.param; });
+INSTANTIATE_TEST_SUITE_P(Release, FrozenSinceV2, ::testing::Values("v2"),
+                         [](const auto& folder) { return folder.param; });
+
+void expect_covers(const Json& answer, const Json& recorded, const std::string& place) {
+  if (recorded.is_object()) {
+    for (auto field = recorded.begin(); field != recorded.end(); ++field) {
+      ASSERT_TRUE(answer.contains(field.key())) << place << " lacks " << field.key() << ": " << answer;
+      expect_covers(answer.at(field.key()), field.value(), place + "." + field.key());
+    }
+  } else if (recorded.is_array()) {
+    ASSERT_TRUE(answer.is_array() && answer.size() == recorded.size()) << place << " is " << answer;
+    for (size_t i = 0; i < recorded.size(); ++i) {
+      expect_covers(answer[i], recorded[i], place + "[]");
+    }
+  } else {
+    EXPECT_TRUE(recorded.is_null() || answer == recorded ||
+                recorded == std::string("<") + answer.type_name() + ">")
+        << place << " is " << answer << ", and was " << recorded;
+  }
+}
 
 std::string sha256_hex(std::string_view bytes) {
   return to_hex(util::Sha256().raw(util::as_bytes(bytes)).finish());
@@ -59,7 +79,9 @@ void Frozen::expect_read(const std::string& address, const Json& read) {
   const Hit hit = read.contains("key") ? std::move(must(client.get_blocks(manifest, keys)).at(0))
                                        : must(client.lookup(manifest, prompt_of(read)));
   ASSERT_EQ(hit.tokens(), read.at("tokens").get<uint64_t>());
-  EXPECT_EQ(to_string(hit.match().reason), read.at("reason").get<std::string>());
+  if (read.contains("reason")) {
+    EXPECT_EQ(to_string(hit.match().reason), read.at("reason").get<std::string>());
+  }
   if (hit.tokens() == 0) {
     return;
   }

@@ -14,6 +14,9 @@ using Json = nlohmann::json;
 
 std::string sha256_hex(std::string_view bytes);
 
+// An answer may have gained fields. A recorded "<number>" is any number, and a null is anything.
+void expect_covers(const Json& answer, const Json& recorded, const std::string& place);
+
 // Its parameter is a folder's name. The daemon has a copy of that folder's store, and isn't started.
 class Frozen : public ::testing::TestWithParam<std::string> {
  protected:
@@ -31,5 +34,8 @@ class Frozen : public ::testing::TestWithParam<std::string> {
 
   Daemon daemon_;
 };
+
+// For what the first release didn't write.
+class FrozenSinceV2 : public Frozen {};
 
 }  // namespace statecache::test

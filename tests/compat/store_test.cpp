@@ -52,7 +52,7 @@ TEST_P(Frozen, NewPutsGetTheSameKeys) {
   EXPECT_GT(compared, 0);
 }
 
-TEST_P(Frozen, ASaltIsClearedFromStateThatHasNoTag) {
+TEST_P(Frozen, ASaltIsClearedFromStateWithOrWithoutATag) {
   daemon_.start();
   const auto stored_tokens = [&](bool is_salted) {
     uint64_t tokens = 0;
@@ -69,6 +69,31 @@ TEST_P(Frozen, ASaltIsClearedFromStateThatHasNoTag) {
   EXPECT_THAT(daemon_.admin("clear --salt 'tenant \u00e9'"), HasSubstr(R"("ok":true)"));
   EXPECT_EQ(stored_tokens(true), 0);
   EXPECT_EQ(stored_tokens(false), others);
+}
+
+TEST_P(FrozenSinceV2, AUsersStateIsFoundByItsTags) {
+  for (const bool has_index : {true, false}) {
+    SCOPED_TRACE(has_index ? "from the index" : "from the footers");
+    Daemon daemon({.arguments = {"--capacity", "1GiB"}, .started = false});
+    fs::copy(daemon_.data_dir(), daemon.data_dir(), fs::copy_options::recursive);
+    if (!has_index) {
+      fs::remove_all(daemon.data_dir() + "/index");
+    }
+    daemon.start();
+    EXPECT_THAT(daemon.admin("clear --salt ann"), HasSubstr(R"("ok":true)"));
+    int cleared = 0;
+    for (Json read : json_of("reads.json")) {
+      if (read.value("user_salt", "") == "ann") {
+        read["tokens"] = 0;
+        read.erase("reason");
+        ++cleared;
+      }
+      if (read.value("only", "store") == "store") {
+        expect_read(daemon.socket(), read);
+      }
+    }
+    EXPECT_GT(cleared, 0);
+  }
 }
 
 TEST_P(Frozen, TheStoreIsServedFromItsIndex) {

@@ -49,8 +49,10 @@ void replay(const Json& recording, const Daemon& daemon) {
     SCOPED_TRACE("frame " + std::to_string(++number) + ", a " + entry.at("type").dump());
     RawFrame recorded = frame_of(entry);
     if (entry.at("from") == "client") {
-      if (const auto lease = leases.find(recorded.message().substr(0, kLeaseBytes)); lease != leases.end()) {
-        recorded.bytes.replace(RawFrame::kHeaderBytes, kLeaseBytes, lease->second);
+      for (const auto& [then, now] : leases) {
+        if (const size_t offset = recorded.bytes.find(then); offset != std::string::npos) {
+          recorded.bytes.replace(offset, kLeaseBytes, now);
+        }
       }
       link.send(recorded.sealed().bytes);
       continue;
@@ -81,22 +83,25 @@ TEST_P(Frozen, TheDaemonAnswersAsRecorded) {
   }
 }
 
-// An answer may have gained fields. A recorded "<number>" is any number, and a null is anything.
-void expect_covers(const Json& answer, const Json& recorded, const std::string& place) {
-  if (recorded.is_object()) {
-    for (auto field = recorded.begin(); field != recorded.end(); ++field) {
-      ASSERT_TRUE(answer.contains(field.key())) << place << " lacks " << field.key() << ": " << answer;
-      expect_covers(answer.at(field.key()), field.value(), place + "." + field.key());
-    }
-  } else if (recorded.is_array()) {
-    ASSERT_TRUE(answer.is_array() && answer.size() == recorded.size()) << place << " is " << answer;
-    for (size_t i = 0; i < recorded.size(); ++i) {
-      expect_covers(answer[i], recorded[i], place + "[]");
-    }
-  } else {
-    EXPECT_TRUE(recorded.is_null() || answer == recorded || recorded == "<"s + answer.type_name() + ">")
-        << place << " is " << answer << ", and was " << recorded;
-  }
+TEST_P(FrozenSinceV2, FeedsHintsAndTheRingAnswerAsRecorded) {
+  daemon_.start();
+  replay(json_of("wire/streams.json"), daemon_);
+}
+
+TEST_P(FrozenSinceV2, TermsAndOutcomesMeanWhatTheyDid) {
+  daemon_.start();
+  replay(json_of("wire/terms.json"), daemon_);
+  // The lookup hit 8 of 12 tokens, and the engine timed its prefill at 2 tokens a second.
+  expect_covers(Json::parse(daemon_.admin("report --namespace terms")).at("totals"),
+                {{"requests", 1},
+                 {"prompt_tokens", 12},
+                 {"engine_cached_tokens", 2},
+                 {"restored_tokens", 5},
+                 {"lost_tokens", {{"not_restored", 1}}},
+                 {"restore_seconds", 0.25},
+                 {"saved_prefill_seconds", 2.5}},
+                "totals");
+  EXPECT_EQ(Json::parse(daemon_.admin("clear --salt bob")).at("removed_files"), 2);
 }
 
 TEST_P(Frozen, TheAdminSocketAnswersAsRecorded) {

@@ -1,156 +1,77 @@
 """Writes a new folder of fixtures: generate.py FOLDER. See ../README.md."""
 
-import json
 import shutil
 import socket
 import sys
 import tempfile
-import time
-import zlib
 from pathlib import Path
 
-import numpy as np
 import spec
-import torch
+from aged import write_aged
+from bucket import PREFIX, Bucket
+from directory import write_directory
 from models import MANIFESTS, MARKED, prompt
-from record import record
+from record import record, save, save_json
 from s3_server import S3Server
+from writer import Writer, native
 
 import statecache as sc
-
-PREFIX = "compat"
-TORCH_DTYPES = dict(
-    zip(
-        ["f64", "f32", "f16", "bf16", "i32", "u32", "i64", "u8"],
-        ["float64", "float32", "float16", "bfloat16", "int32", "uint32", "int64", "uint8"],
-        strict=True,
-    )
-)
-
-
-def native(given):
-    return sc.Prompt(given["tokens"], given["salt"], [sc.MediaMark(*mark) for mark in given["marks"]])
-
-
-def state_of(manifest, given, length):
-    """What a hit of that length holds. Each row follows from the tokens up to it."""
-
-    def values(name, tokens, shape):
-        seed = zlib.crc32(repr([name, given["salt"], [row[:tokens] for row in given["tokens"]]]).encode())
-        # Channels differ in their means, so that the transform centers them.
-        means = 20 + 40 * (np.arange(np.prod(shape, dtype=int)).reshape(shape) % 5)
-        return means + np.random.default_rng(seed).uniform(0, 16, shape)
-
-    tensors = {}
-    for tensor in manifest.tensors:
-        shape, axis = list(manifest.shape(tensor.name, length)), tensor.token_axis
-        if axis is None:
-            array = values(tensor.name, length, shape)
-        else:
-            step = tensor.shape[axis].n if tensor.shape[axis].kind == "prefix_tokens_div" else 1
-            count = shape.pop(axis)
-            count = min(count, tensor.window - 1) if tensor.window else count
-            ends = range(step, length + 1, step)[-count:]
-            array = np.stack([values(tensor.name, end, shape) for end in ends], axis)
-        if length >= tensor.due_at_tokens:
-            tensors[tensor.name] = torch.from_numpy(array).to(getattr(torch, TORCH_DTYPES[tensor.dtype]))
-    return tensors
-
-
-class Writer:
-    def __init__(self, daemon):
-        self.daemon = daemon
-        self.encodings = set()
-
-    def client(self, namespace):
-        return self.daemon.client(namespace=namespace, name="writer", lookup_timeout=60)
-
-    def put(self, name, given, namespace="default", without=""):
-        manifest = sc.Manifest(MANIFESTS[name])
-        tensors = state_of(manifest, given, len(given["tokens"][0]))
-        tensors.pop(without, None)
-        self.client(namespace).put(manifest, native(given), tensors, sync=True)
-
-    def put_block(self, key, given, parent=""):
-        manifest, length = sc.Manifest(MANIFESTS["cache_types"]), len(given["tokens"][0])
-        block = sc.KeyedBlock(key, length, state_of(manifest, given, length), parent)
-        self.client("default").put_blocks(manifest, [block], sync=True)
-
-    def put_batch(self, names, are_linked):
-        """Keyed blocks that share a file. Returns their reads."""
-        manifest = sc.Manifest(MANIFESTS["plain"])
-        prompts = {key: prompt(1 + number, 1000 + number) for number, key in enumerate(names)}
-        parents = ["", *names[:-1]] if are_linked else [""] * len(names)
-        blocks = [
-            sc.KeyedBlock(key, 1 + number, state_of(manifest, prompts[key], 1 + number), parents[number])
-            for number, key in enumerate(names)
-        ]
-        self.client("default").put_blocks(manifest, blocks, sync=True)
-        return [self.read("plain", prompts[key], 1 + number, key=key) for number, key in enumerate(names)]
-
-    def put_chat(self, name, turns):
-        """A token a turn, until they are merged. Returns reads whose ids a rebuild keeps."""
-        merged = self.daemon.admin.stats()["merged_files"]
-        for length in range(1, turns + 1):
-            self.put(name, prompt(length), "chat")
-        self.settle()
-        while self.daemon.admin.stats()["merged_files"] == merged:
-            self.read(name, prompt(turns), turns, "chat")
-        return [self.read(name, prompt(length), length, "chat", only="store") for length in (9, 17)]
-
-    def settle(self):
-        while any(map(self.daemon.admin.stats().get, ["s3_queued_uploads", "s3_pending_clears"])):
-            time.sleep(0.05)
-
-    def read(self, name, given, tokens, namespace="default", key=None, **notes):
-        """Checks a read against what was put, and its key against the docs, and describes it."""
-        manifest, client = sc.Manifest(MANIFESTS[name]), self.client(namespace)
-        hit = client.get_blocks(manifest, [key])[0] if key else client.lookup(manifest, native(given))
-        assert hit.tokens == tokens, (name, hit)
-        read = {"namespace": namespace, "manifest": name} | ({"key": key} if key else {"prompt": given})
-        read |= {"tokens": tokens, "reason": str(hit.reason), "tensors": {}} | notes
-        if not tokens:
-            return read
-        if key:
-            node = spec.prefix_key(
-                namespace, MANIFESTS[name], {"tokens": [[0]], "salt": key, "marks": []}, 1, "block"
-            )
-        else:
-            starts = range(1, hit.matched_tokens + 1)
-            keys = [spec.prefix_key(namespace, MANIFESTS[name], given, length) for length in starts]
-            (node,) = [candidate for candidate in keys if candidate.hex() == hit.prefix_id]
-        assert node.hex() == hit.prefix_id
-        put = {
-            name: tensor for name, tensor in state_of(manifest, given, tokens).items() if hit.has_tensor(name)
-        }
-        got = {name: torch.zeros_like(tensor) for name, tensor in put.items()}
-        hit.read(got)
-        hit.read_stored(list(got), lambda segment: self.encodings.add((str(segment.type), segment.transform)))
-        for tensor in (tensor for tensor in manifest.tensors if tensor.name in got):
-            data, wanted = got[tensor.name], put[tensor.name].double()
-            is_lossy = name in ("cache_types", "transformed", "bounded", "batched")
-            assert (data.double() - wanted).norm() <= (0.15 if is_lossy else 0) * wanted.norm(), tensor.name
-            raw = data.flatten().view(torch.uint8).numpy().tobytes() if data.numel() else b""
-            read["tensors"][tensor.name] = {"shape": list(data.shape), "sha256": spec.sha256(raw).hex()}
-        hit.release()
-        return read | {"prefix_id": node.hex()}
 
 
 def block_files(store):
     return {path.relative_to(store): path.read_bytes() for path in store.glob("blocks/*/*")}
 
 
-def write_shared(writer, folder):
-    """What both the store and the bucket get."""
+def write_removed(writer, bucket, folder):
+    """One removal of each kind. Their files and objects are kept apart, for tests to put back."""
     store, admin = writer.daemon.directory, writer.daemon.admin
+    plain = sc.Manifest(MANIFESTS["plain"])
+    # The tags alone lead from these users to their state.
+    everywhere, in_one = prompt(8, salt="adapter 1"), prompt(8, salt="adapter 2")
+    returned = prompt(8, salt="adapter 3")
     writer.put("plain", prompt(5, 700), "cleared")
+    writer.put("plain", everywhere, "erased", user_salt="gone")
+    writer.put("plain", in_one, "erased", user_salt="moved")
     writer.settle()
     for path, content in block_files(store).items():
         (folder / "cleared" / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / "cleared" / path).write_bytes(content)
-    admin.clear(namespace="cleared", manifest=sc.Manifest(MANIFESTS["plain"]))
+    writer.put("plain", in_one, "spared", user_salt="moved")
+    writer.put("plain", prompt(8, 710), "erased", writer="faulty")
+    writer.put("plain", prompt(8, 720), "erased")
+    writer.settle()
+    before = bucket.objects()
+    admin.clear(namespace="cleared", manifest=plain)
+    admin.clear(salt="gone")
+    admin.clear(salt="moved", namespace="erased")
+    admin.evict(writer="faulty")
+    admin.evict(writer.client("erased").probe(plain, native(prompt(8, 720))).prefix_id)
+    writer.settle()
+    bucket.keep_void(before)
     writer.put("plain", prompt(5, 800), "cleared")
+    # Only its label tells this object from a void one.
+    writer.put("plain", returned, "erased", user_salt="gone")
+    void = [everywhere, in_one, prompt(8, 710), prompt(8, 720)]
+    return [
+        *(writer.read("plain", given, 0, "erased") for given in void),
+        writer.read("plain", in_one, 8, "spared"),
+        writer.read("plain", returned, 8, "erased"),
+    ]
 
+
+def write_user(writer):
+    """State that only its tag connects with its user."""
+    given = prompt(11, salt="ann with an adapter")
+    writer.put("plain", given, user_salt="ann")
+    reads = [
+        writer.read("plain", given, 11),
+        *writer.put_batch(["a1", "a2"], are_linked=True, user_salt="ann"),
+    ]
+    return [read | {"user_salt": "ann"} for read in reads]
+
+
+def write_shared(writer):
+    """What both the store and the bucket get."""
     fork = prompt(14) | {"tokens": [prompt(11)["tokens"][0] + [7, 8, 4294967295]]}
     whole = [
         ("plain", prompt(20), "default"),
@@ -169,11 +90,15 @@ def write_shared(writer, folder):
     for name, given, namespace in whole:
         writer.put(name, given, namespace)
     writer.put("plain", prompt(5), "doomed")
+    writer.put("plain", prompt(8, salt="adapter 4"), "erased", user_salt="late")
     writer.put_block("first", prompt(8, 300))
     writer.put_block("second", prompt(3, 400), parent="first")
     shared = writer.put_batch(["l1", "l2", "l3"], are_linked=True)
     shared += writer.put_batch(["u1", "u2", "u3"], are_linked=False)
     shared += writer.put_chat("plain", 18)
+    shared += write_user(writer)
+    writer.settle()
+    shared += writer.put_batch([f"bundled {number}" for number in range(9)], are_linked=False)
     writer.settle()
     reads = [writer.read(name, given, len(given["tokens"][0]), namespace) for name, given, namespace in whole]
     return [
@@ -188,6 +113,7 @@ def write_shared(writer, folder):
         writer.read("plain", prompt(5, 700), 0, "cleared"),
         writer.read("plain", prompt(5, 800), 5, "cleared"),
         writer.read("plain", prompt(5), 5, "doomed", only="bucket"),
+        writer.read("plain", prompt(8, salt="adapter 4"), 8, "erased", only="bucket"),
         *shared,
     ]
 
@@ -200,6 +126,7 @@ def write_unsent(writer):
     writer.put_block("unsent", prompt(2, 900), parent="second")
     admin.evict(writer.client("default").probe(plain, native(prompt(4, 600))).prefix_id)
     admin.clear(namespace="doomed")
+    admin.clear(salt="late")
     hybrid = writer.read("hybrid", prompt(20), 20)
     admin.pin(hybrid["prefix_id"])
     return [
@@ -207,43 +134,25 @@ def write_unsent(writer):
         writer.read("cache_types", prompt(2, 900), 2, key="unsent", only="store"),
         writer.read("plain", prompt(4, 600), 0, only="store"),
         writer.read("plain", prompt(5), 0, "doomed", only="store"),
+        writer.read("plain", prompt(8, salt="adapter 4"), 0, "erased", only="store"),
     ]
-
-
-def save_bucket(server, folder):
-    """Files are numbered, since the names are too long for some file systems and archives."""
-    (folder / "bucket").mkdir()
-    names = {}
-    for number, key in enumerate(sorted(server.sizes(f"{PREFIX}/"))):
-        name, content = key.removeprefix(f"{PREFIX}/"), server.get(key)
-        fields = content[24 : 24 + int.from_bytes(content[8:16], "little")]
-        is_packed = spec.manifest_id(MANIFESTS["packed"]).hex() in name and "/b/" in name
-        assert content.startswith(spec.envelope(name, fields, version=2 if is_packed else 1))
-        names[name] = f"{number:03}"
-        (folder / "bucket" / names[name]).write_bytes(content)
-    plain = MANIFESTS["plain"]
-    start = f"data/default/{spec.manifest_id(plain).hex()}/{0:016x}"
-    keys = [spec.prefix_key("default", plain, prompt(20), length).hex() for length in range(21)]
-    assert f"{start}/b/{keys[16]}" in names
-    assert f"{start}/c/{keys[16]}/{''.join(key[:4] for key in keys[17:])}-20-{keys[20]}" in names, names
-    return names
-
-
-def save_json(path, entries):
-    """An entry a line."""
-    lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in entries.items()]
-    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def generate(folder, scratch):
     store = scratch / "store"
     with S3Server(scratch / "s3") as server, socket.socket() as closed:
         settings = server.settings(PREFIX) | {"capacity": "1GiB"}
+        bucket = Bucket(server, folder)
         with sc.Daemon(store, **settings) as daemon:
             writer = Writer(daemon)
-            reads = write_shared(writer, folder)
+            removed = write_removed(writer, bucket, folder)
+            reads = write_shared(writer) + removed
         print("encodings:", sorted(writer.encodings))
-        objects = save_bucket(server, folder)
+        bucket.save()
+        with sc.Daemon(
+            scratch / "reader", s3_poll_interval="1h", s3_min_tokens=1, s3_lookup_timeout="20s", **settings
+        ) as daemon:
+            bucket.save_use_logs(Writer(daemon))
         closed.bind(("127.0.0.1", 0))
         # The restart also turns the index's log into a table, so that the store has both.
         settings["s3_endpoint"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
@@ -263,8 +172,7 @@ def generate(folder, scratch):
     assert ids == {name: sc.Manifest(manifest).id for name, manifest in MANIFESTS.items()}
     save_json(folder / "manifests.json", MANIFESTS)
     save_json(folder / "manifest-ids.json", ids)
-    save_json(folder / "bucket.json", objects)
-    (folder / "reads.json").write_text("[\n" + ",\n".join(map(json.dumps, reads)) + "\n]\n")
+    save(folder / "reads.json", reads)
 
 
 if __name__ == "__main__":
@@ -274,4 +182,6 @@ if __name__ == "__main__":
     output.mkdir()
     with tempfile.TemporaryDirectory() as directory:
         generate(output, Path(directory))
+        write_aged(output / "aged", Path(directory))
+        write_directory(output / "directory", Path(directory))
     record(output)

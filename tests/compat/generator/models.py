@@ -44,6 +44,7 @@ _HEADS = ["batch", 2, "prefix_tokens", {"fixed": 4}]
 
 MANIFESTS = {
     "plain": manifest("plain", rows("k", "key", "u8", ["prefix_tokens", 4]), block_tokens=8),
+    "wide": manifest("wide", rows("k", dtype="u8", shape=["prefix_tokens", 16384]), block_tokens=64),
     "many_files": manifest("many files", rows("k", dtype="u8", shape=["prefix_tokens"]), block_tokens=1),
     "dtypes": manifest(
         "dtypes",

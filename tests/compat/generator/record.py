@@ -16,7 +16,9 @@ import statecache as sc
 
 TYPES = """Failure Done Hello Welcome Lookup Found Attach Release Read ReadBatch ReportDamage BeginPut PutPlan
 Write Commit Committed Abort Admit Admitted LookupBlocks FoundBlocks GetBlocks GotBlocks ReleaseAll
-BeginBlocks BlockPlan WriteBlocks CommitBlocks CommittedBlocks""".split()  # noqa: SIM905
+BeginBlocks BlockPlan WriteBlocks CommitBlocks CommittedBlocks ReadBlocks BlockReads OpenRing Ring
+WriteInRing ReadFeed Changes Hint Hinted OpenExport Export ReadExport ExportBatch CloseExport
+ReportOutcome""".split()  # noqa: SIM905
 # The rest of these is wording, or an estimate.
 SETTLED_BYTES = {"Failure": 1, "Admitted": 17}
 NO_LIMIT = 2**64 - 1
@@ -42,6 +44,8 @@ def id_of(name):
 
 
 def lease_offsets(kind, message):
+    if kind == "Export":
+        return [12] if any(message[12:]) else []
     offsets, at = [], 0 if kind == "Found" else 4
     count = {"Found": 1}.get(kind, 0)
     if kind in ("FoundBlocks", "GotBlocks"):
@@ -88,15 +92,15 @@ class Talk:
         notes = {
             "leases": lease_offsets(reply, answer),
             "settled_bytes": SETTLED_BYTES.get(reply),
-            "files": [sha256(os.pread(descriptor, 1 << 20, 0)).hex() for descriptor in descriptors],
+            "files": [sha256(os.pread(descriptor, 4 << 20, 0)).hex() for descriptor in descriptors],
         }
         notes = {name: note for name, note in notes.items() if note}
         self.frames.append({"from": "daemon", "type": reply, **notes, "bytes": (head + rest).hex()})
         return answer
 
-    def lookup(self, names, given, limit=NO_LIMIT, align=1, lease_ms=60000):
+    def lookup(self, names, given, limit=NO_LIMIT, align=1, lease_ms=60000, request=b""):
         message = list_of([id_of(name) for name in names]) + prompt_bytes(given) + u64(limit)
-        return self.call("Lookup", message + u32(align, lease_ms, 0), "Found")[17:33]
+        return self.call("Lookup", message + u32(align, lease_ms, 0) + request, "Found")[17:33]
 
     def lookup_blocks(self, name, keys):
         return self.call(
@@ -107,9 +111,13 @@ class Talk:
         wanted = u64(begin, end) + u32(len(tensors), *tensors)
         return self.call("Read", lease + id_of(name) + wanted + cursor + bytes([delivery]), reply)
 
-    def begin_put(self, given, text="", block=ABSENT, reply="PutPlan"):
+    def begin_put(self, given, text="", block=ABSENT, terms=b""):
         offers = list_of([u32(0) + u64(0)])
-        self.call("BeginPut", id_of("plain") + string(text) + prompt_bytes(given) + offers + block, reply)
+        self.call(
+            "BeginPut",
+            id_of("plain") + string(text) + prompt_bytes(given) + offers + block + terms,
+            "PutPlan",
+        )
 
     def write(self, first_row, rows):
         payload = bytes(range(4 * first_row, 4 * (first_row + rows)))
@@ -178,6 +186,44 @@ def talk_batches(daemon):
     return talk
 
 
+def talk_streams(daemon):
+    talk = Talk(daemon, features=1 | 2 | 4 | 8 | 16 | 32)
+    talk.read(talk.lookup(["packed"], prompt(19)), "packed", 19, [0])
+    found = talk.lookup_blocks("plain", ["l3", "u2"])
+    leases = list_of([found[at : at + 16] for at in lease_offsets("FoundBlocks", found)])
+    talk.call("ReadBlocks", leases + id_of("plain") + u32(1, 0) + b"\2", "BlockReads")
+    talk.call("ReadFeed", list_of([id_of("bounded")]) + string(""), "Changes")
+    for action in range(3):
+        target = list_of([id_of("plain")]) + prompt_bytes(prompt(20)) + list_of([])
+        talk.call("Hint", bytes([action]) + string("agent") + u32(60000) + target, "Hinted")
+    # A new ring holds zeros, so a replay needn't map it.
+    talk.call("OpenRing", b"\0", "Ring")
+    talk.begin_put(prompt(3, 5000))
+    talk.call("WriteInRing", list_of([u32(0, 0, 3) + u64(0) + u32(4)]) + list_of([]) + u32(12), "Done")
+    talk.call("Commit", b"\0", "Committed")
+    talk.lookup(["plain"], prompt(3, 5000), lease_ms=0)
+    return talk
+
+
+def talk_terms(daemon):
+    talk, hour = Talk(daemon, "terms", features=4 | 128 | 256), u64(3_600_000)
+    talk.begin_put(prompt(8), json.dumps(MANIFESTS["plain"]), terms=hour + string("bob"))
+    talk.write(0, 8)
+    talk.call("Commit", b"\0", "Committed")
+    blocks = list_of([string("b") + string("") + u64(1)])
+    talk.call("BeginBlocks", id_of("plain") + string("") + blocks + hour + string("bob"), "BlockPlan")
+    piece = list_of([u32(0, 0, 1) + u64(0) + u32(4)])
+    talk.send("WriteBlocks", piece + list_of([u32(0)]) + u64(xxh3(b"rows")), b"rows")
+    talk.call("CommitBlocks", b"\0", "CommittedBlocks")
+    talk.lookup(["plain"], prompt(12), request=u64(77))
+    outcome = u64(77, 12, 2, 5) + struct.pack("<dQd", 0.25, 4, 2.0)
+    talk.send("ReportOutcome", id_of("plain") + outcome)
+    # This answer also shows that the outcome was taken.
+    is_reported = b"\1"
+    talk.call("GetBlocks", id_of("plain") + list_of([string("b")]) + u32(60000, 0) + is_reported, "GotBlocks")
+    return talk
+
+
 def only_types(value):
     if isinstance(value, dict):
         return {name: only_types(item) for name, item in value.items()}
@@ -211,6 +257,7 @@ def record_admin(daemon, scratch):
     lines = [
         *varying,
         "help pin",
+        "report --namespace nobody",
         "manifests --namespace default",
         f"manifests {plain[:8]} --namespace='Team B/é'",
         "list --pinned",
@@ -238,6 +285,10 @@ def record_admin(daemon, scratch):
             link.sendall(f"{line}\n".replace("$DIRECTORY", str(scratch / "snapshot")).encode())
             answer = json.loads(answers.readline())
             assert answer["ok"] == (line not in ("clear", "gc")), (line, answer)
+            if line.startswith("report"):  # its periods depend on the date
+                answer = only_types({name: answer[name] for name in ("since", "until", "totals")})
+                yield {"line": line, "answer": answer | {"ok": True}}
+                continue
             yield {
                 "line": line,
                 "answer": only_types(answer) | {"ok": True} if line in varying else settled(answer),
@@ -259,9 +310,16 @@ def save(path, entries):
     path.write_text("[\n" + ",\n".join(map(json.dumps, entries)) + "\n]\n")
 
 
+def save_json(path, entries):
+    """An entry a line."""
+    lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in entries.items()]
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def record(folder):
-    types = set()
+    types = {frame["type"] for frame in json.loads((folder / "directory/export.json").read_text())}
     talks = {"read": talk_read, "leases": talk_leases, "put": talk_put, "batches": talk_batches}
+    talks |= {"streams": talk_streams, "terms": talk_terms}
     for name, talk in talks.items():
         with daemon_on(folder) as (daemon, _):
             frames = talk(daemon).frames

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import hmac
 import re
 import struct
 
@@ -34,6 +35,18 @@ def sha256(*parts):
 def envelope(name, record, version=1):
     checksum = xxh3(record, xxh3(name.encode(), version))
     return b"SCOB" + u32(version) + u64(len(record), checksum) + record
+
+
+def salt_tag(salt):
+    return sha256(field("salt"), field(salt))[:8]
+
+
+def fleet_hash(secret, purpose, subject):
+    return hmac.digest(secret.encode(), purpose.encode() + b"\0" + subject, "sha256")
+
+
+def block_node(namespace, manifest, key):
+    return prefix_key(namespace, manifest, {"tokens": [[0]], "salt": key, "marks": []}, 1, "block")
 
 
 def prefix_key(namespace, manifest, prompt, length, kind="prefix"):

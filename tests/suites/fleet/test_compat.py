@@ -4,6 +4,7 @@ import hashlib
 import json
 import runpy
 import shutil
+import socket
 import struct
 from pathlib import Path
 
@@ -15,7 +16,11 @@ from support import wait_for
 import statecache as sc
 
 COMPAT = Path(__file__).parents[2] / "compat"
-envelope = runpy.run_path(COMPAT / "generator/spec.py")["envelope"]
+SPEC = runpy.run_path(COMPAT / "generator/spec.py")
+envelope, xxh3 = SPEC["envelope"], SPEC["xxh3"]
+put_labelled = runpy.run_path(COMPAT / "generator/labels.py")["put_labelled"]
+FOLDERS = sorted(COMPAT.glob("v*"))
+since_v2 = pytest.mark.parametrize("frozen", FOLDERS[1:], ids=lambda folder: folder.name, indirect=True)
 UNASKED = ("compat/uses/", "compat/conditional-writes")  # any daemon writes these
 DTYPES = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 DTYPES |= {"i32": torch.int32, "u32": torch.uint32, "i64": torch.int64, "u8": torch.uint8}
@@ -26,16 +31,20 @@ class Frozen:
 
     def __init__(self, folder, fleet):
         self.folder, self.server = folder, fleet.server
-        self.manifests, self.reads = self._json("manifests"), self._json("reads")
+        self.manifests, self.reads = self.json("manifests"), self.json("reads")
         fleet.prefix = "compat"
         for key in self.server.sizes("compat/"):
             self.server.delete(key)
-        files = self._json("bucket")
-        self.uploaded = {name: (folder / "bucket" / file).read_bytes() for name, file in files.items()}
-        for name, content in self.uploaded.items():
-            self.server.put(f"compat/{name}", content)
+        self.labels = self.json("labels") if (folder / "labels.json").exists() else {}
+        self.uploaded = self.upload(self.json("bucket"))
 
-    def _json(self, name):
+    def upload(self, files):
+        objects = {name: (self.folder / "bucket" / file).read_bytes() for name, file in files.items()}
+        for name, content in objects.items():
+            put_labelled(self.server, f"compat/{name}", content, self.labels.get(name))
+        return objects
+
+    def json(self, name):
         return json.loads((self.folder / f"{name}.json").read_text())
 
     def objects(self):
@@ -81,7 +90,7 @@ class Frozen:
         node.client().put(sc.Manifest(self.manifests[read["manifest"]]), read["prompt"]["tokens"], tensors)
 
 
-@pytest.fixture(params=sorted(COMPAT.glob("v*")), ids=lambda folder: folder.name)
+@pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
 def frozen(request, fleet):
     return Frozen(request.param, fleet)
 
@@ -100,6 +109,52 @@ def test_an_empty_daemon_reads_the_bucket(fleet, frozen):
     assert frozen.objects() == frozen.uploaded
 
 
+@since_v2
+def test_objects_that_were_cleared_or_evicted_stay_void(fleet, frozen):
+    frozen.upload(frozen.json("void"))
+    reads = [read for read in frozen.reads if read["namespace"] in ("erased", "spared")]
+    reads = [read for read in reads if "only" not in read]
+    node = eager_node(fleet)
+    for read in reads:
+        frozen.restore(node, read)
+    assert node.stat("s3_damaged_objects") == 0
+    node.stop()
+
+    # So it was the list that made them misses.
+    frozen.upload(frozen.json("void"))
+    fleet.server.delete("compat/clears")
+    node = eager_node(fleet)
+    assert {frozen.look_up(node, read).tokens for read in reads} == {8}
+
+
+@since_v2
+def test_a_user_s_objects_are_found_by_their_tags(fleet, frozen):
+    assert eager_node(fleet).admin.clear(salt="ann")["bucket"]["removed_objects"] == 4
+    node = eager_node(fleet)
+    for read in frozen.reads:
+        if read.get("user_salt") == "ann":
+            assert frozen.look_up(node, read).tokens == 0
+        elif read.get("only") != "store":
+            frozen.restore(node, read)
+
+
+@since_v2
+def test_gc_keeps_a_use_log_while_an_object_that_it_names_is_left(fleet, frozen):
+    logs = frozen.json("uses")
+    frozen.upload({name: log["file"] for name, log in logs.items()})
+    node = fleet.node(s3_poll_interval="1h")
+
+    def kept():
+        node.admin.gc()
+        return {key.removeprefix("compat/") for key in fleet.server.sizes("compat/uses/")}
+
+    for name in list(logs):
+        assert kept() == logs.keys()
+        for named in logs.pop(name)["objects"]:
+            fleet.server.delete(f"compat/{named}")
+    assert kept() == set()
+
+
 def test_the_store_sends_what_it_had_left_and_applies_no_clear_twice(fleet, frozen, tmp_path):
     shutil.copytree(frozen.folder / "store", tmp_path / "node0")
     upgraded = eager_node(fleet)
@@ -112,7 +167,8 @@ def test_the_store_sends_what_it_had_left_and_applies_no_clear_twice(fleet, froz
     assert upgraded.stat("s3_fetched_objects") == 0
     other = eager_node(fleet)
     for read in reads:
-        frozen.restore(other, read)
+        if not read.get("stays_local"):
+            frozen.restore(other, read)
 
 
 def test_a_later_list_of_clears_stops_all_use_of_the_bucket(fleet, frozen):
@@ -202,3 +258,56 @@ def test_a_later_tier_file_is_refused_and_left_alone(fleet, frozen, tmp_path):
         sc.Daemon(store, **fleet.server.settings(fleet.prefix)).start()
     assert (store / "tier").read_bytes() == later
     assert frozen.objects() == frozen.uploaded
+
+
+@pytest.fixture
+def returned_peer(frozen, peers, valkey, tmp_path):
+    """A daemon that starts with the frozen peer's store, and finds the clears that it had missed."""
+    folder, expected = frozen.folder / "directory", frozen.json("directory/expected")
+    (tmp_path / "secret").write_text(expected["secret"])
+    shutil.copytree(folder / "store", tmp_path / "peer0")
+    valkey.call("SET", expected["clears_key"], (folder / "clears").read_bytes())
+    node = peers.node()
+    for read in expected["removed"]:
+        wait_for(lambda read=read: frozen.look_up(node, read).tokens == 0)
+    node.announce()
+    return node
+
+
+@since_v2
+def test_the_directory_s_tails_and_salts_remove_only_their_state(frozen, returned_peer, valkey):
+    expected = frozen.json("directory/expected")
+    for read in expected["kept"]:
+        frozen.restore(returned_peer, read)
+    assert valkey.call("SCARD", expected["entry"]) == 1
+
+
+def sealed(frame):
+    message = frame[32 : 32 + struct.unpack_from("<I", frame, 12)[0]]
+    return frame[:24] + struct.pack("<Q", xxh3(message, xxh3(frame[:24]))) + frame[32:]
+
+
+@since_v2
+def test_a_peer_exports_as_recorded(frozen, returned_peer):
+    ids = {}  # they are random, so each recorded one stands for today's
+    with socket.socket(socket.AF_UNIX) as link:
+        link.connect(returned_peer.address)
+        link.settimeout(40)
+        answers = link.makefile("rb")
+        for entry in frozen.json("directory/export"):
+            recorded = bytes.fromhex(entry["bytes"])
+            for then, now in ids.items():
+                recorded = recorded.replace(then, now)
+            if entry["from"] == "client":
+                link.sendall(sealed(recorded))
+                continue
+            head = answers.read(32)
+            body = answers.read(sum(struct.unpack_from("<IQ", head, 12)))
+            assert head[:12] == recorded[:12], (entry["type"], body)
+            assert head + body == sealed(head + body)
+            for at in entry.get("leases", []):
+                then = recorded[32 + at : 48 + at]
+                ids[then] = body[at : at + 16]
+                body = body.replace(ids[then], then)
+            settled = entry.get("settled_bytes")
+            assert body[:settled] == recorded[32:][:settled], entry["type"]
