@@ -1,5 +1,8 @@
-set(libraries statecache_cli statecache_daemon)
-statecache_test(fuzz SOURCES seeds_test.cpp targets.cpp LIBRARIES ${libraries})
+set(libraries statecache_cli statecache_daemon statecache_llama)
+set(targets disk_targets.cpp fleet_targets.cpp llama_targets.cpp targets.cpp)
+statecache_test(fuzz SOURCES seeds_test.cpp ${targets} LIBRARIES ${libraries})
+target_include_directories(fuzz_test PRIVATE ${PROJECT_SOURCE_DIR}/integrations)
+list(TRANSFORM targets PREPEND tests/fuzz/)
 
 # The fuzzer needs clang. Only the parsers are compiled with it; they come first on the link line, and so
 # replace their namesakes in the libraries.
@@ -23,13 +26,17 @@ foreach(source IN ITEMS ${model}
     daemon/admin/commands.cpp lib/remote/peers/networks.cpp lib/remote/peers/resp.cpp lib/remote/peers/settings.cpp
     cli/models/cache_layout.cpp cli/models/gguf_cache.cpp cli/report.cpp lib/model_files/gguf.cpp
     cli/files.cpp cli/safetensors.cpp cli/tokens.cpp cli/trace.cpp cli/warm_list.cpp lib/eviction/recording.cpp
-    tests/fuzz/entry.cpp tests/fuzz/targets.cpp)
+    lib/codec/packing.cpp lib/eviction/ghost_caches.cpp lib/eviction/reuse_estimate.cpp lib/eviction/reuse_tracker.cpp
+    lib/remote/clear_rules.cpp lib/remote/envelope.cpp lib/remote/evictions.cpp lib/remote/label.cpp
+    lib/remote/object_body.cpp lib/remote/s3/address.cpp lib/remote/s3/aws_config.cpp lib/util/text_file.cpp
+    daemon/usage/ledger.cpp integrations/llama/state_format.cpp
+    tests/fuzz/entry.cpp ${targets})
   string(REPLACE / _ object ${source}.o)
   list(APPEND objects ${object})
   add_custom_command(OUTPUT ${object} DEPENDS ${PROJECT_SOURCE_DIR}/${source} DEPFILE ${object}.d
     COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${CLANGXX} ${flags} -MD -MF ${object}.d
       -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/lib
-      -I${PROJECT_SOURCE_DIR}/tests -c ${PROJECT_SOURCE_DIR}/${source} -o ${object})
+      -I${PROJECT_SOURCE_DIR}/integrations -I${PROJECT_SOURCE_DIR}/tests -c ${PROJECT_SOURCE_DIR}/${source} -o ${object})
 endforeach()
 
 set(archives statecache_daemon statecache_remote statecache_peers statecache_client

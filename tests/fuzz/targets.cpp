@@ -10,6 +10,7 @@
 #include "cli/warm_list.h"
 #include "daemon/admin/commands.h"
 #include "eviction/simulator.h"
+#include "fuzz/checks.h"
 #include "protocol/admin_line.h"
 #include "protocol/frame.h"
 #include "remote/bundle.h"
@@ -29,26 +30,6 @@
 
 namespace statecache::test {
 namespace {
-
-using Seeds = std::vector<std::string>;
-
-void require(bool condition, const char* what) {
-  if (!condition) {
-    throw std::logic_error(what);
-  }
-}
-
-// Errors reach logs and terminals.
-template <class T>
-bool taken(const Result<T>& result) {
-  if (!result) {
-    const std::string& message = result.error().message;
-    require(!message.empty() && util::is_utf8(message) &&
-                std::ranges::none_of(message, [](char c) { return c >= 0 && c < ' '; }),
-            "an error's message isn't plain text");
-  }
-  return result.has_value();
-}
 
 Prompt sample_prompt() {
   Prompt prompt({1, 2, 3, 4, 5});
@@ -110,7 +91,13 @@ Seeds frame_seeds() {
           make_frame(GotBlocks{.blocks = {{}}, .reads = {{}}, .block_of = {0}}, 1),
           make_frame(BeginBlocks{.blocks = {{"a", "b", 1}}}, 1),
           make_frame(WriteBlocks{.pieces = {{}}, .blocks = {0}}, 1),
-          make_frame(Admit{}, 1)};
+          make_frame(Admit{}, 1),
+          make_frame(BeginPut{.prompt = sample_prompt(), .terms = {1000, "user"}}, 1),
+          make_frame(Hint{.name = "name", .manifests = {{}}, .keys = {"a"}}, 1),
+          make_frame(OpenExport{.manifests = {{}}, .prompt = sample_prompt(), .held_tokens = {1}}, 1),
+          make_frame(ExportBatch{.subjects = {0}, .footers = "footers"}, 1),
+          make_frame(CloseExport{.damaged_batch = 1}, 1),
+          make_frame(ReportOutcome{}, 1)};
 }
 
 template <class... Records>
@@ -126,7 +113,7 @@ bool parse_record(util::Bytes input) {
   using namespace store;
   const bool is_extent = taken(decode_extent_record(input));
   return parse_as<ModelRecord, HighWaterMarks, JournalRecord, Clears, std::vector<PinRecord>,
-                  std::vector<Removal>>(input) ||
+                  std::vector<Removal>, VolumeLabel, WriteBalance>(input) ||
          is_extent;
 }
 
@@ -134,11 +121,13 @@ Seeds record_seeds() {
   using namespace store;
   Clears clears;
   clears.add({"default", Digest{}});
+  clears.add_salt(7);
   return {encode_record(ExtentRecord{.metadata = {.scope = {"default"}, .tokens = {0, 4}, .writer = "writer"},
                                      .nodes = {{.end = 2}, {.end = 4, .block = 1}}}),
           encode_record(JournalRecord{1, {{}, {}}}),
           encode_record(ModelRecord{.scope = {"default"}}),
           encode_record(clears),
+          encode_record(VolumeLabel{.disks = {{.volume = 1, .path = "/disk"}}}),
           encode_record(std::vector<PinRecord>(2)),
           encode_record(std::vector<Removal>(2))};
 }
@@ -411,7 +400,14 @@ constexpr FuzzTarget kTargets[] = {
 }  // namespace
 
 std::span<const FuzzTarget> fuzz_targets() {
-  return kTargets;
+  static const std::vector<FuzzTarget> all = [] {
+    std::vector<FuzzTarget> joined(std::begin(kTargets), std::end(kTargets));
+    for (const auto& more : {disk_targets(), fleet_targets(), llama_targets()}) {
+      joined.insert(joined.end(), more.begin(), more.end());
+    }
+    return joined;
+  }();
+  return all;
 }
 
 }  // namespace statecache::test
