@@ -29,12 +29,17 @@ foreach(source IN ITEMS ${model}
     lib/codec/packing.cpp lib/eviction/ghost_caches.cpp lib/eviction/reuse_estimate.cpp lib/eviction/reuse_tracker.cpp
     lib/remote/clear_rules.cpp lib/remote/envelope.cpp lib/remote/evictions.cpp lib/remote/label.cpp
     lib/remote/object_body.cpp lib/remote/s3/address.cpp lib/remote/s3/aws_config.cpp lib/util/text_file.cpp
-    daemon/usage/ledger.cpp integrations/llama/state_format.cpp
+    daemon/config/config_file.cpp daemon/usage/ledger.cpp integrations/llama/state_format.cpp
     tests/fuzz/entry.cpp ${targets})
   string(REPLACE / _ object ${source}.o)
   list(APPEND objects ${object})
+  # The daemon uses toml++'s shared library. Its header-only form has assertions that mere bad input trips.
+  set(definitions)
+  if(source MATCHES config_file)
+    set(definitions -DTOML_HEADER_ONLY=0 -DTOML_SHARED_LIB=1)
+  endif()
   add_custom_command(OUTPUT ${object} DEPENDS ${PROJECT_SOURCE_DIR}/${source} DEPFILE ${object}.d
-    COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${CLANGXX} ${flags} -MD -MF ${object}.d
+    COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${CLANGXX} ${flags} ${definitions} -MD -MF ${object}.d
       -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/lib
       -I${PROJECT_SOURCE_DIR}/integrations -I${PROJECT_SOURCE_DIR}/tests -c ${PROJECT_SOURCE_DIR}/${source} -o ${object})
 endforeach()

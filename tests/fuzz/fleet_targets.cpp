@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "codec/packing.h"
+#include "daemon/config/config_file.h"
 #include "fuzz/checks.h"
 #include "remote/clear_record.h"
 #include "remote/clear_rules.h"
@@ -147,10 +148,26 @@ Seeds label_seeds() {
           "3ee63ad5-10-" + std::string(64, 'a')};
 }
 
-bool parse_aws_profile(util::Bytes input) {
-  const util::UniqueFd file(::memfd_create("profile", MFD_CLOEXEC));
+// For a parser that takes a path.
+template <class Parser>
+auto parse_as_file(util::Bytes input, Parser parse) {
+  const util::UniqueFd file(::memfd_create("input", MFD_CLOEXEC));
   require(::write(file.get(), input.data(), input.size()) == std::ssize(input), "the file can't be written");
-  const auto profile = s3::read_profile("/proc/self/fd/" + std::to_string(file.get()));
+  return parse("/proc/self/fd/" + std::to_string(file.get()));
+}
+
+bool parse_config_file(util::Bytes input) {
+  return taken(parse_as_file(input, daemon::read_config_file));
+}
+
+Seeds config_file_seeds() {
+  return {
+      "capacity = \"1GiB\"  # note\nthreads = 2\nallow_insecure_listen = true\n"
+      "data_dir = ['/a', '/b']\n[namespaces.chat]\nquota = 1.5\n"};
+}
+
+bool parse_aws_profile(util::Bytes input) {
+  const auto profile = parse_as_file(input, s3::read_profile);
   return taken(profile) && !profile->empty();
 }
 
@@ -176,6 +193,7 @@ std::vector<FuzzTarget> fleet_targets() {
           {"object_bodies", parse_blocks_and_body, blocks_and_body_seeds},
           {"s3_answers", parse_s3_answer, s3_answer_seeds},
           {"object_labels", parse_label, label_seeds},
+          {"config_files", parse_config_file, config_file_seeds},
           {"aws_profiles", parse_aws_profile, aws_profile_seeds},
           {"bucket_addresses", parse_bucket_address, bucket_address_seeds}};
 }
