@@ -1,15 +1,20 @@
 """Clears and evictions reach a fleet that has no bucket, and answer in time when they can't."""
 
+import contextlib
+
 import pytest
 from peers import stalled
 from states import BLOCK, DENSE, put, restore, text
 from support import wait_for
 
+import statecache
+
 
 def spread(nodes, prompt, **options):
     def reaches(node):
-        # A daemon that is still applying a removal takes a new put with it, and pulls nothing.
-        put(nodes[0].client(**options), prompt)
+        # A daemon that is still applying a removal fails a new put or takes it too, and pulls nothing.
+        with contextlib.suppress(statecache.Error):
+            put(nodes[0].client(**options), prompt)
         nodes[0].announce()
         return restore(node.client(**options), prompt) == len(prompt)
 
