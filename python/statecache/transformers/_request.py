@@ -270,7 +270,8 @@ class Request:
             fork = forks[step.donor, step.start]
             cache, done = self._layout.copy(fork.cache, step.start), step.start
             lookup.restored_tokens = min(fork.restored_tokens, lookup.stored_tokens)
-            self._open(row, step.start if fork.is_stored else 0)
+            # Restored rows may be lossy, and so are never put.
+            self._open(row, step.start if fork.is_stored else fork.restored_tokens)
         else:
             cache = self._restore(lookup) if step.start else self._layout.new_cache()
             done = lookup.restored_tokens
