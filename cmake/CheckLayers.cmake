@@ -33,10 +33,10 @@ function(resolve source name result)
   endforeach()
 endfunction()
 
-# The innermost layer that holds a file, or nothing.
+# The innermost layer that holds a file, or nothing. It may be one that this build leaves out.
 function(layer_of path result)
   cmake_path(GET path PARENT_PATH folder)
-  while(folder AND NOT folder IN_LIST layers)
+  while(folder AND NOT folder IN_LIST layers AND NOT EXISTS "${root}/${folder}/CMakeLists.txt")
     cmake_path(GET folder PARENT_PATH folder)
   endwhile()
   set(${result} "${folder}" PARENT_SCOPE)

@@ -12,8 +12,6 @@ namespace statecache::test {
 
 INSTANTIATE_TEST_SUITE_P(Release, Frozen, ::testing::Values("v1", "v2"),
                          [](const auto& folder) { return folder.param; });
-INSTANTIATE_TEST_SUITE_P(Release, FrozenSinceV2, ::testing::Values("v2"),
-                         [](const auto& folder) { return folder.param; });
 
 void expect_covers(const Json& answer, const Json& recorded, const std::string& place) {
   if (recorded.is_object()) {

@@ -71,6 +71,9 @@ TEST_P(Frozen, ASaltIsClearedFromStateWithOrWithoutATag) {
   EXPECT_EQ(stored_tokens(false), others);
 }
 
+INSTANTIATE_TEST_SUITE_P(Release, FrozenSinceV2, ::testing::Values("v2"),
+                         [](const auto& folder) { return folder.param; });
+
 TEST_P(FrozenSinceV2, AUsersStateIsFoundByItsTags) {
   for (const bool has_index : {true, false}) {
     SCOPED_TRACE(has_index ? "from the index" : "from the footers");
