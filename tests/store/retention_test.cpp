@@ -74,8 +74,9 @@ TEST_F(Retentions, GiveWayToAPutThatNeedsTheRoomAndToATimeToLive) {
   must(put_and_retain("a", make_prompt(3072, 1)));
   const Prompt huge = make_prompt(11'500, 2);
   must(put_state(client_, dense(), huge));
-  // The store is now full, and any more room that it needs comes from this put, which isn't retained.
-  EXPECT_GT(stored(huge), 11'000);
+  // The put filled the store, and only then did the index grow by its entries, which are up to 1 MiB with the
+  // room to compact them. That space comes from the put's own tail, since all older state is retained.
+  EXPECT_GT(stored(huge), 10'000);
   EXPECT_LT(stored(make_prompt(3072, 1)), 3072);
 
   must(put_and_retain("a", prompt_));
