@@ -139,6 +139,21 @@ TEST_F(SeveralDisks, ADrainSpendsNoWriteBudget) {
   must(put_state(client_, dense(), make_prompt(1, 2)));
 }
 
+TEST_F(SeveralDisks, OneThatFailsIsRememberedHoweverItsPathIsWritten) {
+  const std::vector<std::string> disks = {"one", "two/", "three"};
+  daemon_.start();
+  daemon_.stop();
+  fs::remove_all(daemon_.disk("two"));
+  write_file(daemon_.disk("two"), "no directory");
+  restart_with(disks);
+  EXPECT_EQ(status_of("two").at("state"), "gone");
+  // An empty directory there is a mount point, and no new disk.
+  fs::remove(daemon_.disk("two"));
+  fs::create_directory(daemon_.disk("two"));
+  restart_with(disks);
+  EXPECT_EQ(status_of("two").at("state"), "gone");
+}
+
 ON_EACH_DISK(OneDisk);
 
 TEST_P(OneDisk, ThatIsNotMountedGetsNoFilesAndBringsNoEvictedStateBack) {

@@ -1,7 +1,6 @@
 #include "store/admin/disk_keeper.h"
 
 #include <algorithm>
-#include <filesystem>
 
 #include "store/disk/state_file.h"
 #include "util/fail.h"
@@ -207,13 +206,10 @@ void DiskKeeper::copy_now() {
 }
 
 Result<std::string> DiskKeeper::set_draining(const std::string& path, bool is_draining) {
-  const auto plain = [](const std::string& text) {
-    return (std::filesystem::path(text) / "").lexically_normal();
-  };
   Volume* named = nullptr;
   bool has_other = false;
   for (const std::unique_ptr<Volume>& disk : dir_.volumes()) {
-    if (!disk->is_memory() && plain(disk->path()) == plain(path)) {
+    if (!disk->is_memory() && disk->path() == plain_path(path)) {
       named = disk.get();
     } else {
       has_other |= !disk->is_memory() && disk->takes_files();

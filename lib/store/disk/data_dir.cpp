@@ -31,10 +31,7 @@ VolumeId new_disk_id() {
 
 Locked lock_disk(const std::string& path, bool may_create) {
   std::error_code error;
-  fs::path absolute = fs::absolute(path, error).lexically_normal();
-  if (!absolute.has_filename()) {
-    absolute = absolute.parent_path();
-  }
+  const fs::path absolute = plain_path(path);
   if (may_create && !fs::exists(absolute, error)) {
     fs::create_directories(absolute.parent_path(), error);
     if (error) {
@@ -61,7 +58,7 @@ bool is_disk_failure(const Error& error) {
 
 std::unique_ptr<Volume> leave_out(const std::string& path, const Error& cause) {
   log::error("going on without {}: {}", util::printable(path), cause.message);
-  std::unique_ptr<Volume> volume = Volume::absent(path, cause);
+  std::unique_ptr<Volume> volume = Volume::absent(plain_path(path), cause);
   volume->set_id(new_disk_id());
   return volume;
 }
@@ -104,6 +101,11 @@ Status check_is_memory(const std::string& path) {
 }
 
 }  // namespace
+
+std::string plain_path(const std::string& path) {
+  std::error_code error;
+  return (fs::absolute(path, error) / "").lexically_normal().parent_path();
+}
 
 Status DataDir::lock_disks(const Directories& directories, bool may_create) {
   if (directories.disks.size() == 1) {

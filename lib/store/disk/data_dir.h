@@ -20,6 +20,9 @@ constexpr std::string_view kUploadsFile = "uploads";
 constexpr std::string_view kSyncedSequenceFile = "synced";
 constexpr std::string_view kWriteBalanceFile = "writes";
 
+// Absolute, without `.`, `..` or a final slash, as volumes and their labels have it. It follows no link.
+std::string plain_path(const std::string& path);
+
 class DataDir {
  public:
   // Creates the directories that are missing or empty, and locks them all for the life of the result. An
