@@ -4,6 +4,7 @@
 #include <regex>
 #include <thread>
 
+#include "store/store.h"
 #include "store/support.h"
 
 namespace statecache::test {
@@ -207,6 +208,20 @@ TEST(TooLargePut, NamesALengthThatFitsAndEvictsNothing) {
   ASSERT_TRUE(std::regex_search(refused.error().message, number, std::regex(R"((\d+) tokens would fit)")));
   EXPECT_GT(std::stoul(number[1]), 7 * 64);
   EXPECT_TRUE(put_filler(client, make_prompt(std::stoul(number[1]), 9)));
+}
+
+TEST(TooLargePut, NamesTheReservedSharesThatLeaveItNoRoom) {
+  const TempDir dir;
+  const store::Settings settings{.capacity_bytes = 8 * kMiB,
+                                 .namespaces = {{"red", {.reserved_bytes = 8 * kMiB}}, {"blue", {}}}};
+  const auto opened = must(store::Store::open({{{dir.path("store")}}, settings}));
+  const store::Caller blue{.namespace_name = "blue"};
+  const model::Offer offer{};
+  EXPECT_TRUE(fails(opened->begin_put(blue, wide(), make_prompt(1), {&offer, 1}, {}), ErrorCode::NoSpace,
+                    "reserved shares take all"));
+  const model::BlockName block{.key = "key", .tokens = 1};
+  EXPECT_TRUE(fails(opened->begin_blocks(blue, wide(), {&block, 1}, {}), ErrorCode::NoSpace,
+                    "reserved shares take all"));
 }
 
 TEST(FreeSpaceFloor, RefusesPutsAndKeepsReads) {

@@ -246,7 +246,8 @@ Room SpaceBudget::room_of(const std::string& namespace_name) const {
   const util::MutexLock lock(mutex_);
   const Division division = divide(Limit::Floor);
   const uint64_t step = settings_->namespaces.empty() ? 1 : settings_->capacity_bytes / 16;
-  return {largest_bytes(division, namespace_name), certain_room(division, namespace_name, step)};
+  return {largest_bytes(division, namespace_name), certain_room(division, namespace_name, step),
+          division.is_all_reserved()};
 }
 
 Status SpaceBudget::check_room(const std::string& namespace_name, uint64_t bytes) const {
@@ -260,6 +261,10 @@ Status SpaceBudget::check_room_locked(const std::string& name, uint64_t bytes) c
   const Division division = divide(Limit::Floor);
   if (bytes <= certain_room(division, name, 1)) {
     return {};
+  }
+  if (division.is_all_reserved() && bytes > share_of(division, name)) {
+    return util::fail(ErrorCode::NoSpace, "it needs {}, more than the namespace has room for, since {}",
+                      util::format_bytes(bytes), kAllSpaceIsReserved);
   }
   if (is_tenant) {
     return util::fail(

@@ -38,11 +38,16 @@ struct Reservation {
   WriterSpace space;
 };
 
+// Why a namespace has no room beyond its reserved share. It gives no figure, since tenants are told it.
+constexpr std::string_view kAllSpaceIsReserved =
+    "the namespaces' reserved shares take all of the space that the store really has";
+
 // What a namespace could store.
 struct Room {
   uint64_t largest_bytes = 0;  // if nothing else were stored
   // Free bytes reported to this namespace, rounded so that it can't infer other tenants' usage.
   uint64_t disclosed_bytes = 0;
+  bool is_all_reserved = false;  // there is no common space
 };
 
 // Why something has to be evicted.
@@ -137,6 +142,7 @@ class SpaceBudget {
     uint64_t all_shares_bytes = 0;
 
     uint64_t common_bytes() const { return space_bytes - std::min(space_bytes, all_shares_bytes); }
+    bool is_all_reserved() const { return all_shares_bytes > 0 && common_bytes() == 0; }
   };
 
   void adjust(const std::string& name, Field field, int64_t change) SC_REQUIRES(mutex_);

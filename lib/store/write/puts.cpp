@@ -375,11 +375,14 @@ Error Puts::too_large(const std::string& namespace_name, uint64_t tokens, uint64
   const auto settings = settings_.get();
   if (const auto& tenants = settings->namespaces; !tenants.empty()) {
     const auto own = tenants.find(namespace_name);
-    const bool is_quota = own != tenants.end() && own->second.quota_bytes == room.largest_bytes;
-    return util::fail(ErrorCode::NoSpace, "{} tokens need {}, more than the namespace{}; {} tokens would fit",
-                      tokens, util::format_bytes(bytes),
-                      is_quota ? "'s quota of " + util::format_bytes(room.largest_bytes) : " has room for",
-                      fitting);
+    std::string limit = "the namespace has room for";
+    if (own != tenants.end() && own->second.quota_bytes == room.largest_bytes) {
+      limit = "the namespace's quota of " + util::format_bytes(room.largest_bytes);
+    } else if (room.is_all_reserved) {
+      limit += fmt::format(", since {}", kAllSpaceIsReserved);
+    }
+    return util::fail(ErrorCode::NoSpace, "{} tokens need {}, more than {}; {} tokens would fit", tokens,
+                      util::format_bytes(bytes), limit, fitting);
   }
   return util::fail(
       ErrorCode::NoSpace,
