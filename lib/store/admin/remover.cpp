@@ -103,7 +103,7 @@ Removed Remover::remove_subtrees(std::span<const ExtentPtr> tops, StopReason rea
     committer_.call([&](Catalog& catalog) {
       for (size_t nodes = 0; nodes < kNodesPerStep && !tops.empty();) {
         Extent& top = *tops.front();
-        if (top.refs.is_removed() || top.model->is_detached) {
+        if (top.is_gone()) {
           tops = tops.subspan(1);
           continue;
         }

@@ -7,14 +7,6 @@ size_t cost_of(const Extent& extent) {
   return extent.nodes.size() + 16;
 }
 
-const Digest& root_of(const Extent& extent) {
-  const Extent* top = &extent;
-  while (top->tree.parent != nullptr) {
-    top = top->tree.parent;
-  }
-  return top->nodes[0].key;
-}
-
 }  // namespace
 
 void ChangeLog::add_reader(const std::shared_ptr<Reader>& reader) {
@@ -77,7 +69,7 @@ void ChangeLog::note_added(std::span<const ExtentPtr> extents) {
       continue;
     }
     if (!extent->is_batch() && (last == nullptr || extent->tree.parent != last)) {
-      root = root_of(*extent);
+      root = extent->top().nodes[0].key;
     }
     last = extent.get();
     append(extent->model->scope, {.extent = extent, .parent = extent->tree.parent_key, .root = root});

@@ -48,6 +48,14 @@ Totals Extent::totals() const {
   return totals;
 }
 
+const Extent& Extent::top() const {
+  const Extent* above = this;
+  while (above->tree.parent != nullptr) {
+    above = above->tree.parent;
+  }
+  return *above;
+}
+
 ExtentRecord Extent::record() const {
   return {.metadata = {kind, model->scope, tokens, end_key, window, omitted, writer, generation, terms},
           .node = id().node,

@@ -130,12 +130,16 @@ struct Extent : SiblingHook, boost::intrusive_ref_counter<Extent> {
   }
   // The node with the token at that position. Not for a batch.
   uint32_t node_at(uint64_t position) const;
+  // It was removed, or a clear has hidden it. Not for one that is yet to enter the tree.
+  bool is_gone() const { return refs.is_removed() || model->is_detached; }
   bool is_in_memory() const { return is_memory(volume); }
   uint64_t disk_bytes() const;
   Totals totals() const;
 
   // For the committer's thread, while it is in the tree.
   bool is_leaf() const { return tree.branches.empty() && tree.attachments.empty(); }
+  // The first extent of its prompt, as far as the links go.
+  const Extent& top() const;
   ExtentId id() const {
     return {(kind == ExtentKind::Rows ? this : tree.parent)->nodes[0].key, kind, file.id};
   }

@@ -11,14 +11,6 @@ Extent& first_leaf(Extent& top) {
   return *extent;
 }
 
-const Extent& top_of(const Extent& extent) {
-  const Extent* top = &extent;
-  while (top->tree.parent != nullptr) {
-    top = top->tree.parent;
-  }
-  return *top;
-}
-
 Totals totals_of(const ModelTree& model) {
   return Totals(model.loaded) += model.unloaded;
 }
@@ -228,7 +220,7 @@ void ExtentTree::adopt_orphans(Extent& extent) {
       unlink(*orphan);
       extent.model->cursor = nullptr;
       // Writers name the parents of keyed blocks, so those could form a ring.
-      if (orphan->tokens.begin == 0 && &top_of(extent) == orphan.get()) {
+      if (orphan->tokens.begin == 0 && &extent.top() == orphan.get()) {
         orphan->tree.parent_key = {};
         link(*orphan, nullptr);
         save(*orphan);

@@ -38,7 +38,7 @@ class ExtentTree {
   };
   enum class Origin : uint8_t { New, Index };
   using Filter = std::function<bool(const Extent&)>;
-  using Models = std::map<ModelNamespace, std::shared_ptr<ModelTree>>;
+  using Models = ChangeLog::Models;
 
   // It borrows them all.
   ExtentTree(ExtentMap& map, IndexBatch& batch, RemovalHistory& history, Observer& observer);

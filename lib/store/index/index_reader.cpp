@@ -57,10 +57,6 @@ Result<ExtentGroup> IndexReader::group_with(const Digest& node) const {
   if (owner && owner->size() == first_node.size()) {
     std::memcpy(first_node.data(), owner->data(), first_node.size());
   }
-  return group_at(first_node);
-}
-
-Result<ExtentGroup> IndexReader::group_at(const Digest& first_node) const {
   const std::string key = node_key(kExtentTag, first_node);
   SC_ASSIGN(auto groups, scan_groups(key, key + kAfterGroup));
   return groups.empty() ? ExtentGroup() : std::move(groups.front());

@@ -26,7 +26,6 @@ class IndexReader {
   Result<std::vector<ExtentGroup>> groups_after(const std::optional<Digest>& after) const;
 
  private:
-  Result<ExtentGroup> group_at(const Digest& first_node) const;
   Result<std::vector<ExtentGroup>> scan_groups(const std::string& begin, const std::string& end) const;
   template <class Record>
   Result<std::vector<Record>> scan_records(const std::string& begin) const;

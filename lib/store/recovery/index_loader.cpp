@@ -29,10 +29,6 @@ Status IndexLoader::scan() {
   }
 }
 
-void IndexLoader::finish() {
-  state_ = State::Loaded;
-}
-
 Status IndexLoader::wait_until_loaded() {
   const auto deadline = std::chrono::steady_clock::now() + kMaxWait;
   while (is_loading()) {

@@ -24,7 +24,7 @@ class IndexLoader final : public NodeLoader {
   bool is_stopping() const { return is_stopping_; }
 
   // Once the tree is whole and eviction may begin.
-  void finish();
+  void finish() { state_ = State::Loaded; }
   // Fails with Busy after kMaxWait, or once the store is stopping.
   Status wait_until_loaded();
 

@@ -210,7 +210,7 @@ bool Evictor::save_usage(ExtentTree& tree) {
   for (size_t nodes = 0; nodes < kNodesPerStep && !unsaved_.empty(); unsaved_.pop_back()) {
     Extent& extent = *unsaved_.back();
     extent.tree.has_unsaved_usage = false;
-    if (!extent.refs.is_removed() && !extent.model->is_detached) {
+    if (!extent.is_gone()) {
       tree.save(extent);
       nodes += cost_of(extent);
     }

@@ -38,9 +38,7 @@ bool PinTable::remove(const Key& key) {
 }
 
 size_t PinTable::sweep(int64_t now_us) {
-  const auto is_lost = [](const FileRange& range) {
-    return range.extent->refs.is_removed() || range.extent->model->is_detached;
-  };
+  const auto is_lost = [](const FileRange& range) { return range.extent->is_gone(); };
   std::vector<Key> ended;
   for (const auto& [key, pin] : pins_) {
     if (std::ranges::any_of(pin.ranges, is_lost)) {

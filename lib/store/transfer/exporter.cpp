@@ -137,7 +137,7 @@ Result<std::optional<BlockFooter>> Exporter::footer_of(const Digest& node) {
 bool Exporter::has(const NodeRef& part) const {
   const Extent& extent = *part.extent;
   if (extent.kind != ExtentKind::Rows) {
-    return !extent.refs.is_removed() && !extent.model->is_detached;
+    return !extent.is_gone();
   }
   const auto now = extents_.find(part.key());
   return now && *now && now->extent->stored_us <= extent.stored_us;

@@ -2,11 +2,6 @@
 
 namespace statecache::store {
 
-bool Holdings::has(const Digest& node) const {
-  const NodeRef found = map_.find(node);
-  return found && !found.extent->model->is_detached;
-}
-
 std::optional<std::vector<Digest>> Holdings::take_changed() {
   const auto touched =
       committer_.call([](Catalog& catalog) { return catalog.tree().changes().take_touched(); });

@@ -16,7 +16,7 @@ class Holdings {
 
   // Until then the other calls may leave nodes out.
   bool is_loaded() const { return !loader_.is_loading(); }
-  bool has(const Digest& node) const;
+  bool has(const Digest& node) const { return static_cast<bool>(map_.find(node)); }
   std::vector<Digest> nodes_in(size_t shard) const { return map_.sorted_keys_in(shard); }
   // The nodes that came or went since the last call. Nothing if they aren't known, as at the first call.
   std::optional<std::vector<Digest>> take_changed();

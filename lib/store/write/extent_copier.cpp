@@ -204,10 +204,7 @@ Result<Removed> ExtentCopier::replace_with_copy(std::span<const NodeRef> nodes) 
   const ExtentPtr extent(new Extent(std::move(record)));
   Removed removed;
   const auto replace = [&](Catalog& catalog) -> Status {
-    const auto is_gone = [](const ExtentPtr& original) {
-      return original->refs.is_removed() || original->model->is_detached;
-    };
-    if (std::ranges::any_of(originals.extents(), is_gone) ||
+    if (std::ranges::any_of(originals.extents(), &Extent::is_gone) ||
         (extent->is_in_memory() && has_original_on_disk())) {
       return gone();
     }

@@ -54,7 +54,6 @@ class Journal {
     is_rebuilding_ = false;
     record_watermark(watermark_);
   }
-  bool is_rebuilding() const { return is_rebuilding_; }
 
   const std::deque<UnsyncedPut>& unsynced() const { return unsynced_; }
   uint64_t unsynced_bytes() const { return unsynced_bytes_; }

@@ -188,7 +188,7 @@ bool Mover::move_some() {
 // For the committer's thread.
 void Mover::finish(Catalog& catalog, Move& move) {
   Extent& extent = *move.extent;
-  if (!move.status || extent.refs.is_removed() || extent.model->is_detached) {
+  if (!move.status || extent.is_gone()) {
     catalog.evictor().end_move(extent, std::nullopt);
     return;
   }
@@ -222,8 +222,7 @@ Status Mover::persist(std::span<const ExtentPtr> extents) {
     std::set<const Extent*> seen;
     for (const ExtentPtr& wanted : extents) {
       Extent* extent = map_.follow_merge(wanted).get();
-      for (; extent != nullptr && !extent->refs.is_removed() && !extent->model->is_detached &&
-             seen.insert(extent).second;
+      for (; extent != nullptr && !extent->is_gone() && seen.insert(extent).second;
            extent = extent->tree.parent) {
         unpinned_bytes += extent->tree.pins > 0 ? 0 : extent->disk_bytes();
         if (extent->is_in_memory()) {
