@@ -215,8 +215,7 @@ Result<std::vector<NodeSpan>> Remover::eviction_path(const Digest& prefix) {
   SC_ASSIGN(const std::vector<NodeRef> nodes, nodes_to_evict(prefix));
   std::vector<NodeSpan> path;
   for (const NodeRef& node : nodes) {
-    SC_ASSIGN(const auto footer, extents_.footer_of(node.extent));
-    SC_ASSIGN(const BlockFooter* stored, block_of(*footer, node));
+    SC_ASSIGN(const auto stored, extents_.stored_block(node));
     const Block block = stored->block();
     const ModelNamespace& scope = node.extent->model->scope;
     const Digest block_node = block.key_at(block.range().begin + 1);
@@ -245,8 +244,7 @@ Result<Removed> Remover::evict_from(const Cut& cut, int64_t stored_before_us, No
   }
   // Tokens that can't be read count as the cut's.
   const auto holds_token = [&](const NodeRef& node) {
-    const auto footer = extents_.footer_of(node.extent);
-    const auto stored = footer ? block_of(**footer, node) : footer.error();
+    const auto stored = extents_.stored_block(node);
     return !stored || cut.lies_in((*stored)->block());
   };
   Removed removed;

@@ -7,6 +7,12 @@
 
 namespace statecache::store {
 
+Result<std::shared_ptr<const BlockFooter>> ExtentSource::stored_block(const NodeRef& node) {
+  SC_ASSIGN(const auto footer, footer_of(node.extent));
+  SC_ASSIGN(const BlockFooter* block, block_of(*footer, node));
+  return std::shared_ptr<const BlockFooter>(footer, block);
+}
+
 bool StoredExtents::is_usable(const ExtentPtr& extent) const {
   const Volume& volume = dir_.volume(extent->volume);
   if (volume.is_usable()) {

@@ -15,6 +15,9 @@ class ExtentSource {
   virtual Attachments attachments_of(const Extent& extent) = 0;
   // An extent whose file turns out to be damaged is removed before this fails.
   virtual Result<FooterCache::FooterPtr> footer_of(const ExtentPtr& extent) = 0;
+
+  // The part of the extent's footer that has that node. It keeps the footer alive.
+  Result<std::shared_ptr<const BlockFooter>> stored_block(const NodeRef& node);
 };
 
 // Brings extents from the index into the tree, for as long as the tree lacks some. Thread-safe.

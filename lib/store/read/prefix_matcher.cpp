@@ -31,8 +31,7 @@ Status follow_extent(ExtentSource& source, std::span<const Block> blocks, PathSt
   const Range tokens = last.tokens();
   step.tokens.end = tokens.begin + 1;
   if (step.tokens.end < std::min(tokens.end, length)) {
-    SC_ASSIGN(const auto footer, source.footer_of(step.extent));
-    SC_ASSIGN(const BlockFooter* stored, block_of(*footer, last));
+    SC_ASSIGN(const auto stored, source.stored_block(last));
     const uint64_t reach = block_at(blocks, tokens.begin).follow(stored->span, stored->block_begin);
     step.tokens.end = std::clamp(reach, step.tokens.end, tokens.end);
   }

@@ -77,12 +77,11 @@ Status Exporter::add_rows(const FileRange& range, ExportPlan::Part part, bool is
     }
     Digest end_key = extent.end_key;
     if (end < extent.tokens.end) {
-      const auto footer = extents_.footer_of(range.extent);
-      if (!footer) {
-        return unless_merged(extent, footer.error());
+      const auto block = extents_.stored_block(part.node);
+      if (!block) {
+        return unless_merged(extent, block.error());
       }
-      SC_ASSIGN(const BlockFooter* block, block_of(**footer, part.node));
-      end_key = block->metadata.end_key;
+      end_key = (*block)->metadata.end_key;
     }
     plan.blocks.push_back({end_key, std::exchange(plan.rest, {})});
   }
@@ -92,8 +91,7 @@ Status Exporter::add_rows(const FileRange& range, ExportPlan::Part part, bool is
 Result<ExportedBlock> Exporter::verify(const ExportPlan::Part& part) {
   const ExtentPtr& extent = part.node.extent;
   const auto check = [&]() -> Result<BlockFooter> {
-    SC_ASSIGN(const auto footer, extents_.footer_of(extent));
-    SC_ASSIGN(const BlockFooter* block, block_of(*footer, part.node));
+    SC_ASSIGN(const auto block, extents_.stored_block(part.node));
     SC_ASSIGN(const VolumeFile file, open_block_file(dir_, *extent));
     SC_TRY(verify_block(file, *block));
     return *block;
@@ -117,12 +115,11 @@ Result<VolumeFile> Exporter::open(const ExportPlan::Part& part) const {
 }
 
 Result<BlockFooter> Exporter::footer_of(const ExportPlan::Part& part) {
-  const auto footer = extents_.footer_of(part.node.extent);
-  if (!footer) {
-    return unless_merged(*part.node.extent, footer.error());
+  const auto block = extents_.stored_block(part.node);
+  if (!block) {
+    return unless_merged(*part.node.extent, block.error());
   }
-  SC_ASSIGN(const BlockFooter* block, block_of(**footer, part.node));
-  return *block;
+  return **block;
 }
 
 Result<std::optional<BlockFooter>> Exporter::footer_of(const Digest& node) {

@@ -31,7 +31,8 @@ Result<std::string> read_note(const VolumeFile& file, const BlockFooter& block, 
   std::string bytes;
   for (const model::Segment& segment : block.segments) {
     const Range own = segment.piece.row_range();
-    if (segment.piece.tensor != tensor || own.end <= rows.begin || own.begin >= rows.end) {
+    const Range wanted = own.clip(rows);
+    if (segment.piece.tensor != tensor || wanted.empty()) {
       continue;
     }
     const uint64_t row_bytes = segment.bytes / own.size();
@@ -42,9 +43,9 @@ Result<std::string> read_note(const VolumeFile& file, const BlockFooter& block, 
     bytes.resize(segment.bytes);
     SC_TRY(read_segment(file, block.metadata.end_key, segment, std::as_writable_bytes(std::span(bytes))));
     note.resize(row_bytes * rows.size());
-    const uint64_t first = std::max(own.begin, rows.begin);
-    const uint64_t count = (std::min(own.end, rows.end) - first) * row_bytes;
-    note.replace((first - rows.begin) * row_bytes, count, bytes, (first - own.begin) * row_bytes, count);
+    const uint64_t count = wanted.size() * row_bytes;
+    note.replace((wanted.begin - rows.begin) * row_bytes, count, bytes,
+                 (wanted.begin - own.begin) * row_bytes, count);
   }
   return note;
 }
@@ -126,8 +127,7 @@ class Feeds::OpenFeed final : public Feed {
       if (!node) {
         return false;
       }
-      SC_ASSIGN(const auto footer, feeds_.extents_.footer_of(node.extent));
-      SC_ASSIGN(const BlockFooter* block, block_of(*footer, node));
+      SC_ASSIGN(const auto block, feeds_.extents_.stored_block(node));
       last_root_ = root;
       is_last_root_own_ = block->parent_key == root_key(KeyKind::Prefix, node.extent->model->scope, salt_);
     }
@@ -173,8 +173,7 @@ class Feeds::OpenFeed final : public Feed {
     if (!gives_tokens && !note) {
       return {};
     }
-    SC_ASSIGN(const auto footer, feeds_.extents_.footer_of(node.extent));
-    SC_ASSIGN(const BlockFooter* block, block_of(*footer, node));
+    SC_ASSIGN(const auto block, feeds_.extents_.stored_block(node));
     if (gives_tokens) {
       copy_tokens(*block, change);
     }

@@ -50,8 +50,7 @@ Result<std::vector<HitExport::Block>> HitExport::open(size_t batch) const {
   }
   std::vector<Block> blocks;
   for (const Part& part : parts_of(batch)) {
-    SC_ASSIGN(const auto footer, extents_.footer_of(part.node.extent));
-    SC_ASSIGN(const BlockFooter* stored, block_of(*footer, part.node));
+    SC_ASSIGN(const auto stored, extents_.stored_block(part.node));
     SC_ASSIGN(VolumeFile file, open_block_file(dir_, *part.node.extent));
     ExportedBlock exported = ExportedBlock::of(*stored);
     for (const Range run : exported.runs) {

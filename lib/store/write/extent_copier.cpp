@@ -56,8 +56,7 @@ class CopyBuilder {
   // Consecutive nodes of one extent, which lie in one block.
   Status add(std::span<const NodeRef> copied) {
     const ExtentPtr& extent = copied.front().extent;
-    SC_ASSIGN(const auto source_footer, extents_.footer_of(extent));
-    SC_ASSIGN(const BlockFooter* source, block_of(*source_footer, copied.front()));
+    SC_ASSIGN(const auto source, extents_.stored_block(copied.front()));
     const Range tokens{copied.front().tokens().begin, copied.back().tokens().end};
     if (footer.blocks.empty() || extent->is_batch() ||
         footer.blocks.back().block_begin != source->block_begin) {
