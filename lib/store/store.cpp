@@ -241,7 +241,7 @@ Status Store::report_damage(const Caller& caller, const LeaseId& lease, uint64_t
 }
 
 std::optional<Manifest> Store::find_manifest(const Caller& caller, const Digest& id) {
-  return wiring_->map.has_model({caller.namespace_name, id}) ? wiring_->importer.find_manifest(id)
+  return wiring_->map.has_model({caller.namespace_name, id}) ? wiring_->manifests.find_readable(id)
                                                              : std::nullopt;
 }
 

@@ -153,9 +153,9 @@ std::future<Status> DiskKeeper::start_copying(const Volume& disk, bool only_mani
   for (const Digest& id : manifests_.ids()) {
     files.manifest_names.insert(to_hex(id) + ".json");
     // A home that has failed would make it forget those that it has yet to read.
-    const auto manifest = dir_.home().is_usable() ? manifests_.find(id) : manifests_.find_cached(id);
-    if (manifest && *manifest) {
-      files.manifests.push_back(**manifest);
+    const auto manifest = dir_.home().is_usable() ? manifests_.find_readable(id) : manifests_.find_cached(id);
+    if (manifest) {
+      files.manifests.push_back(*manifest);
     }
   }
   if (!only_manifests) {

@@ -108,8 +108,7 @@ std::vector<PrefixInfo> describe_forks(Catalog& catalog, const NodeRef& node) {
 std::vector<ModelInfo> Inspector::models() {
   std::vector<ModelInfo> all;
   for (const auto& [scope, totals] : map_.models()) {
-    const auto manifest = manifests_.find(scope.manifest);
-    all.push_back({scope, manifest ? *manifest : std::nullopt, totals});
+    all.push_back({scope, manifests_.find_readable(scope.manifest), totals});
   }
   return all;
 }

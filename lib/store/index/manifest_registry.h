@@ -27,6 +27,11 @@ class ManifestRegistry {
 
   // A damaged file is removed. The next put under that manifest brings its state back within reach.
   Result<std::optional<Manifest>> find(const Digest& id);
+  // The same, where one that can't be read just now may count as unknown.
+  std::optional<Manifest> find_readable(const Digest& id) {
+    auto found = find(id);
+    return found ? *std::move(found) : std::nullopt;
+  }
   // Never waits for the disk.
   std::optional<Manifest> find_cached(const Digest& id) const;
   bool contains(const Digest& id) const;

@@ -91,10 +91,17 @@ bool Lookups::is_hidden(const Caller& caller, std::span<const Digest> manifests)
   });
 }
 
-// One that can't be read just now costs the hit.
-std::optional<Manifest> Lookups::manifest_of(const Digest& id) {
-  auto found = manifests_.find(id);
-  return found ? *std::move(found) : std::nullopt;
+std::optional<Manifest> Lookups::manifest_for(const Caller& caller, const BlockLookupRequest& request) {
+  return is_hidden(caller, {&request.manifest, 1}) ? std::nullopt
+                                                   : manifests_.find_readable(request.manifest);
+}
+
+Result<std::vector<Candidate>> Lookups::candidates_for(const Caller& caller, const LookupRequest& request) {
+  SC_TRY(check_lookup(request));
+  if (is_hidden(caller, request.manifests)) {
+    return std::vector<Candidate>();
+  }
+  return candidates_of(caller, request, [&](const Digest& id) { return manifests_.find_readable(id); });
 }
 
 Lookups::Hit Lookups::find_hit(ExtentSource& source, std::span<Candidate> candidates,
@@ -154,11 +161,7 @@ Result<LookupResult> Lookups::conclude(const Caller& caller, const LookupRequest
 
 Result<LookupResult> Lookups::lookup(const Caller& caller, const LookupRequest& request,
                                      uint64_t min_tokens) {
-  SC_TRY(check_lookup(request));
-  std::vector<Candidate> candidates;
-  if (!is_hidden(caller, request.manifests)) {
-    SC_ASSIGN(candidates, candidates_of(caller, request, [&](const Digest& id) { return manifest_of(id); }));
-  }
+  SC_ASSIGN(auto candidates, candidates_for(caller, request));
   const Hit hit = find_hit(extents_, candidates, request, min_tokens, request.lease.count() > 0);
   if (hit.match.tokens < min_tokens) {
     return LookupResult{.match = hit.match};
@@ -217,8 +220,7 @@ Result<std::vector<LookupResult>> Lookups::lookup_blocks(const Caller& caller,
                                                          const BlockLookupRequest& request) {
   SC_TRY(check_lookup(request));
   const ModelNamespace scope{caller.namespace_name, request.manifest};
-  const auto manifest =
-      is_hidden(caller, {&request.manifest, 1}) ? std::nullopt : manifest_of(request.manifest);
+  const auto manifest = manifest_for(caller, request);
   const bool takes_leases = request.lease.count() > 0;
   std::vector<LookupResult> results(request.keys.size(), {.match = Hit().match});
   std::vector<LeasePtr> leases;
@@ -253,14 +255,10 @@ Result<std::vector<LookupResult>> Lookups::lookup_blocks(const Caller& caller,
 }
 
 Result<std::vector<LeasePtr>> Lookups::peek(const Caller& caller, const LookupRequest& request) {
-  SC_TRY(check_lookup(request));
+  SC_ASSIGN(auto candidates, candidates_for(caller, request));
   std::vector<LeasePtr> hits;
-  if (!is_hidden(caller, request.manifests)) {
-    SC_ASSIGN(auto candidates,
-              candidates_of(caller, request, [&](const Digest& id) { return manifest_of(id); }));
-    if (Hit hit = find_hit(extents_, candidates, request, 0, true); hit.lease) {
-      hits.push_back(std::move(hit.lease));
-    }
+  if (Hit hit = find_hit(extents_, candidates, request, 0, true); hit.lease) {
+    hits.push_back(std::move(hit.lease));
   }
   return hits;
 }
@@ -268,8 +266,7 @@ Result<std::vector<LeasePtr>> Lookups::peek(const Caller& caller, const LookupRe
 Result<std::vector<LeasePtr>> Lookups::peek(const Caller& caller, const BlockLookupRequest& request) {
   SC_TRY(check_lookup(request));
   const ModelNamespace scope{caller.namespace_name, request.manifest};
-  const auto manifest =
-      is_hidden(caller, {&request.manifest, 1}) ? std::nullopt : manifest_of(request.manifest);
+  const auto manifest = manifest_for(caller, request);
   std::vector<LeasePtr> hits;
   Access unreported;
   for (size_t i = 0; manifest && i < request.keys.size(); ++i) {

@@ -45,7 +45,9 @@ class Lookups {
   };
 
   bool is_hidden(const Caller& caller, std::span<const Digest> manifests) const;
-  std::optional<Manifest> manifest_of(const Digest& id);
+  // Nothing, or no candidates, where a manifest is unknown to the caller.
+  std::optional<Manifest> manifest_for(const Caller& caller, const BlockLookupRequest& request);
+  Result<std::vector<Candidate>> candidates_for(const Caller& caller, const LookupRequest& request);
   Hit find_hit(ExtentSource& source, std::span<Candidate> candidates, const LookupRequest& request,
                uint64_t min_tokens, bool takes_lease);
   Hit find_block(const ModelNamespace& scope, const Manifest& manifest, const Digest& node, bool takes_lease,

@@ -232,11 +232,6 @@ Status Import::place(IncomingFiles& files, int64_t last_used_us) {
   return placed;
 }
 
-std::optional<Manifest> Importer::find_manifest(const Digest& id) {
-  auto found = manifests_.find(id);
-  return found ? *std::move(found) : std::nullopt;
-}
-
 std::vector<std::string> Importer::absent_blocks(const ModelNamespace& scope,
                                                  std::span<const std::string> keys) {
   const auto manifest = find_manifest(scope.manifest);

@@ -92,7 +92,7 @@ class Importer {
         publisher_(publisher),
         committer_(committer) {}
 
-  std::optional<Manifest> find_manifest(const Digest& id);
+  std::optional<Manifest> find_manifest(const Digest& id) { return manifests_.find_readable(id); }
   // Those of the keyed blocks that aren't stored, in order.
   std::vector<std::string> absent_blocks(const ModelNamespace& scope, std::span<const std::string> keys);
   // An import that is given this fails after any later clear of its model.
