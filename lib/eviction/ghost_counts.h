@@ -13,7 +13,7 @@ constexpr size_t kRealSize = 1;  // its place among those
 
 struct GhostCounts {
   uint64_t lookup_tokens = 0;
-  // Estimates from one sample, so their differences are much more exact than they are.
+  // All come from one sample, so their differences are more exact than the values themselves.
   std::array<uint64_t, kGhostSizes.size()> hit_tokens{};
 
   template <class Archive>

@@ -69,7 +69,7 @@ class ReuseTracker {
   // As of its last use, or of no class if that is forgotten.
   EvictionRank rank_of_block(uint64_t key);
   uint64_t now() const { return state_.now; }
-  // For a rank from before a crash, which the saved may lag behind.
+  // After a crash, the saved clock may be behind the ranks in the index.
   void catch_up(uint64_t tick) { state_.now = std::max(state_.now, tick); }
   const ReuseEstimate& estimate();
 
@@ -88,7 +88,7 @@ class ReuseTracker {
   EvictionRank rank_of(AccessClass access_class) const;
   void sample_runs(std::span<const uint64_t> keys, std::span<const EvictionRank> ranks);
 
-  PolicyState state_;  // its history are a set-associative table, and its samples a ring
+  PolicyState state_;  // its history is a set-associative table, and its samples a ring
   size_t max_samples_ = 0;
   uint64_t sample_interval_ = 1;  // in requests
   std::optional<ReuseEstimate> estimate_;

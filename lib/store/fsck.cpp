@@ -24,8 +24,11 @@ class Checker {
         SC_TRY(note(known.error()));
       }
       const auto file_ids = volume->list_blocks();
-      SC_TRY(file_ids ? Status() : note(file_ids.error()));
-      for (const uint64_t id : file_ids ? *file_ids : std::vector<uint64_t>()) {
+      if (!file_ids) {
+        SC_TRY(note(file_ids.error()));
+        continue;
+      }
+      for (const uint64_t id : *file_ids) {
         unclaimed_.insert({id, volume->id()});
       }
     }
@@ -49,7 +52,7 @@ class Checker {
   std::vector<std::string> damaged_small_files;
 
  private:
-  // Passes on a failure that says nothing about the store.
+  // Records damage as a fault, and returns any other failure.
   Status note(const Status& status) {
     if (status || !is_damage(status.error())) {
       return status;
@@ -164,7 +167,10 @@ Result<Findings> repair_store(const Directories& directories, bool has_memory) {
   if (findings.blocks.damaged_files > 0) {
     SC_TRY(store->verify([](uint64_t, uint64_t) {}));
   }
-  SC_TRY(has_memory ? Status() : store->flush());  // which would empty the memory onto the disks
+  // A flush would empty a memory tier onto the disks.
+  if (!has_memory) {
+    SC_TRY(store->flush());
+  }
   return findings;
 }
 

@@ -38,7 +38,7 @@ std::vector<VolumeId> volume_ids(const DataDir& dir) {
 
 }  // namespace
 
-// Each part gets only those that it uses, which come before it. So they are destroyed in a safe order.
+// Each part is declared after the parts that it uses, so they are destroyed in a safe order.
 struct Store::Wiring {
   Wiring(std::unique_ptr<DataDir> directories, const Settings& initial)
       : owned_dir(std::move(directories)),

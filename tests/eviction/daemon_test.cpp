@@ -138,7 +138,7 @@ TEST(Eviction, TheSimulatorPredictsBothTiers) {
 }
 
 TEST(Eviction, WhatWasLearnedSurvivesARestart) {
-  // Only the lessons tell that the second round of a loop is coming.
+  // Only the saved policy tells that the second round of a loop is coming.
   const Workload workload = Workload().loop(200, 40);
   const std::span<const Workload::Ids> requests = workload.requests;
   const auto after_a_restart = [&](bool forgets) {

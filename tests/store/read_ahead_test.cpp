@@ -26,6 +26,13 @@ double resident_share(const std::vector<std::string>& paths) {
   return static_cast<double>(resident) / static_cast<double>(pages.size());
 }
 
+bool drop_from_page_cache(const std::vector<std::string>& paths) {
+  for (const std::string& path : paths) {
+    ::posix_fadvise(util::UniqueFd(::open(path.c_str(), O_RDONLY)).get(), 0, 0, POSIX_FADV_DONTNEED);
+  }
+  return resident_share(paths) == 0;
+}
+
 TEST(ReadAhead, AHitBringsItsColdFilesIntoMemoryBeforeAnyRead) {
   const Daemon daemon;
   const Client client = daemon.client();
@@ -33,10 +40,7 @@ TEST(ReadAhead, AHitBringsItsColdFilesIntoMemoryBeforeAnyRead) {
   const Manifest manifest = manifest_of(kDenseTensors, R"("block_tokens": 5000,)");
   const Prompt prompt = make_prompt(10'100);
   must(put_state(client, manifest, prompt, {.sync = true}));
-  for (const std::string& path : daemon.block_files()) {
-    ::posix_fadvise(util::UniqueFd(::open(path.c_str(), O_RDONLY)).get(), 0, 0, POSIX_FADV_DONTNEED);
-  }
-  if (resident_share(daemon.block_files()) > 0) {
+  if (!drop_from_page_cache(daemon.block_files())) {
     GTEST_SKIP() << "this file system keeps its files in memory";
   }
   const Hit hit = must(client.lookup(manifest, prompt));
@@ -55,10 +59,7 @@ TEST(ReadAhead, APrefetchBringsColdFilesIntoMemoryWithoutALease) {
   const KeyedBlock block{"key", "", 100, sources};
   must(client.put_blocks(manifests[0], {&block, 1}, {.sync = true}));
   daemon.admin("flush");
-  for (const std::string& path : daemon.block_files()) {
-    ::posix_fadvise(util::UniqueFd(::open(path.c_str(), O_RDONLY)).get(), 0, 0, POSIX_FADV_DONTNEED);
-  }
-  if (resident_share(daemon.block_files()) > 0) {
+  if (!drop_from_page_cache(daemon.block_files())) {
     GTEST_SKIP() << "this file system keeps its files in memory";
   }
   EXPECT_EQ(must(client.prefetch(manifests, make_prompt(6000))), 5100);

@@ -28,7 +28,7 @@ class ReadAhead {
     std::weak_ptr<const LeasePart> part;
     const LeasePart* id = nullptr;
     bool is_by_file = false;
-    bool is_cold = false;   // else that is yet to be seen
+    bool is_cold = false;   // false until its files are found to be out of the page cache
     uint64_t offset = 0;    // of the stripe that is due
     size_t first_file = 0;  // of those that it is striping through
     size_t next_file = 0;

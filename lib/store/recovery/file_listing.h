@@ -23,7 +23,7 @@ struct FileListing {
   static Result<FileListing> of(const DataDir& dir);
 };
 
-// It is gone afterwards, if that succeeds.
+// Deletes the file now, on the caller's thread.
 Status remove_listed(const DataDir& dir, const ListedFile& file);
 
 }  // namespace statecache::store

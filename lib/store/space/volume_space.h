@@ -109,7 +109,7 @@ class VolumeSpace {
     uint64_t claimed_bytes = 0;
     uint64_t deleting_bytes = 0;
     uint64_t bytes_at_reading = 0;  // the store's, when `space` was measured
-    double turn = 0;                // the share of its capacity that it has been given, in all
+    double turn = 0;                // bytes placed on it so far, over its capacity; the lowest is next
 
     Tier tier() const { return is_memory(id) ? Tier::Memory : Tier::Disk; }
   };

@@ -95,11 +95,11 @@ class Catalog {
   bool pins_moved_ = false;
   uint64_t last_file_id_ = 0;
   std::optional<HighWaterMarks> saved_marks_;
-  bool has_totals_ = false;  // the index may say so, by having high-water marks
+  bool has_totals_ = false;  // high-water marks are written only then, since they vouch for the totals
 
   bool is_loading_ = true;
   std::optional<Digest> scanned_to_;
-  std::set<Digest> known_early_;  // first nodes beyond that
+  std::set<Digest> known_early_;  // first nodes of extents that the scan hasn't reached yet
 };
 
 }  // namespace statecache::store

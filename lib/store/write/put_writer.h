@@ -67,10 +67,9 @@ class PutWriter {
     std::once_flag placing;
     Status placed;                             // once that has run
     std::atomic<uint64_t> expected_bytes = 0;  // its size with the pieces that have begun to be written
-    // Held through a write. The file system lets one thread at a time extend a file, and makes the others
-    // spin.
-    // It guards the fields below. It is no util::Mutex, since a write takes its volume's lock within this
-    // one.
+    // Guards the fields below. It is held through a write, since the file system lets one thread at a time
+    // extend a file, and makes the others spin. It is no util::Mutex, since a write takes its volume's lock
+    // within this one.
     mutable std::mutex mutex;
     std::optional<VolumeFile> descriptor;
     uint64_t missing_raw_bytes = 0;
