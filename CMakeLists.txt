@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(statecache VERSION 0.1.0 LANGUAGES CXX)
+project(statecache VERSION 0.2.0 LANGUAGES CXX)
 
 include(CMakeDependentOption)
 option(STATECACHE_BUILD_PROGRAMS "Build the daemon and the CLI, beside the client" ${PROJECT_IS_TOP_LEVEL})

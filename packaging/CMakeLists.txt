@@ -29,7 +29,8 @@ set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/statecache)
 install(TARGETS statecache_shared EXPORT statecache)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/statecache TYPE INCLUDE)
 install(EXPORT statecache NAMESPACE statecache:: FILE statecacheConfig.cmake DESTINATION ${package_dir})
-write_basic_package_version_file(statecacheConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+# Source code that was written for an earlier release still builds.
+write_basic_package_version_file(statecacheConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/statecacheConfigVersion.cmake DESTINATION ${package_dir})
 
 file(RELATIVE_PATH includes_from_lib ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})

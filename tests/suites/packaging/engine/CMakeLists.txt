@@ -7,7 +7,7 @@ if(STATECACHE_URL)
   FetchContent_Declare(statecache GIT_REPOSITORY ${STATECACHE_URL} GIT_TAG main)
   FetchContent_MakeAvailable(statecache)
 else()
-  find_package(statecache 0.1 REQUIRED)
+  find_package(statecache 0.1 REQUIRED)  # every later release must do
 endif()
 
 add_executable(engine engine.cpp)
