@@ -1,7 +1,6 @@
 """The daemon's admin commands."""
 
 import json
-import os
 import shlex
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ class Admin:
     """
 
     def __init__(self, socket: _checks.PathLike | None = None, *, timeout: float = 600.0) -> None:
-        self._socket = b"" if socket is None else os.fsencode(_checks.path("socket", socket))
+        self._socket = _checks.optional_path("socket", socket)
         self._timeout_ms = _checks.milliseconds("timeout", timeout)
 
     def help(self, command: str | None = None) -> Answer:

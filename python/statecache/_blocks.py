@@ -2,16 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from itertools import takewhile
-from typing import TypeVar
 
 from ._client import Client, KeyedBlock
 from ._errors import Error, ErrorCode
-from ._guard import Guard, log
+from ._guard import Guard
 from ._manifest import Manifest
 from ._terms import Terms
 from ._views import Tensors
-
-_Value = TypeVar("_Value")
 
 _MAX_KEYS_IN_CALL = 1024
 _MAX_BYTES_IN_CALL = 512 << 20  # what one timeout covers; a read's threads idle between calls
@@ -29,7 +26,7 @@ class BlockStore:
 
     def probe(self, keys: Sequence[str], *, counts_losses: bool) -> list[bool]:
         """Whether each is stored. A request's tokens must be counted in only one probe."""
-        tokens = self._attempt(
+        tokens = self._guard.attempt_or_log(
             lambda: self._client.probe_blocks(self.manifest, keys, counts_losses=counts_losses)
         )
         return [count > 0 for count in tokens or [0] * len(keys)]
@@ -63,7 +60,7 @@ class BlockStore:
                     for hit in hits:
                         hit.release()
 
-        self._attempt(fill)
+        self._guard.attempt_or_log(fill)
         return filled
 
     def write(self, count: int, block_of: Callable[[int], KeyedBlock | None], terms: Terms) -> int:
@@ -83,12 +80,5 @@ class BlockStore:
                     self._guard.warn_once("this engine computed state with NaN, which isn't stored")
                     return
 
-        self._attempt(put)
+        self._guard.attempt_or_log(put)
         return stored
-
-    def _attempt(self, call: Callable[[], _Value]) -> _Value | None:
-        try:
-            return self._guard.attempt(call)
-        except Exception:
-            log.exception("statecache: a transfer failed")
-            return None

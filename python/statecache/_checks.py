@@ -100,6 +100,11 @@ def path(name: str, value: PathLike) -> str:
     return os.fsdecode(encoded)
 
 
+def optional_path(name: str, value: PathLike | None) -> bytes:
+    """Empty for None."""
+    return b"" if value is None else os.fsencode(path(name, value))
+
+
 def to_json(name: str, value: object) -> str:
     """Takes the package's own values, and numpy's integers, anywhere within."""
 

@@ -88,10 +88,6 @@ class Put(ClosedOnExit):
         self._native.close()
 
 
-def _optional_file(name: str, path: _checks.PathLike | None) -> bytes:
-    return b"" if path is None else os.fsencode(_checks.path(name, path))
-
-
 class Client:
     """Talks to a daemon. It connects on demand, and may be shared between threads and across a fork.
 
@@ -117,15 +113,15 @@ class Client:
         tls_key: _checks.PathLike | None = None,
     ) -> None:
         self._native = _native.Client.make(
-            _optional_file("address", address),
+            _checks.optional_path("address", address),
             "" if namespace is None else _checks.text("namespace", namespace),
             "" if name is None else _checks.text("name", name),
             _checks.milliseconds("lookup_timeout", lookup_timeout),
             _checks.milliseconds("transfer_timeout", transfer_timeout),
-            _optional_file("token_file", token_file),
-            _optional_file("tls_ca", tls_ca),
-            _optional_file("tls_certificate", tls_certificate),
-            _optional_file("tls_key", tls_key),
+            _checks.optional_path("token_file", token_file),
+            _checks.optional_path("tls_ca", tls_ca),
+            _checks.optional_path("tls_certificate", tls_certificate),
+            _checks.optional_path("tls_key", tls_key),
         )
 
     @property

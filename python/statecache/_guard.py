@@ -48,6 +48,14 @@ class Guard:
             self.is_daemon_up = True
         return value
 
+    def attempt_or_log(self, call: Callable[[], _Value]) -> _Value | None:
+        """For a call on which an engine waits, and that must end with a result whatever it raises."""
+        try:
+            return self.attempt(call)
+        except Exception:
+            log.exception("statecache: a lookup or a transfer failed")
+            return None
+
     def _note_fault(self, error: Error) -> None:
         with self._lock:
             # A daemon that has stalled would cost every request its timeouts.

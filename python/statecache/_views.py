@@ -121,10 +121,6 @@ class BoundView:
             return sys.modules["torch"].empty(array.shape, dtype=array.dtype, device="cpu")
         return array.cpu()
 
-    @property
-    def is_staged(self) -> bool:
-        return self._staged is not None
-
     def copy_to_device(self) -> None:
         if self._staged is None:
             return

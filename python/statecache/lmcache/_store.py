@@ -14,7 +14,7 @@ import torch
 
 import statecache
 
-from .._guard import Guard, log
+from .._guard import Guard
 from .._terms import user_salt_of
 from ._layouts import Layout, MemoryObject, Shapes, layout_of
 from ._options import PluginOptions
@@ -140,8 +140,4 @@ class ChunkStore:
             return fresh.tokens > 0
 
     def _attempt(self, call: Callable[..., _Value], *arguments: object) -> _Value | None:
-        try:
-            return self._guard.attempt(lambda: call(*arguments))
-        except Exception:
-            log.exception("statecache: a chunk was skipped")
-            return None
+        return self._guard.attempt_or_log(lambda: call(*arguments))

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import statecache
 
-from .._guard import Guard, log
+from .._guard import Guard
 from .._options import Options
 from ._messages import Prefix
 
@@ -97,19 +97,13 @@ class Lookups:
     def _find(self, prefix: Prefix, request: int) -> statecache.Hit | None:
         if not self._has_heard_all.wait(self._options.lookup_timeout) or self.is_off:
             return None
-        try:
-            prompt = prefix.prompt()
-            # The last token is always computed, for its logits.
-            return self._guard.attempt(
-                lambda: self._client.lookup(
-                    self.manifests,
-                    prompt,
-                    max_tokens=len(prompt) - 1,
-                    align=self._align,
-                    lease=_LEASE_S,
-                    request=request,
-                )
+        return self._guard.attempt_or_log(
+            lambda: self._client.lookup(
+                self.manifests,
+                prefix.prompt(),
+                max_tokens=len(prefix.tokens) - 1,  # the last token is always computed, for its logits
+                align=self._align,
+                lease=_LEASE_S,
+                request=request,
             )
-        except Exception:
-            log.exception("statecache: a lookup failed")
-            return None
+        )

@@ -272,11 +272,10 @@ class StatecacheTier(SecondaryTierManager):
         return ChunkStore(self._client, manifest, self._primary_kv_view, notes)
 
     def _follow_hints(self, context: Any, store: ChunkStore) -> None:
-        theirs = self._requests[context.req_id].theirs
-        wish = self._hints.take(
-            theirs.kv_hints, theirs.session_id, self._requests[context.req_id].inputs.cache_salt
-        )
-        if wish is None or (request := self._certain(context, checks_adapter=True)) is None:
+        request = self._requests[context.req_id]
+        theirs = request.theirs
+        wish = self._hints.take(theirs.kv_hints, theirs.session_id, request.inputs.cache_salt)
+        if wish is None or self._certain(context, checks_adapter=True) is None:
             return
         request.wish = wish
         # vLLM asks a tier only about the chunks that it lacks itself.

@@ -146,15 +146,7 @@ class Worker:
         """Its result is None after a fault."""
         # The device may not have run this step's forward pass yet.
         step = work_so_far(self._device)
-
-        def run() -> Any:
-            try:
-                return self._guard.attempt(lambda: move(step, *arguments))
-            except Exception:
-                log.exception("statecache: a transfer failed")
-                return None
-
-        return threads.submit(run)
+        return threads.submit(self._guard.attempt_or_log, lambda: move(step, *arguments))
 
     def _load(self, step: Any, load: Load) -> float:
         began = time.monotonic()
