@@ -127,7 +127,7 @@ def measure(only: str | None) -> dict[str, float]:
         ratios = {} if only == "packed_bucket_size" else local(state, Path(name))
         if only in (None, "packed_bucket_size"):
             ratios |= bucket(state, Path(name))
-    return {name: ratio for name, ratio in ratios.items() if only in (None, name)}
+    return ratios
 
 
 if __name__ == "__main__":

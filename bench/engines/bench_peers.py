@@ -1,6 +1,5 @@
 """Peers, with Valkey on loopback: a pull beside a direct read, local hits, and the load on Valkey."""
 
-import contextlib
 import os
 import secrets
 import shutil
@@ -13,18 +12,8 @@ from typing import Any
 
 import misses_and_hits
 import numpy as np
-from bench_s3 import (
-    LOCAL_ROUNDS,
-    LOOKUPS,
-    MANIFEST,
-    PROMPT,
-    TOKENS,
-    WAIT_SECONDS,
-    LocalSide,
-    State,
-    alternate,
-    print_rates,
-)
+from bench_s3 import MANIFEST, PROMPT, TOKENS, WAIT_SECONDS, State, alternate, local_hits, print_rates
+from loopback import wait_for
 from valkey_server import ValkeyServer
 
 import statecache
@@ -70,11 +59,7 @@ class Fleet:
 
 
 def wait_until_announced(daemon: statecache.Daemon) -> None:
-    deadline = time.monotonic() + WAIT_SECONDS
-    while (daemon.admin.status()["directory"] or {}).get("is_announcing"):
-        if time.monotonic() > deadline:
-            raise RuntimeError(f"the directory wasn't told: {daemon.log}")
-        time.sleep(0.01)
+    wait_for(lambda: not (daemon.admin.status()["directory"] or {}).get("is_announcing"), WAIT_SECONDS)
 
 
 def store(daemon: statecache.Daemon, state: State) -> None:
@@ -118,27 +103,6 @@ def remote_hits(fleet: Fleet, state: State, has_tls: bool) -> dict[str, float]:
     print_rates("a direct read from the holder", GIGABYTES, direct)
     return {
         "peer_read_tls" if has_tls else "peer_read": statistics.median(direct) / statistics.median(restores)
-    }
-
-
-def local_hits(fleet: Fleet, state: State) -> dict[str, float]:
-    with contextlib.ExitStack() as daemons:
-        sides = []
-        for daemon in (fleet.daemon("on"), statecache.Daemon(fleet.directory / "off", capacity="4G")):
-            store(daemons.enter_context(daemon), state)
-            sides.append(LocalSide(daemon, state))
-        os.sync()
-        on, off = sides
-        alternate(LOCAL_ROUNDS, on.run, off.run)
-    print(f"{'Local hits':<36}{'rate':>7}{'spread':>19}")
-    for name, side in (("on", on), ("off", off)):
-        print_rates(f"lookup and read, peers {name}, GB/s", GIGABYTES, side.restores)
-        print_rates("the same before a long question", GIGABYTES, side.long_restores)
-        print_rates(f"lookups, peers {name}, thousands/s", LOOKUPS / 1000, side.lookups)
-    return {
-        "peer_local": statistics.median(off.restores) / statistics.median(on.restores),
-        "peer_local_search": statistics.median(off.long_restores) / statistics.median(on.long_restores),
-        "peer_local_lookup": statistics.median(off.lookups) / statistics.median(on.lookups),
     }
 
 
@@ -186,10 +150,11 @@ def measure(only: str | None) -> dict[str, float]:
             if only in (None, ratio):
                 ratios |= remote_hits(fleet, state, has_tls=ratio.endswith("tls"))
         if only is None or only.startswith("peer_local"):
-            ratios |= local_hits(fleet, state)
+            daemons = (fleet.daemon("on"), statecache.Daemon(fleet.directory / "off", capacity="4G"))
+            ratios |= local_hits(daemons, store, state, "peers", "peer_local")
         if only is None:
             directory_load(fleet)
-    return {name: ratio for name, ratio in ratios.items() if only in (None, name)}
+    return ratios
 
 
 if __name__ == "__main__":

@@ -7,13 +7,14 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import misses_and_hits
 import numpy as np
 from distant_relay import DistantRelay
+from loopback import wait_for
 from s3_server import REGION, S3Server
 
 import statecache
@@ -96,11 +97,7 @@ def store(daemon: statecache.Daemon, state: State) -> None:
 
 
 def wait_for_uploads(daemon: statecache.Daemon) -> None:
-    deadline = time.monotonic() + WAIT_SECONDS
-    while daemon.admin.stats().get("s3_queued_uploads"):
-        if time.monotonic() > deadline:
-            raise RuntimeError(f"the upload didn't end: {daemon.log}")
-        time.sleep(0.05)
+    wait_for(lambda: not daemon.admin.stats().get("s3_queued_uploads"), WAIT_SECONDS, "the uploads")
 
 
 def download_s(server: S3Server, sizes: dict[str, int], directory: Path, connections: int) -> float:
@@ -181,26 +178,32 @@ class LocalSide:
         self.lookups.append(time.perf_counter() - started)
 
 
-def local_hits(server: S3Server, state: State, directory: Path) -> dict[str, float]:
-    with contextlib.ExitStack() as daemons:
+def local_hits(
+    daemons: Iterable[statecache.Daemon],
+    fill: Callable[[statecache.Daemon, State], None],
+    state: State,
+    feature: str,
+    ratio: str,
+) -> dict[str, float]:
+    """`daemons` are one with the feature and one without. The ratios' names start with `ratio`."""
+    with contextlib.ExitStack() as running:
         sides = []
-        for name, tier in (("on", server), ("off", None)):
-            daemon = daemons.enter_context(new_daemon(directory / name, tier))
-            store(daemon, state)
+        for daemon in daemons:
+            fill(running.enter_context(daemon), state)
             sides.append(LocalSide(daemon, state))
-        os.sync()
         on, off = sides
+        os.sync()
         alternate(LOCAL_ROUNDS, on.run, off.run)
     gigabytes = MANIFEST.size(TOKENS).raw_bytes / 1e9
     print(f"{'Local hits':<36}{'rate':>7}{'spread':>19}")
-    for name, side in (("on", on), ("off", off)):
-        print_rates(f"lookup and read, tier {name}, GB/s", gigabytes, side.restores)
+    for label, side in ((f"{feature} on", on), (f"{feature} off", off)):
+        print_rates(f"lookup and read, {label}, GB/s", gigabytes, side.restores)
         print_rates("the same before a long question", gigabytes, side.long_restores)
-        print_rates(f"lookups, tier {name}, thousands/s", LOOKUPS / 1000, side.lookups)
+        print_rates(f"lookups, {label}, thousands/s", LOOKUPS / 1000, side.lookups)
     return {
-        "s3_local": statistics.median(off.restores) / statistics.median(on.restores),
-        "s3_local_search": statistics.median(off.long_restores) / statistics.median(on.long_restores),
-        "s3_local_lookup": statistics.median(off.lookups) / statistics.median(on.lookups),
+        ratio: statistics.median(off.restores) / statistics.median(on.restores),
+        f"{ratio}_search": statistics.median(off.long_restores) / statistics.median(on.long_restores),
+        f"{ratio}_lookup": statistics.median(off.lookups) / statistics.median(on.lookups),
     }
 
 
@@ -266,10 +269,11 @@ def measure(only: str | None) -> dict[str, float]:
             shutil.rmtree(directory / "writer")
             ratios |= remote_hits(server, state, directory)
         if only in (None, "s3_local", "s3_local_search", "s3_local_lookup"):
-            ratios |= local_hits(server, state, directory)
+            daemons = (new_daemon(directory / side, tier) for side, tier in (("on", server), ("off", None)))
+            ratios |= local_hits(daemons, store, state, "tier", "s3_local")
         if only in (None, "s3_first"):
             ratios |= first_requests(server, directory)
-    return {name: ratio for name, ratio in ratios.items() if only in (None, name)}
+    return ratios
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,16 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import misses_and_hits
+from loopback import free_port
 
 import statecache
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STARTUP_S = 600
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return int(free.getsockname()[1])
 
 
 @contextlib.contextmanager
@@ -120,7 +115,7 @@ def measure(only: str | None) -> dict[str, float]:
                 name, engines["alone"], engines[name], prompts, misses_and_hits.PREFIX_TOKENS
             )
             ratios |= {prefix + key: ratio for key, ratio in measured.items()}
-    return {name: ratio for name, ratio in ratios.items() if only in (None, name)}
+    return ratios
 
 
 if __name__ == "__main__":

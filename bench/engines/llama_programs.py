@@ -9,11 +9,12 @@ import re
 import socket
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
+
+from loopback import wait_for
 
 WAIT_SECONDS = 60
 _T = TypeVar("_T")
@@ -25,12 +26,7 @@ def program(name: str) -> Path:
 
 
 def eventually(condition: Callable[[], _T | None], what: str) -> _T:
-    deadline = time.monotonic() + WAIT_SECONDS
-    while not (result := condition()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {WAIT_SECONDS} s for {what}")
-        time.sleep(0.01)
-    return result
+    return wait_for(condition, WAIT_SECONDS, what)
 
 
 @dataclass

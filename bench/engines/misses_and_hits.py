@@ -106,8 +106,9 @@ def main(measure: Callable[[str | None], dict[str, float]], name_prefix: str = "
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--only")
     arguments = parser.parse_args()
-    measured = measure(arguments.only and arguments.only.removeprefix(name_prefix))
-    ratios = {name_prefix + name: round(ratio, 3) for name, ratio in measured.items()}
+    only = arguments.only and arguments.only.removeprefix(name_prefix)
+    measured = measure(only).items()
+    ratios = {name_prefix + name: round(ratio, 3) for name, ratio in measured if only in (None, name)}
     for name, ratio in ratios.items():
         print(f"  {ratio:.2f} {name}")
     if arguments.json:

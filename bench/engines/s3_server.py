@@ -5,10 +5,7 @@ import hashlib
 import hmac
 import http.client
 import json
-import random
 import secrets
-import socket
-import subprocess
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,10 +13,10 @@ from typing import NamedTuple, Self
 from urllib.parse import quote
 from xml.etree import ElementTree
 
+from loopback import ServerProcess, free_ports
+
 REGION = "us-east-1"
 _WAIT_SECONDS = 90
-# Below the ports that the kernel hands out, so that no connection takes one during a restart.
-_PORTS = range(20000, 32000)
 
 
 class Identity(NamedTuple):
@@ -34,17 +31,6 @@ class Identity(NamedTuple):
         return f"[{name}]\naws_access_key_id = {self.access_key}\naws_secret_access_key = {self.secret_key}\n"
 
 
-def free_ports(count: int) -> list[int]:
-    ports: list[int] = []
-    for port in random.SystemRandom().sample(_PORTS, 1000):
-        with socket.socket() as trial, contextlib.suppress(OSError):
-            trial.bind(("127.0.0.1", port))
-            ports.append(port)
-        if len(ports) == count:
-            return ports
-    raise RuntimeError(f"there aren't {count} free ports in {_PORTS}")
-
-
 class S3Server:
     """It has one bucket, refuses requests that aren't signed, and ends with the thread that started it."""
 
@@ -54,7 +40,7 @@ class S3Server:
         self.writer, self.reader = Identity.new(), Identity.new()
         self.credentials_file = directory / "credentials"
         self._directory = directory
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: ServerProcess | None = None
         services = ("s3", "master", "volume", "filer")
         names = [f"{service}.port{kind}" for service in services for kind in ("", ".grpc")]
         self._ports = dict(zip(names, free_ports(len(names)), strict=True))
@@ -78,27 +64,24 @@ class S3Server:
         flags += " -s3.localSocket=s3.sock -filer.localSocket=filer.sock"
         ports = [f"-{name}={port}" for name, port in self._ports.items()]
         log = self._directory / "log"
-        with log.open("ab") as output:
-            self._process = subprocess.Popen(
-                ["setpriv", "--pdeathsig=KILL", "weed", "-logdir=.", "server", *flags.split(), *ports],
-                cwd=self._directory,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            )
-        deadline = time.monotonic() + _WAIT_SECONDS
-        while self._process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(OSError):
-                if self.request("GET", "/")[0] == 200:
-                    return
-            time.sleep(0.05)
-        self.kill()
-        raise RuntimeError(f"SeaweedFS didn't start:\n{log.read_text(errors='replace')[-2000:]}")
+        try:
+            with log.open("ab") as output:
+                self._process = ServerProcess(
+                    ["weed", "-logdir=.", "server", *flags.split(), *ports],
+                    lambda: self.request("GET", "/")[0] == 200,
+                    _WAIT_SECONDS,
+                    cwd=self._directory,
+                    stdout=output,
+                    stderr=output,
+                )
+        except (RuntimeError, TimeoutError) as error:
+            self.kill()
+            said = log.read_text(errors="replace")[-2000:]
+            raise RuntimeError(f"SeaweedFS didn't start:\n{said}") from error
 
     def kill(self) -> None:
         if self._process is not None:
             self._process.kill()
-            self._process.wait()
         for name, port in self._ports.items():  # no flag moves these
             Path(f"/tmp/seaweedfs-{name.split('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)
 

@@ -1,13 +1,10 @@
 """A private Valkey on loopback, and a client of it, for the benchmark and the fleet suite."""
 
-import contextlib
 import socket
-import subprocess
-import time
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from s3_server import free_ports
+from loopback import ServerProcess, free_ports
 
 _WAIT_SECONDS = 30
 
@@ -35,7 +32,7 @@ class ValkeyServer:
         self.flags = [*flags, *(["--requirepass", password] if password else [])]
         self._password = password
         self._directory = directory
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: ServerProcess | None = None
         directory.mkdir(parents=True)
 
     @property
@@ -44,35 +41,14 @@ class ValkeyServer:
         return self._process.pid
 
     def start(self) -> None:
-        flags = [
-            "--bind",
-            "127.0.0.1",
-            "--port",
-            str(self.port),
-            "--save",
-            "",
-            "--logfile",
-            "log",
-            *self.flags,
-        ]
-        self._process = subprocess.Popen(
-            ["setpriv", "--pdeathsig=KILL", "valkey-server", *flags],
-            cwd=self._directory,
-            stdin=subprocess.DEVNULL,
+        flags = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", "", "--logfile", "log"]
+        self._process = ServerProcess(
+            ["valkey-server", *flags, *self.flags], lambda: self.call("PING"), cwd=self._directory
         )
-        deadline = time.monotonic() + _WAIT_SECONDS
-        while self._process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(OSError):
-                self.call("PING")
-                return
-            time.sleep(0.01)
-        self.kill()
-        raise RuntimeError(f"Valkey didn't start; see {self._directory}/log")
 
     def kill(self) -> None:
         if self._process is not None:
             self._process.kill()
-            self._process.wait()
 
     def call(self, *words: str | bytes | int) -> Any:
         with (

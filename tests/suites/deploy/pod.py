@@ -6,28 +6,13 @@ import random
 import struct
 import subprocess
 import tempfile
-import time
 import tomllib
-import urllib.request
 from pathlib import Path
 
 from chart import IMAGE_ENV, ROOT, config_text, pod_spec, volume_of
+from loopback import ServerProcess
 
 MANIFEST = ROOT / "examples/first-hit/manifest.json"
-
-
-def wait_for(condition, seconds=40):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it didn't happen"
-        time.sleep(0.05)
-    return result
-
-
-def fetch(address, path):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://{address}{path}", timeout=30) as response:
-        return response.read().decode()
 
 
 def prompt(seed, length=512):
@@ -134,24 +119,21 @@ class Pod:
         payload = state_of(tokens)[-256 * len(tokens) :]
         return done.returncode == 0 and (self.root / "got.safetensors").read_bytes().endswith(payload)
 
-    def _is_ready(self):
-        assert self._process.poll() is None, "the daemon ended"
-        return self.run("statecache", "status").returncode == 0
+    @property
+    def metrics_address(self):
+        return self.admin("status")["metrics_listen"]
 
     def __enter__(self):
         self.check_config()
         ports = [key for key in ("listen", "metrics_listen") if key in self.settings]
         flags = [f"--{key.replace('_', '-')}=127.0.0.1:0" for key in ports]
-        command = ["setpriv", "--pdeathsig=KILL", "statecached", *flags]
-        self._process = subprocess.Popen(command, env=self._environment, cwd=self.root)
-        try:
-            wait_for(self._is_ready)
-            self.metrics_address = self.admin("status")["metrics_listen"]
-        except BaseException:
-            self.__exit__()
-            raise
+        self._process = ServerProcess(
+            ["statecached", *flags],
+            lambda: self.run("statecache", "status").returncode == 0,
+            env=self._environment,
+            cwd=self.root,
+        )
         return self
 
     def __exit__(self, *_):
         self._process.kill()
-        self._process.wait()

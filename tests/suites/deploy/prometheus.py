@@ -1,14 +1,11 @@
 """A real Prometheus on loopback, which scrapes a pod as the Prometheus Operator would have it."""
 
-import contextlib
 import json
 import math
-import subprocess
 import time
 import urllib.parse
 
-from pod import fetch, wait_for
-from s3_server import free_ports
+from loopback import ServerProcess, fetch, free_ports, wait_for
 
 NODE = "node-1"
 
@@ -58,21 +55,10 @@ class Prometheus:
         ((_, scraped),) = wait_for(lambda: self.query(later))
         self._moment = {"time": scraped + 0.002}
 
-    def _has_scraped(self):
-        assert self._process.poll() is None, "Prometheus ended"
-        with contextlib.suppress(OSError):
-            return self.query("up == 1")
-
     def __enter__(self):
-        command = ["setpriv", "--pdeathsig=KILL", "prometheus", f"--web.listen-address={self._address}"]
-        self._process = subprocess.Popen(command, cwd=self._directory)
-        try:
-            wait_for(self._has_scraped)
-        except BaseException:
-            self.__exit__()
-            raise
+        command = ["prometheus", f"--web.listen-address={self._address}"]
+        self._process = ServerProcess(command, lambda: self.query("up == 1"), cwd=self._directory)
         return self
 
     def __exit__(self, *_):
         self._process.kill()
-        self._process.wait()

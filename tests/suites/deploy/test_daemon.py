@@ -4,11 +4,11 @@ import os
 import secrets
 import select
 import socket
-import subprocess
 
 import pytest
 from chart import EXAMPLE, render
-from pod import Pod, fetch, prompt, wait_for
+from loopback import fetch, make_certificate, wait_for
+from pod import Pod, prompt
 from s3_server import Identity
 from valkey_server import ValkeyServer
 
@@ -29,10 +29,8 @@ def valkey(tmp_path):
 @pytest.fixture
 def fleet_secrets(valkey, tmp_path):
     """The Secrets of the docs' example, apart from the bucket's."""
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -days 1"
-    request += f" -addext subjectAltName=DNS:{DIRECTORY['tlsName']} -out tls.crt -keyout tls.key"
-    subprocess.run(request.split(), cwd=tmp_path, check=True, capture_output=True)
-    certificate, key = (tmp_path / "tls.crt").read_text(), (tmp_path / "tls.key").read_text()
+    files = make_certificate(tmp_path / "tls", f"DNS:{DIRECTORY['tlsName']}")
+    certificate, key = (file.read_text() for file in files)
     return {
         "search-token": {"token": TOKEN},
         "statecache-valkey": {"url": f"valkey://:{PASSWORD}@127.0.0.1:{valkey.port}"},

@@ -8,9 +8,9 @@ import secrets
 import signal
 import socket
 import socketserver
-import subprocess
 import threading
 
+from loopback import make_certificate as make_certificate
 from support import Node, wait_for
 
 
@@ -78,16 +78,6 @@ def stalled(process):
         yield
     finally:
         os.kill(process.pid, signal.SIGCONT)
-
-
-def make_certificate(directory, name="IP:127.0.0.1"):
-    """A self-signed certificate and its key."""
-    directory.mkdir()
-    certificate, key = directory / "certificate.pem", directory / "key.pem"
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -days 1"
-    command = [*request.split(), "-addext", f"subjectAltName={name}", "-out", certificate, "-keyout", key]
-    subprocess.run(command, check=True, capture_output=True)
-    return certificate, key
 
 
 class _Link(socketserver.BaseRequestHandler):

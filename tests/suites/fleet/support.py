@@ -3,34 +3,20 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
-import time
-import urllib.request
 import uuid
 from pathlib import Path
+
+from loopback import fetch, wait_for
+from loopback import free_port as free_port
 
 import statecache as sc
 
 PROGRAMS = Path(sc.__file__).parent / "bin"
 
 
-def wait_for(condition, seconds=40):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it didn't happen"
-        time.sleep(0.01)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 def page(port, path):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://127.0.0.1:{port}{path}", timeout=30) as response:
-        return response.read().decode()
+    return fetch(f"127.0.0.1:{port}", path)
 
 
 def check_config(*flags):

@@ -1,9 +1,9 @@
 """Where the endpoint and the credentials come from. Fleet.close checks every log for the credentials."""
 
 import ssl
-import subprocess
 
 import pytest
+from peers import make_certificate
 from s3_server import Identity
 from states import put, restore, text
 from support import check_config, wait_for
@@ -138,13 +138,11 @@ def test_proxy_variables_are_ignored(fleet, proxy, monkeypatch):
 @pytest.mark.parametrize("case", ["trusted", "unknown authority", "other name"])
 def test_https_verifies_the_server(fleet, new_proxy, monkeypatch, tmp_path, case):
     name = "DNS:other.invalid" if case == "other name" else "IP:127.0.0.1"
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=s3 -days 1"
-    command += f" -keyout key.pem -out s3.pem -addext subjectAltName={name}"
-    subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    certificate, key = make_certificate(tmp_path / "tls", name)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(tmp_path / "s3.pem", tmp_path / "key.pem")
+    tls.load_cert_chain(certificate, key)
     if case != "unknown authority":
-        monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "s3.pem"))
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate))
     proxy = new_proxy(tls=tls)
     node = fleet.node(proxy)
     if case == "trusted":
