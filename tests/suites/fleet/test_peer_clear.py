@@ -1,7 +1,5 @@
 """Clears and evictions reach a fleet that has no bucket, and answer in time when they can't."""
 
-import contextlib
-
 import pytest
 from peers import stalled
 from states import BLOCK, DENSE, put, restore, text
@@ -13,8 +11,11 @@ import statecache
 def spread(nodes, prompt, **options):
     def reaches(node):
         # A daemon that is still applying a removal fails a new put or takes it too, and pulls nothing.
-        with contextlib.suppress(statecache.Error):
+        try:
             put(nodes[0].client(**options), prompt)
+        except statecache.Error as error:
+            if not any(words in str(error) for words in ("put was in flight", "prefix is being evicted")):
+                raise
         nodes[0].announce()
         return restore(node.client(**options), prompt) == len(prompt)
 
