@@ -1,7 +1,9 @@
-"""What the suites of vLLM, SGLang and their events have in common."""
+"""What the engines' suites have in common."""
 
+import contextlib
 import os
 import random
+import signal
 import socket
 import time
 
@@ -25,6 +27,23 @@ def wait_until(condition, seconds=30):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
         return free.getsockname()[1]
+
+
+@contextlib.contextmanager
+def stalled(daemon):
+    os.kill(daemon.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(daemon.pid, signal.SIGCONT)
+
+
+def totals_after(daemon, requests):
+    """Those of `statecache report`, once exactly so many requests are counted."""
+    wait_until(lambda: daemon.admin.report()["totals"]["requests"] >= requests)
+    totals = daemon.admin.report()["totals"]
+    assert totals["requests"] == requests
+    return totals
 
 
 def flood(daemon, mebibytes):
@@ -57,15 +76,13 @@ class Reported:
 
     def __init__(self, daemon):
         self._daemon = daemon
-        self._before = self._totals()
+        self._before = self._flat(daemon.admin.report()["totals"])
 
     def after(self, requests):
         """The figures once exactly so many requests are counted, with the losses by their names."""
-        wait_until(lambda: self._totals()["requests"] >= self._before["requests"] + requests)
-        gained = {name: value - self._before[name] for name, value in self._totals().items()}
-        assert gained["requests"] == requests
-        return gained
+        totals = self._flat(totals_after(self._daemon, self._before["requests"] + requests))
+        return {name: value - self._before[name] for name, value in totals.items()}
 
-    def _totals(self):
-        totals = self._daemon.admin.report()["totals"]
+    @staticmethod
+    def _flat(totals):
         return totals.pop("lost_tokens") | totals

@@ -9,19 +9,13 @@ import time
 from pathlib import Path
 
 import torch
+from engine_support import wait_until
 
 _instances = itertools.count()
 
 
 def _bytes(memory):
     return memory.byte_array.cast("B")
-
-
-def _wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline, "LMCache still holds memory objects"
-        time.sleep(0.02)
 
 
 class Server:
@@ -71,7 +65,7 @@ class Server:
         return retrieved
 
     def settle(self):
-        _wait_until(lambda: self.manager.clear() or self.manager.get_l1_usage()[0] == 0)
+        wait_until(lambda: self.manager.clear() or self.manager.get_l1_usage()[0] == 0)
 
     def leases_as_two_requests_unlock(self, admin_socket, count):
         import statecache
@@ -80,7 +74,7 @@ class Server:
         keys, admin = self._keys(count), statecache.Admin(admin_socket)
         for _ in range(2):
             task = adapter.submit_lookup_and_lock_task(keys, {0: self.layout})
-            _wait_until(lambda task=task: adapter.query_lookup_and_lock_result(task) is not None)
+            wait_until(lambda task=task: adapter.query_lookup_and_lock_result(task) is not None)
         leases = []
         for _ in range(2):
             adapter.submit_unlock(keys)
@@ -175,7 +169,7 @@ class InProcess:
     def settle(self):
         for engine in self.engines.values():
             allocator = engine.storage_manager.storage_backends["LocalCPUBackend"].memory_allocator
-            _wait_until(lambda allocator=allocator: allocator.pin_allocator.num_active_allocations == 0)
+            wait_until(lambda allocator=allocator: allocator.pin_allocator.num_active_allocations == 0)
 
     def connect(self, role="worker"):
         from lmcache.inprocess.v1.storage_backend.connector import CreateConnector

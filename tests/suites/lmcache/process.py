@@ -2,20 +2,13 @@
 
 import multiprocessing
 import os
-import time
 import traceback
 
 import numpy as np
+from engine_support import wait_until
 
 SHAPE = (2, 3, 16, 64)  # keys and values, layers, tokens, width
 IDENTITY = {"weights": "v1", "requests_without": ["lora", "media_uuid", "cache_salt"]}
-
-
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it didn't happen"
-        time.sleep(0.02)
 
 
 def noise(count=4, size=2 * 2 * 3 * 16 * 64):

@@ -4,7 +4,8 @@ import os
 import signal
 
 import pytest
-from process import noise, wait_until
+from engine_support import stalled, wait_until
+from process import noise
 
 
 def test_a_damaged_block_ends_the_hit_and_is_stored_again(lmcache, daemon, mode):
@@ -43,13 +44,10 @@ def test_a_stalled_daemon_is_a_miss(lmcache, daemon, mode):
     chunks = noise()
     lmcache.open(mode, daemon, lookup_timeout=0.5, transfer_timeout=2)
     lmcache.save(chunks)
-    os.kill(daemon.pid, signal.SIGSTOP)
-    try:
+    with stalled(daemon):
         assert lmcache.retrieve(chunks) == []
         lmcache.store(chunks, salt="lost")
         lmcache.settle()
-    finally:
-        os.kill(daemon.pid, signal.SIGCONT)
 
 
 def test_a_cancelled_get_frees_its_buffers_only_after_the_read(lmcache, daemon):

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from process import SHAPE, noise, normal, wait_until
+from engine_support import totals_after, wait_until
+from process import SHAPE, noise, normal
 
 QUANTIZED = {"storage": {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}, "attention_models": ["model"]}
 
@@ -31,13 +32,6 @@ def test_chunks_survive_a_restart_of_both(lmcache, daemon):
         assert lmcache.retrieve(stored) == stored
         lmcache.settle()
         wait_until(lambda: daemon.admin.stats()["leases"] == 0, 5)
-
-
-def totals_after(daemon, requests):
-    wait_until(lambda: daemon.admin.report()["totals"]["requests"] >= requests)
-    totals = daemon.admin.report()["totals"]
-    assert totals["requests"] == requests
-    return totals
 
 
 def test_the_report_has_misses_hits_and_losses(lmcache, daemon, mode):

@@ -4,20 +4,15 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from process import IDENTITY, wait_until
+from engine_support import free_port, wait_until
+from process import IDENTITY
 
 CHUNK = 128
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return str(free.getsockname()[1])
 
 
 @contextlib.contextmanager
@@ -42,7 +37,7 @@ def running(log, *command):
 def generate(daemon, directory):
     """The cached tokens, the new ones and their log-probabilities, from a new server and engine."""
     directory.mkdir()
-    port, reply = free_port(), directory / "reply.json"
+    port, reply = str(free_port()), directory / "reply.json"
     adapter = {
         "type": "plugin",
         "module_path": "statecache.lmcache.server",
@@ -52,7 +47,7 @@ def generate(daemon, directory):
     server = ["lmcache", "server", "--host", "127.0.0.1", "--port", port, "--http-host", "127.0.0.1"]
     server += [
         "--http-port",
-        free_port(),
+        str(free_port()),
         "--l1-size-gb",
         "0.25",
         "--no-l1-use-lazy",

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 import torch
-from engine_support import Reported, text, wait_until
+from engine_support import Reported, stalled, text, wait_until
 from server import PAGE, Server, write_adapter, write_model
 
 import statecache
@@ -202,11 +202,8 @@ class TestOneEngine:
         assert_misses()
         daemon.start()
         assert [server.fresh(PROMPT).cached for _ in range(2)] == [0, WHOLE_PAGES]
-        os.kill(daemon.pid, signal.SIGSTOP)
-        try:
+        with stalled(daemon):
             assert_misses()
-        finally:
-            os.kill(daemon.pid, signal.SIGCONT)
         wait_until(lambda: server.fresh(PROMPT).cached == WHOLE_PAGES)
 
 

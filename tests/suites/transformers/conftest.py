@@ -1,8 +1,13 @@
+import sys
+from pathlib import Path
+
 import models
 import pytest
 
 import statecache
 from statecache.transformers import BypassWarning, wrap
+
+sys.path.append(str(Path(__file__).parents[2] / "engines"))
 
 
 def pytest_configure(config):

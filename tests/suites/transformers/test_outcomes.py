@@ -1,25 +1,10 @@
 """What `statecache report` hears of each call, and a call's own options."""
 
-import time
-
 import pytest
+from engine_support import totals_after, wait_until
 from models import generate, text
 
 PROMPT = text(80, 1)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def totals_after(daemon, requests):
-    wait_until(lambda: daemon.admin.report()["totals"]["requests"] >= requests)
-    totals = daemon.admin.report()["totals"]
-    assert totals["requests"] == requests
-    return totals
 
 
 def test_each_distinct_prompt_is_reported_with_what_was_restored(daemon, cached, reused):

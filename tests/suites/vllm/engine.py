@@ -1,6 +1,5 @@
 """A real vLLM server in a process of its own, started as a user would."""
 
-import contextlib
 import json
 import os
 import signal
@@ -24,15 +23,6 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_SERVER_DEV_MODE": "1",
 }
-
-
-@contextlib.contextmanager
-def stalled(daemon):
-    os.kill(daemon.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(daemon.pid, signal.SIGCONT)
 
 
 def connector_config(daemon, **options):

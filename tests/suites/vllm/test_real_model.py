@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from engine import PAGE, REAL, stalled
-from engine_support import text, wait_until
+from engine import PAGE, REAL
+from engine_support import stalled, text, wait_until
 from models import write_adapter
 
 DOCUMENT = text(600, 0)

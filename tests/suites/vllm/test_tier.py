@@ -3,8 +3,7 @@
 import contextlib
 
 import pytest
-from engine import stalled
-from engine_support import text
+from engine_support import stalled, text
 from local import Offloading
 from models import WINDOW, repoint, write_adapter, write_model
 from vllm.lora.request import LoRARequest
