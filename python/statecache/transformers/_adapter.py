@@ -17,7 +17,7 @@ from .._outcome import new_request_number
 from .._terms import Terms
 from ._batch import Batch
 from ._binder import Binder
-from ._bypass import Bypass, BypassWarning, check_arguments, check_inputs, left_padding
+from ._bypass import Bypass, BypassWarning, check_arguments, check_inputs, is_causal
 from ._callables import is_override
 from ._forward import ForwardCall, NothingToSkip, named_arguments
 from ._replies import Replies
@@ -33,6 +33,7 @@ _OVERRIDES = {
     "generate": "_generate",
     "forward": "_forward",
     "_replicate_for_data_parallel": "_replicate",
+    "__getstate__": "_state",
     "_prefill": "_prefill",
     "prepare_inputs_for_generation": "_prepare_inputs",
 }
@@ -72,13 +73,26 @@ def _within(call: _Call) -> Iterator[None]:
             call.request.close()
 
 
-def _remove_overrides(model: Any, hidden: Mapping[str, bool]) -> None:
+def _remove_overrides(attributes: dict[str, Any], hidden: Mapping[str, bool]) -> None:
     for name, hides_attribute in hidden.items():
-        if is_override(override := vars(model).get(name)):
-            del vars(model)[name]
+        if is_override(attributes.get(name)):
+            override = attributes.pop(name)
             if hides_attribute:
-                vars(model)[name] = override.args[0]
-    vars(model).pop("statecache", None)
+                attributes[name] = override.args[0]
+    attributes.pop("statecache", None)
+
+
+class _StateForCopy(dict[str, Any]):
+    """A shallow copy of the model gets no overrides, since they would run the original.
+    A deep copy gets its own."""
+
+    def __init__(self, attributes: dict[str, Any], hidden: Mapping[str, bool]) -> None:
+        super().__init__(attributes)
+        _remove_overrides(self, hidden)
+        self._attributes = attributes
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return copy.deepcopy(self._attributes, memo)
 
 
 class PrefixCache:
@@ -118,6 +132,8 @@ class PrefixCache:
         """
         if self._binder.has_prompt_tuning:
             raise ValueError("score can't apply the model's prompt tuning")
+        if self._model.config.is_encoder_decoder or not is_causal(self._model):
+            raise ValueError("score needs a causal model without an encoder")
         start = token_ids("context", context)
         choices = [token_ids(f"continuations[{place}]", each) for place, each in enumerate(continuations)]
         # Padding would lengthen the shorter ones, and with that change rope, or a model that we don't know.
@@ -150,7 +166,7 @@ class PrefixCache:
     def unwrap(self) -> None:
         """Gives the model its own `generate` and `forward` back."""
         self._is_unwrapped = True  # other code may have wrapped our forward in its own
-        _remove_overrides(self._model, self._hidden)
+        _remove_overrides(vars(self._model), self._hidden)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PrefixCache":
         twin = memo[id(self)] = copy.copy(self)
@@ -209,8 +225,11 @@ class PrefixCache:
     def _replicate(self, replicate: Callable[[], Any], /) -> Any:
         """DataParallel copies the model's attributes, and ours would run the original on the wrong device."""
         replica = replicate()
-        _remove_overrides(replica, self._hidden)
+        _remove_overrides(vars(replica), self._hidden)
         return replica
+
+    def _state(self, get_state: Callable[[], dict[str, Any]], /) -> dict[str, Any]:
+        return _StateForCopy(get_state(), self._hidden)
 
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._hidden["forward"]:
@@ -267,11 +286,8 @@ class PrefixCache:
             return prefill(input_ids, config, inputs, **kwargs)
 
         def batch_for(binding: Binding) -> Batch:
-            longest = input_ids.shape[1] - min(left_padding(input_ids, inputs.get("attention_mask")))
-            regime = binding.rope.regime_of(longest)
-            return Batch(
-                self._model, binding.traits, input_ids, inputs, regime, chunk_tokens=config.prefill_chunk_size
-            )
+            chunk = config.prefill_chunk_size
+            return Batch(self._model, binding.traits, input_ids, inputs, binding.rope, chunk_tokens=chunk)
 
         call = self._own_call()
         if call is None or call.has_prefilled:

@@ -9,7 +9,7 @@ from transformers import DynamicCache
 
 from ._bypass import MEDIA_TYPE_INPUTS, Bypass, left_padding
 from ._probe import Traits, forward
-from ._rope import Regime
+from ._rope import Rope
 
 
 @dataclass(eq=False)
@@ -34,12 +34,14 @@ class Batch:
         traits: Traits,
         input_ids: torch.Tensor,
         inputs: Mapping[str, Any],
-        regime: Regime,
+        rope: Rope,
         *,
         chunk_tokens: int | None = None,
         later_columns: int = 0,
+        longest_tokens: int | None = None,
     ) -> None:
-        """The caller will feed `later_columns` more, in what would have been the same forward pass."""
+        """The caller will feed `later_columns` more, in what would have been the same forward pass.
+        `longest_tokens` is then the length of the longest row at the end of that pass."""
         self._model, self._input_ids, self._inputs = model, input_ids, inputs
         self._chunk_tokens = chunk_tokens
         self._resumes_stepwise = traits.resumes_stepwise
@@ -53,7 +55,7 @@ class Batch:
                 row.twin = first
             self.rows.append(row)
         self.distinct = list(firsts.values())
-        self.regime = regime
+        self.regime = rope.regime_of(longest_tokens or self.columns - min(paddings))
 
         if any(paddings) and self.columns + later_columns > traits.max_padded_columns:
             width = f" past {traits.max_padded_columns} columns" if traits.max_padded_columns else ""

@@ -48,7 +48,7 @@ class Binder:
         return Binder(model, self._cache_types, self._storage, self._extra_identity, self.has_prompt_tuning)
 
     def forget(self) -> None:
-        self._identity = None
+        self._identity = self._unusable = None
 
     def bind(self) -> Binding:
         """Reads all the weights."""

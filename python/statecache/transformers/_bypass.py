@@ -29,8 +29,13 @@ def _drops_out(module: torch.nn.Module) -> bool:
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
-def check_model(model: Any) -> None:
+def is_causal(model: Any) -> bool:
     text = model.config.get_text_config(decoder=True)
+    is_bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    return not is_bidirectional and bool(getattr(text, "is_causal", True))
+
+
+def check_model(model: Any) -> None:
     if model.config.is_encoder_decoder:
         raise Bypass("the model has an encoder")
     if not model._supports_default_dynamic_cache():
@@ -38,9 +43,7 @@ def check_model(model: Any) -> None:
     # An adapter that is added after eval() comes with its dropout on.
     if model.training or any(module.training and _drops_out(module) for module in model.modules()):
         raise Bypass("the model is in training mode; call eval()")
-    if getattr(text, "use_bidirectional_attention", None) in (True, "all") or not getattr(
-        text, "is_causal", True
-    ):
+    if not is_causal(model):
         raise Bypass("the model's attention isn't causal")
 
 

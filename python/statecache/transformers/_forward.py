@@ -133,9 +133,14 @@ class ForwardCall:
         if traits.resumes_stepwise and not always_restore and costs.resume_s(self.later_columns) > whole_s:
             raise NothingToSkip("the model resumes a token at a time, which would take longer")
         inputs = self._columns(0, self.prefix_columns)
-        regime = binding.rope.regime_of(self._length)
         return Batch(
-            self._model, traits, inputs.pop("input_ids"), inputs, regime, later_columns=self.later_columns
+            self._model,
+            traits,
+            inputs.pop("input_ids"),
+            inputs,
+            binding.rope,
+            later_columns=self.later_columns,
+            longest_tokens=self._length,
         )
 
     def finish(self, forward: Callable[..., Any], traits: Traits, cache: DynamicCache) -> Any:

@@ -2,8 +2,9 @@
 
 import contextlib
 import math
+import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,9 @@ import torch
 
 from ._bypass import Bypass
 from ._callables import package_of
+
+# As remote code may name it in a config. "su" is an older name of longrope.
+_SCALING_BY_LENGTH = re.compile(r"longrope|dynamic|\bsu\b")
 
 
 @dataclass(frozen=True)
@@ -75,20 +79,14 @@ def steady_buffers(model: Any) -> dict[str, torch.Tensor]:
     return buffers
 
 
-def _types_in(parameters: object) -> Iterator[object]:
-    if isinstance(parameters, Mapping):
-        for key, value in parameters.items():
-            yield from [value] if key in ("rope_type", "type") else _types_in(value)
-
-
 class Rope:
     """A model's regimes. Threads may share it."""
 
     def __init__(self, model: Any) -> None:
         text = model.config.get_text_config(decoder=True)
-        named = next(filter(_follows_length, _types_in(getattr(text, "rope_parameters", None))), None)
+        named = _SCALING_BY_LENGTH.search(str(getattr(text, "rope_parameters", None)))
         if named and package_of(type(model)) != "transformers":
-            raise Bypass(f"the model has code of its own for {named} rope scaling")
+            raise Bypass(f"the model has code of its own for {named[0]} rope scaling")
         tables = list(_tables(model))
         limits = [table.short_tokens for table in tables]
         self.regimes = [Regime("short", max_tokens=min(limits))] if tables else [Regime(None)]

@@ -8,11 +8,12 @@ from unittest import mock
 
 import pytest
 import torch
+from engine_support import stalled
 from models import assert_same, generate, make, plain, text
 
 import statecache
 from statecache import _guard
-from statecache.transformers import _request, wrap
+from statecache.transformers import _binder, _request, wrap
 
 PROMPT = text(600, 1)
 
@@ -47,11 +48,8 @@ def test_no_daemon_is_logged_once(tmp_path, caplog):
 def test_a_stalled_daemon_is_left_alone_for_a_while(cached, daemon, monkeypatch):
     assert restored(cached("llama")) == 0
     model = cached("llama", timeout=0.5)
-    os.kill(daemon.pid, signal.SIGSTOP)
-    try:
+    with stalled(daemon):
         assert restored(model) == 0
-    finally:
-        os.kill(daemon.pid, signal.SIGCONT)
     assert restored(model) == 0
     now = _guard.time.monotonic
     monkeypatch.setattr(_guard.time, "monotonic", lambda: now() + 60)
@@ -151,3 +149,11 @@ def test_stored_state_with_nan_is_not_restored(cached, daemon, caplog):
     daemon.client().put(model.statecache.manifest, PROMPT[:30], tensors)
     assert [restored(model, PROMPT[:40]) for _ in range(2)] == [0, 0]
     assert caplog.text.count("NaN") == 1
+
+
+def test_refresh_examines_a_model_whose_trial_run_failed(cached):
+    with mock.patch.object(_binder, "probe", side_effect=torch.OutOfMemoryError):
+        model = cached("llama")
+    assert model.statecache.manifest is None
+    model.statecache.refresh()
+    assert [restored(model), restored(model)] == [0, 599]

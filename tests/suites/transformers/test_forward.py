@@ -253,6 +253,12 @@ def test_score_in_batches_and_at_its_edges(cached):
         model.statecache.score(CONTEXT, [[5], []])
 
 
+def test_score_refuses_a_model_that_sees_later_tokens(cached):
+    model = cached(make("gemma3_text", use_bidirectional_attention=True))
+    with pytest.raises(ValueError, match="score needs a causal model"):
+        model.statecache.score(CONTEXT, CHOICES)
+
+
 def test_generate_resumes_from_a_scored_context(cached, reused):
     model = cached("qwen3_5_text")
     model.statecache.score(CONTEXT, CHOICES)

@@ -6,7 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from models import CUT_ANYWHERE, FAMILIES, PAD, REAL, WITH_CHECKPOINTS, generate, make, plain, text, watching
+from models import (
+    CUT_ANYWHERE,
+    FAMILIES,
+    PAD,
+    REAL,
+    WITH_CHECKPOINTS,
+    assert_same,
+    generate,
+    make,
+    plain,
+    text,
+    watching,
+)
 from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
 
 from statecache.transformers import BypassWarning
@@ -240,3 +252,12 @@ def test_a_copy_of_a_wrapped_model_is_on_its_own(cached, reused):
     twin.load_state_dict(make("llama", seed=1).state_dict())
     assert reused(twin, SYSTEM, reference=make("llama", seed=1)) == [0]
     assert reused(model, SYSTEM) == [49]
+
+
+def test_a_shallow_copy_of_a_wrapped_model_runs_itself(cached, reused):
+    model, other = cached("llama"), make("llama", seed=1)
+    twin = copy.copy(model)
+    twin._modules = other._modules
+    assert not hasattr(twin, "statecache")
+    assert_same(generate(twin, SYSTEM), generate(other, SYSTEM))
+    assert [reused(model, SYSTEM)[0] for _ in range(2)] == [0, 49]

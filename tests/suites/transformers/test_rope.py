@@ -126,3 +126,12 @@ def test_a_score_does_not_depend_on_the_other_continuations(pair, name):
     score, choices = pair(name)[0].statecache.score, [text(3, 2), text(12, 3), text(3, 4)]
     alone = [score(TEXT[:40], [choice])[0] for choice in choices]
     assert score(TEXT[:40], choices) == pytest.approx(alone, abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["longrope", "su", "dynamic-yarn"])
+def test_other_code_whose_rope_follows_the_length_is_bypassed(cached, kind):
+    model = make("llama")
+    model.__class__ = type("Own", (type(model),), {"__module__": __name__})
+    model.config.rope_parameters["rope_type"] = kind
+    with pytest.warns(BypassWarning, match=r"code of its own for \w+ rope scaling"):
+        generate(cached(model, identity={"class": "own"}), text(20, 1))
