@@ -4,6 +4,7 @@
 
 #include "client/held_rows.h"
 #include "client/put_queue.h"
+#include "tensor/paging.h"
 #include "util/try.h"
 
 namespace statecache {
@@ -78,6 +79,12 @@ class Recorder {
       return util::invalid(
           "the commit doesn't start with the {} tokens, the salt and the marks of the last one",
           committed_->length());
+    }
+    // The put would cut the prompt, and store the latest rows and state as those of the shorter one.
+    SC_ASSIGN(const std::optional<Prompt> paged, model::paged_prompt(manifest_, prompt));
+    if (paged && paged->length() != tokens) {
+      return util::invalid("the commit has {} tokens, but the manifest's pages cover only {}", tokens,
+                           paged->length());
     }
     committed_ = std::make_shared<const Prompt>(prompt);
     discard_after(tokens);

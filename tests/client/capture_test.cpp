@@ -127,6 +127,21 @@ TEST_F(Captures, TheStoredPrefixIsNeitherCopiedNorPutAgain) {
   EXPECT_THAT(stats.last_error, HasSubstr("is given from row 40"));
 }
 
+TEST_F(Captures, ACommitMustEndWithAWholePage) {
+  const Manifest paged = must(Manifest::parse(fmt::format(
+      R"({{"version": 1, "identity": {{"weights": "w", "extra": {{"statecache.page_tokens": "16"}}}},
+          "tensors": [{}]}})",
+      kDenseTensors)));
+  const Prompt prompt = make_prompt(40);
+  must(put_state(client_, paged, first(prompt, 16)));
+  Capture capture = open(paged, 40, 16);
+  must(step(capture, paged, prompt, 16, 40));
+  EXPECT_TRUE(fails(capture.commit(prompt), ErrorCode::InvalidArgument, "pages cover only 32"));
+  ASSERT_TRUE(must(capture.commit(first(prompt, 32))));
+  EXPECT_EQ(drained().stored_puts, 1);
+  EXPECT_TRUE(restores(client_, paged, prompt, 32));
+}
+
 TEST_F(Captures, ABadStepNamesItsCauseAndChangesNothing) {
   const Manifest manifest = every_role();
   const Prompt prompt = make_prompt(200);
