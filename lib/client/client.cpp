@@ -14,21 +14,12 @@ constexpr size_t kMaxLeasedBlocks = 4096;  // what one connection may hold
 
 Result<protocol::Lookup> make_lookup(std::span<const Manifest> manifests, const Prompt& prompt,
                                      const LookupOptions& options) {
-  if (manifests.empty() || manifests.size() > model::kMaxLookupManifests) {
-    return util::invalid("the lookup has {} manifests, expected 1 to {}", manifests.size(),
-                         model::kMaxLookupManifests);
-  }
   if (options.align == 0) {
     return util::invalid("align is 0, expected at least 1");
   }
   protocol::Lookup request{.max_tokens = options.max_tokens, .align = options.align};
-  SC_ASSIGN(std::optional<Prompt> paged, model::paged_prompt(manifests.front(), prompt));
-  request.prompt = paged ? *std::move(paged) : Prompt(prompt);
-  uint32_t checked_batch = 0;
+  SC_ASSIGN(request.prompt, client::stored_prompt(manifests, prompt));
   for (const Manifest& manifest : manifests) {
-    if (std::exchange(checked_batch, manifest.batch()) != manifest.batch()) {
-      SC_TRY(model::validate_prompt(request.prompt, manifest.batch()));
-    }
     request.manifests.push_back(manifest.id());
   }
   return request;
@@ -37,10 +28,9 @@ Result<protocol::Lookup> make_lookup(std::span<const Manifest> manifests, const 
 Result<Match> check_match(const Channel& channel, const protocol::Found& found, uint64_t prompt_tokens,
                           const LookupOptions& options) {
   const uint64_t max_tokens = std::min(options.max_tokens, prompt_tokens);
-  const uint32_t align = options.align;
-  if (found.tokens > max_tokens || found.tokens % align != 0) {
+  if (found.tokens > max_tokens || found.tokens % options.align != 0) {
     return channel->reject(fmt::format("the hit has {} tokens, expected a multiple of {} up to {}",
-                                       found.tokens, align, max_tokens));
+                                       found.tokens, options.align, max_tokens));
   }
   if (found.matched_tokens < found.tokens || found.matched_tokens > prompt_tokens) {
     return channel->reject(fmt::format("matched_tokens is {}, expected {} to {}", found.matched_tokens,
@@ -76,7 +66,7 @@ Result<uint32_t> lease_ms_of(std::chrono::milliseconds lease) {
   return static_cast<uint32_t>(std::min<int64_t>(lease.count(), UINT32_MAX));
 }
 
-// The other half is for the answer.
+// How long the daemon may wait for the shared tier. The other half of the time is for its answer.
 uint32_t wait_ms_of(const client::Deadline& deadline) {
   return static_cast<uint32_t>(deadline.left().count() / 2);
 }
@@ -144,6 +134,22 @@ Status find_blocks(const std::shared_ptr<client::Pool>& pool, const Manifest& ma
 }
 
 }  // namespace
+
+Result<Prompt> client::stored_prompt(std::span<const Manifest> manifests, const Prompt& prompt) {
+  if (manifests.empty() || manifests.size() > model::kMaxLookupManifests) {
+    return util::invalid("the call has {} manifests, expected 1 to {}", manifests.size(),
+                         model::kMaxLookupManifests);
+  }
+  SC_ASSIGN(std::optional<Prompt> paged, model::paged_prompt(manifests.front(), prompt));
+  Prompt stored = paged ? *std::move(paged) : Prompt(prompt);
+  uint32_t checked_batch = 0;
+  for (const Manifest& manifest : manifests) {
+    if (std::exchange(checked_batch, manifest.batch()) != manifest.batch()) {
+      SC_TRY(model::validate_prompt(stored, manifest.batch()));
+    }
+  }
+  return stored;
+}
 
 Client::Client(ClientOptions options)
     : state_(std::make_shared<State>(State{std::make_shared<client::Pool>(std::move(options))})) {}

@@ -1,6 +1,5 @@
 #include "client/state.h"
 #include "manifest/limits.h"
-#include "tensor/paging.h"
 
 namespace statecache {
 namespace {
@@ -19,13 +18,7 @@ Result<uint64_t> send(const PoolPtr& pool, const Hint& hint, const client::Deadl
 Result<uint64_t> send_for_prompt(const PoolPtr& pool, Hint hint, std::span<const Manifest> manifests,
                                  const Prompt& prompt, Timeout timeout) {
   const client::Deadline deadline = pool->lookup_deadline(timeout);
-  if (manifests.empty() || manifests.size() > model::kMaxLookupManifests) {
-    return util::invalid("the hint has {} manifests, expected 1 to {}", manifests.size(),
-                         model::kMaxLookupManifests);
-  }
-  SC_ASSIGN(std::optional<Prompt> paged, model::paged_prompt(manifests.front(), prompt));
-  hint.prompt = paged ? *std::move(paged) : Prompt(prompt);
-  SC_TRY(model::validate_prompt(hint.prompt, manifests.front().batch()));
+  SC_ASSIGN(hint.prompt, client::stored_prompt(manifests, prompt));
   for (const Manifest& manifest : manifests) {
     hint.manifests.push_back(manifest.id());
   }

@@ -4,7 +4,6 @@
 #include "client/block_batch.h"
 #include "client/range_set.h"
 #include "client/state.h"
-#include "tensor/paging.h"
 
 namespace statecache {
 namespace client {
@@ -219,11 +218,8 @@ class Upload {
   PieceSender sender_{manifest_};
 };
 
-// The prompt as the store will know it.
 Result<Prompt> prompt_to_store(const Manifest& manifest, const Prompt& given) {
-  SC_ASSIGN(std::optional<Prompt> paged, model::paged_prompt(manifest, given));
-  Prompt prompt = paged ? *std::move(paged) : Prompt(given);
-  SC_TRY(model::validate_prompt(prompt, manifest.batch()));
+  SC_ASSIGN(Prompt prompt, stored_prompt({&manifest, 1}, given));
   if (prompt.length() == 0) {
     return util::invalid("the prompt is empty, expected at least one token to store");
   }

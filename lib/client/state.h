@@ -31,6 +31,9 @@ struct Lease {
   std::atomic<bool> released = false;
 };
 
+// The prompt as the store knows it, once it is checked against each manifest.
+Result<Prompt> stored_prompt(std::span<const Manifest> manifests, const Prompt& prompt);
+
 }  // namespace client
 
 struct Hit::State : client::Lease {};
