@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "codec/codec.h"
+#include "codec/layout.h"
 #include "codec/packing.h"
 #include "codec/transform.h"
 
@@ -11,21 +12,12 @@ namespace {
 
 constexpr uint64_t kDecodeChunkBytes = 64 << 10;
 
-// The dtype of a segment's bytes, unless they are quantized groups.
-std::optional<DType> plain_dtype(const StoredSegment& segment, DType manifest_dtype) {
-  if (!segment.type) {
-    return manifest_dtype;
+// Whether the segment's bytes are plain values of that dtype.
+bool is_stored_as(DType dtype, const StoredSegment& segment, DType manifest_dtype) {
+  if (segment.type) {
+    return segment.type->group_values() == 1 && codec::dtype_of(*segment.type) == dtype;
   }
-  switch (*segment.type) {
-    case CacheQuantType::F32:
-      return DType::F32;
-    case CacheQuantType::F16:
-      return DType::F16;
-    case CacheQuantType::BF16:
-      return DType::BF16;
-    default:
-      return std::nullopt;
-  }
+  return !segment.is_packed && manifest_dtype == dtype;
 }
 
 }  // namespace
@@ -34,7 +26,7 @@ void fill(const Layout& layout, const StoredSegment& segment, DType manifest_dty
           Scratch& scratch) {
   const model::Range values{segment.first_value, segment.first_value + segment.values};
   const uint64_t end_row = segment.first_row + segment.rows;
-  if (!segment.is_packed && plain_dtype(segment, manifest_dtype) == layout.dtype()) {
+  if (is_stored_as(layout.dtype(), segment, manifest_dtype)) {
     layout.scatter({{segment.first_row, end_row}, values}, segment.bytes.data(), stores);
     return;
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "client/connection.h"
+#include "codec/layout.h"
 #include "codec/packing.h"
 #include "manifest/stored_size.h"
 
@@ -11,7 +12,6 @@ namespace {
 
 using model::Range;
 
-constexpr uint64_t kGroupValues = 32;
 constexpr uint64_t kMaxSegmentBytes = 4 * model::kMaxPieceBytes;  // padding and wider types add to a piece
 
 }  // namespace
@@ -65,7 +65,7 @@ Status SegmentChecker::check(const model::FileRead::Item& item) const {
   }
   const bool in_row = piece.values > 0 && piece.first_value < wanted.row_values &&
                       piece.values <= wanted.row_values - piece.first_value;
-  if (!in_row || piece.first_value % kGroupValues != 0 ||
+  if (!in_row || piece.first_value % codec::kGroupValues != 0 ||
       (piece.rows > 1 && piece.values != wanted.row_values)) {
     return reject(fmt::format("has {} values from {}, which don't fit a row of {}", piece.values,
                               piece.first_value, wanted.row_values));

@@ -14,6 +14,18 @@ using Quant = CacheQuantType::Value;
 
 inline constexpr size_t kGroupValues = 32;
 
+constexpr size_t groups_in(size_t values) {
+  return (values + kGroupValues - 1) / kGroupValues;
+}
+
+// For the three types without groups.
+constexpr DType dtype_of(CacheQuantType float_type) {
+  if (float_type == Quant::F32) {
+    return DType::F32;
+  }
+  return float_type == Quant::F16 ? DType::F16 : DType::BF16;
+}
+
 // A group is an f16 scale, then an f16 minimum and 32 fifth bits where the type has them, then the codes.
 // Below eight bits, byte j of the codes holds value j in its low nibble and value j + 16 in its high one.
 template <Quant kType>

@@ -5,6 +5,8 @@
 #include <cstring>
 
 #include "codec/kernels.h"
+#include "codec/layout.h"
+#include "codec/scalar.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -13,7 +15,7 @@
 namespace statecache::codec {
 namespace {
 
-constexpr size_t kGroup = 32;  // values
+constexpr size_t kGroup = kGroupValues;
 constexpr size_t kGroupCodeBytes = kGroup / 2;
 constexpr size_t kHeaderBytes = 4;
 constexpr size_t kEscapeBytes = 4;
@@ -25,19 +27,8 @@ constexpr size_t kMaxValues = size_t{1} << 24U;
 constexpr size_t kValuesPerEscape = 16;
 constexpr size_t kSampledValues = 256;
 
-template <class Number>
-Number load(const std::byte* address) {
-  Number number = 0;
-  std::memcpy(&number, address, sizeof number);
-  return number;
-}
-
 uint8_t exponent_of(uint16_t value) {
   return static_cast<uint8_t>(value >> 7U);
-}
-
-size_t groups_of(size_t values) {
-  return (values + kGroup - 1) / kGroup;
 }
 
 // The codes stand for the exponents just above it.
@@ -45,7 +36,7 @@ uint8_t choose_base(const std::byte* values, size_t count) {
   std::array<uint16_t, 256> seen{};
   const size_t step = (count / kSampledValues - 1) | 1U;  // odd, so that it visits every channel
   for (size_t i = 0; i < kSampledValues; ++i) {
-    ++seen[exponent_of(load<uint16_t>(values + 2 * (i * step)))];
+    ++seen[exponent_of(read_unaligned<uint16_t>(values + 2 * (i * step)))];
   }
   unsigned covered = 0;
   for (unsigned exponent = 1; exponent <= kCodes; ++exponent) {
@@ -198,7 +189,7 @@ std::pair<PackGroups, UnpackGroups> kernels_of([[maybe_unused]] Packer packer) {
 }  // namespace
 
 CodePlane code_plane_of(size_t values) {
-  return {kHeaderBytes + kGroup * groups_of(values), kGroupCodeBytes * groups_of(values)};
+  return {kHeaderBytes + kGroup * groups_in(values), kGroupCodeBytes * groups_in(values)};
 }
 
 std::optional<Packed> pack(util::Bytes values, std::byte* output, Packer packer) {
@@ -223,7 +214,7 @@ std::optional<Packed> pack(util::Bytes values, std::byte* output, Packer packer)
           return false;
         }
         const size_t place = kGroup * (group - 1) + __builtin_ctz(escapes);
-        const uint8_t exponent = exponent_of(load<uint16_t>(source + 2 * place));
+        const uint8_t exponent = exponent_of(read_unaligned<uint16_t>(source + 2 * place));
         const auto escape = static_cast<uint32_t>((kGroup * first + place) << 8U | exponent);
         std::memcpy(output + packed.bytes, &escape, kEscapeBytes);
         packed.bytes += kEscapeBytes;
@@ -244,7 +235,7 @@ std::optional<Packed> pack(util::Bytes values, std::byte* output, Packer packer)
 }
 
 uint32_t PackedValues::escape(size_t place) const {
-  return load<uint32_t>(escapes_.data() + kEscapeBytes * place);
+  return read_unaligned<uint32_t>(escapes_.data() + kEscapeBytes * place);
 }
 
 std::optional<PackedValues> PackedValues::parse(util::Bytes bytes, size_t values) {
@@ -252,7 +243,7 @@ std::optional<PackedValues> PackedValues::parse(util::Bytes bytes, size_t values
   if (values > kMaxValues || bytes.size() < plane.offset + plane.bytes) {
     return std::nullopt;
   }
-  const auto header = load<uint32_t>(bytes.data());
+  const auto header = read_unaligned<uint32_t>(bytes.data());
   PackedValues packed;
   packed.base_ = static_cast<uint8_t>(header);
   packed.fractions_ = bytes.data() + kHeaderBytes;
@@ -300,7 +291,8 @@ void PackedValues::unpack(size_t first, size_t count, std::byte* output, Packer 
   }
   for (; place < escapes && escape(place) >> 8U < first + count; ++place) {
     std::byte* target = output + 2 * ((escape(place) >> 8U) - first);
-    const auto value = static_cast<uint16_t>(load<uint16_t>(target) | (escape(place) & 0xFFU) << 7U);
+    const auto value =
+        static_cast<uint16_t>(read_unaligned<uint16_t>(target) | (escape(place) & 0xFFU) << 7U);
     std::memcpy(target, &value, sizeof value);
   }
 }

@@ -13,17 +13,6 @@ namespace {
 // and lets one kernel call cover many short rows.
 constexpr size_t kStagedGroups = 64;
 
-DType dtype_of(CacheQuantType float_type) {
-  if (float_type == Quant::F32) {
-    return DType::F32;
-  }
-  return float_type == Quant::F16 ? DType::F16 : DType::BF16;
-}
-
-size_t groups_in(size_t values) {
-  return (values + kGroupValues - 1) / kGroupValues;
-}
-
 // Walks through rows in runs that stop at the end of a row or of the staging buffer.
 class RunCursor {
  public:

@@ -17,7 +17,7 @@ constexpr double kMeanBits = 16;
 constexpr float kZeros[kStagedValues] = {};
 
 size_t padded(size_t values) {
-  return (values + kGroupValues - 1) / kGroupValues * kGroupValues;
+  return groups_in(values) * kGroupValues;
 }
 
 }  // namespace
@@ -81,7 +81,7 @@ bool ChannelTransform::encode(CacheQuantType type, DType dtype, const void* inpu
   for (size_t row = 0; row < rows; ++row) {
     for (size_t first = 0; first < values_; first += kStagedValues) {
       const size_t run = std::min(kStagedValues, values_ - first);
-      const size_t groups = padded(run) / kGroupValues;
+      const size_t groups = groups_in(run);
       if (dtype == DType::F32) {
         std::memcpy(staged, from, run * sizeof(float));
       } else {
@@ -114,7 +114,7 @@ void ChannelTransform::decode(CacheQuantType type, const void* input, size_t row
   for (size_t row = 0; row < rows; ++row) {
     for (size_t first = 0; first < values_; first += kStagedValues) {
       const size_t run = std::min(kStagedValues, values_ - first);
-      const size_t groups = padded(run) / kGroupValues;
+      const size_t groups = groups_in(run);
       const size_t whole = run - run % kGroupValues;
       kernels_->decode_groups(type, from, groups, DType::F32, reinterpret_cast<std::byte*>(staged));
       kernels_->rotate_groups(staged, whole / kGroupValues, means_from(first), dtype, to);
