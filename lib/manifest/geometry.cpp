@@ -4,7 +4,6 @@
 #include <set>
 #include <vector>
 
-#include "manifest/axes.h"
 #include "manifest/limits.h"
 #include "util/fail.h"
 #include "util/text.h"

@@ -30,6 +30,17 @@ struct Range {
   }
 };
 
+constexpr bool has_number(StateTensorDimension::Kind kind) {
+  using Kind = StateTensorDimension::Kind;
+  return kind == Kind::PrefixTokensDiv || kind == Kind::PrefixTokensRem || kind == Kind::Fixed;
+}
+
+// Whether an append-only tensor can grow along it.
+constexpr bool is_token_axis(StateTensorDimension::Kind kind) {
+  using Kind = StateTensorDimension::Kind;
+  return kind == Kind::PrefixTokens || kind == Kind::PrefixTokensDiv;
+}
+
 // The index of the axis along which a tensor grows. Not for state tensors.
 size_t token_axis(const TensorSpec& tensor);
 

@@ -1,8 +1,8 @@
 // Writes the value types and manifests as JSON.
 #include <nlohmann/json.hpp>
 
-#include "manifest/axes.h"
 #include "manifest/enum_names.h"
+#include "manifest/geometry.h"
 #include "manifest/manifest_fields.h"
 #include "statecache/value_json.h"
 

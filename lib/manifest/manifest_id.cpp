@@ -1,4 +1,4 @@
-// The canonical form behind a manifest's id. docs/manifest.md specifies it, and stores depend on it.
+// The canonical form behind a manifest's id. docs/store-internals.md specifies it, and stores depend on it.
 //
 // It is a run of (tag, value) pairs. A new field gets a new tag and is written only where it is set, so
 // that manifests without it keep their ids.

@@ -3,7 +3,7 @@
 #include <limits>
 #include <set>
 
-#include "manifest/axes.h"
+#include "manifest/geometry.h"
 #include "manifest/limits.h"
 #include "manifest/manifest_fields.h"
 #include "manifest/stored_size.h"

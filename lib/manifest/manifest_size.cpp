@@ -5,7 +5,7 @@
 #include <numeric>
 #include <tuple>
 
-#include "manifest/axes.h"
+#include "manifest/geometry.h"
 #include "manifest/stored_size.h"
 #include "statecache/manifest.h"
 #include "util/fail.h"

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "manifest/axes.h"
+#include "manifest/geometry.h"
 #include "manifest/limits.h"
 #include "statecache/value_json.h"
 #include "util/fail.h"
@@ -100,7 +100,21 @@ Result<ObservationAxis> read_observation_axis(const JsonField& field) {
   SC_ASSIGN(const auto axis,
             read_axis_spelling<Kind>(field, kObservationAxisWords, Kind::Known, takes_number));
   SC_ASSIGN(const uint64_t n, axis.number ? axis.number->integer(0, kMaxUint64) : uint64_t{0});
-  return make_observation_axis(axis.kind, n);
+  switch (axis.kind) {
+    case Kind::Known:
+      return ObservationAxis::known(n);
+    case Kind::Batch:
+      return ObservationAxis::batch();
+    case Kind::Sequence:
+      return ObservationAxis::sequence();
+    case Kind::TokenRows:
+      return ObservationAxis::token_rows();
+    case Kind::Context:
+      return ObservationAxis::context();
+    case Kind::Unknown:
+      break;
+  }
+  return ObservationAxis::unknown();
 }
 
 }  // namespace
@@ -108,8 +122,23 @@ Result<ObservationAxis> read_observation_axis(const JsonField& field) {
 Result<StateTensorDimension> read_dimension(const JsonField& field) {
   using Kind = StateTensorDimension::Kind;
   SC_ASSIGN(const auto axis, read_axis_spelling(field, kDimensionWords, Kind::Fixed, has_number));
-  SC_ASSIGN(const uint64_t n, axis.number ? axis.number->integer(1, kMaxInt32) : uint64_t{1});
-  return *make_dimension(axis.kind, static_cast<int32_t>(n));
+  SC_ASSIGN(const uint64_t number, axis.number ? axis.number->integer(1, kMaxInt32) : uint64_t{1});
+  const auto n = static_cast<int32_t>(number);
+  switch (axis.kind) {
+    case Kind::Batch:
+      return StateTensorDimension::batch();
+    case Kind::PrefixTokens:
+      return StateTensorDimension::prefix_tokens();
+    case Kind::PrefixTokensDiv:
+      return *StateTensorDimension::prefix_tokens_div(n);
+    case Kind::PrefixTokensRem:
+      return *StateTensorDimension::prefix_tokens_rem(n);
+    case Kind::Fixed:
+      return *StateTensorDimension::fixed(n);
+    case Kind::Scalar:
+      break;
+  }
+  return StateTensorDimension::scalar();
 }
 
 Result<ServePrecision> read_precision(const JsonField& field) {

@@ -1,8 +1,8 @@
 // Parsing and printing of the small value types.
 #include <ostream>
 
-#include "manifest/axes.h"
 #include "manifest/enum_names.h"
+#include "manifest/geometry.h"
 #include "manifest/hash.h"
 #include "statecache/manifest.h"
 #include "statecache/prompt.h"
@@ -90,8 +90,8 @@ std::ostream& operator<<(std::ostream& stream, KvStorage storage) {
 }
 
 std::string_view to_string(Transform transform) {
-  constexpr std::string_view kNames[] = {"none", "rotated", "centered"};
-  return kNames[static_cast<size_t>(transform)];
+  static constexpr auto kWords = model::words("none", "rotated", "centered");
+  return model::word_for(transform, kWords);
 }
 
 Result<KvStorage> parse_kv_storage(std::string_view name) {
