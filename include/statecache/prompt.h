@@ -37,7 +37,7 @@ struct Prompt {
 enum class StopReason : uint8_t {
   Complete = 0,         // it reached the limit that the caller gave
   UnknownManifest = 1,  // the namespace holds nothing under the manifest
-  Diverged = 2,         // no stored prompt goes on as this one does
+  Diverged = 2,         // the prompt differs from every stored one after this
   Evicted = 3,
   Expired = 4,
   NoCheckpoint = 5,      // rows go further, but fixed state wasn't saved there

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "client/route.h"
 #include "client/socket.h"
 #include "protocol/address.h"
 #include "util/try.h"
@@ -13,8 +14,7 @@ constexpr size_t kMaxAnswerBytes = 64 << 20;
 constexpr size_t kChunkBytes = 64 << 10;
 
 client::Endpoint admin_endpoint(const AdminOptions& options) {
-  std::string path =
-      options.socket.empty() ? protocol::environment("STATECACHE_ADMIN_SOCKET") : options.socket;
+  std::string path = client::option_or_variable(options.socket, "STATECACHE_ADMIN_SOCKET");
   if (path.empty()) {
     path = protocol::default_admin_socket();
   }

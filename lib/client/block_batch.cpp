@@ -21,8 +21,8 @@ bool is_complete(const Manifest& manifest, uint64_t tokens, std::span<const Sour
   return true;
 }
 
-// Some of the blocks might be taken alone.
-Result<bool> unless_partly_refused(const Error& error) {
+// False if the daemon might still take some of the blocks one by one. Any other error is passed on.
+Result<bool> fall_back_or_fail(const Error& error) {
   if (error.code == ErrorCode::InvalidArgument || error.code == ErrorCode::NoSpace) {
     return false;
   }
@@ -89,7 +89,7 @@ Result<bool> BlockBatch::put(const std::shared_ptr<Pool>& pool, const PutOptions
   SC_ASSIGN(begin.terms, channel->terms_of(options));
   const auto plan = channel.call_with_manifest(begin, manifest_, deadline);
   if (!plan) {
-    return unless_partly_refused(plan.error());
+    return fall_back_or_fail(plan.error());
   }
   if (plan->reused_tokens.size() != size()) {
     return channel->reject(
@@ -106,7 +106,7 @@ Result<bool> BlockBatch::put(const std::shared_ptr<Pool>& pool, const PutOptions
   }
   const auto committed = channel.call(protocol::CommitBlocks{options.sync}, deadline);
   if (!committed) {
-    return unless_partly_refused(committed.error());
+    return fall_back_or_fail(committed.error());
   }
   if (committed->blocks.size() != size()) {
     return channel->reject(

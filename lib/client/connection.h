@@ -52,7 +52,7 @@ class Connection {
   // No other request may follow writes in the ring before this.
   Status finish_slots(const Deadline& deadline) { return receive_answers(0, deadline); }
 
-  // If that can't be sent at once the connection is spoilt, and closing it has the same effect.
+  // Never waits. If Abort can't be sent at once, the pool closes the connection, which also ends the put.
   void abort_put() noexcept {
     (void)without_exceptions([&] { return send(protocol::Abort{}, Deadline::now()); });
   }

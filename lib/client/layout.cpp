@@ -1,6 +1,8 @@
 // Checks views.
 #include "client/layout.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cstdlib>
 
@@ -27,11 +29,7 @@ size_t token_axis_of(const TensorSpec& spec) {
 }
 
 std::string shape_text(const Shape& shape) {
-  std::string text;
-  for (const uint64_t extent : shape) {
-    text += fmt::format("{}{}", text.empty() ? "" : ", ", extent);
-  }
-  return "[" + text + "]";
+  return fmt::format("[{}]", fmt::join(shape, ", "));
 }
 
 Status check_shape(const TensorSpec& spec, const Shape& shape, const Shape& expected) {

@@ -38,6 +38,7 @@ class Pool {
 
   std::unique_ptr<Connection> take_idle(Use use);  // null if none is alive
   void give_back(std::unique_ptr<Connection> connection) noexcept;
+  // After a fork, drops the releases and outcomes that the parent has yet to send.
   void forget_parents_messages();
   // Whether a new connection may succeed where this one, which lay idle, failed.
   bool is_stale(const Connection& connection, const Error& error) const;

@@ -18,7 +18,6 @@ namespace statecache::client {
 // destroy its parent's.
 class Reservation {
  public:
-  Reservation() = default;
   explicit Reservation(std::shared_ptr<std::atomic<uint64_t>> total) : total_(std::move(total)) {}
   Reservation(Reservation&& other) noexcept : total_(other.total_), bytes_(std::exchange(other.bytes_, 0)) {}
   Reservation& operator=(Reservation&&) = delete;

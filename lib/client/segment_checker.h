@@ -1,5 +1,5 @@
-// Trusts no segment of a read before it has checked its place and its size, and sees that every wanted value
-// comes exactly once. The daemon is to blame for each of its errors. For one thread at a time.
+// Checks the place and size of each segment of a read, and that every wanted value comes exactly once. Each
+// of its errors means that the daemon's reply is malformed. For one thread at a time.
 #pragma once
 
 #include <functional>

@@ -49,13 +49,14 @@ class SegmentReader {
     size_t descriptor = 0;
   };
 
-  // How many of the first it has read.
+  // Reads the first few hits with one request, and returns how many. It may be none.
   Result<size_t> read_some_whole(std::span<const HitRead> hits);
   template <class Request>
   Result<typename Request::Reply> read_batch(Request request, std::span<Progress> hits);
   Result<std::vector<Entry>> entries_of(const protocol::ReadBatch& batch, std::span<Progress> hits);
   Result<std::vector<Entry>> entries_of(const protocol::BlockReads& batch, std::span<Progress> hits);
   Status check_batch(std::span<Entry> entries, const PassedFds& passed);
+  // Gives up the connection if the check failed.
   Status blame_daemon(Status status);
   Result<Outcome> take_items(std::span<const Entry> entries, const PassedFds& passed,
                              protocol::Delivery delivery, size_t& items_done);

@@ -70,7 +70,7 @@ Status Socket::check_answers_in_tls() const {
   if (::recv(fd_.get(), &frame, sizeof frame, MSG_PEEK) <= 0 || frame.header.magic != protocol::kFrameMagic) {
     return {};
   }
-  // A full daemon says so before any handshake. Nothing vouches for its words, so they aren't passed on.
+  // A full daemon sends a Failure before any handshake. Its text is unauthenticated, so it isn't passed on.
   const size_t size = std::min<size_t>(frame.header.message_bytes, frame.message.size());
   if (const auto failure = protocol::decode<protocol::Failure>(std::span(frame.message).first(size));
       failure && failure->code == ErrorCode::Busy) {

@@ -22,8 +22,8 @@ class TlsConnector {
   std::string authorities_;
   std::string certificate_;
   std::string key_;
-  mutable std::shared_ptr<const protocol::TlsContext>
-      context_;  // of the files as last read; under lock_process()
+  // Made from the files as they were last read. Guarded by lock_process().
+  mutable std::shared_ptr<const protocol::TlsContext> context_;
 };
 
 }  // namespace statecache::client

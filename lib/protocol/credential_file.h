@@ -11,8 +11,8 @@ namespace statecache::protocol {
 // A regular file's text, as UTF-8. `what` names it in errors, such as "the token file".
 Result<std::string> read_credential_file(std::string_view what, const std::string& path, size_t max_bytes);
 
-// Fails, without showing `name`, if there is nothing at `path` and a token may stand where its file's name
-// should.
+// Fails if there is no file at `path` and `name` looks like a token, so that no later error prints a token
+// that was given in place of its file's name.
 Status check_is_no_token(std::string_view name, const std::string& path);
 
 // The first line that is neither blank nor a # comment, without the space around it.

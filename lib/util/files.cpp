@@ -6,15 +6,14 @@
 #include <sys/sendfile.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <climits>
 #include <memory>
+#include <vector>
 
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/try.h"
-
-#include <algorithm>
-#include <vector>
 
 namespace statecache::util {
 namespace {
@@ -143,7 +142,7 @@ bool File::is_resident(uint64_t offset, uint64_t bytes) const {
 }
 
 Status File::bring_into_cache(uint64_t offset, uint64_t bytes) const {
-  // Asking is the cheaper way only for many pages.
+  // For a few pages, checking costs more than reading them.
   if (bytes >= (1 << 20) && is_resident(offset, bytes)) {
     return {};
   }
@@ -223,8 +222,11 @@ Result<std::optional<std::string>> read_small_file(const std::string& path, uint
   }
   std::string content(size, '\0');
   const MutableBytes bytes = std::as_writable_bytes(std::span(content));
-  // Failing twice, it is a bad sector, which must not keep the whole store from opening.
-  if (const Status read = file->read_at(0, bytes) ? Status() : file->read_at(0, bytes); !read) {
+  if (file->read_at(0, bytes)) {
+    return content;
+  }
+  // A second I/O error is taken for a bad sector. That is damage, which doesn't keep the store from opening.
+  if (const Status read = file->read_at(0, bytes); !read) {
     return Error{read.error().code == ErrorCode::Io ? ErrorCode::Damaged : read.error().code,
                  read.error().message};
   }
