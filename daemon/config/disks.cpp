@@ -100,10 +100,10 @@ Result<Capacity> parse_capacity(std::string_view text) {
 
 Status parse_capacities(std::string_view text, Config& config) {
   std::vector<Capacity> capacities;
-  // A comma after a digit is part of a number, as in "1,5G", which the size's own error explains.
+  // A comma between digits is part of a number, as in "1,5G", which the size's own error explains.
+  const auto is_digit_at = [&](size_t at) { return at < text.size() && text[at] >= '0' && text[at] <= '9'; };
   const size_t comma = text.find(',');
-  const bool has_comma_in_number =
-      comma > 0 && comma < text.size() && std::isdigit(static_cast<unsigned char>(text[comma - 1])) != 0;
+  const bool has_comma_in_number = is_digit_at(comma - 1) && is_digit_at(comma + 1);
   for (const std::string_view item : split(text, has_comma_in_number ? "\n" : "\n,")) {
     SC_ASSIGN(capacities.emplace_back(), parse_capacity(item));
   }

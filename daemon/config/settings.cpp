@@ -94,7 +94,7 @@ Status parse_share(Text text, Config& config) {
   const bool is_percent = text.ends_with('%');
   text.remove_suffix(is_percent ? 1 : 0);
   double share = -1;
-  const auto parsed = std::from_chars(text.begin(), text.end(), share, std::chars_format::fixed);
+  const auto parsed = std::from_chars(text.begin(), text.end(), share);
   share /= is_percent ? 100 : 1;
   if (parsed.ptr != text.end() || !(share >= 0 && share <= 0.9)) {
     return util::invalid("expected a share from 0 to 0.9, or from 0% to 90%");

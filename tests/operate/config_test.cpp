@@ -284,6 +284,14 @@ TEST_F(Config, SighupAppliesWhatCanChangeAndNamesTheRest) {
   EXPECT_TRUE(restores(daemon.client(), dense(), make_prompt(20), 20));
 }
 
+// The daemon prints that size without a unit, and that share with an exponent.
+TEST_F(Config, AReloadTakesValuesThatAreNotRound) {
+  write_file(file_, "capacity = ['1G', '2G']");
+  const Daemon daemon({.arguments = {"--config", file_}, .disks = {"a", "b"}});
+  write_file(file_, "capacity = ['1.3G', '2G']\nmax_pinned_share = '0.001%'");
+  EXPECT_THAT(daemon.admin("reload"), HasSubstr(R"("changed":["capacity","max_pinned_share"])"));
+}
+
 TEST_F(Config, ABadReloadKeepsEveryOldSetting) {
   write_file(file_, "capacity = '1G'");
   Daemon daemon({.arguments = {"--config", file_}});
