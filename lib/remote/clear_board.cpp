@@ -8,8 +8,6 @@
 namespace statecache::remote {
 namespace {
 
-constexpr std::chrono::seconds kDirectoryTimeout{2};
-
 // A damaged list can be replaced. Any other failure leaves it unknown.
 Result<ClearBoard::Copy> copy_of(const Result<std::string>& envelope, std::string version) {
   auto rules = envelope ? open_record<ClearRules>(kClearsName, *envelope) : envelope.error();
@@ -57,7 +55,7 @@ class DirectoryBoard final : public ClearBoard {
   Status check_writable() const override { return {}; }
 
   Result<Copy> read() override {
-    const peers::Deadline deadline(kDirectoryTimeout);
+    const peers::Deadline deadline(peers::kDirectoryTimeout);
     SC_ASSIGN(std::string version, directory_.clears_version(deadline));
     if (version.empty()) {
       last_ = {};
@@ -69,7 +67,7 @@ class DirectoryBoard final : public ClearBoard {
 
   Result<bool> replace(const Copy& copy, const ClearRules& rules) override {
     return directory_.replace_clears(copy.version, seal_record(kClearsName, rules),
-                                     peers::Deadline(kDirectoryTimeout));
+                                     peers::Deadline(peers::kDirectoryTimeout));
   }
 
  private:

@@ -10,7 +10,6 @@ namespace statecache::remote {
 namespace {
 
 constexpr uint64_t kUsualHeadBytes = 32 << 10;
-constexpr size_t kRequestWidth = 16;
 
 struct Listed {
   s3::Object object;
@@ -59,7 +58,7 @@ Status visit_heads(SharedObjects& shared, const std::string& prefix,
       }
     }
     std::vector<Heads> heads(wanted.size());
-    SC_TRY(in_parallel(wanted.size(), kRequestWidth, [&](size_t i) -> Status {
+    SC_TRY(in_parallel(wanted.size(), kSweepWidth, [&](size_t i) -> Status {
       SC_ASSIGN(heads[i], read_heads(shared, wanted[i]));
       return {};
     }));
@@ -127,7 +126,7 @@ class Lineage {
       }
     }
     util::Mutex mutex;  // guards `swept`
-    return in_parallel(doomed.size(), kRequestWidth, [&](size_t i) -> Status {
+    return in_parallel(doomed.size(), kSweepWidth, [&](size_t i) -> Status {
       SC_ASSIGN(const bool is_removed,
                 remove_if_of_generation(shared, doomed[i]->name, doomed[i]->generation));
       const util::MutexLock lock(mutex);

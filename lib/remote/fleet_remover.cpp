@@ -11,7 +11,6 @@ namespace {
 
 constexpr size_t kMaxTails = 8;
 constexpr size_t kMaxTracedBlocks = 4096;
-constexpr std::chrono::seconds kDirectoryTimeout{2};
 
 // A tail for each block of the path that is the last one that some daemon holds.
 Result<Evictions> tails_of(peers::Directory& directory, std::span<const store::NodeSpan> path) {
@@ -24,7 +23,7 @@ Result<Evictions> tails_of(peers::Directory& directory, std::span<const store::N
   }
   std::vector<Digest> nodes;
   std::ranges::transform(tails, std::back_inserter(nodes), &store::Cut::block_node);
-  SC_ASSIGN(const auto holders, directory.holders_of(nodes, peers::Deadline(kDirectoryTimeout)));
+  SC_ASSIGN(const auto holders, directory.holders_of(nodes, peers::Deadline(peers::kDirectoryTimeout)));
   Evictions found;
   std::set<peers::HolderId> seen;
   for (size_t i = 0; i < tails.size() && found.size() < kMaxTails; ++i) {

@@ -9,13 +9,12 @@ namespace {
 
 constexpr size_t kMaxReadLogs = 65536;
 constexpr size_t kMaxEntries = 1 << 21;  // about 100 MB of memory
-constexpr size_t kRequestWidth = 16;
 constexpr int64_t kMicrosecondsPerSecond = 1'000'000;
 // An upload follows its put, by another clock. One that is later than this was for a put that isn't logged.
 constexpr int64_t kMaxUploadDelayS = 300;
 
 Status remove_all(s3::Bucket& bucket, const std::vector<std::string>& names) {
-  return in_parallel(names.size(), kRequestWidth, [&](size_t i) { return bucket.remove(names[i]); });
+  return in_parallel(names.size(), kSweepWidth, [&](size_t i) { return bucket.remove(names[i]); });
 }
 
 Result<s3::Page> list_logs(s3::Bucket& bucket, const std::string& from, const std::string& after) {
@@ -29,7 +28,7 @@ Result<s3::Page> list_logs(s3::Bucket& bucket, const std::string& from, const st
 
 Status LastUses::read(std::span<const s3::Object> objects) {
   std::vector<Result<std::vector<Use>>> logs(objects.size(), std::vector<Use>());
-  SC_TRY(in_parallel(objects.size(), kRequestWidth, [&](size_t i) -> Status {
+  SC_TRY(in_parallel(objects.size(), kSweepWidth, [&](size_t i) -> Status {
     const auto text = bucket_.get_text(objects[i].key, kMaxEnvelopeBytes);
     if (!text && text.error().code != ErrorCode::Damaged) {
       return text.error();
@@ -67,7 +66,7 @@ Status LastUses::load() {
       if (logs_.size() >= kMaxReadLogs || entries_.size() >= kMaxEntries) {
         return {};
       }
-      const size_t count = std::min(left.size(), kRequestWidth);
+      const size_t count = std::min(left.size(), kSweepWidth);
       SC_TRY(read(left.first(count)));
       left = left.subspan(count);
     }

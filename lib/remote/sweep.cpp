@@ -10,8 +10,6 @@
 namespace statecache::remote {
 namespace {
 
-constexpr size_t kDeleteWidth = 16;
-
 using Judge = std::function<bool(const s3::Object&, const Place&)>;
 
 // Deletes what was cleared and what `must_go` picks, and the manifest of a folder that keeps nothing else.
@@ -53,7 +51,7 @@ Status sweep(SharedObjects& shared, const std::string& prefix, const Judge& must
       swept.removed_bytes += doomed[i].bytes;
       return {};
     };
-    SC_TRY(in_parallel(doomed.size(), kDeleteWidth, remove));
+    SC_TRY(in_parallel(doomed.size(), kSweepWidth, remove));
   } while (!page.next.empty());
   return {};
 }
@@ -110,7 +108,7 @@ Status remove_expired_and_coldest(SharedObjects& shared, LastUses& uses, uint64_
 }
 
 Status remove_versions(SharedObjects& shared, const std::vector<s3::ObjectVersion>& versions) {
-  return in_parallel(versions.size(), kDeleteWidth,
+  return in_parallel(versions.size(), kSweepWidth,
                      [&](size_t i) { return shared.bucket().remove_version(versions[i]); });
 }
 

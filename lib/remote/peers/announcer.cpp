@@ -11,7 +11,6 @@ using namespace std::chrono_literals;
 constexpr auto kHeartbeatInterval = 1s;
 constexpr auto kPassInterval = kEntryLife / 3;
 constexpr auto kManifestInterval = 1min;  // a directory that is full evicts what isn't used
-constexpr auto kWriteTimeout = 2s;
 constexpr auto kFarewellTimeout = 250ms;
 // Puts that come within the pause share a batch. It also bounds what a fleet sends to a flushed directory.
 constexpr auto kPause = 20ms;
@@ -84,14 +83,14 @@ Status Announcer::write_manifests() {
       continue;
     }
     if (is_there) {
-      SC_ASSIGN(is_there, directory_.renew_manifest(scope, Deadline(kWriteTimeout)));
+      SC_ASSIGN(is_there, directory_.renew_manifest(scope, Deadline(kDirectoryTimeout)));
     }
     if (!is_there) {
       const auto manifest = store_.manifest(scope.manifest);
       if (!manifest || !*manifest) {
         continue;
       }
-      SC_TRY(directory_.write_manifest(scope, **manifest, Deadline(kWriteTimeout)));
+      SC_TRY(directory_.write_manifest(scope, **manifest, Deadline(kDirectoryTimeout)));
     }
     manifests_seen_at_[scope] = Clock::now();
   }
@@ -99,7 +98,7 @@ Status Announcer::write_manifests() {
 }
 
 Status Announcer::beat() {
-  SC_ASSIGN(const bool was_known, directory_.renew_address(address_, Deadline(kWriteTimeout)));
+  SC_ASSIGN(const bool was_known, directory_.renew_address(address_, Deadline(kDirectoryTimeout)));
   const Clock::time_point now = Clock::now();
   next_heartbeat_ = now + kHeartbeatInterval;
   if (!was_known) {
@@ -145,7 +144,7 @@ Status Announcer::step() {
   };
   std::for_each(changed_.begin(), changed_end, add);
   std::ranges::for_each(std::span(unsent_in_shard_).subspan(left_in_shard), add);
-  SC_TRY(directory_.write_entries(entries, Deadline(kWriteTimeout)));
+  SC_TRY(directory_.write_entries(entries, Deadline(kDirectoryTimeout)));
   changed_.erase(changed_.begin(), changed_end);
   unsent_in_shard_.resize(left_in_shard);
   if (was_in_pass && !is_in_pass()) {

@@ -10,6 +10,7 @@ namespace statecache::peers {
 
 constexpr std::chrono::seconds kAddressLife{15};
 constexpr std::chrono::hours kEntryLife{3};
+constexpr std::chrono::seconds kDirectoryTimeout{2};  // of a request that no lookup waits for
 
 // The keyed hash of a daemon's address, so that nobody without the secret can make one up.
 using HolderId = std::string;
