@@ -213,22 +213,22 @@ Result<std::optional<Version>> Bucket::get(std::string_view key, const Sink& sin
   return version_of(response);
 }
 
-Result<std::optional<Text>> Bucket::get_text(std::string_view key, uint64_t max_bytes) {
+Result<std::optional<Text>> Bucket::call_for_text(Request request, uint64_t max_bytes) {
   std::string content;
-  SC_ASSIGN(const Response response, call({.target = target_of(key), .sink = into_text(content, max_bytes)}));
-  content.resize(response.received_bytes);
+  request.sink = into_text(content, max_bytes);
+  SC_ASSIGN(const Response response, call(request));
+  content.resize(response.received_bytes);  // an earlier attempt may have left some
   const auto version = version_of(response);
   return version ? std::optional(Text{std::move(content), *version}) : std::nullopt;
 }
 
+Result<std::optional<Text>> Bucket::get_text(std::string_view key, uint64_t max_bytes) {
+  return call_for_text({.target = target_of(key)}, max_bytes);
+}
+
 Result<std::optional<Text>> Bucket::get_start(std::string_view key, uint64_t bytes) {
-  std::string content;
-  SC_ASSIGN(const Response response, call({.target = target_of(key),
-                                           .headers = {fmt::format("Range: bytes=0-{}", bytes - 1)},
-                                           .sink = into_text(content, bytes)}));
-  content.resize(response.received_bytes);
-  const auto version = version_of(response);
-  return version ? std::optional(Text{std::move(content), *version}) : std::nullopt;
+  return call_for_text({.target = target_of(key), .headers = {fmt::format("Range: bytes=0-{}", bytes - 1)}},
+                       bytes);
 }
 
 Result<bool> Bucket::put(std::string_view key, uint64_t bytes, const Source& source,

@@ -92,6 +92,7 @@ class Bucket {
   Response attempt(Request request, const Credentials& credentials);
   Result<Response> call_once(const Request& request);
   Result<Response> call(const Request& request);
+  Result<std::optional<Text>> call_for_text(Request request, uint64_t max_bytes);
 
   const Location location_;
   const Route route_;

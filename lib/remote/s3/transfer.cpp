@@ -233,8 +233,7 @@ const char* name_of(Method method) {
 std::string encode(std::string_view text, bool keeps_slashes) {
   std::string encoded;
   for (const char c : text) {
-    const bool is_plain = (c >= '0' && c <= '9') || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') ||
-                          c == '-' || c == '.' || c == '_' || c == '~' || (c == '/' && keeps_slashes);
+    const bool is_plain = is_made_of({&c, 1}, keeps_slashes ? "-._~/" : "-._~");
     encoded += is_plain ? std::string(1, c) : fmt::format("%{:02X}", static_cast<unsigned char>(c));
   }
   return encoded;

@@ -46,25 +46,38 @@ bool visit_elements(std::string_view xml, const Visitor& visit) {
   return XML_Parse(parser.get(), xml.data(), static_cast<int>(xml.size()), 1) == XML_STATUS_OK;
 }
 
+// Visits a listing's elements, by their paths within `root`, and gives false if it is malformed. `visit` sets
+// `next`, which is left empty on the last page.
+bool visit_listing(std::string_view xml, std::string_view root, std::string& next, const Visitor& visit) {
+  bool is_listing = false;
+  bool is_truncated = false;
+  const bool is_xml = visit_elements(xml, [&](std::string_view path, std::string text) {
+    if (!path.starts_with(root)) {
+      return;
+    }
+    path.remove_prefix(root.size());
+    if (path.empty()) {
+      is_listing = true;
+    } else if (path == "/IsTruncated") {
+      is_truncated = text == "true";
+    } else {
+      visit(path, std::move(text));
+    }
+  });
+  if (!is_truncated) {
+    next.clear();
+  }
+  return is_xml && is_listing && (!is_truncated || !next.empty());
+}
+
 }  // namespace
 
 Result<Page> parse_page(std::string_view xml) {
   Page page;
   Object object;
-  bool is_listing = false;
-  bool is_truncated = false;
   bool is_valid = true;
-  const bool is_xml = visit_elements(xml, [&](std::string_view path, std::string text) {
-    constexpr std::string_view kRoot = "/ListBucketResult";
-    if (!path.starts_with(kRoot)) {
-      return;
-    }
-    path.remove_prefix(kRoot.size());
-    if (path.empty()) {
-      is_listing = true;
-    } else if (path == "/IsTruncated") {
-      is_truncated = text == "true";
-    } else if (path == "/NextContinuationToken") {
+  const auto visit = [&](std::string_view path, std::string text) {
+    if (path == "/NextContinuationToken") {
       page.next = std::move(text);
     } else if (path == "/Contents/Key") {
       object.key = std::move(text);
@@ -79,32 +92,20 @@ Result<Page> parse_page(std::string_view xml) {
     } else if (path == "/Contents") {
       page.objects.push_back(std::exchange(object, {}));
     }
-  });
-  if (!is_xml || !is_valid || !is_listing || (is_truncated && page.next.empty())) {
+  };
+  if (!visit_listing(xml, "/ListBucketResult", page.next, visit) || !is_valid) {
     return util::fail(ErrorCode::Protocol, "the server's listing is malformed");
   }
-  page.next = is_truncated ? page.next : "";
   return page;
 }
 
 Result<VersionPage> parse_version_page(std::string_view xml) {
   VersionPage page;
   ObjectVersion version;
-  bool is_listing = false;
-  bool is_truncated = false;
   bool is_valid = true;
   bool says_if_latest = false;
-  const bool is_xml = visit_elements(xml, [&](std::string_view path, std::string text) {
-    constexpr std::string_view kRoot = "/ListVersionsResult";
-    if (!path.starts_with(kRoot)) {
-      return;
-    }
-    path.remove_prefix(kRoot.size());
-    if (path.empty()) {
-      is_listing = true;
-    } else if (path == "/IsTruncated") {
-      is_truncated = text == "true";
-    } else if (path == "/NextKeyMarker") {
+  const auto visit = [&](std::string_view path, std::string text) {
+    if (path == "/NextKeyMarker") {
       page.next_key = std::move(text);
     } else if (path == "/NextVersionIdMarker") {
       page.next_id = std::move(text);
@@ -120,11 +121,10 @@ Result<VersionPage> parse_version_page(std::string_view xml) {
       version.is_delete_marker = path == "/DeleteMarker";
       page.versions.push_back(std::exchange(version, {}));
     }
-  });
-  if (!is_xml || !is_valid || !is_listing || (is_truncated && page.next_key.empty())) {
+  };
+  if (!visit_listing(xml, "/ListVersionsResult", page.next_key, visit) || !is_valid) {
     return util::fail(ErrorCode::Protocol, "the server's listing of versions is malformed");
   }
-  page.next_key = is_truncated ? page.next_key : "";
   return page;
 }
 
