@@ -1,7 +1,7 @@
 pkg_check_modules(libzstd REQUIRED IMPORTED_TARGET GLOBAL libzstd)
 
 add_library(statecache_remote STATIC
-  clear_board.cpp clear_sync.cpp exports.cpp pull.cpp puller.cpp shortfall.cpp
+  clear_board.cpp clear_sync.cpp exports.cpp imports.cpp pull.cpp puller.cpp shortfall.cpp
   bundle.cpp bundle_index.cpp bundle_reader.cpp bundle_writer.cpp ends.cpp last_uses.cpp use_log.cpp
   use_recorder.cpp
   ancestry.cpp clear_log.cpp clear_rules.cpp download.cpp envelope.cpp evicted_objects.cpp evictions.cpp

@@ -3,6 +3,7 @@
 #include <deque>
 #include <map>
 
+#include "remote/imports.h"
 #include "remote/parallel.h"
 #include "remote/search.h"
 #include "util/try.h"
@@ -16,56 +17,28 @@ constexpr int kMaxPlans = 2;  // the second is for an earlier end, if an object 
 constexpr uint64_t kSmallBlockBytes = 1 << 20;
 constexpr size_t kSmallBlockWidth = 32;
 
-struct Source {
-  uint64_t local_generation = 0;
-  View view;
-  Manifest manifest;
-};
-
 // Nothing if neither the store nor the bucket knows the manifest.
-Result<std::optional<Source>> find_source(SharedObjects& shared, store::Importer& store, Downloads& downloads,
-                                          const store::ModelNamespace& scope) {
+Result<std::optional<ImportScope>> find_source(SharedObjects& shared, store::Importer& store,
+                                               Downloads& downloads, const store::ModelNamespace& scope) {
   SC_TRY(shared.clear_sync().sync_if_out_of_date());
-  // In this order, so that a clear voids whatever still comes from its old folder.
-  const uint64_t generation = store.generation();
-  SC_ASSIGN(const View view, shared.clears().view_of(scope));
-  std::optional<Manifest> manifest = store.find_manifest(scope.manifest);
-  if (!manifest) {
-    SC_ASSIGN(manifest, downloads.manifest(view.folder, scope.manifest));
-  }
-  return manifest ? std::optional(Source{generation, view, *std::move(manifest)}) : std::nullopt;
+  return find_import_scope(store, shared.clears(), scope,
+                           [&](const View& view) { return downloads.manifest(view.folder, scope.manifest); });
 }
-
-// An import, and the prompt that it borrows.
-struct BlockImport {
-  BlockImport(store::Importer& store, const store::ModelNamespace& scope, const Source& source,
-              const std::string& key)
-      : prompt(store::prompt_of_block(key, 1)),
-        keyed(scope, source.manifest, prompt, store::KeyKind::Block),
-        import(store.begin(scope, source.manifest, keyed, store::KeyKind::Block, source.local_generation)) {}
-
-  Prompt prompt;
-  store::KeyedPrompt keyed;
-  std::unique_ptr<store::Import> import;
-};
 
 // One manifest's share of a lookup.
 class Part {
  public:
-  Part(SharedObjects& shared, store::Importer& store, const store::ModelNamespace& scope, Source source,
-       const store::LookupRequest& request)
+  Part(SharedObjects& shared, store::Importer& store, ImportScope source, const store::LookupRequest& request)
       : shared_(shared),
         source_(std::move(source)),
-        prompt_(scope, source_.manifest, request.prompt),
-        align_(request.align),
-        import_(store.begin(scope, source_.manifest, prompt_, store::KeyKind::Prefix,
-                            source_.local_generation)) {}
+        target_(store, source_, request.prompt),
+        align_(request.align) {}
 
   // Plans the longest hit of at most that many tokens.
   Status plan(uint64_t max_tokens) {
-    const store::LocalPrefix local = import_->local_prefix(max_tokens, align_);
-    SC_ASSIGN(plan_, search(shared_, {source_.view, source_.manifest, prompt_, max_tokens, align_, local,
-                                      max_blocks()}));
+    const store::LocalPrefix local = target_.import->local_prefix(max_tokens, align_);
+    SC_ASSIGN(plan_, search(shared_, {source_.view, source_.manifest, target_.keyed, max_tokens, align_,
+                                      local, max_blocks()}));
     plan_.tokens = std::max(plan_.tokens, local.hit_tokens);
     max_tokens_ = max_tokens;
     return {};
@@ -80,23 +53,23 @@ class Part {
   void add_objects(std::multimap<uint64_t, Wanted>& objects) {
     for (uint64_t count = plan_.blocks.begin + 1; count <= plan_.blocks.end; ++count) {
       const uint64_t tokens = count * source_.manifest.block_tokens();
-      objects.emplace(
-          std::min(tokens, plan_.tokens),
-          Wanted{source_.view.folder.block(key_of_blocks(prompt_, count)), &source_.view, &ancestry_,
-                 &prompt_, import_.get(), [this, tokens] { return import_->row_tokens() >= tokens; },
-                 [this, count] { note_void_block(count); }});
+      objects.emplace(std::min(tokens, plan_.tokens),
+                      Wanted{source_.view.folder.block(key_of_blocks(target_.keyed, count)), &source_.view,
+                             &ancestry_, &target_.keyed, target_.import.get(),
+                             [this, tokens] { return target_.import->row_tokens() >= tokens; },
+                             [this, count] { note_void_block(count); }});
     }
     if (!plan_.end.empty()) {
-      objects.emplace(plan_.tokens, Wanted{plan_.end, &source_.view, &ancestry_, &prompt_, import_.get(),
-                                           [this] { return has_arrived(); }});
+      objects.emplace(plan_.tokens, Wanted{plan_.end, &source_.view, &ancestry_, &target_.keyed,
+                                           target_.import.get(), [this] { return has_arrived(); }});
     }
   }
 
-  bool has_arrived() { return import_->local_prefix(max_tokens_, align_).hit_tokens >= plan_.tokens; }
+  bool has_arrived() { return target_.import->local_prefix(max_tokens_, align_).hit_tokens >= plan_.tokens; }
   // The most that could be had without the first object that didn't arrive.
   uint64_t tokens_before_gap() {
     const uint64_t block_tokens = source_.manifest.block_tokens();
-    return std::min(plan_.tokens, (import_->row_tokens() / block_tokens + 1) * block_tokens) - 1;
+    return std::min(plan_.tokens, (target_.import->row_tokens() / block_tokens + 1) * block_tokens) - 1;
   }
 
  private:
@@ -110,11 +83,10 @@ class Part {
   }
 
   SharedObjects& shared_;
-  const Source source_;
+  const ImportScope source_;
   Ancestry ancestry_{shared_, source_.view};
-  const store::KeyedPrompt prompt_;
+  const ImportTarget target_;
   const uint32_t align_;
-  const std::unique_ptr<store::Import> import_;
   Plan plan_;
   uint64_t max_tokens_ = 0;
   util::Mutex mutex_;
@@ -129,15 +101,12 @@ Result<Parts> find_parts(SharedObjects& shared, store::Importer& store, Download
   Parts parts(request.manifests.size());
   const auto find_part = [&](size_t i) -> Status {
     const store::ModelNamespace scope{namespace_name, request.manifests[i]};
-    SC_ASSIGN(std::optional<Source> source, find_source(shared, store, downloads, scope));
+    SC_ASSIGN(std::optional<ImportScope> source, find_source(shared, store, downloads, scope));
     if (!source) {
       return {};
     }
-    SC_TRY(model::validate_prompt(request.prompt, source->manifest.batch()));
-    if (request.prompt.length() / source->manifest.block_tokens() > store::kMaxPutFiles) {
-      return util::invalid("the prompt has more blocks than a put can store");
-    }
-    parts[i] = std::make_unique<Part>(shared, store, scope, *std::move(source), request);
+    SC_TRY(check_prompt(*source, request.prompt));
+    parts[i] = std::make_unique<Part>(shared, store, *std::move(source), request);
     return {};
   };
   SC_TRY(in_parallel(parts.size(), kTransferWidth, find_part));
@@ -199,19 +168,19 @@ Status Fetcher::download_prefix(const std::string& namespace_name, const store::
 
 Status Fetcher::download_blocks(const store::ModelNamespace& scope, std::span<const std::string> keys,
                                 const std::function<void()>& searched) {
-  SC_ASSIGN(const std::optional<Source> source, find_source(shared_, store_, downloads_, scope));
+  SC_ASSIGN(const std::optional<ImportScope> source, find_source(shared_, store_, downloads_, scope));
   if (!source) {
     searched();
     return {};
   }
   Ancestry ancestry(shared_, source->view);
   BundleReader bundles(shared_, source->view.folder);
-  std::deque<BlockImport> imports;
+  std::deque<ImportTarget> imports;
   std::vector<Wanted> objects;
   std::set<std::string_view> distinct;
   for (const std::string& key : keys) {
     if (distinct.insert(key).second) {
-      store::Import* import = imports.emplace_back(store_, scope, *source, key).import.get();
+      store::Import* import = imports.emplace_back(store_, *source, key).import.get();
       const Digest node = store::node_of_block(scope, source->manifest, key);
       objects.push_back({.name = source->view.folder.keyed_block(node),
                          .view = &source->view,

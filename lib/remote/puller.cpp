@@ -37,21 +37,19 @@ class Puller::Search {
         patience_(lookup_timeout / 2) {}
 
   // None if the fleet doesn't know one of the manifests, since a hit needs them all.
-  Result<std::span<const PullScope>> find_scopes(std::span<const Digest> manifests) {
+  Result<std::span<const ImportScope>> find_scopes(std::span<const Digest> manifests) {
+    const auto fetch = [&](const View& view) {
+      return watch(puller_.directory_.manifest_of(view.scope, Deadline(step_timeout_)));
+    };
     for (const Digest& id : manifests) {
-      // In this order, so that a clear voids whatever still comes from before it.
-      const uint64_t generation = puller_.store_.generation();
-      SC_ASSIGN(const View view, puller_.context_.clears.view_of({namespace_name_, id}));
-      std::optional<Manifest> manifest = puller_.store_.find_manifest(id);
-      if (!manifest) {
-        SC_ASSIGN(manifest, watch(puller_.directory_.manifest_of(view.scope, Deadline(step_timeout_))));
+      SC_ASSIGN(auto scope,
+                find_import_scope(puller_.store_, puller_.context_.clears, {namespace_name_, id}, fetch));
+      if (!scope) {
+        return std::span<const ImportScope>();
       }
-      if (!manifest) {
-        return std::span<const PullScope>();
-      }
-      scopes_.push_back({generation, view, *std::move(manifest)});
+      scopes_.push_back(*std::move(scope));
     }
-    return std::span<const PullScope>(scopes_);
+    return std::span<const ImportScope>(scopes_);
   }
 
   Status run(Shortfall& shortfall) {
@@ -182,7 +180,7 @@ class Puller::Search {
 
   Digest proof() const {
     std::vector<View> views;
-    std::ranges::transform(scopes_, std::back_inserter(views), &PullScope::view);
+    std::ranges::transform(scopes_, std::back_inserter(views), &ImportScope::view);
     return proof_of(puller_.directory_.key(), views);
   }
 
@@ -190,7 +188,7 @@ class Puller::Search {
   const std::string namespace_name_;
   const milliseconds step_timeout_;
   const Deadline patience_;  // with busy holders
-  std::vector<PullScope> scopes_;
+  std::vector<ImportScope> scopes_;
   std::set<HolderId> asked_;
   size_t stale_answers_ = 0;
 };
@@ -217,7 +215,7 @@ bool Puller::pull(const std::string& namespace_name,
                   uint64_t enough_tokens, milliseconds timeout, const Then& then) {
   const auto hit = std::make_shared<uint64_t>(hit_tokens);
   const auto work = [this, request, enough_tokens, hit](Search& search) -> Status {
-    SC_ASSIGN(const std::span<const PullScope> scopes, search.find_scopes(request->manifests));
+    SC_ASSIGN(const std::span<const ImportScope> scopes, search.find_scopes(request->manifests));
     if (scopes.empty()) {
       return {};
     }
@@ -231,7 +229,7 @@ bool Puller::pull_blocks(const store::ModelNamespace& scope, std::vector<std::st
                          milliseconds timeout, const std::function<void()>& then) {
   const uint64_t bytes = fetch_bytes_of(keys);
   const auto work = [this, manifest = scope.manifest, keys = std::move(keys)](Search& search) -> Status {
-    SC_ASSIGN(const std::span<const PullScope> scopes, search.find_scopes({&manifest, 1}));
+    SC_ASSIGN(const std::span<const ImportScope> scopes, search.find_scopes({&manifest, 1}));
     return scopes.empty() ? Status() : search.run(*shortfall_of(store_, scopes.front(), keys));
   };
   return start(work, scope.namespace_name, bytes, timeout, then);

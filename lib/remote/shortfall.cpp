@@ -25,26 +25,16 @@ std::vector<uint64_t> sample_of(uint64_t count) {
   return places;
 }
 
-// An import, and the prompt that it borrows.
-struct Target {
-  Target(store::Importer& store, const PullScope& scope, const Prompt& prompt, store::KeyKind kind)
-      : keyed(scope.view.scope, scope.manifest, prompt, kind),
-        import(store.begin(scope.view.scope, scope.manifest, keyed, kind, scope.local_generation)) {}
-
-  store::KeyedPrompt keyed;
-  std::unique_ptr<store::Import> import;
-};
-
 class PromptShortfall final : public Shortfall {
  public:
-  PromptShortfall(store::Importer& store, std::span<const PullScope> scopes,
+  PromptShortfall(store::Importer& store, std::span<const ImportScope> scopes,
                   const store::LookupRequest& request, uint64_t enough_tokens, uint64_t& hit_tokens)
       : request_(request),
         block_tokens_(scopes.front().manifest.block_tokens()),
         enough_tokens_(enough_tokens),
         hit_tokens_(hit_tokens) {
-    for (const PullScope& scope : scopes) {
-      const Target& target = targets_.emplace_back(store, scope, request.prompt, store::KeyKind::Prefix);
+    for (const ImportScope& scope : scopes) {
+      const ImportTarget& target = targets_.emplace_back(store, scope, request.prompt);
       destinations_.push_back({&scope.view, target.import.get()});
     }
   }
@@ -99,7 +89,7 @@ class PromptShortfall final : public Shortfall {
     for (bool agree = false; !agree;) {
       agree = true;
       row_tokens_.clear();
-      for (const Target& target : targets_) {
+      for (const ImportTarget& target : targets_) {
         const store::LocalPrefix local = target.import->local_prefix(hit_tokens_, request_.align);
         agree = agree && (row_tokens_.empty() || local.hit_tokens == hit_tokens_);
         hit_tokens_ = local.hit_tokens;
@@ -112,7 +102,7 @@ class PromptShortfall final : public Shortfall {
   const uint64_t block_tokens_;
   const uint64_t enough_tokens_;
   uint64_t& hit_tokens_;
-  std::list<Target> targets_;
+  std::list<ImportTarget> targets_;
   std::vector<Destination> destinations_;
   std::vector<uint64_t> row_tokens_;
   Digest first_missing_{};
@@ -120,7 +110,7 @@ class PromptShortfall final : public Shortfall {
 
 class BlockShortfall final : public Shortfall {
  public:
-  BlockShortfall(store::Importer& store, const PullScope& scope, std::span<const std::string> keys)
+  BlockShortfall(store::Importer& store, const ImportScope& scope, std::span<const std::string> keys)
       : store_(store), scope_(scope), absent_(keys.begin(), keys.end()) {}
 
   std::vector<Node> measure() override {
@@ -145,8 +135,7 @@ class BlockShortfall final : public Shortfall {
   // Most lookups find no holder, so the imports are made only now.
   std::span<const Destination> destinations() override {
     while (destinations_.size() < absent_.size()) {
-      const Prompt& prompt = prompts_.emplace_back(store::prompt_of_block(absent_[destinations_.size()], 1));
-      const Target& target = targets_.emplace_back(store_, scope_, prompt, store::KeyKind::Block);
+      const ImportTarget& target = targets_.emplace_back(store_, scope_, absent_[destinations_.size()]);
       destinations_.push_back({&scope_.view, target.import.get()});
     }
     return destinations_;
@@ -154,29 +143,25 @@ class BlockShortfall final : public Shortfall {
 
  private:
   store::Importer& store_;
-  const PullScope& scope_;
+  const ImportScope& scope_;
   std::vector<std::string> absent_;
-  std::list<Prompt> prompts_;
-  std::list<Target> targets_;
+  std::list<ImportTarget> targets_;
   std::vector<Destination> destinations_;
 };
 
 }  // namespace
 
-Result<std::unique_ptr<Shortfall>> shortfall_of(store::Importer& store, std::span<const PullScope> scopes,
+Result<std::unique_ptr<Shortfall>> shortfall_of(store::Importer& store, std::span<const ImportScope> scopes,
                                                 const store::LookupRequest& request, uint64_t enough_tokens,
                                                 uint64_t& hit_tokens) {
-  for (const PullScope& scope : scopes) {
-    SC_TRY(model::validate_prompt(request.prompt, scope.manifest.batch()));
-    if (request.prompt.length() / scope.manifest.block_tokens() > store::kMaxPutFiles) {
-      return util::invalid("the prompt has more blocks than a put can store");
-    }
+  for (const ImportScope& scope : scopes) {
+    SC_TRY(check_prompt(scope, request.prompt));
   }
   return std::unique_ptr<Shortfall>(
       std::make_unique<PromptShortfall>(store, scopes, request, enough_tokens, hit_tokens));
 }
 
-std::unique_ptr<Shortfall> shortfall_of(store::Importer& store, const PullScope& scope,
+std::unique_ptr<Shortfall> shortfall_of(store::Importer& store, const ImportScope& scope,
                                         std::span<const std::string> keys) {
   return std::make_unique<BlockShortfall>(store, scope, keys);
 }

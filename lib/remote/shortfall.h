@@ -2,17 +2,11 @@
 // has from eviction. For one thread at a time.
 #pragma once
 
+#include "remote/imports.h"
 #include "remote/pull.h"
 #include "store/requests.h"
 
 namespace statecache::remote {
-
-// One manifest, as it stood when a fetch began.
-struct PullScope {
-  uint64_t local_generation = 0;
-  View view;
-  Manifest manifest;
-};
 
 class Shortfall {
  public:
@@ -32,11 +26,11 @@ class Shortfall {
   virtual std::span<const Destination> destinations() = 0;
 };
 
-// Each borrows the store, the scopes and its last reference. `hit_tokens` is set by each measure().
-Result<std::unique_ptr<Shortfall>> shortfall_of(store::Importer& store, std::span<const PullScope> scopes,
+// Each borrows its arguments, except the keys. Every measure() sets `hit_tokens`.
+Result<std::unique_ptr<Shortfall>> shortfall_of(store::Importer& store, std::span<const ImportScope> scopes,
                                                 const store::LookupRequest& request, uint64_t enough_tokens,
                                                 uint64_t& hit_tokens);
-std::unique_ptr<Shortfall> shortfall_of(store::Importer& store, const PullScope& scope,
+std::unique_ptr<Shortfall> shortfall_of(store::Importer& store, const ImportScope& scope,
                                         std::span<const std::string> keys);
 
 }  // namespace statecache::remote
