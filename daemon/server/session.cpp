@@ -423,7 +423,6 @@ Status Session::begin_put(const Digest& manifest_id, const std::string& manifest
     return put.error();
   }
   put_ = *std::move(put);
-  put_manifest_ = manifest;
   put_is_exact_ = std::ranges::none_of(manifest.tensors(),
                                        [](const TensorSpec& spec) { return spec.storage.type.has_value(); });
   return {};
@@ -431,18 +430,18 @@ Status Session::begin_put(const Digest& manifest_id, const std::string& manifest
 
 Result<protocol::PutPlan> Session::serve(protocol::BeginPut&& begin) {
   SC_ASSIGN(const store::Terms terms, terms_of(begin.terms, begin.prompt.salt));
-  std::optional<Prompt> traced;
-  if (!begin.block && service_.trace() != nullptr) {
-    traced = begin.prompt;
-  }
+  std::optional<TracedPut> traced;
   SC_TRY(begin_put(begin.manifest, begin.manifest_json, [&](const Manifest& manifest) {
+    if (!begin.block && service_.trace() != nullptr) {
+      traced = TracedPut{manifest, begin.prompt};
+    }
     store::PutSubject subject = std::move(begin.prompt);
     if (begin.block) {
       subject = *std::move(begin.block);
     }
     return store_.begin_put(caller_, manifest, std::move(subject), begin.offers, terms);
   }));
-  traced_prompt_ = std::move(traced);
+  traced_put_ = std::move(traced);
   return protocol::PutPlan{put_->reused_tokens().front(), put_->missing()};
 }
 
@@ -514,9 +513,9 @@ Result<std::vector<model::PutSize>> Session::commit_put(bool sync) {
   const Status written = held == Right::Write ? written_.get() : refuse(held);
   auto committed = written ? put_->commit(sync) : written.error();
   const uint64_t reused_tokens = put_->reused_tokens().size() == 1 ? put_->reused_tokens().front() : 0;
-  if (const auto trace = committed && traced_prompt_ ? service_.trace() : nullptr) {
-    trace->record_put(caller_.namespace_name, *put_manifest_, *std::move(traced_prompt_), reused_tokens,
-                      committed->sizes.front().stored_bytes);
+  if (const auto trace = committed && traced_put_ ? service_.trace() : nullptr) {
+    trace->record_put(caller_.namespace_name, traced_put_->manifest, std::move(traced_put_->prompt),
+                      reused_tokens, committed->sizes.front().stored_bytes);
   }
   end_put();
   if (!committed) {
@@ -557,7 +556,7 @@ void Session::end_put() {
     put_.reset();
     --service_.puts_in_flight;
   }
-  traced_prompt_.reset();
+  traced_put_.reset();
   (void)written_.exchange({});
 }
 

@@ -73,6 +73,11 @@ class Session {
   }
 
  private:
+  struct TracedPut {
+    Manifest manifest;
+    Prompt prompt;
+  };
+
   Result<Reply> dispatch(const protocol::FrameHeader& header, util::Bytes message);
   template <class Request>
   Result<Reply> answer(uint32_t request_id, util::Bytes message);
@@ -149,8 +154,7 @@ class Session {
 
   std::unique_ptr<store::Put> put_;
   std::chrono::steady_clock::time_point put_began_;
-  std::optional<Manifest> put_manifest_;
-  std::optional<Prompt> traced_prompt_;  // the put's, while a trace is recorded
+  std::optional<TracedPut> traced_put_;  // while a trace is recorded
   bool put_is_exact_ = true;
   util::Guarded<Status> written_;
 };
