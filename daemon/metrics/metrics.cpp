@@ -20,6 +20,8 @@ using prometheus::ClientMetric;
 using prometheus::MetricFamily;
 using prometheus::MetricType;
 
+constexpr size_t kMaxManifestSeries = 16;
+
 MetricFamily family(std::string_view name, MetricType type, std::string_view help) {
   return {fmt::format("statecache_{}{}", name, type == MetricType::Counter ? "_total" : ""),
           std::string(help), type};

@@ -7,9 +7,7 @@
 
 namespace statecache::daemon {
 
-// No label holds text from a client, and at most kMaxManifestSeries name a manifest.
+// The number of series is bounded, whatever names and manifests the clients use.
 std::string metrics_text(Service& service);
-
-constexpr size_t kMaxManifestSeries = 16;
 
 }  // namespace statecache::daemon

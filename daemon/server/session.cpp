@@ -107,7 +107,7 @@ std::optional<Reply> Session::handle_at_once(const protocol::FrameHeader& header
       header.type == MessageType::Attach || header.type == MessageType::ReportOutcome) {
     return handle(header, message);
   }
-  // With a bucket, a hit may add to the queue of uploads, which is a file.
+  // With a bucket, a hit may wait for the lock of the queue of uploads.
   if (header.type != MessageType::Lookup || (service_.tier() != nullptr && service_.tier()->has_bucket())) {
     return std::nullopt;
   }

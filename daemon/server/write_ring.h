@@ -35,7 +35,7 @@ class WriteRing {
   }
   util::Bytes slot_of(uint64_t write) const { return memory_.slot_of(write); }
   void finish_write(uint64_t write) { is_busy_[write % protocol::kRingSlots] = false; }
-  // The latest write. Its answer tells the client that it may fill an earlier one's slot again.
+  // Whether the latest write may be answered, which lets the client fill an earlier one's slot again.
   bool may_answer() const {
     return !is_busy_[(writes_ + protocol::kRingSlots - 1 - protocol::kRingWritesUnderWay) %
                      protocol::kRingSlots];

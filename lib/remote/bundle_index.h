@@ -11,7 +11,7 @@
 
 namespace statecache::remote {
 
-// Then a folder's keyed blocks go alone again, so that a new daemon can still list every bundle.
+// Beyond this, keyed blocks are uploaded one by one, so that a new daemon can still list every bundle.
 constexpr size_t kMaxFolderBundles = 16384;
 
 class BundleIndex {

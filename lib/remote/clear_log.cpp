@@ -63,7 +63,7 @@ ClearLog::State ClearLog::state() const {
   return state_;
 }
 
-// The caller ends the block on the scopes, once the state keeps them from their old folders.
+// The caller empties clearing_, once the state keeps the scopes from their old folders.
 Result<store::Removed> ClearLog::clear_store(const ModelFilter& filter) {
   {
     const util::MutexLock lock(mutex_);
@@ -72,7 +72,7 @@ Result<store::Removed> ClearLog::clear_store(const ModelFilter& filter) {
   return store_.clear(filter);
 }
 
-// The caller ends the block here too.
+// The caller empties evicting_.
 Result<store::Removed> ClearLog::evict_store(const Evictions& evictions, int64_t joined_us) {
   {
     const util::MutexLock lock(mutex_);
@@ -147,7 +147,7 @@ Result<store::Removed> ClearLog::clear_now(const ModelFilter& filter) {
   return saved ? removed : saved.error();
 }
 
-// Removes from the store what those of the rules that it hasn't been through remove.
+// Applies the clears and evictions that the store hasn't had yet.
 Status ClearLog::apply_to_store(const ClearRules& rules, const State& state) {
   ClearRules before_joining;
   for (const ClearRules::Rule& rule : rules.rules) {
@@ -188,7 +188,7 @@ Status ClearLog::apply(const Exchanged& exchanged, const Snapshot& before, bool 
 
 Status ClearLog::apply_now(const Exchanged& exchanged, const Snapshot& before, bool is_sent) {
   State next = state();
-  // Also those that our own outdo, since they cover what was put here after ours.
+  // Even those that our pending clears supersede, since state may have been put here after ours.
   Status done = apply_to_store(exchanged.others, next);
   // The other board's sync may have brought some meanwhile.
   ClearRules applied = exchanged.all;

@@ -1,4 +1,4 @@
-// What lies behind the store: other daemons, a bucket, or both. docs/fleet.md describes it. Thread-safe.
+// The shared tier: other daemons (docs/peers.md), a bucket (docs/fleet.md), or both. Thread-safe.
 #pragma once
 
 #include "remote/peers/settings.h"

@@ -261,7 +261,7 @@ std::vector<Status> Uploader::upload_now(std::span<const UploadQueue::Item> item
   for (size_t i = 0; i < items.size(); ++i) {
     results[i] = without_exceptions([&]() -> Status {
       SC_ASSIGN(Planned planned, plan(items[i].prefix));
-      // Nothing would remove it from the bucket in time.
+      // The bucket can't honour a put's own time to live.
       if (planned.plan.last_rows.node.extent->terms.time_to_live_ms > 0) {
         return {};
       }

@@ -1,4 +1,4 @@
-// How a daemon finds the directory and its peers. docs/fleet.md describes them. Plain values.
+// How a daemon finds the directory and its peers. docs/peers.md describes them. Plain values.
 #pragma once
 
 #include <chrono>
