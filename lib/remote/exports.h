@@ -5,7 +5,7 @@
 #pragma once
 
 #include "protocol/messages.h"
-#include "remote/clear_log.h"
+#include "remote/clears/clear_log.h"
 #include "remote/peers/announcer.h"
 #include "remote/results.h"
 #include "store/transfer/hit_export.h"

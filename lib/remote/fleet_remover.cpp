@@ -1,8 +1,8 @@
 #include "remote/fleet_remover.h"
 
 #include "manifest/enum_names.h"
-#include "remote/evicted_objects.h"
-#include "remote/sweep.h"
+#include "remote/bucket/evicted_objects.h"
+#include "remote/bucket/sweep.h"
 #include "util/log.h"
 #include "util/try.h"
 

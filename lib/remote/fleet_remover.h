@@ -3,8 +3,8 @@
 // Thread-safe.
 #pragma once
 
+#include "remote/bucket/uploader.h"
 #include "remote/peers/directory.h"
-#include "remote/uploader.h"
 
 namespace statecache::remote {
 

@@ -1,7 +1,7 @@
 // What a fetch from the bucket and a pull from a peer share: how they begin to add to the store.
 #pragma once
 
-#include "remote/clear_log.h"
+#include "remote/clears/clear_log.h"
 #include "store/transfer/importer.h"
 
 namespace statecache::remote {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "remote/claims.h"
-#include "remote/clear_sync.h"
+#include "remote/clears/clear_sync.h"
 #include "remote/fetch_queue.h"
 #include "remote/peers/announcer.h"
 #include "remote/pull.h"

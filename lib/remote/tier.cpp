@@ -1,12 +1,12 @@
 #include "remote/tier.h"
 
+#include "remote/bucket/fetcher.h"
+#include "remote/bucket/sweep.h"
+#include "remote/bucket/use_recorder.h"
 #include "remote/exports.h"
-#include "remote/fetcher.h"
 #include "remote/fleet_remover.h"
 #include "remote/parallel.h"
 #include "remote/puller.h"
-#include "remote/sweep.h"
-#include "remote/use_recorder.h"
 #include "util/try.h"
 
 namespace statecache::remote {

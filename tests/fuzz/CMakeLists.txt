@@ -22,13 +22,14 @@ foreach(source IN ITEMS ${model}
     lib/util/text.cpp lib/util/units.cpp lib/protocol/admin_line.cpp lib/protocol/frame.cpp lib/protocol/messages.cpp
     lib/store/disk/block_file.cpp lib/store/index/keys.cpp lib/store/index/records.cpp
     lib/remote/s3/credential_answer.cpp lib/remote/s3/credentials.cpp lib/remote/s3/xml.cpp
-    lib/remote/bundle.cpp lib/remote/names.cpp lib/remote/use_log.cpp
+    lib/remote/bucket/bundle.cpp lib/remote/names.cpp lib/remote/bucket/use_log.cpp
     daemon/admin/commands.cpp lib/remote/peers/networks.cpp lib/remote/peers/resp.cpp lib/remote/peers/settings.cpp
     cli/models/cache_layout.cpp cli/models/gguf_cache.cpp cli/report.cpp lib/model_files/gguf.cpp
     cli/files.cpp cli/safetensors.cpp cli/tokens.cpp cli/trace.cpp cli/warm_list.cpp lib/eviction/recording.cpp
     lib/codec/packing.cpp lib/eviction/ghost_caches.cpp lib/eviction/reuse_estimate.cpp lib/eviction/reuse_tracker.cpp
-    lib/remote/clear_rules.cpp lib/remote/envelope.cpp lib/remote/evictions.cpp lib/remote/label.cpp
-    lib/remote/object_body.cpp lib/remote/s3/address.cpp lib/remote/s3/aws_config.cpp lib/util/text_file.cpp
+    lib/remote/clears/clear_rules.cpp lib/remote/envelope.cpp lib/remote/clears/evictions.cpp
+    lib/remote/bucket/label.cpp lib/remote/bucket/object_body.cpp
+    lib/remote/s3/address.cpp lib/remote/s3/aws_config.cpp lib/util/text_file.cpp
     daemon/config/config_file.cpp daemon/usage/ledger.cpp integrations/llama/state_format.cpp
     tests/fuzz/entry.cpp ${targets})
   string(REPLACE / _ object ${source}.o)

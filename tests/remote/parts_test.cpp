@@ -3,10 +3,10 @@
 
 #include <random>
 
-#include "remote/clear_rules.h"
+#include "remote/bucket/upload_queue.h"
+#include "remote/clears/clear_rules.h"
 #include "remote/envelope.h"
 #include "remote/names.h"
-#include "remote/upload_queue.h"
 #include "support/assertions.h"
 #include "support/files.h"
 
