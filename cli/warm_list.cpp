@@ -47,7 +47,8 @@ Result<WarmItem> item_of(Json value) {
   if (value.is_string() && !util::trim(value.get_ref<const std::string&>()).empty()) {
     return WarmItem{title_of(value), {{"messages", Json::array({{{"role", "system"}, {"content", value}}})}}};
   }
-  if (value.contains("prompt") && value["prompt"].is_string()) {
+  // With both fields it is sent as a chat, so its messages must be valid.
+  if (!value.contains("messages") && value.contains("prompt") && value["prompt"].is_string()) {
     return WarmItem{title_of(value["prompt"]), value};
   }
   if (value.contains("messages") && value["messages"].is_array() && !value["messages"].empty() &&

@@ -46,6 +46,7 @@ TEST_F(WarmList, AFaultIsNamedBeforeAnythingIsSent) {
   EXPECT_TRUE(refused(warm("list.txt", std::string("a\0b", 3)), 2, "list.txt: "));
   EXPECT_TRUE(refused(warm("list.json", R"(["a", "b")"), 2, "line 1"));
   EXPECT_TRUE(refused(warm("list.json", R"(["a", {"text": "b"}])"), 2, "prompt 2: "));
+  EXPECT_TRUE(refused(warm("list.json", R"([{"prompt": "a", "messages": []}])"), 2, "prompt 1: "));
   EXPECT_TRUE(refused(warm("list.jsonl", "\"a\"\n\"b\n"), 2, "in line 2"));
 }
 
