@@ -7,14 +7,10 @@
 #include "util/text.h"
 
 namespace statecache::cli {
-namespace {
 
-// ASCII only, so that no control character reaches a terminal.
 std::string json_string(std::string_view text) {
   return nlohmann::json(text).dump(-1, ' ', true, nlohmann::json::error_handler_t::replace);
 }
-
-}  // namespace
 
 JsonObject& JsonObject::text(std::string_view name, std::string_view value) {
   return raw(name, json_string(value));
@@ -45,16 +41,16 @@ JsonObject succeeded() {
   return JsonObject().boolean("ok", true);
 }
 
+JsonObject failed(const Error& error) {
+  return JsonObject().boolean("ok", false).text("error", error.message).text("code", to_string(error.code));
+}
+
 Report report_of(const Error& error) {
   const bool bad_input = error.code == ErrorCode::InvalidArgument || error.code == ErrorCode::MissingPrefix;
   return {
       .status = bad_input ? ExitStatus::BadInput : ExitStatus::Failed,
       .text = fmt::format("statecache: {}\n", util::printable(error.message)),
-      .json = JsonObject()
-                  .boolean("ok", false)
-                  .text("error", error.message)
-                  .text("code", to_string(error.code))
-                  .dump(),
+      .json = failed(error).dump(),
   };
 }
 

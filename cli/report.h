@@ -12,10 +12,13 @@ namespace statecache::cli {
 
 enum class ExitStatus : uint8_t {
   Done = 0,
-  Miss = 1,  // or: the manifests differ
+  Miss = 1,  // also for manifests that differ, or a prompt that `warm` left unstored
   BadInput = 2,
   Failed = 3,
 };
+
+// In quotes, and ASCII only, so that no control character reaches a terminal.
+std::string json_string(std::string_view text);
 
 // Builds a JSON object on one line, with the fields in the order given.
 class JsonObject {
@@ -32,8 +35,9 @@ class JsonObject {
   std::string fields_;
 };
 
-// The start of a command's JSON: {"ok": true}.
+// The start of a command's JSON: "ok", and after a failure "error" and "code".
 JsonObject succeeded();
+JsonObject failed(const Error& error);
 
 struct Report {
   ExitStatus status = ExitStatus::Done;

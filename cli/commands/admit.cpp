@@ -19,10 +19,10 @@ Result<Report> run_admit(const Arguments& arguments) {
   std::string text = fmt::format("{}: {} raw, {} stored\n", admission.admitted ? "admitted" : "refused",
                                  util::format_bytes(admission.size.raw_bytes),
                                  util::format_bytes(admission.size.stored_bytes));
-  JsonObject json = JsonObject().boolean("ok", admission.admitted);
+  JsonObject json = succeeded();
   if (!admission.admitted) {
     text += wrap(util::printable(admission.reason));
-    json.text("error", admission.reason).text("code", to_string(ErrorCode::Refused));
+    json = failed({ErrorCode::Refused, admission.reason});
   }
   return Report{.status = admission.admitted ? ExitStatus::Done : ExitStatus::Failed,
                 .text = text,

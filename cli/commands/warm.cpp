@@ -235,6 +235,7 @@ Result<Report> run_warm(const Arguments& arguments) {
   Progress progress("warming", {}, Progress::Unit::Items);
   progress.total = items.size();
   Report report;
+  JsonObject json = succeeded();
   std::vector<JsonObject> rows;
   size_t done = 0;
   for (const WarmItem& item : items) {
@@ -246,17 +247,18 @@ Result<Report> run_warm(const Arguments& arguments) {
                        .number("tokens", verdict.tokens)
                        .text("message", verdict.text));
     done += verdict.is_done ? 1 : 0;
-    report.status = std::max(report.status, !warmed           ? ExitStatus::Failed
-                                            : verdict.is_done ? ExitStatus::Done
-                                                              : ExitStatus::Miss);
     if (!warmed) {
+      report.status = ExitStatus::Failed;
+      json = failed(warmed.error());
       break;
+    }
+    if (!verdict.is_done) {
+      report.status = ExitStatus::Miss;
     }
   }
   report.text += fmt::format("{} {} of {}\n", arguments.has("--pin") ? "pinned" : "stored", done,
                              count_of(items.size(), "prompt"));
-  report.json =
-      succeeded().number("total", items.size()).number("done", done).objects("prompts", rows).dump();
+  report.json = json.number("total", items.size()).number("done", done).objects("prompts", rows).dump();
   return report;
 }
 

@@ -86,6 +86,19 @@ TEST_F(Warm, APinWithoutForNeverEnds) {
   EXPECT_TRUE(pinned().at(0).at("pins").at(0).at("expires").is_null());
 }
 
+TEST_F(Warm, AFailureOnTheWayIsAnErrorInTheJson) {
+  const HttpServer engine([this](const HttpRequest& request) {
+    HttpResponse response = answer(request);
+    if (request.path == "/v1/completions") {
+      daemon_.stop();
+    }
+    return response;
+  });
+  const Json result = cli_json({"warm", "--url", engine.url(), warm().back()}, 3);
+  EXPECT_EQ(result.at("code"), "unavailable");
+  EXPECT_EQ(result.at("done"), 0);
+}
+
 TEST_F(Warm, TheApiKeyIsSentAndNeverPrinted) {
   needs_key_ = true;
   EXPECT_TRUE(refused(cli(warm()), 3, "pass its API key with --api-key-file"));
