@@ -1,6 +1,8 @@
 // The only file that includes CLI11, which is slow to compile.
 #include "cli/command_line.h"
 
+#include <fmt/ranges.h>
+
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
@@ -73,7 +75,7 @@ class Parser {
     try {
       root_.parse(prepare(words));
     } catch (const CLI::CallForHelp&) {
-      return Invocation{.text = help()};
+      return Invocation{.text = help(chosen_name())};
     } catch (const CLI::CallForVersion& version) {
       return Invocation{.text = fmt::format("{}\n", version.what())};
     } catch (const CLI::ParseError& error) {
@@ -83,12 +85,14 @@ class Parser {
     Invocation invocation{.command = chosen()};
     SC_TRY(refuse_extras());
     if (invocation.command == nullptr || invocation.command->run == nullptr) {
-      return usage_error(fmt::format("expected a command: {}", join(subcommand_names())));
+      return usage_error(fmt::format("expected a command: {}", fmt::join(subcommand_names(), ", ")));
     }
     SC_TRY(collect(root_, global_flags(), invocation.arguments));
     SC_TRY(collect(*apps_.at(chosen_name()), invocation.command->parameters, invocation.arguments));
     return invocation;
   }
+
+  std::string help(std::string_view name) const { return util::help_of(*apps_.at(name), kHelpColumn); }
 
  private:
   static void declare(CLI::App& app, const std::vector<Parameter>& parameters) {
@@ -101,14 +105,6 @@ class Parser {
         app.add_option(name, CLI::callback_t(), help)->type_name(std::string(parameter.placeholder));
       }
     }
-  }
-
-  static std::string join(const std::vector<std::string_view>& words) {
-    std::string joined;
-    for (const std::string_view word : words) {
-      joined += fmt::format("{}{}", joined.empty() ? "" : ", ", word);
-    }
-    return joined;
   }
 
   // The innermost command or group on the line.
@@ -137,8 +133,6 @@ class Parser {
   static std::string command_line_of(std::string_view name) {
     return name.empty() ? "statecache" : fmt::format("statecache {}", name);
   }
-
-  std::string help() const { return util::help_of(*apps_.at(chosen_name()), kHelpColumn); }
 
   Error usage_error(std::string_view problem) const {
     return util::invalid("{} (see {} --help)", problem, command_line_of(chosen_name()));
@@ -210,7 +204,6 @@ class Parser {
 }  // namespace
 
 Result<std::string> help_of(std::string_view name) {
-  std::vector<std::string> words;
   std::vector<std::string_view> names;
   for (const Command& command : commands()) {
     names.push_back(command.name);
@@ -218,13 +211,7 @@ Result<std::string> help_of(std::string_view name) {
   if (!name.empty() && std::find(names.begin(), names.end(), name) == names.end()) {
     return util::invalid("unknown command {}{}", util::quote(name), util::suggestion(name, names));
   }
-  for (const std::string_view word : {group_of(name), last_word(name), std::string_view("--help")}) {
-    if (!word.empty()) {
-      words.emplace_back(word);
-    }
-  }
-  SC_ASSIGN(const Invocation invocation, Parser().parse(words));
-  return invocation.text;
+  return Parser().help(name);
 }
 
 std::string help_of(const Parameter& parameter) {

@@ -1,5 +1,7 @@
 #include "cli/safetensors.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <cstring>
@@ -105,16 +107,6 @@ Status place(std::vector<Tensor>& tensors, uint64_t data_start, uint64_t file_by
   return {};
 }
 
-std::string_view guess_format(std::string_view start) {
-  if (start.starts_with("PK\x03\x04")) {
-    return "; it looks like a zip file, from torch.save or numpy.savez";
-  }
-  if (start.starts_with("\x93NUMPY")) {
-    return "; it looks like a .npy file";
-  }
-  return start.starts_with("version ") ? "; it looks like a Git LFS pointer" : "";
-}
-
 }  // namespace
 
 Result<size_t> header_end(util::Bytes start, uint64_t file_bytes) {
@@ -124,8 +116,8 @@ Result<size_t> header_end(util::Bytes start, uint64_t file_bytes) {
   uint64_t length = 0;
   std::memcpy(&length, start.data(), kLengthBytes);
   if (length > kMaxHeaderBytes) {
-    return util::invalid("the file isn't safetensors, or its header passes the limit of {}{}",
-                         util::format_bytes(kMaxHeaderBytes), guess_format(util::as_text(start)));
+    return util::invalid("the file isn't safetensors, or its header passes the limit of {}",
+                         util::format_bytes(kMaxHeaderBytes));
   }
   if (length > file_bytes - kLengthBytes) {
     return util::invalid("the file is cut off: it has {} bytes, and its header ends at byte {}", file_bytes,
@@ -186,11 +178,7 @@ Result<std::string> lay_out(std::span<Tensor> tensors, const std::map<std::strin
 }
 
 std::string format_shape(const Shape& shape) {
-  std::string list;
-  for (const uint64_t extent : shape) {
-    list += fmt::format("{}{}", list.empty() ? "" : ", ", extent);
-  }
-  return "[" + list + "]";
+  return fmt::format("[{}]", fmt::join(shape, ", "));
 }
 
 }  // namespace statecache::cli::safetensors

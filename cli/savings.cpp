@@ -150,38 +150,37 @@ std::string Savings::model_of(const Answer& manifest) const {
   return manifest.is_null() ? "(others)" : short_id(manifest.text());
 }
 
-Grid Savings::hottest_prefixes() const {
-  Grid grid{
-      {{"PREFIX"}, {"MODEL", Name}, {"NAMESPACE", Name}, {"TOKENS", Number}, {"USES", Number}, {"PINNED"}}};
+Table Savings::hottest_prefixes() const {
+  Table table(
+      {{"PREFIX"}, {"MODEL", Name}, {"NAMESPACE", Name}, {"TOKENS", Number}, {"USES", Number}, {"PINNED"}});
   for (const Answer& prefix : hottest_["prefixes"].items()) {
     if (prefix["uses"].number() > 1) {
-      grid.rows.push_back({short_id(prefix["id"].text()), model_of(prefix["manifest"]),
-                           prefix["namespace"].text(), prefix["tokens"].text(),
-                           short_count(prefix["uses"].real()),
-                           prefix["pins"].items().empty() ? "no" : "yes"});
+      table.add({short_id(prefix["id"].text()), model_of(prefix["manifest"]), prefix["namespace"].text(),
+                 prefix["tokens"].text(), short_count(prefix["uses"].real()),
+                 prefix["pins"].items().empty() ? "no" : "yes"});
     }
   }
-  return grid;
+  return table;
 }
 
-Grid Savings::clients() const {
-  Grid grid{{{"MODEL", Name},
-             {"CLIENT", Name},
-             {"NAMESPACE", Name},
-             {"REQUESTS", Number},
-             {"RESTORED", Number},
-             {"HIT", Number},
-             {"SAVED", Number}}};
+Table Savings::clients() const {
+  Table table({{"MODEL", Name},
+               {"CLIENT", Name},
+               {"NAMESPACE", Name},
+               {"REQUESTS", Number},
+               {"RESTORED", Number},
+               {"HIT", Number},
+               {"SAVED", Number}});
   for (const Answer& row : report_["clients"].items()) {
-    if (grid.rows.size() < kMaxClientRows) {
-      grid.rows.push_back(
+    if (table.rows().size() <= kMaxClientRows) {
+      table.add(
           {model_of(row["manifest"]), name_or_others(row["client"]), name_or_others(row["namespace"]),
            short_count(row["requests"].real()), short_count(row["restored_tokens"].real()),
            percent(row["restored_tokens"].number(), row["prompt_tokens"].number()),
            row["saved_prefill_seconds"].real() > 0 ? time_of(row["saved_prefill_seconds"].real()) : "-"});
     }
   }
-  return grid;
+  return table;
 }
 
 }  // namespace statecache::cli

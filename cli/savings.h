@@ -22,11 +22,6 @@ struct Cause {
   std::string_view advice;
 };
 
-struct Grid {
-  std::vector<Column> columns;
-  std::vector<std::vector<std::string>> rows;
-};
-
 // Of the totals, a period or a client: restored, in the engine's own cache, lost, and new.
 std::array<Share, 4> shares_of(const Answer& totals);
 
@@ -48,8 +43,8 @@ class Savings {
   std::string larger_disk() const;
 
   std::vector<Cause> causes() const;  // the greatest first
-  Grid hottest_prefixes() const;
-  Grid clients() const;
+  Table hottest_prefixes() const;
+  Table clients() const;
 
  private:
   std::string model_of(const Answer& manifest) const;

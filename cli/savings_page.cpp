@@ -139,22 +139,19 @@ std::string causes_of(const Savings& savings) {
                         : fmt::format(R"(<div class="scroll"><table>{}</table></div>)", rows);
 }
 
-std::string table_of(const Grid& grid) {
-  const auto row_of = [&](std::string_view tag, const auto& text_at) {
+std::string table_of(const Table& table) {
+  constexpr std::array kClasses = {"text", "name", "number"};
+  std::string rows;
+  for (const std::vector<std::string>& row : table.rows()) {
     std::string cells;
-    for (size_t i = 0; i < grid.columns.size(); ++i) {
-      constexpr std::array kClasses = {"text", "name", "number"};
-      cells += fmt::format(R"(<{0} class="{1}">{2}</{0}>)", tag,
-                           kClasses[static_cast<size_t>(grid.columns[i].kind)], escaped(text_at(i)));
+    for (size_t i = 0; i < row.size(); ++i) {
+      cells += fmt::format(R"(<{0} class="{1}">{2}</{0}>)", rows.empty() ? "th" : "td",
+                           kClasses[static_cast<size_t>(table.columns()[i].kind)], escaped(row[i]));
     }
-    return fmt::format("<tr>{}</tr>\n", cells);
-  };
-  std::string rows = row_of("th", [&](size_t i) { return grid.columns[i].title; });
-  for (const std::vector<std::string>& row : grid.rows) {
-    rows += row_of("td", [&](size_t i) { return row[i]; });
+    rows += fmt::format("<tr>{}</tr>\n", cells);
   }
-  return grid.rows.empty() ? paragraph("There are none yet.")
-                           : fmt::format(R"(<div class="scroll"><table>{}</table></div>)", rows);
+  return table.is_empty() ? paragraph("There are none yet.")
+                          : fmt::format(R"(<div class="scroll"><table>{}</table></div>)", rows);
 }
 
 }  // namespace

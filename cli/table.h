@@ -25,6 +25,10 @@ class Table {
   explicit Table(std::vector<Column> columns);
 
   void add(std::vector<std::string> cells) { rows_.push_back(std::move(cells)); }
+  const std::vector<Column>& columns() const { return columns_; }
+  const std::vector<std::vector<std::string>>& rows() const { return rows_; }  // the titles first
+  bool is_empty() const { return rows_.size() == 1; }
+
   // The titles, then a line for each row.
   std::vector<std::string> lines(size_t max_columns = kPageColumns) const;
   std::string text() const;

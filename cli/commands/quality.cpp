@@ -164,7 +164,7 @@ Result<Survey> survey_of(const Manifest& manifest, const InputFile& file) {
       const Outcome outcome =
           measure(sample, setting.storage.value_or(sample.spec.storage), manifest.block_tokens());
       setting.stored_bytes += outcome.stored_bytes;
-      // KvStorage::F16 may overflow, and JSON has no infinity.
+      // Storing as f16 may overflow, and JSON has no infinity.
       setting.errors.push_back(std::min(1.0, outcome.sums.relative_rms()));
     }
   }

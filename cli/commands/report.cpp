@@ -13,12 +13,8 @@ using enum Column::Kind;
 
 constexpr size_t kBarCells = 20;
 
-std::string text_of(const Grid& grid) {
-  Table table(grid.columns);
-  for (const std::vector<std::string>& row : grid.rows) {
-    table.add(row);
-  }
-  return grid.rows.empty() ? "" : table.text();
+std::string text_of(const Table& table) {
+  return table.is_empty() ? "" : table.text();
 }
 
 std::string totals_of(const Savings& savings) {
@@ -34,18 +30,18 @@ std::string totals_of(const Savings& savings) {
 }
 
 std::string periods_of(const Savings& savings) {
-  Grid grid{{{"UTC"}, {"TOKENS", Number}, {"RESTORED", Number}, {""}, {"LOST", Number}, {"WRITTEN", Number}}};
+  Table table(
+      {{"UTC"}, {"TOKENS", Number}, {"RESTORED", Number}, {""}, {"LOST", Number}, {"WRITTEN", Number}});
   for (const Answer& period : savings.periods()) {
     const uint64_t all = period["prompt_tokens"].number();
     const auto shares = shares_of(period);
     if (all > 0) {
-      grid.rows.push_back({savings.name_of(period), short_count(static_cast<double>(all)),
-                           percent(shares[0].tokens, all), bar(shares[0].tokens, all, kBarCells),
-                           percent(shares[2].tokens, all),
-                           util::format_bytes(period["disk_written_bytes"].number())});
+      table.add({savings.name_of(period), short_count(static_cast<double>(all)),
+                 percent(shares[0].tokens, all), bar(shares[0].tokens, all, kBarCells),
+                 percent(shares[2].tokens, all), util::format_bytes(period["disk_written_bytes"].number())});
     }
   }
-  return text_of(grid) + wrap(savings.drop());
+  return text_of(table) + wrap(savings.drop());
 }
 
 std::string causes_of(const Savings& savings) {

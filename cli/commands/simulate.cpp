@@ -12,6 +12,7 @@
 #include "manifest/geometry.h"
 #include "util/fail.h"
 #include "util/text.h"
+#include "util/text_file.h"
 #include "util/try.h"
 #include "util/units.h"
 
@@ -68,9 +69,8 @@ Result<std::vector<uint64_t>> parse_sizes(std::string_view text) {
   std::vector<uint64_t> sizes;
   for (size_t begin = 0, end = 0; begin < text.size(); begin = end + 1) {
     end = std::min(text.find(',', begin), text.size());
-    const std::string_view item = text.substr(begin, end - begin);
-    if (const size_t first = item.find_first_not_of(' '); first != std::string_view::npos) {
-      const auto size = util::parse_size(item.substr(first, item.find_last_not_of(' ') + 1 - first));
+    if (const std::string_view item = util::trim(text.substr(begin, end - begin)); !item.empty()) {
+      const auto size = util::parse_size(item);
       if (!size) {
         return util::invalid("--sizes has {}: {}", util::quote(item), size.error().message);
       }

@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "cli/report.h"
 #include "util/fail.h"
@@ -70,8 +69,7 @@ std::string entry_text(const Entry& entry, DType dtype, const StorageSetting& st
 
 // Such as `"name": "value"`.
 std::string member(std::string_view name, std::string_view value) {
-  return fmt::format(R"("{}": {})", name,
-                     nlohmann::json(value).dump(-1, ' ', true, nlohmann::json::error_handler_t::replace));
+  return fmt::format(R"("{}": {})", name, json_string(value));
 }
 
 }  // namespace

@@ -111,7 +111,7 @@ TEST(Safetensors, RefusesInconsistentHeaders) {
     EXPECT_TRUE(fails(tensors_of(safetensors_file(first + rest, "01234567")), kInvalid, expected)) << rest;
   }
   EXPECT_TRUE(fails(tensors_of(safetensors_file("[]", "")), kInvalid, "expected a JSON object"));
-  EXPECT_TRUE(fails(tensors_of("PK\x03\x04 and so on"), kInvalid, "torch.save"));
+  EXPECT_TRUE(fails(tensors_of("PK\x03\x04 and so on"), kInvalid, "isn't safetensors"));
 }
 
 TEST(Safetensors, ACutOrChangedFileNeverPointsOutsideItself) {
