@@ -1,4 +1,4 @@
-// llama.cpp's sequence state, byte for byte. docs/llama.md gives the format. Plain values.
+// llama.cpp's sequence state, byte for byte. docs/adapter-internals.md gives the format. Plain values.
 #pragma once
 
 #include <array>

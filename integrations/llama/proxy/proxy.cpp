@@ -119,9 +119,10 @@ bool Proxy::attempt(Caller& caller, const Request& request, const ReplicaStatus&
   }
   // A client without a key, or with a wrong path, gets no slot emptied, and is refused in the server's own
   // words.
-  const bool is_strange = api == Api::Unknown && path != "/lora-adapters" && !path.starts_with(kSlotsPath);
-  const Request empty{"POST", is_strange ? request.target : "/tokenize", credentials_of(request),
-                      is_strange ? "{" : "{}"};
+  const bool is_unknown_path =
+      api == Api::Unknown && path != "/lora-adapters" && !path.starts_with(kSlotsPath);
+  const Request empty{"POST", is_unknown_path ? request.target : "/tokenize", credentials_of(request),
+                      is_unknown_path ? "{" : "{}"};
   const Result<Response> trial = fetch(pool_.server(replica.number).address(), empty, kCallTime);
   if (!trial) {
     note_fault(replica.number, trial.error());

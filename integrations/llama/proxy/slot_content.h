@@ -33,8 +33,8 @@ struct SlotContent {
   std::string salt;
   std::optional<std::string> scales;  // as Examined::scales_of; a slot keeps them when it is erased
   std::vector<uint64_t> checkpoints;
-  bool is_literal =
-      true;  // else `tokens` only stand for what it holds, which has media or differs from a guess
+  // If not, `tokens` only stand for what it holds, which has media or differs from a guess.
+  bool is_literal = true;
 
   StoreTerms terms;                       // of its latest request
   bool is_withheld = false;               // from the daemon, at the request's wish

@@ -197,8 +197,8 @@ Status SlotRun::prefill(const std::function<Result<Prefilled>()>& call) {
 
 Status SlotRun::make_checkpoints(uint64_t dropped_tokens, int caller_fd) {
   const bool is_by_server = cache_.behaviour.saves_checkpoints;
-  if (!cache_.translator.needs_checkpoints() || job_.bypass() || !job_.terms()->may_store ||
-      job_.shifts_chunks(cache_) || (!daemon_.is_up() && !claim_.admission.ram_cache->is_on())) {
+  if (job_.bypass() || !job_.terms()->may_store || job_.shifts_chunks(cache_) ||
+      (!daemon_.is_up() && !claim_.admission.ram_cache->is_on())) {
     return {};
   }
   const uint64_t length = query_.prompt.length();

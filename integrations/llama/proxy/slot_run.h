@@ -16,7 +16,7 @@ class SlotRun {
 
   // Leaves the slot fit for the request. It fails only if the server does.
   Status fill();
-  // For a model that resumes only at checkpoints: computes up to where later prompts will part from this one.
+  // Only for a model that needs checkpoints: computes up to where later prompts will part from this one.
   // `dropped_tokens` are as TurnEndings gives them.
   Status make_checkpoints(uint64_t dropped_tokens, int caller_fd);
 

@@ -15,8 +15,6 @@ struct StoreTerms {
   bool may_store = true;                      // in the daemon or the RAM cache
   std::chrono::milliseconds time_to_live{0};  // as in PutOptions, and so is the next
   std::string user_salt;
-
-  bool operator==(const StoreTerms&) const = default;
 };
 
 }  // namespace statecache::proxy
