@@ -8,6 +8,7 @@
 #include "bench/peers.h"
 #include "support/must.h"
 #include "support/tensors.h"
+#include "util/files.h"
 
 namespace statecache::bench {
 namespace {
@@ -77,7 +78,7 @@ uint64_t allocated_bytes(const std::string& directory) {
   for (const std::string& path : test::files_under(directory)) {
     std::error_code gone;
     const uint64_t size = std::filesystem::file_size(path, gone);
-    bytes += gone ? 0 : (size + 4095) / 4096 * 4096;
+    bytes += gone ? 0 : util::disk_bytes_of(size);
   }
   return bytes;
 }
@@ -98,8 +99,8 @@ void measure_full_store(Report& report, Workload& workload) {
       workload.clear_buffers();
       blocks.get(daemon.client(), first_key, workload.buffers(kBlockBytes));
       workload.verify_buffers(Stored::Exact);
-      order(empty, "clear --all");
-      order(full, "flush");
+      run_admin(empty, "clear --all");
+      run_admin(full, "flush");
     };
     return Side{label, ratio, &daemon, 0, settle_disk, [&] { put(daemon); }, verify};
   };
@@ -129,7 +130,7 @@ void measure_chats(Report& report, Workload& workload) {
   for (uint64_t merged = UINT64_MAX; std::exchange(merged, in_turns.stat("merged_files")) != merged;) {
     std::this_thread::sleep_for(std::chrono::seconds(1));
   }
-  order(in_turns, "flush");
+  run_admin(in_turns, "flush");
   fmt::print(
       "{} turns lie in {} files, and {:.2f} bytes went to the disk for each byte stored.\n", kChats * kTurns,
       in_turns.block_files().size(),
@@ -166,15 +167,8 @@ void measure_small_blocks(Report& report, Workload& workload, const std::string&
   test::Daemon daemon(full_store_options(2));
   const Client client = daemon.client();
   const Valkey valkey(valkey_program, true);
-  using Transfer = void (ValkeyConnection::*)(uint64_t, std::span<const util::MutableBytes>, size_t);
-  const auto through_valkey = [&](Transfer transfer, std::span<const util::MutableBytes> pieces) {
-    return [&valkey, transfer, pieces] {
-      in_parallel(kConnections, [&](uint32_t connection) {
-        const size_t share = pieces.size() / kConnections;
-        (valkey.connect().*transfer)(connection * share, pieces.subspan(connection * share, share),
-                                     kBatchBlocks);
-      });
-    };
+  const auto through_valkey = [&](Transfer call, std::span<const util::MutableBytes> pieces) {
+    return [&valkey, call, pieces] { transfer(valkey, false, pieces, kBatchBlocks, call); };
   };
   const auto clear_buffers = [&] { workload.clear_buffers(); };
   const auto verify_buffers = [&] { workload.verify_buffers(Stored::Exact); };
@@ -188,7 +182,7 @@ void measure_small_blocks(Report& report, Workload& workload, const std::string&
         label, "", nullptr, valkey.pid(), [run] { run(), settle_disk(); }, run, [&] { valkey.clear(); }};
   };
   const auto check_puts = [&] {
-    order(daemon, "flush");
+    run_admin(daemon, "flush");
     clear_buffers();
     get();
     verify_buffers();
@@ -206,11 +200,11 @@ void measure_small_blocks(Report& report, Workload& workload, const std::string&
   daemon.options().arguments = Workload::daemon_options().arguments;
   daemon.start();
   put();
-  order(daemon, "flush");
+  run_admin(daemon, "flush");
   fmt::print("  The store takes {:.3f} times their bytes on the disk.\n",
              static_cast<double>(allocated_bytes(daemon.data_dir())) / Workload::kBytes);
-  const auto get_side = [&](const char* label, Transfer transfer) {
-    return Side{label,         "", nullptr, valkey.pid(), clear_buffers, through_valkey(transfer, buffers),
+  const auto get_side = [&](const char* label, Transfer call) {
+    return Side{label,         "", nullptr, valkey.pid(), clear_buffers, through_valkey(call, buffers),
                 verify_buffers};
   };
   const auto best_get = [&] {

@@ -113,7 +113,7 @@ void compare_small_model(Report& report, std::string_view title, const std::stri
       .daemon = &daemon,
       .prepare =
           [&] {
-            order(daemon, "flush");
+            run_admin(daemon, "flush");
             for (test::Tensors& copy : copies) {
               copy = test::blank(std::move(copy));
             }
@@ -145,7 +145,7 @@ void measure_latency(Report& report) {
     workload.put(client, Stored::Exact, test::make_prompt(Workload::kTokens / 4, seed++));
   };
   fill_store(daemon, put);
-  order(daemon, "flush");
+  run_admin(daemon, "flush");
   fmt::print("{:<28}{:>12}{:>8}{:>12}{:>8}\n", "Latency, ms", "lookup p50", "p99", "read p50", "p99");
   const double idle_s = print_latency(daemon, 1, false);
   std::atomic<bool> is_done = false;

@@ -31,10 +31,9 @@ LockCount* count_of(const pthread_mutex_t* mutex) {
   return nullptr;
 }
 
-int note_taken(int status, const pthread_mutex_t* mutex, const void* taker) {
+int note_taken(int status, const pthread_mutex_t* mutex) {
   if (LockCount* count = count_of(mutex)) {
     ++count->taken;
-    count->taker = taker;
     count->held_since_ns = now_ns();
   }
   return status;
@@ -62,7 +61,7 @@ extern "C" {
 
 int pthread_mutex_lock(pthread_mutex_t* mutex) noexcept {
   REAL(pthread_mutex_lock);
-  return note_taken(kReal(mutex), mutex, __builtin_return_address(0));
+  return note_taken(kReal(mutex), mutex);
 }
 
 int pthread_mutex_unlock(pthread_mutex_t* mutex) noexcept {
@@ -74,20 +73,20 @@ int pthread_mutex_unlock(pthread_mutex_t* mutex) noexcept {
 int pthread_cond_wait(pthread_cond_t* condition, pthread_mutex_t* mutex) {
   REAL(pthread_cond_wait);
   note_released(mutex);
-  return note_taken(kReal(condition, mutex), mutex, __builtin_return_address(0));
+  return note_taken(kReal(condition, mutex), mutex);
 }
 
 int pthread_cond_timedwait(pthread_cond_t* condition, pthread_mutex_t* mutex, const timespec* time) {
   REAL(pthread_cond_timedwait);
   note_released(mutex);
-  return note_taken(kReal(condition, mutex, time), mutex, __builtin_return_address(0));
+  return note_taken(kReal(condition, mutex, time), mutex);
 }
 
 int pthread_cond_clockwait(pthread_cond_t* condition, pthread_mutex_t* mutex, clockid_t clock,
                            const timespec* time) {
   REAL(pthread_cond_clockwait);
   note_released(mutex);
-  return note_taken(kReal(condition, mutex, clock, time), mutex, __builtin_return_address(0));
+  return note_taken(kReal(condition, mutex, clock, time), mutex);
 }
 }
 #pragma GCC visibility pop

@@ -20,7 +20,6 @@ struct LockCount {
   uint64_t taken;
   int64_t held_ns;
   int64_t held_since_ns;
-  const void* taker;  // the code that took it last
 };
 
 // It creates the file if it must, and stays mapped. Empty after a failure.

@@ -21,17 +21,9 @@ struct Pipelining {
     return fmt::format("Valkey {}, {} KiB x {}", command, value_bytes >> 10, depth);
   }
 };
+// The values are cut wherever suits Valkey, with no regard to tokens.
 constexpr Pipelining kPipelinings[] = {{32 << 10, 64},  {128 << 10, 8}, {128 << 10, 64}, {512 << 10, 4},
                                        {512 << 10, 16}, {2 << 20, 2},   {8 << 20, 2}};
-
-// The values are cut wherever suits Valkey, with no regard to tokens.
-void transfer(const Valkey& valkey, bool over_tcp, const Pieces& pieces, size_t depth,
-              decltype(&ValkeyConnection::get) call) {
-  in_parallel(kConnections, [&](uint32_t index) {
-    const size_t share = pieces.size() / kConnections;
-    (valkey.connect(over_tcp).*call)(index * share, std::span(pieces).subspan(index * share, share), depth);
-  });
-}
 
 util::UniqueFd open_file(const std::string& path, int flags) {
   util::UniqueFd fd(::open(path.c_str(), flags | O_CLOEXEC, 0600));
@@ -63,6 +55,14 @@ void write_durably(const std::string& path, const Pieces& pieces, uint32_t times
 }
 
 }  // namespace
+
+void transfer(const Valkey& valkey, bool over_tcp, std::span<const util::MutableBytes> pieces, size_t depth,
+              Transfer call) {
+  in_parallel(kConnections, [&](uint32_t index) {
+    const size_t share = pieces.size() / kConnections;
+    (valkey.connect(over_tcp).*call)(index * share, pieces.subspan(index * share, share), depth);
+  });
+}
 
 Side valkey_get(const Valkey& valkey, Workload& workload, bool over_tcp) {
   const auto loaded_bytes = std::make_shared<uint64_t>(0);

@@ -9,6 +9,11 @@ namespace statecache::bench {
 
 constexpr uint32_t kConnections = 2;  // on both sides
 
+// Sets or gets the pieces, with an equal share on each connection.
+using Transfer = decltype(&ValkeyConnection::get);
+void transfer(const Valkey& valkey, bool over_tcp, std::span<const util::MutableBytes> pieces, size_t depth,
+              Transfer call);
+
 Side valkey_get(const Valkey& valkey, Workload& workload, bool over_tcp);
 Side valkey_set(const Valkey& valkey, Workload& workload);
 

@@ -36,14 +36,14 @@ double compare_puts(Report& report, Workload& workload, const PutKind& kind,
       }
     });
     if (kind.syncs) {
-      order(daemon, "flush");
+      run_admin(daemon, "flush");
     }
   };
   fill_store(daemon, run);
   uint64_t written_before = 0;
   double written_per_byte = 0;
   const auto verify = [&] {
-    order(daemon, "flush");
+    run_admin(daemon, "flush");
     written_per_byte = static_cast<double>(disk_written_bytes(daemon) - written_before) /
                        static_cast<double>(kind.gibibytes * Workload::kBytes);
     workload.clear_buffers();

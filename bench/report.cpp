@@ -101,7 +101,7 @@ Side fastest(const std::vector<Side>& sides) {
   return sides[std::ranges::min_element(best_s) - best_s.begin()];
 }
 
-void order(const test::Daemon& daemon, const std::string& command) {
+void run_admin(const test::Daemon& daemon, const std::string& command) {
   if (daemon.admin(command).find(R"("ok":true)") == std::string::npos) {
     throw std::runtime_error("the daemon failed at " + command);
   }
@@ -165,11 +165,11 @@ void Report::compare(std::string_view title, const Work& work, const std::functi
     fmt::print("  {:<26}{:>7.2f}{:>17}{:>11.3f}", side.label, work.amount / median(timings.wall_s),
                fmt::format("{:.2f} to {:.2f}", work.amount / most_s, work.amount / least_s),
                median(timings.cpu_s) / work.cpu_amount);
-    if (!side.ratio.empty()) {
-      ratios_[side.ratio] = median(all.front().wall_s) / median(timings.wall_s);
-      fmt::print("  {:.2f} {}", ratios_[side.ratio], side.ratio);
+    if (side.ratio.empty()) {
+      fmt::print("\n");
+    } else {
+      add_ratio(side.ratio, median(all.front().wall_s) / median(timings.wall_s));
     }
-    fmt::print("\n");
     peak_mib = std::max(peak_mib, side.daemon == nullptr ? 0 : peak_rss_mib(*side.daemon));
     others_cpu_s += timings.others_cpu_s;
     wall_s += median(timings.wall_s) * kRounds;

@@ -39,7 +39,7 @@ void in_parallel(uint32_t threads, const std::function<void(uint32_t)>& run);
 Side fastest(const std::vector<Side>& sides);
 
 // Runs an admin command, and throws if it fails.
-void order(const test::Daemon& daemon, const std::string& command);
+void run_admin(const test::Daemon& daemon, const std::string& command);
 // With LRU, since where nothing is read twice the default policy may give up a run's own puts.
 test::DaemonOptions full_store_options(uint32_t capacity_gibibytes);
 // Calls `put` until the store evicts.

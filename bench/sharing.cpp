@@ -79,7 +79,7 @@ void measure_sharing(Report& /*report*/) {
   const auto measure = [&](std::string_view label, uint32_t rounds,
                            const std::function<void(const Client&)>& request) {
     std::ranges::for_each(clients, request);
-    order(daemon, "flush");
+    run_admin(daemon, "flush");
     const Reading before(daemon, counts);
     for (uint32_t round = 0; round < rounds; ++round) {
       std::ranges::for_each(clients, request);
