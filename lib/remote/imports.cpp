@@ -1,5 +1,6 @@
 #include "remote/imports.h"
 
+#include "store/requests.h"
 #include "util/try.h"
 
 namespace statecache::remote {
