@@ -7,6 +7,7 @@
 #include <charconv>
 #include <filesystem>
 
+#include "store/disk/data_dir.h"
 #include "util/fail.h"
 #include "util/text.h"
 #include "util/text_file.h"
@@ -29,11 +30,6 @@ std::vector<std::string_view> split(std::string_view text, std::string_view sepa
   return items;
 }
 
-fs::path plain_path(const std::string& path) {
-  std::error_code error;
-  return (fs::absolute(path, error) / "").lexically_normal().parent_path();
-}
-
 // A directory that is yet to be made lies on the file system of what is above it. One that fails is left to
 // the store, which goes on without it.
 uint64_t bytes_of(const Capacity& capacity, const std::string& directory) {
@@ -41,7 +37,7 @@ uint64_t bytes_of(const Capacity& capacity, const std::string& directory) {
     return std::min(capacity.bytes, kMaxCapacityBytes);
   }
   struct statvfs status {};
-  fs::path path = plain_path(directory);
+  fs::path path = store::plain_path(directory);
   while (::statvfs(path.c_str(), &status) != 0 && errno == ENOENT && path.has_relative_path()) {
     path = path.parent_path();
   }
@@ -63,9 +59,9 @@ Status parse_data_dirs(std::string_view text, Config& config) {
       return util::invalid(
           "expected one path; for several, repeat --data-dir, or write a list in the config file");
     }
-    const fs::path path = plain_path(std::string(item));
+    const fs::path path = store::plain_path(std::string(item));
     for (const std::string& earlier : disks) {
-      const fs::path other = plain_path(earlier);
+      const fs::path other = store::plain_path(earlier);
       if (const auto [mine, theirs] = std::ranges::mismatch(path, other);
           mine == path.end() || theirs == other.end()) {
         return util::invalid("{} and {} are the same directory, or one lies within the other",

@@ -6,8 +6,8 @@ target_include_directories(fault_shim PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(fault_shim PRIVATE -U_FORTIFY_SOURCE -fno-sanitize=all)
 
 add_library(fault_tests OBJECT
-  crash_test.cpp damage_test.cpp every_step_test.cpp failing_disk_test.cpp independence_test.cpp ledger.cpp
-  power_loss.cpp scale_test.cpp several_disks_test.cpp stall_test.cpp ../compat/frozen.cpp)
+  crash_test.cpp damage_test.cpp every_step_test.cpp failing_disk_test.cpp fleet.cpp independence_test.cpp
+  ledger.cpp power_loss.cpp scale_test.cpp several_disks_test.cpp stall_test.cpp ../compat/frozen.cpp)
 target_compile_definitions(fault_tests PRIVATE
   FAULT_SHIM="$<TARGET_FILE:fault_shim>" STATECACHE_COMPAT_DIR="${PROJECT_SOURCE_DIR}/tests/compat")
 target_compile_options(fault_tests PRIVATE -O0)

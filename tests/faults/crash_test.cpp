@@ -9,46 +9,61 @@ namespace fs = std::filesystem;
 
 constexpr int kCrashesPerStore = 20;
 
-// The parameter tells whether the store has memory and three disks.
-class Crashes : public ::testing::TestWithParam<bool> {
+enum class Features { OneDisk, MemoryAndThreeDisks, Everything };
+
+class Crashes : public ::testing::TestWithParam<Features> {
  protected:
   // Every other store is small, so that it evicts all the time.
   void crash_repeatedly(int crashes, bool loses_power) {
     for (bool evicts = false; crashes_ < crashes && !HasFailure(); evicts = !evicts) {
-      DaemonOptions options{.arguments = {"--capacity", evicts ? "2M" : "1G", "--sync-interval", "40ms"},
-                            .started = false};
-      if (GetParam()) {
-        options.disks = kThreeDisks;
-        options.memory_capacity = evicts ? "1M" : "256M";
-        options.arguments[1] = evicts ? "1M" : "1G";
+      DaemonOptions options{.arguments = {"--capacity", evicts ? "2M" : "1G"}, .started = false};
+      if (has_memory()) {
+        options = evicts ? Fleet::options("1M", "1M") : Fleet::options("1G", "256M");
       }
+      options.tcp = is_fleet();
+      options.arguments.insert(options.arguments.end(), {"--sync-interval", "40ms"});
       if (const std::string mutant = protocol::environment("FAULTS_DAEMON"); !mutant.empty()) {
         options.program = mutant;
       }
       Daemon daemon(options);
       crash_one_store(daemon, std::min(crashes, crashes_ + kCrashesPerStore), evicts, loses_power);
     }
-    fmt::print(
-        "{} crashes, {} of them at a start; {} rebuilds; {} reads verified; {} checks of a put that was "
-        "owed\n",
-        crashes_, crashes_at_start_, rebuilds_, reads_, owed_);
-    EXPECT_GT(owed_, 0);
-    EXPECT_GT(reads_, 0);
+    fmt::print("{} crashes, {} of them at a start; {} rebuilds; {} checks of a put that was owed\n", crashes_,
+               crashes_at_start_, rebuilds_, counts_.owed_puts_checked);
+    fmt::print("verified {} reads of prompts and {} of keyed blocks; the feed gave {} changes\n",
+               counts_.reads, counts_.keyed_reads, counts_.feed_changes);
+    EXPECT_GT(counts_.owed_puts_checked, 0);
+    EXPECT_GT(counts_.reads, 0);
+    EXPECT_GT(counts_.keyed_reads, 0);
+    if (is_fleet()) {
+      fmt::print(
+          "{} reads of the peer's puts, and {} through the peer, which made {} pulls and fetched {} "
+          "objects\n",
+          counts_.reads_of_the_peers_puts, counts_.reads_through_the_peer, peers_pulls_, peers_fetches_);
+      EXPECT_GT(counts_.reads_of_the_peers_puts, 0);
+      EXPECT_GT(counts_.reads_through_the_peer, 0);
+      EXPECT_GT(peers_pulls_, 0);
+      EXPECT_GT(peers_fetches_, 0);
+    }
   }
 
  private:
+  static bool has_memory() { return GetParam() != Features::OneDisk; }
+  static bool is_fleet() { return GetParam() == Features::Everything; }
+
   void sleep_up_to(std::chrono::steady_clock::duration limit) {
     std::this_thread::sleep_for(limit * (random_() % 1000) / 1000);
   }
 
   void crash_one_store(Daemon& daemon, int last_crash, bool evicts, bool loses_power) {
+    const auto fleet = is_fleet() ? std::make_unique<Fleet>(daemon, evicts ? "512K" : "1G") : nullptr;
     std::optional<FaultyDisk> shim;
     std::optional<SimulatedDisk> disk;
     if (loses_power) {
       shim.emplace(daemon, true);
       disk.emplace(daemon.data_dir());
     }
-    Aftermath aftermath{.lost_power = loses_power, .lost_memory = loses_power && GetParam()};
+    Aftermath aftermath{.lost_power = loses_power, .lost_memory = loses_power && has_memory()};
     const auto note_rebuild = [&] {
       aftermath.rebuilt |= contains(daemon.process().errors(), "rebuilding the index");
     };
@@ -63,7 +78,7 @@ class Crashes : public ::testing::TestWithParam<bool> {
         daemon.empty_memory();
       }
       if (random_() % 12 == 0) {
-        fs::remove_all(daemon.disk(GetParam() ? "one/index" : "index"));
+        fs::remove_all(daemon.disk(has_memory() ? "one/index" : "index"));
       }
       if (loses_power) {
         disk.emplace(daemon.data_dir());
@@ -75,11 +90,13 @@ class Crashes : public ::testing::TestWithParam<bool> {
     };
 
     daemon.start();
-    Ledger ledger(daemon, random_(), evicts);
+    Ledger ledger(daemon, random_(), evicts, fleet.get());
+    // Uploads and pulls take longer than puts.
+    const auto run = [&] { sleep_up_to(std::chrono::milliseconds(is_fleet() ? 400 : 100)); };
     while (crashes_ < last_crash && !HasFailure()) {
       SCOPED_TRACE(fmt::format("crash {} of seed {}", crashes_, fault_seed()));
       ledger.run_during([&] {
-        sleep_up_to(std::chrono::milliseconds(100));
+        run();
         kill();
       });
       settle();
@@ -99,8 +116,17 @@ class Crashes : public ::testing::TestWithParam<bool> {
       rebuilds_ += std::exchange(aftermath.rebuilt, false) ? 1 : 0;
       EXPECT_FALSE(HasFailure()) << daemon.process().errors();
     }
-    reads_ += ledger.reads();
-    owed_ += ledger.owed_puts_checked();
+    // After a crash the feed starts over, so only a run without one checks its single changes.
+    ledger.run_during(run);
+    ledger.audit({});
+    ledger.add_counts_to(counts_);
+    if (fleet != nullptr) {
+      ledger.audit_peer();
+      peers_pulls_ += fleet->peer().stat("peer_pulls");
+      peers_fetches_ += fleet->peer().stat("s3_fetched_objects");
+      const ProcessResult peer = fleet->peer().stop();
+      EXPECT_EQ(peer.status, 0) << peer.err;
+    }
   }
 
   std::mt19937_64 random_{fault_seed()};
@@ -108,12 +134,17 @@ class Crashes : public ::testing::TestWithParam<bool> {
   int crashes_ = 0;
   int crashes_at_start_ = 0;
   int rebuilds_ = 0;
-  uint64_t reads_ = 0;
-  uint64_t owed_ = 0;
+  Ledger::Counts counts_;
+  uint64_t peers_pulls_ = 0;
+  uint64_t peers_fetches_ = 0;
 };
 
-INSTANTIATE_TEST_SUITE_P(, Crashes, ::testing::Bool(),
-                         [](const auto& test) { return test.param ? "MemoryAndThreeDisks" : "OneDisk"; });
+INSTANTIATE_TEST_SUITE_P(, Crashes,
+                         ::testing::Values(Features::OneDisk, Features::MemoryAndThreeDisks,
+                                           Features::Everything),
+                         [](const auto& test) {
+                           return std::array{"OneDisk", "MemoryAndThreeDisks", "Everything"}.at(test.index);
+                         });
 
 TEST_P(Crashes, Kills) {
   crash_repeatedly(is_long_run() ? 1000 : 40, false);

@@ -13,107 +13,139 @@ struct Scenario {
   std::string name;
   Start start = Start::Empty;
   bool stays_full = false;
+  bool has_everything = false;
 };
 
 void PrintTo(const Scenario& scenario, std::ostream* stream) {
   *stream << scenario.name;
 }
 
-class FailingCall : public ::testing::TestWithParam<Scenario> {
- protected:
-  // A store with a synced put, an unsynced one, a pin, a clear, and the files of a put that never ended.
-  void prepare() {
-    Daemon earlier({.arguments = {"--sync-interval", "1h"}});
-    const Client client = earlier.client();
-    must(put_state(client, dense(), make_prompt(20)));
-    order(earlier, "clear --all");
-    must(put_state(client, hybrid(), earlier_[0]));
-    order(earlier, "pin " + id_of(client, hybrid(), earlier_[0]));
-    must(put_state(client, hybrid(), earlier_[1]));
-    earlier.kill();
-    write_file(earlier.data_dir() + "/blocks/00/0000000000000001", "the start of a put");
-    if (GetParam().start == Start::WithoutIndex) {
-      fs::remove_all(earlier.data_dir() + "/index");
+// One run of a scenario, in which one call fails.
+class FailingRun {
+ public:
+  explicit FailingRun(const Scenario& scenario)
+      : scenario_(scenario),
+        daemon_(scenario.has_everything ? Fleet::options("1G", "64M") : DaemonOptions{.started = false}),
+        fleet_(scenario.has_everything ? std::make_unique<Fleet>(daemon_) : nullptr),
+        client_(fleet_ == nullptr ? daemon_.client() : fleet_->client(daemon_.socket())) {
+    if (scenario.start != Start::Empty) {
+      prepare();
     }
-    fs::copy(earlier.data_dir(), prepared_.path(), fs::copy_options::recursive);
   }
 
   // Returns whether the workload got as far as that call.
   bool fail_call(uint64_t number) {
-    Daemon daemon({.started = false});
-    const FaultyDisk disk(daemon);
-    std::vector<Prompt> owed;
-    if (GetParam().start != Start::Empty) {
-      fs::copy(prepared_.path(), daemon.data_dir(), fs::copy_options::recursive);
-      owed = earlier_;
-    }
-    disk->stays_full = GetParam().stays_full;
+    const FaultyDisk disk(daemon_);
+    disk->stays_full = scenario_.stays_full;
     disk->fail_at = number;
-    const Client client = daemon.client();
-    bool cleared = GetParam().start != Start::Empty;
-    if (!daemon.try_start()) {
-      EXPECT_EQ(daemon.process().wait().status, 3) << daemon.process().errors();
+    if (!daemon_.try_start()) {
+      EXPECT_EQ(daemon_.process().wait().status, 3) << daemon_.process().errors();
     } else {
       // After a recovery, the workload is only there to show that the daemon works.
-      cleared = GetParam().start == Start::Empty ? work(daemon, owed) : cleared;
-      for (const Prompt& prompt : owed) {
-        const auto match = read_checked(client, hybrid(), prompt);
-        EXPECT_TRUE(!GetParam().stays_full || disk->failed_on_block ||
-                    (match && match->tokens == prompt.length()))
-            << "a full disk stops reads: " << daemon.process().errors();
+      if (scenario_.start == Start::Empty) {
+        work();
       }
+      EXPECT_TRUE(has_all_owed() || !scenario_.stays_full || disk->failed_on_block)
+          << "a full disk stops reads: " << daemon_.process().errors();
       disk->fail_at = 0;
-      owed.push_back(make_prompt(30, 9));
+      owed_.push_back(make_prompt(30, 9));
       EXPECT_TRUE(eventually([&] {
-        return put_state(client, hybrid(), owed.back(), {.sync = true}).has_value();
+        return put_state(client_, manifest_, owed_.back(), {.sync = true}).has_value();
       })) << "writes don't resume: "
-          << daemon.process().errors();
-      daemon.kill();
+          << daemon_.process().errors();
+      daemon_.kill();
     }
-    const std::string log = daemon.process().errors();
+    const std::string log = daemon_.process().errors();
     disk->fail_at = 0;
-    daemon.start();
-    for (const Prompt& prompt : owed) {
-      const auto match = read_checked(client, hybrid(), prompt);
-      EXPECT_TRUE(disk->failed_on_block || (match && match->tokens == prompt.length()))
-          << "a put that was owed is lost\n"
-          << log << daemon.process().errors();
-    }
-    EXPECT_TRUE(!cleared || must(client.probe(dense(), make_prompt(20))).matched_tokens == 0)
+    daemon_.start();
+    EXPECT_TRUE(has_all_owed() || disk->failed_on_block) << "a put that was owed is lost\n"
+                                                         << log << daemon_.process().errors();
+    EXPECT_TRUE(!has_cleared_ || must(client_.probe(dense(), make_prompt(20))).matched_tokens == 0)
         << "cleared state came back";
     return disk->failed;
   }
 
  private:
-  // Returns whether its clear was answered.
-  static bool work(const Daemon& daemon, std::vector<Prompt>& owed) {
-    const Client client = daemon.client();
-    const auto ask = [&](const std::string& line) { return is_ok(daemon.admin(line)); };
+  // A store with a synced put, an unsynced one, a pin, a clear, and the files of a put that never ended.
+  void prepare() {
+    const DaemonOptions options = daemon_.options();
+    daemon_.options().arguments.insert(daemon_.options().arguments.end(), {"--sync-interval", "1h"});
+    daemon_.start();
+    must(put_state(client_, dense(), make_prompt(20)));
+    order(daemon_, "clear --all");
+    has_cleared_ = true;
+    owed_ = {make_prompt(20, 1), branch(make_prompt(20, 1), 10, 40)};
+    must(put_state(client_, manifest_, owed_[0]));
+    order(daemon_, "pin " + id_of(client_, manifest_, owed_[0]));
+    must(put_state(client_, manifest_, owed_[1]));
+    daemon_.kill();
+    daemon_.options() = options;
+    const std::string first_disk = fleet_ == nullptr ? daemon_.data_dir() : daemon_.disk(kThreeDisks[0]);
+    write_file(first_disk + "/blocks/00/0000000000000001", "the start of a put");
+    if (scenario_.start == Start::WithoutIndex) {
+      fs::remove_all(first_disk + "/index");
+    }
+  }
+
+  void work() {
+    const auto ask = [&](const std::string& line) { return is_ok(daemon_.admin(line)); };
     for (const Prompt& prompt : {make_prompt(20, 3), branch(make_prompt(20, 3), 10, 30, 4)}) {
-      if (put_state(client, hybrid(), prompt, {.sync = !owed.empty()})) {
-        owed.push_back(prompt);
+      if (put_state(client_, manifest_, prompt, {.sync = !owed_.empty()})) {
+        owed_.push_back(prompt);
       }
     }
-    ask("pin " + id_of(client, hybrid(), make_prompt(20, 3)));
-    (void)put_state(client, dense(), make_prompt(20));
-    const bool cleared = ask("clear --manifest " + to_hex(dense().id()));
+    ask("pin " + id_of(client_, manifest_, make_prompt(20, 3)));
+    (void)put_state(client_, dense(), make_prompt(20));
+    if (fleet_ != nullptr) {
+      fetch_from_the_fleet();
+    }
+    has_cleared_ = ask("clear --manifest " + to_hex(dense().id()));
     ask("flush");
-    return cleared;
   }
 
-  const std::vector<Prompt> earlier_ = {make_prompt(20, 1), branch(make_prompt(20, 1), 10, 40)};
-  TempDir prepared_;
+  // One prompt comes from the peer, and one from the bucket. A pin moves each to a disk.
+  void fetch_from_the_fleet() {
+    const Client peer = fleet_->client(fleet_->peer().socket());
+    must(put_state(peer, manifest_, make_prompt(20, 5)));
+    fleet_->settle_peer();
+    order(fleet_->peer(), "clear --all --local");
+    must(put_state(peer, manifest_, make_prompt(20, 6)));
+    fleet_->settle_peer();
+    for (const Prompt& prompt : {make_prompt(20, 5), make_prompt(20, 6)}) {
+      const auto match = read_checked(client_, manifest_, prompt);
+      if (match && match->tokens == prompt.length() &&
+          is_ok(daemon_.admin("pin " + to_hex(match->prefix_id)))) {
+        owed_.push_back(prompt);
+      }
+    }
+  }
+
+  bool has_all_owed() const {
+    const LocalLookups local(daemon_);
+    return std::ranges::count_if(owed_, [&](const Prompt& prompt) {
+             const auto match = read_checked(client_, manifest_, prompt);
+             return !match || match->tokens != prompt.length();
+           }) == 0;
+  }
+
+  const Scenario scenario_;
+  const Manifest manifest_ = packed_hybrid();
+  Daemon daemon_;
+  const std::unique_ptr<Fleet> fleet_;
+  const Client client_;
+  std::vector<Prompt> owed_;
+  bool has_cleared_ = false;
 };
 
+using FailingCall = ::testing::TestWithParam<Scenario>;
+
 TEST_P(FailingCall, CostsAtMostHits) {
-  if (GetParam().start != Start::Empty) {
-    prepare();
-  }
-  const uint64_t stride = is_long_run() ? 1 : 17;
+  const uint64_t short_stride = GetParam().has_everything ? 101 : 17;
+  const uint64_t stride = is_long_run() ? 1 : short_stride;
   int failures = 0;
   for (uint64_t number = 1 + fault_seed() % stride; !HasFailure(); number += stride, ++failures) {
     SCOPED_TRACE(fmt::format("call {}", number));
-    if (!fail_call(number)) {
+    if (!FailingRun(GetParam()).fail_call(number)) {
       break;
     }
   }
@@ -121,13 +153,23 @@ TEST_P(FailingCall, CostsAtMostHits) {
   EXPECT_GT(failures, 0);
 }
 
-INSTANTIATE_TEST_SUITE_P(, FailingCall,
-                         ::testing::Values(Scenario{"WorkOnce", Start::Empty, false},
-                                           Scenario{"WorkFull", Start::Empty, true},
-                                           Scenario{"RecoveryOnce", Start::AfterKill, false},
-                                           Scenario{"RecoveryFull", Start::AfterKill, true},
-                                           Scenario{"RebuildOnce", Start::WithoutIndex, false},
-                                           Scenario{"RebuildFull", Start::WithoutIndex, true}),
+std::vector<Scenario> scenarios() {
+  std::vector<Scenario> all;
+  for (const bool has_everything : {false, true}) {
+    for (const auto& [name, start] :
+         {std::pair("Work", Start::Empty), std::pair("Recovery", Start::AfterKill),
+          std::pair("Rebuild", Start::WithoutIndex)}) {
+      for (const bool stays_full : {false, true}) {
+        all.push_back({fmt::format("{}{}{}", name, stays_full ? "Full" : "Once",
+                                   has_everything ? "WithEverything" : ""),
+                       start, stays_full, has_everything});
+      }
+    }
+  }
+  return all;
+}
+
+INSTANTIATE_TEST_SUITE_P(, FailingCall, ::testing::ValuesIn(scenarios()),
                          [](const auto& test) { return test.param.name; });
 
 class SmallDisk : public ::testing::TestWithParam<std::string> {

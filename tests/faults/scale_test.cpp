@@ -71,30 +71,54 @@ struct Footprint {
   }
 };
 
-TEST(Soak, With256ConnectionsStaysFlat) {
-  constexpr uint64_t kCapacityKib = 32 << 10;
-  Daemon daemon({.tcp = true, .arguments = {"--capacity", "32M"}});
-  const Manifest manifest = hybrid();
+// Half of the connections use TCP, and a quarter are the second tenant's.
+TEST(Soak, With256ConnectionsAndEverythingStaysFlat) {
+  constexpr uint64_t kCapacityKib = 3 * (8 << 10);
+  Daemon daemon(Fleet::options("8M", "8M"));
+  Fleet fleet(daemon, "8M");
+  daemon.start();
+  const Manifest manifest = packed_hybrid();
   std::atomic<uint32_t> last_seed = 100;
-  std::vector<std::jthread> engines;
+  const auto serve = [&](const Client& client, std::mt19937_64& random) {
+    const uint32_t seed = random() % 2 == 0 ? ++last_seed : last_seed - random() % 50;
+    const Prompt prompt = branch(make_prompt(40, seed % 10), 40, 50 + seed % 50, seed);
+    const auto match = read_checked(client, manifest, prompt);
+    ASSERT_TRUE(match) << match.error().message;
+    if (match->tokens != prompt.length()) {
+      const auto put = put_state(client, manifest, prompt);
+      EXPECT_TRUE(put) << put.error().message;
+    }
+  };
+  std::vector<std::jthread> threads;
   for (uint32_t thread = 0; thread < 8; ++thread) {
-    engines.emplace_back([&, thread](const std::stop_token& stop) {
+    threads.emplace_back([&, thread](const std::stop_token& stop) {
       const auto connect = [&] {
-        return Client(Daemon::client_options(thread % 2 == 0 ? daemon.socket() : daemon.tcp_address()));
+        return fleet.client(thread % 2 == 0 ? daemon.socket() : daemon.tcp_address(),
+                            thread < 2 ? Fleet::kSecondTenant : "default");
       };
       std::vector<Client> clients;
       std::mt19937_64 random(thread);
       for (size_t turn = 0; !stop.stop_requested(); ++turn) {
         Client& client = clients.size() < 32 ? clients.emplace_back(connect()) : clients[turn % 32];
         client = random() % 50 == 0 ? connect() : client;
-        const uint32_t seed = random() % 2 == 0 ? ++last_seed : last_seed - random() % 50;
-        const Prompt prompt = branch(make_prompt(40, seed % 10), 40, 50 + seed % 50, seed);
-        const auto match = read_checked(client, manifest, prompt);
-        EXPECT_TRUE(match && (match->tokens == prompt.length() || put_state(client, manifest, prompt)));
-        std::this_thread::sleep_for(std::chrono::milliseconds(clients.size() < 32 ? 0 : random() % 100));
+        serve(client, random);
+        std::this_thread::sleep_for(std::chrono::milliseconds(clients.size() < 32 ? 0 : random() % 400));
       }
     });
   }
+  threads.emplace_back([&](const std::stop_token& stop) {
+    const Client peer = fleet.client(fleet.peer().socket());
+    FeedMirror mirror(fleet.client(daemon.socket()), manifest);
+    std::mt19937_64 random;
+    for (int turn = 1; !stop.stop_requested(); ++turn) {
+      serve(peer, random);
+      EXPECT_TRUE(mirror.catch_up());
+      if (turn % 500 == 0) {
+        order(daemon, "gc --max-size 64M");
+      }
+      std::this_thread::sleep_for(100ms);
+    }
+  });
   ASSERT_TRUE(eventually([&] { return daemon.stat("connections") >= 256; }));
   std::vector<Footprint> quarters;
   while (quarters.size() < 4) {
@@ -106,7 +130,13 @@ TEST(Soak, With256ConnectionsStaysFlat) {
   if (is_long_run()) {
     EXPECT_LE(quarters[3].rss_kib, quarters[1].rss_kib * 11 / 10);
   }
-  engines.clear();
+  threads.clear();
+  for (const char* counter :
+       {"peer_pulls", "peer_served_hits", "s3_uploaded_objects", "s3_fetched_objects"}) {
+    fmt::print("{}: {}\n", counter, daemon.stat(counter));
+    EXPECT_TRUE(!is_long_run() || daemon.stat(counter) > 0);
+  }
+  EXPECT_EQ(fleet.peer().stop().status, 0);
   EXPECT_TRUE(eventually([&] { return daemon.stat("connections") + daemon.stat("held_bytes") == 0; }));
   EXPECT_EQ(daemon.stop().status, 0);
 }

@@ -1,4 +1,4 @@
-set(libraries statecache_cli statecache_daemon statecache_llama)
+set(libraries statecache_cli statecache_daemon statecache_llama statecache_llama_apis)
 set(targets disk_targets.cpp fleet_targets.cpp llama_targets.cpp targets.cpp)
 statecache_test(fuzz SOURCES seeds_test.cpp ${targets} LIBRARIES ${libraries})
 target_include_directories(fuzz_test PRIVATE ${PROJECT_SOURCE_DIR}/integrations)
@@ -31,6 +31,9 @@ foreach(source IN ITEMS ${model}
     lib/remote/bucket/label.cpp lib/remote/bucket/object_body.cpp
     lib/remote/s3/address.cpp lib/remote/s3/aws_config.cpp lib/util/text_file.cpp
     daemon/config/config_file.cpp daemon/usage/ledger.cpp integrations/llama/state_format.cpp
+    cli/answer.cpp lib/protocol/credential_file.cpp lib/remote/bucket/upload_queue.cpp
+    integrations/llama/proxy/chat_requests.cpp integrations/llama/proxy/json.cpp
+    integrations/llama/proxy/messages_reply.cpp integrations/llama/proxy/reply_reader.cpp
     tests/fuzz/entry.cpp ${targets})
   string(REPLACE / _ object ${source}.o)
   list(APPEND objects ${object})

@@ -5,8 +5,11 @@
 #include "codec/packing.h"
 #include "daemon/config/config_file.h"
 #include "fuzz/checks.h"
+#include "protocol/credential_file.h"
 #include "remote/bucket/label.h"
 #include "remote/bucket/object_body.h"
+#include "remote/bucket/upload_queue.h"
+#include "remote/clears/clear_log.h"
 #include "remote/clears/clear_record.h"
 #include "remote/clears/clear_rules.h"
 #include "remote/names.h"
@@ -15,6 +18,7 @@
 #include "remote/s3/xml.h"
 #include "store/disk/block_file.h"
 #include "support/must.h"
+#include "util/checksum.h"
 #include "util/unique_fd.h"
 
 namespace statecache::test {
@@ -53,6 +57,31 @@ Seeds clears_seeds() {
                     .salts = {{77, 10}}};
   return {without_evictions.substr(remote::kEnvelopeHeadBytes),
           remote::seal_record(kName, list).substr(remote::kEnvelopeHeadBytes)};
+}
+
+// The record in a store's file `tier`.
+bool parse_clear_log(util::Bytes input) {
+  using State = remote::ClearLog::State;
+  bool is_taken = false;
+  for (const uint32_t version : {remote::kObjectVersion, remote::kEvictionsVersion}) {
+    const auto state = remote::open_record<State>(kName, remote::seal(kName, util::as_text(input), version));
+    if (taken(state)) {
+      is_taken = true;
+      const State again = must(remote::open_record<State>(kName, remote::seal_record(kName, *state)));
+      require(again.applied.rules == state->applied.rules && again.pending == state->pending &&
+                  again.pending_evictions == state->pending_evictions,
+              "writing changes the log");
+    }
+  }
+  return is_taken;
+}
+
+Seeds clear_log_seeds() {
+  remote::ClearLog::State state{"fleet", 5, {.rules = {{{"default"}, 5}}}, {{"chat", Digest{2}}}};
+  const std::string without_evictions = remote::seal_record(kName, state);
+  state.pending_evictions = {.writers = {{"writer", 7}}, .salts = {{77, 10}}};
+  return {without_evictions.substr(remote::kEnvelopeHeadBytes),
+          remote::seal_record(kName, state).substr(remote::kEnvelopeHeadBytes)};
 }
 
 // An object without its checksum: a u16 length, the list of blocks that a peer sends too, and the body.
@@ -156,6 +185,41 @@ auto parse_as_file(util::Bytes input, Parser parse) {
   return parse("/proc/self/fd/" + std::to_string(file.get()));
 }
 
+// The input is the slots of a store's file `uploads`, without their checksums.
+bool parse_upload_queue(util::Bytes input) {
+  constexpr size_t kSlotBytes = 56;
+  const size_t slots = input.size() / kSlotBytes;
+  std::string file;
+  for (; input.size() >= kSlotBytes; input = input.subspan(kSlotBytes)) {
+    file += util::as_text(input.first(kSlotBytes));
+    file += util::encode(util::checksum(input.first(kSlotBytes)));
+  }
+  file += util::as_text(input);
+  remote::UploadQueue queue;
+  must(parse_as_file(util::as_bytes(file), [&](const std::string& path) { return queue.load(path); }));
+  require(queue.size() == slots, "the queue loses or invents an upload");
+  const store::PrefixRef pushed{Digest{1}, 1};
+  queue.push({&pushed, 1});
+  require(queue.size() == slots + 1, "a new upload takes the place of a waiting one");
+  return input.empty();
+}
+
+Seeds upload_queue_seeds() {
+  return {std::string(56, '\1') + std::string(56, '\0')};
+}
+
+bool parse_credential_file(util::Bytes input) {
+  const auto token = parse_as_file(input, protocol::read_token);
+  require(!token || (!token->empty() && token->find('\n') == std::string::npos), "a token isn't one line");
+  return taken(token);
+}
+
+Seeds credential_file_seeds() {
+  return {"# note\r\n\n  0123456789abcdef \n", std::string("\xff\xfe"
+                                                           "a\0b\0\n\0",
+                                                           8)};
+}
+
 bool parse_config_file(util::Bytes input) {
   return taken(parse_as_file(input, daemon::read_config_file));
 }
@@ -190,6 +254,9 @@ Seeds bucket_address_seeds() {
 
 std::vector<FuzzTarget> fleet_targets() {
   return {{"fleet_clears", parse_clears, clears_seeds},
+          {"clear_logs", parse_clear_log, clear_log_seeds},
+          {"upload_queues", parse_upload_queue, upload_queue_seeds},
+          {"credential_files", parse_credential_file, credential_file_seeds},
           {"object_bodies", parse_blocks_and_body, blocks_and_body_seeds},
           {"s3_answers", parse_s3_answer, s3_answer_seeds},
           {"object_labels", parse_label, label_seeds},

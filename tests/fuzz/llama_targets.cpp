@@ -1,7 +1,10 @@
-// The target for llama.cpp's slot files and sequence data.
+// Targets for llama.cpp's slot files and sequence data, and for the requests and replies that the proxy
+// reads.
 #include <array>
 
 #include "fuzz/checks.h"
+#include "llama/proxy/chat_requests.h"
+#include "llama/proxy/reply_reader.h"
 #include "llama/state_format.h"
 
 namespace statecache::test {
@@ -66,10 +69,78 @@ Seeds llama_state_seeds() {
           state_of({.file_version = 3, .contexts = {hybrid}}) + checkpoints};
 }
 
+// The proxy refuses deeper bodies before it parses them.
+bool may_nest_deeply(util::Bytes input) {
+  return std::ranges::count_if(util::as_text(input), [](char c) { return c == '[' || c == '{'; }) > 256;
+}
+
+bool parse_llama_request(util::Bytes input) {
+  const proxy::Json body = may_nest_deeply(input) ? proxy::Json() : proxy::parse_json(util::as_text(input));
+  if (!body.is_object()) {
+    return false;
+  }
+  for (proxy::Json chat : {proxy::chat_of_messages(body, false), proxy::chat_of_messages(body, true),
+                           proxy::chat_of_responses(body)}) {
+    proxy::MessagesReply::ask_for_details(chat);
+    require(proxy::parse_json(proxy::to_text(chat)).is_object(), "a request becomes no object");
+  }
+  return true;
+}
+
+Seeds llama_request_seeds() {
+  return {R"({"system": [{"type": "text", "text": "s"}], "max_tokens": 5, "stop_sequences": ["x"],
+    "thinking": {"type": "enabled", "budget_tokens": 9}, "tool_choice": {"type": "any"},
+    "tools": [{"name": "f", "description": "d", "input_schema": {}}], "messages": [
+    {"role": "assistant", "content": [{"type": "thinking", "thinking": "t"},
+      {"type": "tool_use", "id": "1", "name": "f", "input": {}}]},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "r"},
+      {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA"}}]}]})",
+          R"({"instructions": "s", "tools": [{"type": "function", "name": "f"}], "input": [
+    {"role": "user", "content": [{"type": "input_text", "text": "a"}, {"type": "input_image", "image_url": "u"}]},
+    {"type": "reasoning", "summary": [], "content": [{"text": "t"}]},
+    {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "1", "output": "r"}]})"};
+}
+
+bool parse_llama_reply(util::Bytes input) {
+  if (may_nest_deeply(input)) {
+    return false;
+  }
+  const std::string_view body = util::as_text(input);
+  bool tells_usage = false;
+  for (const auto& own_prefill : {std::optional<proxy::OwnPrefill>(), std::optional(proxy::OwnPrefill{2})}) {
+    for (const bool answers_messages : {false, true}) {
+      proxy::ReplyReader whole(own_prefill, answers_messages);
+      const std::string passed = whole.pass(body, true);
+      require(whole.changes_body() || passed == body, "a reply is changed without cause");
+      proxy::ReplyReader in_parts(own_prefill, answers_messages);
+      in_parts.pass(body.substr(0, body.size() / 2), false);
+      in_parts.pass(body.substr(body.size() / 2), true);
+      tells_usage = whole.usage().prompt.has_value();
+    }
+  }
+  return tells_usage;
+}
+
+Seeds llama_reply_seeds() {
+  const std::string figures = R"("usage":{"prompt_tokens":9,"completion_tokens":2,)"
+                              R"("prompt_tokens_details":{"cached_tokens":5}},)"
+                              R"("timings":{"cache_n":5,"prompt_n":4,"prompt_ms":1.5,"predicted_n":2}})";
+  const std::string message =
+      R"({"content":"a","reasoning_content":"b",)"
+      R"("tool_calls":[{"index":0,"id":"1","function":{"name":"f","arguments":"{}"}}]})";
+  return {R"({"choices":[{"finish_reason":"stop","message":)" + message + "}]," + figures,
+          R"(data: {"prompt_progress":{"cache":5},"choices":[{"delta":)" + message + "}]}\n\n" +
+              R"(data: {"choices":[{"finish_reason":"length"}],)" + figures + "\n\ndata: [DONE]\n\n",
+          R"({"message":{"usage":{"cache_read_input_tokens":5,"input_tokens":4}}})"};
+}
+
 }  // namespace
 
 std::vector<FuzzTarget> llama_targets() {
-  return {{"llama_states", parse_llama_state, llama_state_seeds}};
+  return {{"llama_states", parse_llama_state, llama_state_seeds},
+          {"llama_requests", parse_llama_request, llama_request_seeds},
+          {"llama_replies", parse_llama_reply, llama_reply_seeds}};
 }
 
 }  // namespace statecache::test

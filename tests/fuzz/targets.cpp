@@ -2,6 +2,7 @@
 
 #include <sstream>
 
+#include "cli/answer.h"
 #include "cli/models/gguf_cache.h"
 #include "cli/models/hf_cache.h"
 #include "cli/safetensors.h"
@@ -295,6 +296,22 @@ Seeds admin_seeds() {
           "set capacity \"1.5 GiB\"", "list --pinned"};
 }
 
+bool parse_admin_answer(util::Bytes input) {
+  const auto answer = cli::Answer::parse(util::as_text(input));
+  if (answer) {
+    const std::string shown = answer->as_fields();
+    require(util::is_utf8(shown) &&
+                std::ranges::none_of(shown, [](char c) { return c >= 0 && c < ' ' && c != '\n'; }),
+            "an answer isn't shown as plain text");
+  }
+  return taken(answer);
+}
+
+Seeds admin_answer_seeds() {
+  return {
+      R"({"ok":true,"stored_bytes":4096,"clients":[{"name":"a\u001b","rate":0.5}],"tags":["x",1],"b":null})"};
+}
+
 bool parse_credential_answer(util::Bytes input) {
   bool is_taken = false;
   for (const auto parse : {s3::parse_sts_answer, s3::parse_process_answer, s3::parse_agent_answer}) {
@@ -391,6 +408,7 @@ constexpr FuzzTarget kTargets[] = {
     {"warm_lists", parse_warm_list, warm_list_seeds},
     {"traces", parse_trace, trace_seeds},
     {"admin_lines", parse_admin_line, admin_seeds},
+    {"admin_answers", parse_admin_answer, admin_answer_seeds},
     {"credential_answers", parse_credential_answer, credential_seeds},
     {"bucket_objects", parse_bucket_object, bucket_object_seeds},
     {"model_configs", parse_model_config, model_config_seeds},

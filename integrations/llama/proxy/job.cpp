@@ -62,10 +62,7 @@ Job::Job(Api api, const Request& request, bool takes_message_fields)
     : api_(api), request_(request), body_(parse_json(request.body)) {
   take_terms();
   if (api_ != Api::Unknown && !body_.is_object()) {
-    const auto is_encoding = [](const auto& header) {
-      return util::to_lower(header.first) == "content-encoding";
-    };
-    is_malformed_ = std::ranges::none_of(request.headers, is_encoding);
+    is_malformed_ = true;
     api_ = Api::Unknown;
   } else if (api_ == Api::Messages) {
     converted_ = chat_of_messages(body_, !takes_message_fields);

@@ -6,6 +6,7 @@
 #include "llama/proxy/metrics.h"
 #include "llama/proxy/shared_slots.h"
 #include "util/fail.h"
+#include "util/text.h"
 
 namespace statecache::proxy {
 namespace {
@@ -54,6 +55,13 @@ bool is_too_deep(std::string_view json) {
   return depth > kMaxJsonDepth;
 }
 
+// A server that could read such a body would run it without its salt.
+bool is_compressed(const Request& request) {
+  return std::ranges::any_of(request.headers, [](const auto& header) {
+    return util::to_lower(header.first) == "content-encoding" && util::to_lower(header.second) != "identity";
+  });
+}
+
 // Other bodies, such as forms with audio, fail to parse at their first byte.
 bool is_too_deep_json(const std::string& body) {
   const size_t start = body.find_first_not_of(" \t\r\n\xef\xbb\xbf");
@@ -95,6 +103,8 @@ bool Proxy::answer_itself(Caller& caller, const Request& request) {
   } else if (is_one_of(page, {"/health", "/v1/health"}) &&
              !pool_.any_replica().value_or(ReplicaStatus()).is_ready) {
     caller.reply_error(503, "no replica is ready");
+  } else if (is_compressed(request)) {
+    caller.reply_error(415, "the proxy must read the body, so send it without a Content-Encoding");
   } else if (is_too_deep_json(request.body)) {
     caller.reply_error(400, fmt::format("the body nests deeper than {} levels", kMaxJsonDepth));
   } else {

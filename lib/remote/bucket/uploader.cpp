@@ -29,6 +29,11 @@ bool is_worth_retrying(const Error& error) {
          error.code == ErrorCode::VersionMismatch;
 }
 
+// The bucket can't honour a put's own time to live.
+bool has_own_time_to_live(const ExportPlan::Part& part) {
+  return part.node.extent->terms.time_to_live_ms > 0;
+}
+
 }  // namespace
 
 struct Uploader::Planned {
@@ -199,6 +204,12 @@ Status Uploader::upload_prompt(const UploadQueue::Item& item, const Planned& pla
   if (!stored.is_hit) {
     return {};
   }
+  // A put with a time to live may have added only a checkpoint or a window to rows that last.
+  if (std::ranges::any_of(stored.rest, [](const ExportPlan::Part& part) {
+        return part.node.extent->kind != store::ExtentKind::Rows && has_own_time_to_live(part);
+      })) {
+    return {};
+  }
   if (!stored.rest.empty()) {
     SC_TRY(upload.ensure_end(item));
   }
@@ -261,8 +272,7 @@ std::vector<Status> Uploader::upload_now(std::span<const UploadQueue::Item> item
   for (size_t i = 0; i < items.size(); ++i) {
     results[i] = without_exceptions([&]() -> Status {
       SC_ASSIGN(Planned planned, plan(items[i].prefix));
-      // The bucket can't honour a put's own time to live.
-      if (planned.plan.last_rows.node.extent->terms.time_to_live_ms > 0) {
+      if (has_own_time_to_live(planned.plan.last_rows)) {
         return {};
       }
       if (!items[i].prefix.is_keyed) {

@@ -45,6 +45,29 @@ class ClearLog {
     ClearRules all;
     ClearRules others;  // without those that were pending
   };
+  // What its file holds.
+  struct State {
+    std::string fleet;      // the rest is about this one
+    int64_t joined_us = 0;  // until the first sync. Earlier clears spare what was stored after them.
+    ClearRules applied;
+    std::vector<store::ModelFilter> pending;
+    Evictions pending_evictions;
+
+    template <class Archive>
+    void serialize(Archive& archive) {
+      archive(fleet, joined_us, applied, pending);
+    }
+    bool has_evictions() const { return applied.has_evictions() || !pending_evictions.empty(); }
+    template <class Archive>
+    void serialize_evictions(Archive& archive) {
+      std::array salts = {applied.evictions.salts, pending_evictions.salts};
+      archive(applied.evictions, pending_evictions, util::Trailing{salts});
+      if constexpr (Archive::is_loading::value) {
+        applied.evictions.salts = std::move(salts[0]);
+        pending_evictions.salts = std::move(salts[1]);
+      }
+    }
+  };
 
   // It borrows the store and the file. `fleet` names the place that orders the fleet's clears.
   ClearLog(std::string fleet, store::Remover& store, store::TierFile& file, store::NodesAbove above_cuts);
@@ -72,29 +95,6 @@ class ClearLog {
   size_t pending() const;
 
  private:
-  struct State {
-    std::string fleet;      // the rest is about this one
-    int64_t joined_us = 0;  // until the first sync. Earlier clears spare what was stored after them.
-    ClearRules applied;
-    std::vector<store::ModelFilter> pending;
-    Evictions pending_evictions;
-
-    template <class Archive>
-    void serialize(Archive& archive) {
-      archive(fleet, joined_us, applied, pending);
-    }
-    bool has_evictions() const { return applied.has_evictions() || !pending_evictions.empty(); }
-    template <class Archive>
-    void serialize_evictions(Archive& archive) {
-      std::array salts = {applied.evictions.salts, pending_evictions.salts};
-      archive(applied.evictions, pending_evictions, util::Trailing{salts});
-      if constexpr (Archive::is_loading::value) {
-        applied.evictions.salts = std::move(salts[0]);
-        pending_evictions.salts = std::move(salts[1]);
-      }
-    }
-  };
-
   Result<store::Removed> clear_store(const store::ModelFilter& filter);
   Result<store::Removed> evict_store(const Evictions& evictions, int64_t joined_us);
   Status apply_to_store(const ClearRules& rules, const State& state);

@@ -12,9 +12,18 @@ for word in "$@"; do
 done
 [[ ${#parts[@]} -gt 0 ]] || parts=(crashes mutants fuzz ${FAULTS_LONG:+tsan})
 
+# with_servers COMMAND...: for the tests that turn everything on.
+with_servers() (
+  source scripts/conda.sh
+  use_conda weed seaweedfs=4.18
+  use_conda valkey-server valkey-server=9.1.0
+  install_packages python3
+  PYTHONPATH=$root/bench/engines python3 -B tests/suites/faults/with_servers.py "$@"
+)
+
 faults_crashes() {
   build release faults_test
-  "$tests/faults_test"
+  with_servers "$tests/faults_test"
 }
 
 # caught FINDINGS COMMAND...: the command must fail, with a finding that matches that pattern.
@@ -59,7 +68,7 @@ faults_tsan() {
   local left_out='Fork|AChild'
   [[ -n ${FAULTS_LONG:-} ]] || left_out+='|FallsBehind|/tcp|/tls|Oracle.*/[1-9]|Retentions\.(Last|End|Give|Cover)'
   run_ctest tsan -R '^(client|store)\.' -E "$left_out"
-  FAULTS_LONG='' "$root/build/tsan/tests/faults_test" '--gtest_filter=Crashes.Kills/*:Daemon.*:Soak.*:CorruptIndex.*'
+  FAULTS_LONG='' with_servers "$root/build/tsan/tests/faults_test" '--gtest_filter=Crashes.Kills/*:Daemon.*:Soak.*:CorruptIndex.*'
 }
 
 for part in "${parts[@]}"; do

@@ -74,6 +74,17 @@ def test_state_with_its_own_time_to_live_stays_out_of_the_bucket(fleet):
     assert (fleet.objects(), node.stat("s3_dropped_uploads")) == ({}, 0)
 
 
+def test_so_does_a_checkpoint_that_it_adds_to_rows_that_last(fleet):
+    node = fleet.node()
+    put(node.client(), TOKENS, HYBRID)
+    node.settle()
+    lasting = fleet.objects()
+    put(node.client(), TOKENS[:200], HYBRID, time_to_live=600)
+    assert restore(node.client(), TOKENS[:200], HYBRID) == 200
+    node.settle()
+    assert fleet.objects() == lasting
+
+
 def test_a_pulled_copy_expires_too(peers):
     first, second = peers.nodes(2)
     put(first.client(), TOKENS, time_to_live=5)

@@ -1,5 +1,6 @@
 """To a client, the proxy is llama-server."""
 
+import gzip
 import json
 import socket
 
@@ -256,6 +257,14 @@ def test_api_keys_are_passed_on_and_never_logged(site, start, join, start_upstre
     for secret in (key, wrong):
         assert secret.encode() not in stored
         assert not any(secret in process.log for process in site.processes)
+
+
+@pytest.mark.parametrize("family", ["dense"])
+def test_a_compressed_body_is_refused_because_it_could_hide_a_salt(start):
+    body = gzip.compress(b'{"prompt": "a", "cache_salt": "alice"}')
+    with start().send("/completion", body, headers={"Content-Encoding": "gzip"}) as connection:
+        reply = connection.getresponse()
+        assert (reply.status, b"without a Content-Encoding" in reply.read()) == (415, True)
 
 
 @pytest.mark.parametrize("family", ["dense"])

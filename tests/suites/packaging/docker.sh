@@ -1,7 +1,9 @@
 # The Dockerfile builds, and its image serves an engine's container as compose.yaml has it. No Docker engine
 # is needed: buildah builds it on a clean root of this machine's release, and runs it under chroot.
 source tests/suites/packaging/part.sh
-install_packages buildah jq
+source scripts/conda.sh
+install_packages buildah jq openssl python3
+use_conda weed seaweedfs=4.18
 make_base
 
 buildah=(buildah --root "$work/images" --runroot "$work/state" --storage-driver vfs)
@@ -57,8 +59,9 @@ lookup=(statecache lookup --manifest "$work/example/manifest.json" --tokens "$wo
 
 # Killing buildah would leave the daemon running.
 trap '"${in_daemon[@]}" statecache shutdown >/dev/null 2>&1 || true; clean_up' EXIT
+# start_container [FLAG...]
 start_container() {
-  "${in_daemon[@]}" "${entry_point[@]}" --log-level warning &
+  "${in_daemon[@]}" "${entry_point[@]}" --log-level warning "$@" &
   eventually "${in_daemon[@]}" "${health_check[@]}"
 }
 stop_container() {
@@ -76,3 +79,34 @@ expect_failure admin.sock "${in_daemon[@]}" "${health_check[@]}"
 start_container
 expect "hit: 9 of 14 tokens" in_engine "$group" "${lookup[@]}"
 stop_container
+
+# A new store gets its hit from an HTTPS bucket, once the image's own list of authorities includes the bucket's.
+bucket=$work/bucket
+mkdir "$bucket"
+quietly openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=bucket -days 1 \
+  -addext subjectAltName=IP:127.0.0.1 -keyout "$bucket/key.pem" -out "$bucket/cert.pem"
+PYTHONPATH=$root/bench/engines:$root/tests/suites/fleet python3 -B "$here/https_bucket.py" "$bucket" &
+bucket_server=$!
+eventually test -s "$bucket/statecache.toml"
+chmod a+rX "$bucket" "$bucket"/{s3,s3/credentials,statecache.toml}
+in_daemon=("${run[@]}" "${volumes[@]}" --volume "$bucket:$bucket:ro" "$container" --)
+start_on_a_new_store() {
+  start_container --config "$bucket/statecache.toml" --data-dir "/var/lib/statecache/$1"
+}
+has_uploaded() {
+  "${in_daemon[@]}" statecache stats --json | jq -e '.s3_uploaded_objects > 0 and .s3_queued_uploads == 0'
+}
+
+start_on_a_new_store untrusting
+expect "certificate" "${in_daemon[@]}" statecache status
+stop_container
+cat "$bucket/cert.pem" >>"$files/etc/ssl/certs/ca-certificates.crt"
+start_on_a_new_store writer
+round_trip "$work/example" "$work/out" in_engine "$group" statecache
+eventually has_uploaded
+stop_container
+start_on_a_new_store reader
+expect "hit: 9 of 14 tokens" in_engine "$group" "${lookup[@]}"
+stop_container
+kill $bucket_server
+wait $bucket_server

@@ -1,6 +1,6 @@
-# installs, the .deb, systemd units, the Dockerfile and alerts, as root; or name parts
+# installs, the .deb, systemd units, the Dockerfile, alerts, and the README on a clean Debian, as root; or name parts
 # shellcheck disable=SC2154  # common.sh sets root
-parts=(alerts install systemd deb docker fetchcontent)
+parts=(alerts install systemd deb docker fetchcontent clean_root)
 here=$root/tests/suites/packaging
 
 for part in "$@"; do
