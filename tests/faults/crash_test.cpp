@@ -139,12 +139,14 @@ class Crashes : public ::testing::TestWithParam<Features> {
   uint64_t peers_fetches_ = 0;
 };
 
+std::string name_of(const ::testing::TestParamInfo<Features>& test) {
+  return std::array{"OneDisk", "MemoryAndThreeDisks", "Everything"}.at(test.index);
+}
+
 INSTANTIATE_TEST_SUITE_P(, Crashes,
                          ::testing::Values(Features::OneDisk, Features::MemoryAndThreeDisks,
                                            Features::Everything),
-                         [](const auto& test) {
-                           return std::array{"OneDisk", "MemoryAndThreeDisks", "Everything"}.at(test.index);
-                         });
+                         name_of);
 
 TEST_P(Crashes, Kills) {
   crash_repeatedly(is_long_run() ? 1000 : 40, false);
