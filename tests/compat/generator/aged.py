@@ -17,9 +17,9 @@ YEAR = 365 * 86400
 WIDE_TOKENS = 64
 
 
-def in_2020():
+def faked_clock(**variables):
     (library,) = Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1")
-    clock = {"FAKETIME": "@2020-01-02 03:00:00", "TZ": "UTC", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
+    clock = variables | {"TZ": "UTC", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
     return mock.patch.dict(os.environ, clock, LD_PRELOAD=str(library), FAKETIME_FORCE_MONOTONIC_FIX="0")
 
 
@@ -69,7 +69,7 @@ def gains_of(store, first_tokens):
 
 def write_aged(folder, scratch):
     store = scratch / "aged"
-    with in_2020(), sc.Daemon(store, capacity=CAPACITY) as daemon:
+    with faked_clock(FAKETIME="@2020-01-02 03:00:00"), sc.Daemon(store, capacity=CAPACITY) as daemon:
         writer = Writer(daemon)
         first_tokens = write_ghosts(writer)
         report = write_usage(writer)

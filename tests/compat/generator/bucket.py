@@ -5,7 +5,7 @@ import struct
 import spec
 from labels import label_of
 from models import MANIFESTS, prompt
-from record import save_json
+from record import save, save_json
 
 PREFIX = "compat"
 PLAIN = MANIFESTS["plain"]
@@ -70,6 +70,14 @@ class Bucket:
         assert all(tag in bundle for tag in tags)
         save_json(self.folder / "bucket.json", {name: self.write(name, objects[name]) for name in objects})
         save_json(self.folder / "labels.json", self.labels)
+
+    def save_all(self, reads):
+        """For a small bucket in a folder of its own."""
+        objects = self.objects()
+        save_json(self.folder / "bucket.json", {name: self.write(name, objects[name]) for name in objects})
+        save_json(self.folder / "labels.json", self.labels)
+        save_json(self.folder / "manifests.json", {"plain": PLAIN})
+        save(self.folder / "reads.json", reads)
 
     def save_use_logs(self, reader):
         """A log of a prompt and one of a bundled block. The reader must write them only when it runs gc."""

@@ -1,5 +1,6 @@
 """Writes what a fleet without a bucket has: a peer's store, the clears that it missed, and its exports."""
 
+import json
 import shutil
 import struct
 import time
@@ -100,3 +101,35 @@ def write_directory(folder, scratch):
             save(folder / "export.json", talk_export(daemon, proof_of(scratch / "other")).frames)
     expected = {"secret": SECRET, "clears_key": clears, "entry": entry, "kept": kept, "removed": removed}
     save_json(folder / "expected.json", expected)
+
+
+def write_announced(folder, scratch):
+    """What the peer of the folder `directory` tells Valkey, once it has applied the clears that it missed."""
+    source = folder.parent / "directory"
+    expected = json.loads((source / "expected.json").read_text())
+    store = shutil.copytree(source / "store", scratch / "peer")
+    with ValkeyServer(scratch / "valkey") as valkey:
+        # Only the second start is sure not to announce what the clears remove.
+        for _ in range(2):
+            valkey.call("FLUSHALL")
+            valkey.call("SET", expected["clears_key"], (source / "clears").read_bytes())
+            with peer(store, valkey) as daemon:
+                while not valkey.call("EXISTS", expected["entry"]):
+                    time.sleep(0.05)
+                announce(daemon)
+                address = daemon.admin.status()["listen"]
+                keys = {key.decode(): valkey.call("TYPE", key) for key in sorted(valkey.call("KEYS", "*"))}
+                del keys[expected["clears_key"]]
+                sets = {key: valkey.call("SMEMBERS", key) for key in keys if keys[key] == b"set"}
+                values = {key: valkey.call("GET", key) for key in keys if key not in sets}
+    holder = spec.holder_of(SECRET, address)
+    manifest = f"sc:{key_of('manifest', id_of('plain').hex().encode() + b'default')}"
+    assert values.keys() == {manifest, f"sc:at:{holder}"}
+    assert all(members == [holder.encode()] for members in sets.values())
+    (folder / "manifest").write_bytes(values[manifest])
+    keys = {
+        "manifest": manifest,
+        "addresses": {f"sc:at:{holder}": values[f"sc:at:{holder}"].decode()},
+        "holders": {key: [member.decode() for member in members] for key, members in sets.items()},
+    }
+    save_json(folder / "keys.json", keys)

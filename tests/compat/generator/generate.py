@@ -1,4 +1,4 @@
-"""Writes a new folder of fixtures: generate.py FOLDER. See ../README.md."""
+"""Writes a new folder of fixtures, or adds parts to one: generate.py FOLDER [PART...]. See ../README.md."""
 
 import shutil
 import socket
@@ -9,13 +9,18 @@ from pathlib import Path
 import spec
 from aged import write_aged
 from bucket import PREFIX, Bucket
-from directory import write_directory
+from directory import write_announced, write_directory
+from disks import write_disks
 from models import MANIFESTS, MARKED, prompt
 from record import record, save, save_json
 from s3_server import S3Server
+from small_buckets import write_ranked, write_salted
 from writer import Writer, native
 
 import statecache as sc
+
+PARTS = {"aged": write_aged, "directory": write_directory, "announced": write_announced}
+PARTS |= {"disks": write_disks, "salted": write_salted, "ranked": write_ranked}
 
 
 def block_files(store):
@@ -175,13 +180,21 @@ def generate(folder, scratch):
     save(folder / "reads.json", reads)
 
 
+def write_folder(write, folder):
+    folder.mkdir()
+    with tempfile.TemporaryDirectory() as scratch:
+        write(folder, Path(scratch))
+
+
 if __name__ == "__main__":
     if socket.gethostname() != "statecache":
         sys.exit("RocksDB writes the host name into its tables; run this as the README says")
-    output = Path(sys.argv[1])
-    output.mkdir()
-    with tempfile.TemporaryDirectory() as directory:
-        generate(output, Path(directory))
-        write_aged(output / "aged", Path(directory))
-        write_directory(output / "directory", Path(directory))
-    record(output)
+    output, parts = Path(sys.argv[1]), sys.argv[2:]
+    if unknown := set(parts) - PARTS.keys():
+        sys.exit(f"there is no part {unknown.pop()!r}; the parts are {', '.join(PARTS)}")
+    if not parts:
+        write_folder(generate, output)
+    for part in parts or PARTS:
+        write_folder(PARTS[part], output / part)
+    if not parts:
+        record(output)

@@ -45,6 +45,10 @@ def fleet_hash(secret, purpose, subject):
     return hmac.digest(secret.encode(), purpose.encode() + b"\0" + subject, "sha256")
 
 
+def holder_of(secret, address):
+    return fleet_hash(secret, "address", address.encode())[:8].hex()
+
+
 def block_node(namespace, manifest, key):
     return prefix_key(namespace, manifest, {"tokens": [[0]], "salt": key, "marks": []}, 1, "block")
 

@@ -56,11 +56,11 @@ class Writer:
     def client(self, namespace, name="writer"):
         return self.daemon.client(namespace=namespace, name=name, lookup_timeout=60)
 
-    def put(self, name, given, namespace="default", without="", writer="writer", **terms):
+    def put(self, name, given, namespace="default", without="", writer="writer", sync=True, **terms):
         manifest = sc.Manifest(MANIFESTS[name])
         tensors = state_of(manifest, given, len(given["tokens"][0]))
         tensors.pop(without, None)
-        self.client(namespace, writer).put(manifest, native(given), tensors, sync=True, **terms)
+        self.client(namespace, writer).put(manifest, native(given), tensors, sync=sync, **terms)
 
     def put_block(self, key, given, parent=""):
         manifest, length = sc.Manifest(MANIFESTS["cache_types"]), len(given["tokens"][0])

@@ -1,17 +1,22 @@
 """A released version's bucket and store, from tests/compat, and a later version's objects."""
 
+import contextlib
 import hashlib
+import itertools
 import json
 import runpy
 import shutil
 import socket
 import struct
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+from peers import Peers
 from states import DENSE, put, restore, text
-from support import wait_for
+from support import Node, wait_for
+from valkey_server import ValkeyServer
 
 import statecache as sc
 
@@ -19,8 +24,10 @@ COMPAT = Path(__file__).parents[2] / "compat"
 SPEC = runpy.run_path(COMPAT / "generator/spec.py")
 envelope, xxh3 = SPEC["envelope"], SPEC["xxh3"]
 put_labelled = runpy.run_path(COMPAT / "generator/labels.py")["put_labelled"]
+daemon_on = runpy.run_path(COMPAT / "generator/disks_daemon.py")["daemon_on"]
 FOLDERS = sorted(COMPAT.glob("v*"))
 since_v2 = pytest.mark.parametrize("frozen", FOLDERS[1:], ids=lambda folder: folder.name, indirect=True)
+each_since_v2 = pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
 UNASKED = ("compat/uses/", "compat/conditional-writes")  # any daemon writes these
 DTYPES = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 DTYPES |= {"i32": torch.int32, "u32": torch.uint32, "i64": torch.int64, "u8": torch.uint8}
@@ -155,6 +162,40 @@ def test_gc_keeps_a_use_log_while_an_object_that_it_names_is_left(fleet, frozen)
     assert kept() == set()
 
 
+@each_since_v2
+def test_gc_removes_objects_in_the_order_that_the_use_logs_give(fleet, folder):
+    frozen = Frozen(folder / "ranked", fleet)
+    expected, left = frozen.json("expected"), dict(frozen.uploaded)
+    frozen.upload(expected["logs"])
+    node = fleet.node(s3_poll_interval="1h")
+    for names in expected["order_of_removal"]:
+        for name in names:
+            del left[name]
+        node.admin.gc(max_size=sum(map(len, left.values())))
+        assert frozen.objects().keys() == left.keys()
+
+
+@each_since_v2
+def test_a_user_s_bundle_is_found_by_its_tags_and_stays_void(fleet, folder):
+    frozen = Frozen(folder / "salted", fleet)
+
+    def expect_all_but(user):
+        node = eager_node(fleet)
+        for read in frozen.reads:
+            frozen.restore(node, read | {"tokens": 0, "tensors": {}} if read["user_salt"] == user else read)
+        assert node.stat("s3_damaged_objects") == 0
+        return node
+
+    # Both a daemon that has fetched the blocks and the bucket must know whose they are.
+    node = expect_all_but(None)
+    anns = [read for read in frozen.reads if read["user_salt"] == "ann"]
+    assert eager_node(fleet).admin.clear(salt="ann")["bucket"]["removed_objects"] == 1
+    assert frozen.uploaded.keys() - frozen.objects().keys() == {read["object"] for read in anns}
+    wait_for(lambda: not any(frozen.look_up(node, read).tokens for read in anns))
+    frozen.upload(frozen.json("bucket"))
+    expect_all_but("ann")
+
+
 def test_the_store_sends_what_it_had_left_and_applies_no_clear_twice(fleet, frozen, tmp_path):
     shutil.copytree(frozen.folder / "store", tmp_path / "node0")
     upgraded = eager_node(fleet)
@@ -280,6 +321,77 @@ def test_the_directory_s_tails_and_salts_remove_only_their_state(frozen, returne
     for read in expected["kept"]:
         frozen.restore(returned_peer, read)
     assert valkey.call("SCARD", expected["entry"]) == 1
+
+
+@since_v2
+def test_the_directory_s_keys_lead_to_a_peer(frozen, returned_peer, valkey, tmp_path):
+    expected, keys = frozen.json("directory/expected"), frozen.json("announced/keys")
+    # The recorded port may be taken by now, so the peer's present address stands in for the recorded one.
+    ((address_key, old_address),) = keys["addresses"].items()
+    address = returned_peer.admin.status()["listen"]
+    then, now = (SPEC["holder_of"](expected["secret"], one) for one in (old_address, address))
+    assert then in address_key
+    address_key = address_key.replace(then, now)
+    holders = {key: [one.replace(then, now).encode() for one in ids] for key, ids in keys["holders"].items()}
+
+    # That release would find today's daemon.
+    assert valkey.call("GET", address_key) == address.encode()
+    assert valkey.call("EXISTS", keys["manifest"])
+    assert {key: valkey.call("SMEMBERS", key) for key in holders} == holders
+
+    # And today's daemon finds that release's, in a directory that has only the frozen keys.
+    (apart := tmp_path / "apart").mkdir()
+    with ValkeyServer(apart / "valkey") as old, contextlib.closing(Peers(old, apart)) as others:
+        (apart / "secret").write_text(expected["secret"])
+        old.call("SET", expected["clears_key"], (frozen.folder / "directory/clears").read_bytes())
+        old.call("SET", keys["manifest"], (frozen.folder / "announced/manifest").read_bytes())
+        old.call("SET", address_key, address)
+        for key, ids in holders.items():
+            old.call("SADD", key, *ids)
+        node = others.node(peer_min_tokens=1)
+        node.announce()
+        for read in expected["kept"]:
+            frozen.restore(node, read)
+
+
+@pytest.fixture
+def memory_dir():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
+        yield Path(directory)
+
+
+def node_on(frozen, names, tmp_path, memory_dir):
+    """A daemon on copies of those frozen disks, and of the memory tier."""
+    disks = [shutil.copytree(frozen.folder / "disks" / name, tmp_path / name) for name in names]
+    (tier,) = (frozen.folder / "disks/memory").iterdir()
+    shutil.copytree(tier, memory_dir / tier.name).chmod(0o700)
+    return daemon_on(disks, Node, memory_capacity="8MiB", memory_dir=memory_dir)
+
+
+@since_v2
+@pytest.mark.parametrize("order", list(itertools.permutations(["home", "other", "lost"])), ids="-".join)
+def test_several_disks_and_a_memory_tier_open_whole_in_any_order(frozen, order, tmp_path, memory_dir):
+    with node_on(frozen, order, tmp_path, memory_dir) as node:
+        for read in itertools.chain(*frozen.json("disks/reads").values()):
+            frozen.restore(node, read)
+        wait_for(lambda: node.stat("pins") == 1)
+        assert (node.stat("index_rebuilds"), node.stat("damaged_files")) == (0, 0)
+        disks = {Path(disk["path"]).name: disk for disk in node.admin.status()["disks"]}
+        assert [name for name in order if disks[name]["has_index"]] == ["home"]
+        assert {disk["state"] for disk in disks.values()} == {"serving"}
+        assert f"emptying {tmp_path / 'lost'}" in node.log
+        assert not any((tmp_path / "lost").glob("blocks/*/*"))
+
+
+@since_v2
+def test_another_disk_takes_over_from_the_home(frozen, tmp_path, memory_dir):
+    reads = frozen.json("disks/reads")
+    with node_on(frozen, ["lost", "other"], tmp_path, memory_dir) as node:
+        for read in reads["other"] + reads["memory"]:
+            frozen.restore(node, read)
+        assert {frozen.look_up(node, read).tokens for read in reads["home"] + reads["lost"]} == {0}
+        wait_for(lambda: node.stat("pins") == 1)
+        assert node.stat("index_rebuilds") == 1
 
 
 def sealed(frame):
