@@ -40,11 +40,13 @@ class FailingRun {
     disk->fail_at = number;
     if (!daemon_.try_start()) {
       EXPECT_EQ(daemon_.process().wait().status, 3) << daemon_.process().errors();
+      excuse_a_lost_disk();
     } else {
       // After a recovery, the workload is only there to show that the daemon works.
       if (scenario_.start == Start::Empty) {
         work();
       }
+      excuse_a_lost_disk();
       EXPECT_TRUE(has_all_owed() || !scenario_.stays_full || disk->failed_on_block)
           << "a full disk stops reads: " << daemon_.process().errors();
       disk->fail_at = 0;
@@ -116,6 +118,15 @@ class FailingRun {
       if (match && match->tokens == prompt.length() &&
           is_ok(daemon_.admin("pin " + to_hex(match->prefix_id)))) {
         owed_.push_back(prompt);
+      }
+    }
+  }
+
+  // A disk whose label can't be read counts as gone. What is left of the earlier puts must still be right.
+  void excuse_a_lost_disk() {
+    if (contains(daemon_.process().errors(), "going on without")) {
+      for (const Prompt& prompt : std::exchange(owed_, {})) {
+        (void)read_checked(client_, manifest_, prompt);
       }
     }
   }

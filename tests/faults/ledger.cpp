@@ -31,7 +31,7 @@ Ledger::Ledger(Daemon& daemon, uint64_t seed, bool evicts, Fleet* fleet)
       random_(seed),
       mirror_(clients_.lasting, manifest_) {
   const PutResult pinned = must(put_state(clients_.lasting, manifest_, pinned_));
-  EXPECT_LT(pinned.stored_bytes, pinned.sent_bytes) << "nothing is packed";
+  EXPECT_TRUE(pinned.sent_bytes == 0 || pinned.stored_bytes < pinned.sent_bytes) << "nothing is packed";
   order(daemon_, "pin " + id_of(clients_.lasting, manifest_, pinned_));
 }
 

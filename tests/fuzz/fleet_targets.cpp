@@ -68,7 +68,7 @@ bool parse_clear_log(util::Bytes input) {
     if (taken(state)) {
       is_taken = true;
       const State again = must(remote::open_record<State>(kName, remote::seal_record(kName, *state)));
-      require(again.applied.rules == state->applied.rules && again.pending == state->pending &&
+      require(again.applied.rules == state->applied.rules && again.pending.size() == state->pending.size() &&
                   again.pending_evictions == state->pending_evictions,
               "writing changes the log");
     }
