@@ -1,4 +1,5 @@
-// Asks the daemon on its admin socket. Safe to call from any thread.
+// Asks the daemon on its admin socket, unless the address for engines names another daemon. Safe to call from
+// any thread.
 #pragma once
 
 #include <chrono>

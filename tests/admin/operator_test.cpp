@@ -144,6 +144,22 @@ TEST_F(Operator, TopFollowsAResizeAndARestartUntilQ) {
   EXPECT_TRUE(top.echoes());
 }
 
+TEST_F(Operator, AnAddressOfAnotherDaemonStopsAnAdminCommand) {
+  store(prompt_);
+  const Daemon other({.tcp = true});
+  for (const std::string& address : {other.socket(), other.tcp_address()}) {
+    EXPECT_TRUE(holds(cli_json({"clear", "--all", "--connect", address}, 2).dump(), "--admin-socket"));
+  }
+  EXPECT_EQ(stored_tokens(prompt_), 200U);
+
+  process_.environment = {"STATECACHE_ADMIN_SOCKET=" + other.admin_socket()};
+  for (const std::string& address : {other.socket(), "tcp://" + other.tcp_address()}) {
+    cli_json({"status", "--connect", address});
+  }
+  cli_json({"clear", "--all", "--connect", other.socket(), "--admin-socket", daemon_.admin_socket()});
+  EXPECT_EQ(stored_tokens(prompt_), 0U);
+}
+
 TEST_F(Operator, TopRestoresTheTerminalOnASignal) {
   OnTerminal top(command_line({"top"}), process_);
   top.read_until("q quits");
