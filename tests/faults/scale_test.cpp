@@ -1,5 +1,6 @@
 // The largest inputs that must work, and a soak.
 #include "faults/ledger.h"
+#include "statecache/admin.h"
 #include "util/bytes.h"
 
 namespace statecache::test {
@@ -89,6 +90,7 @@ TEST(Soak, With256ConnectionsAndEverythingStaysFlat) {
       EXPECT_TRUE(put) << put.error().message;
     }
   };
+  int collections = 0;
   std::vector<std::jthread> threads;
   for (uint32_t thread = 0; thread < 8; ++thread) {
     threads.emplace_back([&, thread](const std::stop_token& stop) {
@@ -114,7 +116,9 @@ TEST(Soak, With256ConnectionsAndEverythingStaysFlat) {
       serve(peer, random);
       EXPECT_TRUE(mirror.catch_up());
       if (turn % 500 == 0) {
-        order(daemon, "gc --max-size 64M");
+        // On a busy machine the bucket may be too slow for one.
+        const auto answer = admin_command("gc --max-size 64M", {.socket = daemon.admin_socket()});
+        collections += answer && is_ok(*answer) ? 1 : 0;
       }
       std::this_thread::sleep_for(100ms);
     }
@@ -131,6 +135,8 @@ TEST(Soak, With256ConnectionsAndEverythingStaysFlat) {
     EXPECT_LE(quarters[3].rss_kib, quarters[1].rss_kib * 11 / 10);
   }
   threads.clear();
+  fmt::print("gc: {}\n", collections);
+  EXPECT_TRUE(!is_long_run() || collections > 0);
   for (const char* counter :
        {"peer_pulls", "peer_served_hits", "s3_uploaded_objects", "s3_fetched_objects"}) {
     fmt::print("{}: {}\n", counter, daemon.stat(counter));

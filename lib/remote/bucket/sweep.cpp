@@ -112,8 +112,9 @@ Status remove_versions(SharedObjects& shared, const std::vector<s3::ObjectVersio
                      [&](size_t i) { return shared.bucket().remove_version(versions[i]); });
 }
 
-// `page` is the first of the prefix's listing.
-Status remove_listed_versions(SharedObjects& shared, const std::string& prefix, s3::VersionPage page) {
+// `page` is the first of the prefix's listing. Sets `has_versions` if it finds any to remove.
+Status remove_listed_versions(SharedObjects& shared, const std::string& prefix, s3::VersionPage page,
+                              bool& has_versions) {
   // A delete marker goes only after the versions under it, or else one of those would be current again.
   std::vector<s3::ObjectVersion> markers;
   for (bool is_last = false; !is_last;) {
@@ -126,6 +127,7 @@ Status remove_listed_versions(SharedObjects& shared, const std::string& prefix, 
       const bool is_ours = Place::parse(version.key) || is_use_log(version.key);
       if (is_ours && (version.is_delete_marker || !version.is_latest)) {
         (version.is_latest ? markers : doomed).push_back(version);
+        has_versions = true;
       }
     }
     SC_TRY(remove_versions(shared, doomed));
@@ -167,12 +169,11 @@ Status collect_garbage(SharedObjects& shared, uint64_t max_bytes, Swept& swept) 
 
 Status remove_old_versions(SharedObjects& shared, const std::string& prefix) {
   auto page = shared.bucket().list_versions(prefix, {});
-  // A bucket without versions needs neither that call nor the permission for it.
-  if (!page && !shared.bucket().has_shown_versions()) {
-    return {};
-  }
-  const Status removed = page ? remove_listed_versions(shared, prefix, *std::move(page)) : page.error();
-  if (!removed) {
+  bool has_versions = false;
+  const Status removed =
+      page ? remove_listed_versions(shared, prefix, *std::move(page), has_versions) : page.error();
+  // A bucket without versions needs neither that listing nor the permission for it.
+  if (!removed && (has_versions || shared.bucket().has_shown_versions())) {
     return util::fail(
         removed.error().code,
         "the bucket keeps versions of deleted objects, which stay readable; deleting them takes "

@@ -1,6 +1,7 @@
 """gc goes by use, and takes tails first."""
 
 import pytest
+from proxy import s3_error
 from states import BLOCK, DENSE, HYBRID, put, put_blocks, restore, restore_blocks, text
 from support import wait_for
 
@@ -112,3 +113,18 @@ def test_hits_do_not_wait_for_a_log_that_is_stalled(fleet, proxy):
     for _ in range(20):
         assert restore(node.client(), SYSTEM, timeout=5) == len(SYSTEM)
     assert logs(fleet) == set()
+
+
+def test_a_bucket_without_versions_needs_no_listing_of_them_on_any_page(fleet, proxy):
+    node = fleet.node(proxy)
+    put(node.client(), text(1010 * BLOCK))
+    node.settle()
+    asked = []
+
+    def refuse(request):
+        asked.append(request)
+        return s3_error(403, "AccessDenied")
+
+    proxy.spoil(refuse, lambda request: "key-marker=" in request.target)
+    assert node.admin.gc()["removed_objects"] == 0
+    assert asked
