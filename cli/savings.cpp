@@ -77,14 +77,15 @@ std::string Savings::time_saved() const {
   const Answer all = totals();
   const uint64_t untimed = all["untimed_tokens"].number();
   if (untimed == all["restored_tokens"].number()) {
-    return untimed == 0 ? "" : "No engine has timed a prefill, so the time saved is unknown.";
+    return untimed == 0 ? "" : "No engine has reported its prefill speed, so the time saved is unknown.";
   }
-  return fmt::format("That spared the engines {} of prefill, and restoring took {}.{}",
-                     time_of(all["saved_prefill_seconds"].real()), time_of(all["restore_seconds"].real()),
-                     untimed == 0
-                         ? ""
-                         : fmt::format(" This leaves out {} tokens of engines that had timed no prefill.",
-                                       short_count(static_cast<double>(untimed))));
+  return fmt::format(
+      "That spared the engines {} of prefill, and restoring took {}.{}",
+      time_of(all["saved_prefill_seconds"].real()), time_of(all["restore_seconds"].real()),
+      untimed == 0
+          ? ""
+          : fmt::format(" The estimate omits {} restored tokens whose engine reported no prefill speed.",
+                        short_count(static_cast<double>(untimed))));
 }
 
 std::string Savings::drop() const {
@@ -117,7 +118,7 @@ std::string Savings::larger_disk() const {
                : std::max(0.0, 100 * (*found)["hit_rate_gain"].real() * (factor < 1 ? -1 : 1));
   };
   if (sizes.empty()) {
-    return "There have been no lookups at this capacity yet, so other sizes can't be estimated.";
+    return "There have been too few lookups at this capacity to estimate other sizes.";
   }
   return fmt::format(
       "Twice the disk would give {:.1f} more points of hit rate, and four times the disk {:.1f}. Half the "

@@ -73,8 +73,7 @@ Explanation explain_manifest(const Arguments& arguments, const Manifest& manifes
         wrap("Stored manifests can't be compared with it: " + util::printable(found.error().message));
     result.advice =
         "Give --admin-socket to see the nearest one, or run `statecache manifest diff` on this manifest and "
-        "the "
-        "writer's. Check the namespace too.";
+        "the writer's. Check the namespace too.";
     return result;
   }
   std::vector<JsonObject> elsewhere;
@@ -92,8 +91,7 @@ Explanation explain_manifest(const Arguments& arguments, const Manifest& manifes
     result.details = describe(*found->nearest);
     result.advice =
         "If both describe the same state, give the reader and the writer one manifest. Otherwise put the "
-        "prompt "
-        "under this one.";
+        "prompt under this one.";
   } else {
     result.details = "The store holds no other manifest.\n";
   }
@@ -153,14 +151,38 @@ Explanation explain(const Arguments& arguments, const Request& request, const Ma
                   "no put included all of its rows.",
                   reach),
               fmt::format("Have the writer also put the prefix where prompts diverge, here at {}, or send "
-                          "more than the last "
-                          "window's rows.",
+                          "more than the last window's rows.",
                           count_of(reach, "token"))};
     case StopReason::Damaged:
       break;
   }
   return {fmt::format("{} was stored, but a file was damaged or missing, and was dropped.", lost),
           "Put it again. Run `statecache verify`, and check the disk and the daemon's log."};
+}
+
+// Whole lines on what the peers and the bucket added. Nothing without them, or without the admin socket.
+std::string describe_fleet(const Arguments& arguments) {
+  const Result<Answer> status = ask(arguments, "status");
+  if (!status) {
+    return "";
+  }
+  const auto describe_source = [](std::string_view name, const Answer& failure, std::string_view otherwise) {
+    return wrap(failure.is_null() ? std::string(otherwise)
+                                  : fmt::format("The last request to {} failed: {}", name, failure.text()));
+  };
+  std::string text;
+  if (const Answer directory = (*status)["directory"]; !directory.is_null()) {
+    text += directory["failure"].is_null()
+                ? describe_source("a peer", directory["pull_failure"], "No peer has sent more so far.")
+                : describe_source("the peers' directory", directory["failure"], "");
+  }
+  if (const Answer bucket = (*status)["bucket"]; !bucket.is_null()) {
+    text +=
+        describe_source("the bucket", bucket["failure"],
+                        "The bucket has sent no more so far. A hit from it ends at a whole block, or in a "
+                        "put's last block if the prompts share an eighth of a block there.");
+  }
+  return text;
 }
 
 Result<Report> run_explain(const Arguments& arguments) {
@@ -170,7 +192,10 @@ Result<Report> run_explain(const Arguments& arguments) {
   const std::vector<Manifest> parts = found ? *found : std::vector{request.manifest};
   SC_ASSIGN(const Match match, request.client.probe(parts, request.prompt, request.lookup_options()));
   JsonObject json = succeeded().text("manifest", to_hex(request.manifest.id()));
-  const Explanation explanation = explain(arguments, request, match, json);
+  Explanation explanation = explain(arguments, request, match, json);
+  if (match.reason != StopReason::Complete) {
+    explanation.details += describe_fleet(arguments);
+  }
   Report report =
       report_of(request, match, json.text("cause", explanation.cause).text("advice", explanation.advice));
   report.text = fmt::format("{}: {} of {} ({})\n{}{}{}", match.tokens > 0 ? "hit" : "miss", match.tokens,

@@ -27,7 +27,7 @@ std::string describe_writes(const Answer& bucket) {
   if (verdict == "unchecked") {
     return "conditional writes haven't been checked yet";
   }
-  return verdict == "hold" ? "conditional writes hold" : verdict;
+  return verdict == "hold" ? "allowed, and the server honors conditional writes" : verdict;
 }
 
 std::string describe_credentials(const Answer& credentials) {

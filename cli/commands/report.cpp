@@ -19,9 +19,9 @@ std::string text_of(const Table& table) {
 
 std::string totals_of(const Savings& savings) {
   const Answer totals = savings.totals();
-  std::string text =
-      fmt::format("{} requests with {} prompt tokens\n", short_count(totals["requests"].real()),
-                  short_count(totals["prompt_tokens"].real()));
+  std::string text = fmt::format("{} {} with {} prompt tokens\n", short_count(totals["requests"].real()),
+                                 totals["requests"].number() == 1 ? "request" : "requests",
+                                 short_count(totals["prompt_tokens"].real()));
   for (const Share& share : shares_of(totals)) {
     text += fmt::format("{:>7} {:>7}  {}\n", short_count(static_cast<double>(share.tokens)),
                         percent(share.tokens, totals["prompt_tokens"].number()), share.name);

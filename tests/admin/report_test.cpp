@@ -86,7 +86,7 @@ TEST_F(Reports, AClientThatReportsNothingCountsWhatItReadOnce) {
     must(read_like(hit, make_state(manifest_, prompt_)));
   }
   EXPECT_EQ(totals().at("restored_tokens"), 200);
-  EXPECT_TRUE(holds(cli({"report"}).out, "No engine has timed a prefill"));
+  EXPECT_TRUE(holds(cli({"report"}).out, "No engine has reported its prefill speed"));
 }
 
 TEST_F(Reports, FiguresThatCantBeTrueAreCut) {
@@ -167,7 +167,7 @@ TEST_F(Reports, TheEstimateForOtherSizesStartsAnewWithTheCapacity) {
   raw("set capacity 4M");
   EXPECT_GT(gain_after_a_loop(), 0.1);
   raw("set capacity 64M");
-  EXPECT_TRUE(holds(cli({"report"}).out, "no lookups at this capacity"));
+  EXPECT_TRUE(holds(cli({"report"}).out, "too few lookups at this capacity"));
   EXPECT_EQ(gain_after_a_loop(), 0);
 }
 

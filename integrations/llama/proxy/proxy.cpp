@@ -87,7 +87,7 @@ void Proxy::handle(Caller& caller, const Request& request) {
       return;
     }
   }
-  caller.reply_error(503, "no replica is ready");
+  caller.reply_error(503, "no replica is ready; they may still be loading the model");
 }
 
 bool Proxy::answer_itself(Caller& caller, const Request& request) {
@@ -102,7 +102,7 @@ bool Proxy::answer_itself(Caller& caller, const Request& request) {
     caller.reply(metrics, metrics.status == 200 ? "text/plain; version=0.0.4" : "application/json");
   } else if (is_one_of(page, {"/health", "/v1/health"}) &&
              !pool_.any_replica().value_or(ReplicaStatus()).is_ready) {
-    caller.reply_error(503, "no replica is ready");
+    caller.reply_error(503, "no replica is ready; they may still be loading the model");
   } else if (is_compressed(request)) {
     caller.reply_error(415, "the proxy must read the body, so send it without a Content-Encoding");
   } else if (is_too_deep_json(request.body)) {

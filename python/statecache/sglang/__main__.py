@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("options", nargs="*", type=_option, metavar="OPTION=VALUE", help="see docs/sglang.md")
     config = LOADING | dict(parser.parse_args().options)
     try:
-        options_of(config).client()
+        options_of(config, "the command").client()
     except InvalidArgumentError as error:
         parser.error(str(error))
     # One word with nothing that a shell would expand, so that $(...) needs no quotes.

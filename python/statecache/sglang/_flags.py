@@ -23,8 +23,9 @@ _SGLANG_KEYS = (
 )
 
 
-def options_of(extra_config: Mapping[str, Any]) -> ServerOptions:
-    section = "--hicache-storage-backend-extra-config"
+def options_of(
+    extra_config: Mapping[str, Any], section: str = "--hicache-storage-backend-extra-config"
+) -> ServerOptions:
     if not extra_config.get("interface_v1"):
         raise InvalidArgumentError(
             f'{section} lacks "interface_v1": 1; python -m statecache.sglang prints the right flags'

@@ -40,7 +40,7 @@ def test_clears_land_whichever_form_of_if_match_the_server_takes(fleet, proxy, w
     proxy.spoil(refuse, is_in_wrong_form)
     node, other = fleet.node(proxy), fleet.node()
     assert verdict_of(node) == "hold"
-    assert "conditional writes hold" in node.cli("status")[1]
+    assert "honors conditional writes" in node.cli("status")[1]
     for seed in range(3):
         put(other.client(), text(200, seed))
         other.settle()

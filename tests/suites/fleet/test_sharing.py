@@ -1,6 +1,8 @@
 """What one daemon stored, another restores."""
 
 import concurrent.futures
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -259,3 +261,20 @@ def test_a_prefetch_brings_state_from_the_bucket_without_a_lookup(fleet):
     assert reader.client().prefetch_blocks(DENSE, block_keys([1, 2])) == 0
     wait_for(lambda: reader.stat("blocks") == 12)
     assert reader.stat("lookups") == 0
+
+
+def test_the_manuals_check_of_a_bucket_prints_what_it_says(fleet, tmp_path):
+    root = Path(__file__).parents[3]
+    page = (root / "docs/fleet.md").read_text()
+    shown, tokens = re.search(r'It prints "(.*)"\.\n *statecache get .* --tokens (\S+)', page).groups()
+    example = root / "examples/first-hit"
+
+    def run(node, command, tokens, *more):
+        named = ["--manifest", example / "manifest.json", "--tokens", example / tokens]
+        return node.cli(command, "--connect", node.address, "--timeout", "60s", *named, *more)[1]
+
+    writer, reader = fleet.node(), fleet.node()
+    run(writer, "put", "prompt.json", "--input", example / "state.safetensors")
+    wait_for(lambda: writer.stat("s3_uploaded_objects") and not writer.stat("s3_queued_uploads"))
+    assert "an eighth of a block" in " ".join(run(reader, "explain", "next-prompt.json").split())
+    assert run(reader, "get", tokens, "--output", tmp_path / "prefix.safetensors").startswith(shown)
