@@ -64,7 +64,10 @@ struct Store::Wiring {
   FooterCache footers{dir};
   TierFile tier_file{dir};
   SpaceBudget budget{settings.get(), volume_ids(dir)};
-  FileDeleter deleter{dir, std::bind_front(&SpaceBudget::note_deleted, &budget)};
+  FileDeleter deleter{dir, [this](const DeadFile& file) {
+                        footers.forget(file.id);
+                        budget.note_deleted(file.volume, file.disk_bytes);
+                      }};
   util::Event wake_committer;
   RefTracker refs{budget, wake_committer};
   AccessLog accesses{wake_committer};

@@ -68,6 +68,7 @@ struct Footprint {
     }
     fmt::print("peak RSS {} KiB, {} descriptors, {} KiB of disk; {} puts and {} hits so far\n", peak.rss_kib,
                peak.descriptors, peak.disk_kib, daemon.stat("puts"), daemon.stat("hits"));
+    std::fflush(stdout);
     return peak;
   }
 };
@@ -81,7 +82,9 @@ TEST(Soak, With256ConnectionsAndEverythingStaysFlat) {
   const Manifest manifest = packed_hybrid();
   std::atomic<uint32_t> last_seed = 100;
   const auto serve = [&](const Client& client, std::mt19937_64& random) {
-    const uint32_t seed = random() % 2 == 0 ? ++last_seed : last_seed - random() % 50;
+    // Only the bucket still has the oldest of these.
+    const uint32_t max_age = random() % 8 == 0 ? std::min(5000U, last_seed.load()) : 50;
+    const uint32_t seed = random() % 2 == 0 ? ++last_seed : last_seed - random() % max_age;
     const Prompt prompt = branch(make_prompt(40, seed % 10), 40, 50 + seed % 50, seed);
     const auto match = read_checked(client, manifest, prompt);
     ASSERT_TRUE(match) << match.error().message;

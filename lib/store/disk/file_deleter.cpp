@@ -47,7 +47,7 @@ void FileDeleter::delete_now(const DeadFile& file) {
     log::warning("{}", removed.error().message);
   }
   const bool was_away = dir_.has_several() && !volume.is_lost() && !volume.has(kLabelFile);
-  on_deleted_(file.volume, file.disk_bytes);
+  on_deleted_(file);
   {
     const util::MutexLock lock(mutex_);
     if (was_away) {

@@ -19,7 +19,7 @@ struct DeadFile {
 
 class FileDeleter {
  public:
-  using OnDeleted = std::function<void(VolumeId volume, uint64_t disk_bytes)>;
+  using OnDeleted = std::function<void(const DeadFile& file)>;
 
   // `on_deleted` is called on those threads, for each file.
   FileDeleter(const DataDir& dir, OnDeleted on_deleted)

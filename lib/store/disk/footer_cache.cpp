@@ -14,6 +14,15 @@ FooterCache::FooterPtr FooterCache::find(uint64_t file_id) {
   return found->second->footer;
 }
 
+void FooterCache::forget(uint64_t file_id) {
+  std::list<Entry> dropped;  // freed after the lock is released
+  const util::MutexLock lock(mutex_);
+  if (const auto found = by_file_id_.extract(file_id)) {
+    bytes_ -= found.mapped()->bytes;
+    dropped.splice(dropped.end(), newest_first_, found.mapped());
+  }
+}
+
 Result<FooterCache::FooterPtr> FooterCache::get(const Extent& extent) {
   const FileInfo& file = extent.file;
   if (FooterPtr cached = find(file.id)) {

@@ -22,6 +22,8 @@ class FooterCache {
   Result<FooterPtr> get(const Extent& extent);
   // Null unless it is cached.
   FooterPtr find(uint64_t file_id);
+  // For a deleted file, whose footer would only take up memory.
+  void forget(uint64_t file_id);
 
  private:
   struct Entry {
