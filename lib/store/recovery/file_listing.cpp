@@ -12,7 +12,9 @@ Result<FileListing> FileListing::of(const DataDir& dir) {
   for (const std::unique_ptr<Volume>& volume : dir.volumes()) {
     const auto ids = std::make_shared<std::vector<uint64_t>>();
     jobs.emplace_back(ids, volume->start([ids, &listed = *volume]() -> Status {
-      SC_ASSIGN(*ids, listed.list_blocks());
+      // It tries twice, since a rebuild gives up all the files of a disk that it can't list.
+      auto first = listed.list_blocks();
+      SC_ASSIGN(*ids, first ? std::move(first) : listed.list_blocks());
       return {};
     }));
   }
