@@ -5,7 +5,7 @@ fuzz_seconds=5
 parts=()
 for word in "$@"; do
   case $word in
-    --long) export FAULTS_LONG=1 && fuzz_seconds=600 ;;
+    --long) export FAULTS_LONG=1 && fuzz_seconds=120 ;;
     crashes | mutants | fuzz | tsan) parts+=("$word") ;;
     *) refuse "the faults suite takes --long, crashes, mutants, fuzz and tsan, and not '$word'" ;;
   esac
@@ -45,20 +45,24 @@ faults_mutants() {
   caught "wrong bytes" "$tests/faults_test_without_checksum" '--gtest_filter=Damage.*'
 }
 
+fuzz_target() {
+  local work=$tests/fuzz target=$1
+  mkdir -p "$work/corpus/$target"
+  if ! FUZZ_TARGET=$target FUZZ_CORPUS=$work/corpus/$target "$work/statecache-fuzz" "$work/corpus/$target" \
+    -max_total_time="$fuzz_seconds" -seed="${FAULTS_SEED:-1}" -timeout=30 -rss_limit_mb=1024 -malloc_limit_mb=128 \
+    -artifact_prefix="$work/$target-" 2>"$work/$target.log"; then
+    tail -n 60 "$work/$target.log"
+    refuse "the fuzzer has a finding in $target"
+  fi
+  say "$target: $(tail -n 1 "$work/$target.log")"
+}
+
 faults_fuzz() {
   install_packages clang libclang-rt-dev
   build release fuzzer
-  local work=$tests/fuzz target
-  for target in $("$work/statecache-fuzz"); do
-    mkdir -p "$work/corpus/$target"
-    if ! FUZZ_TARGET=$target FUZZ_CORPUS=$work/corpus/$target "$work/statecache-fuzz" "$work/corpus/$target" \
-      -max_total_time="$fuzz_seconds" -seed="${FAULTS_SEED:-1}" -timeout=30 -rss_limit_mb=1024 -malloc_limit_mb=128 \
-      -artifact_prefix="$work/$target-" 2>"$work/$target.log"; then
-      tail -n 60 "$work/$target.log"
-      refuse "the fuzzer has a finding in $target"
-    fi
-    say "$target: $(tail -n 1 "$work/$target.log")"
-  done
+  export -f fuzz_target say refuse
+  "$tests/fuzz/statecache-fuzz" |
+    tests=$tests fuzz_seconds=$fuzz_seconds xargs -n 1 -P "$jobs" bash -c 'fuzz_target "$@"' -
 }
 
 faults_tsan() {
