@@ -9,6 +9,10 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 # Designated initializers leave fields at their defaults on purpose. g++ 12 reports overlaps that
 # can't happen in std::string's operator+.
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+# The sanitizers' builds join their sources, to parse the headers once. These two warnings then come from the joining.
+if(CMAKE_UNITY_BUILD)
+  add_compile_options(-Wno-shadow $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+endif()
 add_compile_definitions(CEREAL_THREAD_SAFE=1)
 if(STATECACHE_WERROR)
   add_compile_options(-Werror)

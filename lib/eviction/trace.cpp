@@ -13,7 +13,7 @@ namespace {
 constexpr uint32_t kNumberMask = Trace::kMaxBlocks - 1;
 constexpr uint32_t kFreeSlot = 0;
 
-uint32_t tag_of(uint64_t key) {
+uint32_t slot_tag_of(uint64_t key) {
   return (static_cast<uint32_t>(key >> 32U) | 1U << 31U) & ~kNumberMask;
 }
 
@@ -22,7 +22,8 @@ uint32_t tag_of(uint64_t key) {
 uint32_t& Trace::slot_of(uint64_t key) {
   for (size_t place = key;; ++place) {
     uint32_t& slot = index_[place & (index_.size() - 1)];
-    if (slot == kFreeSlot || ((slot & ~kNumberMask) == tag_of(key) && keys_[slot & kNumberMask] == key)) {
+    if (slot == kFreeSlot ||
+        ((slot & ~kNumberMask) == slot_tag_of(key) && keys_[slot & kNumberMask] == key)) {
       return slot;
     }
   }
@@ -36,7 +37,7 @@ void Trace::grow_index(size_t blocks) {
   free_index();
   index_.resize(slots, kFreeSlot);
   for (uint32_t number = 0; number < keys_.size(); ++number) {
-    slot_of(keys_[number]) = tag_of(keys_[number]) | number;
+    slot_of(keys_[number]) = slot_tag_of(keys_[number]) | number;
   }
 }
 
@@ -56,7 +57,7 @@ bool Trace::add(Request request, std::span<const uint64_t> ids, std::span<const 
       if (keys_.size() == kMaxBlocks) {
         return false;
       }
-      slot = tag_of(key) | static_cast<uint32_t>(keys_.size());
+      slot = slot_tag_of(key) | static_cast<uint32_t>(keys_.size());
       keys_.push_back(key);
       if (!sizes.empty()) {
         sizes_.push_back(sizes[request.blocks.size()]);

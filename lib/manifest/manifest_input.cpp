@@ -16,7 +16,6 @@ namespace {
 
 using Kind = StateTensorDimension::Kind;
 
-constexpr uint64_t kMaxInt32 = std::numeric_limits<int32_t>::max();
 constexpr std::string_view kLayerPlaceholder = "{layer}";
 
 // For the fields whose default is "none", which null spells out.

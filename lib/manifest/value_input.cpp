@@ -12,7 +12,6 @@ namespace statecache {
 namespace model {
 namespace {
 
-constexpr uint64_t kMaxInt32 = std::numeric_limits<int32_t>::max();
 constexpr uint64_t kMaxUint64 = std::numeric_limits<uint64_t>::max();
 
 // An axis is spelled "word", {"word": n}, or just n.

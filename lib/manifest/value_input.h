@@ -7,6 +7,8 @@
 
 namespace statecache::model {
 
+constexpr uint64_t kMaxInt32 = INT32_MAX;
+
 Result<StateTensorDimension> read_dimension(const JsonField& field);
 Result<ServePrecision> read_precision(const JsonField& field);
 

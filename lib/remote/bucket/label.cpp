@@ -10,7 +10,6 @@ namespace statecache::remote {
 namespace {
 
 constexpr size_t kFieldDigits = 16;
-constexpr int64_t kMicrosecondsPerSecond = 1'000'000;
 
 std::optional<int64_t> field_of(std::string_view metadata, size_t index) {
   const std::string_view digits =

@@ -5,6 +5,8 @@
 
 namespace statecache::remote {
 
+constexpr int64_t kMicrosecondsPerSecond = 1'000'000;
+
 struct Label {
   static constexpr int64_t kNever = INT64_MAX;
 

@@ -1,5 +1,6 @@
 #include "remote/bucket/last_uses.h"
 
+#include "remote/bucket/label.h"
 #include "remote/envelope.h"
 #include "remote/parallel.h"
 #include "util/try.h"
@@ -9,7 +10,6 @@ namespace {
 
 constexpr size_t kMaxReadLogs = 65536;
 constexpr size_t kMaxEntries = 1 << 21;  // about 100 MB of memory
-constexpr int64_t kMicrosecondsPerSecond = 1'000'000;
 // An upload follows its put, by another clock. One that is later than this was for a put that isn't logged.
 constexpr int64_t kMaxUploadDelayS = 300;
 

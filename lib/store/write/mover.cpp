@@ -16,7 +16,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr std::chrono::milliseconds kIdleInterval{250};
+constexpr std::chrono::milliseconds kMoveCheckInterval{250};
 constexpr uint64_t kBatchBytesPerVolume = 64 << 20;
 // A move that fails is tried again, since another disk may take the file.
 constexpr int kMaxAttempts = 3;
@@ -77,7 +77,7 @@ void Mover::run() {
   while (!is_stopping_) {
     relieve_disks();
     if (!move_some()) {
-      committer_.moves_due().wait_until(Clock::now() + kIdleInterval);
+      committer_.moves_due().wait_until(Clock::now() + kMoveCheckInterval);
     }
   }
 }
