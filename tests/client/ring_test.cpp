@@ -84,7 +84,7 @@ TEST(Ring, AnAbandonedPutLeavesItsConnectionAndItsLeases) {
   EXPECT_EQ(must(read_like(hit, make_state(dense(), held))), make_state(dense(), held));
 }
 
-RawSocket greeted(const Daemon& daemon, uint64_t features = protocol::kFeatureRing) {
+RawSocket ring_socket(const Daemon& daemon, uint64_t features = protocol::kFeatureRing) {
   RawSocket socket = RawSocket::connect(daemon.socket());
   socket.call(protocol::Hello{.features = features}).as<protocol::Welcome>();
   return socket;
@@ -93,7 +93,8 @@ RawSocket greeted(const Daemon& daemon, uint64_t features = protocol::kFeatureRi
 TEST(Ring, PutsGoThroughTheSocketWhileTheDaemonHasNoRoomForOne) {
   Daemon daemon;
   std::vector<RawSocket> holders;
-  while (holders.emplace_back(greeted(daemon)).call(protocol::OpenRing{}).header.type == MessageType::Ring) {
+  while (holders.emplace_back(ring_socket(daemon)).call(protocol::OpenRing{}).header.type ==
+         MessageType::Ring) {
     ASSERT_LE(holders.size(), 64);
   }
   const Client client = daemon.client();
@@ -132,14 +133,14 @@ TEST(Ring, MalformedWritesAreNamed) {
         .as<protocol::PutPlan>();
   };
   const auto complaint = [](const RawSocket::Frame& frame) { return frame.as<protocol::Failure>().message; };
-  EXPECT_THAT(complaint(greeted(daemon, 0).call(protocol::OpenRing{})),
+  EXPECT_THAT(complaint(ring_socket(daemon, 0).call(protocol::OpenRing{})),
               ::testing::HasSubstr("its type is 32"));
 
-  const RawSocket without_ring = greeted(daemon);
+  const RawSocket without_ring = ring_socket(daemon);
   begin(without_ring);
   EXPECT_THAT(complaint(without_ring.call(protocol::WriteInRing{})), ::testing::HasSubstr("needs a ring"));
 
-  const RawSocket socket = greeted(daemon);
+  const RawSocket socket = ring_socket(daemon);
   socket.call(protocol::OpenRing{}).as<protocol::Ring>();
   begin(socket);
   socket.call(protocol::WriteInRing{.payload_bytes = protocol::kRingSlotBytes + 1}).as<protocol::Done>();

@@ -13,7 +13,7 @@ namespace {
 ON_EACH_TRANSPORT(Reads);
 ON_EACH_TRANSPORT(Puts);
 
-Manifest every_role() {
+Manifest all_roles() {
   return manifest_of(R"(
       {"name": "key", "role": "key", "dtype": "bf16", "shape": ["batch", 2, "prefix_tokens", 8]},
       {"name": "value", "role": "value", "dtype": "f64", "shape": ["prefix_tokens", "batch", 3]},
@@ -26,7 +26,7 @@ Manifest every_role() {
 }
 
 // 16 tensors of 2 KiB a token: enough for several threads, pieces and frames.
-Manifest wide() {
+Manifest wide_rows() {
   return manifest_of(R"({"name": "key.{layer}", "layers": 16, "role": "key", "dtype": "f16",
                          "shape": ["batch", 8, "prefix_tokens", 128]})",
                      "");
@@ -60,7 +60,7 @@ TEST_P(Reads, EndAtTheTokenWherePromptsPart) {
 }
 
 TEST_P(Reads, GiveEveryRoleAtEachCheckpoint) {
-  const Manifest manifest = every_role();
+  const Manifest manifest = all_roles();
   const Prompt prompt = make_prompt(80);
   for (const uint64_t tokens : {2, 33, 70}) {
     must(put_state(client_, manifest, make_prompt(tokens)));
@@ -127,7 +127,7 @@ TEST_P(Reads, ConvertToAnyFloatDtype) {
 }
 
 TEST_P(Reads, TakeARangeOfSomeTensors) {
-  const Manifest manifest = every_role();
+  const Manifest manifest = all_roles();
   const Prompt prompt = make_prompt(70);
   must(put_state(client_, manifest, prompt));
   const Hit hit = must(client_.lookup(manifest, prompt));
@@ -157,10 +157,10 @@ TEST_P(Reads, GoOnOverManyBatches) {
 
 TEST_P(Reads, AnnounceCompleteTensorsInOrder) {
   const Prompt prompt = make_prompt(300);
-  Tensors state = make_state(wide(), prompt);
-  must(client_.put(wide(), prompt, sources_of(state)));
+  Tensors state = make_state(wide_rows(), prompt);
+  must(client_.put(wide_rows(), prompt, sources_of(state)));
   std::ranges::reverse(state);
-  const Hit hit = must(client_.lookup(wide(), prompt));
+  const Hit hit = must(client_.lookup(wide_rows(), prompt));
   std::vector<size_t> in_order(state.size());
   std::iota(in_order.begin(), in_order.end(), 0);
 
@@ -304,10 +304,10 @@ TEST_P(Puts, StoreNothingUnlessComplete) {
   EXPECT_TRUE(fails(put.commit(), ErrorCode::InvalidArgument, "'value.1': rows 0 to 40"));
   EXPECT_TRUE(fails(put.write(sources), ErrorCode::InvalidArgument, "'value.1': rows 0 to 40"));
 
-  Tensors half_checkpoint = make_state(every_role(), prompt);
+  Tensors half_checkpoint = make_state(all_roles(), prompt);
   std::erase_if(half_checkpoint, [](const Tensor& tensor) { return tensor.name == "recurrent"; });
-  EXPECT_TRUE(fails(client_.put(every_role(), prompt, sources_of(half_checkpoint)),
-                    ErrorCode::InvalidArgument, "recurrent"));
+  EXPECT_TRUE(fails(client_.put(all_roles(), prompt, sources_of(half_checkpoint)), ErrorCode::InvalidArgument,
+                    "recurrent"));
 
   EXPECT_EQ(must(client_.probe(dense(), prompt)).tokens, 0);
   EXPECT_TRUE(eventually([&] { return daemon_.block_files().empty(); }));
@@ -333,7 +333,7 @@ TEST_P(Puts, ComeFromEightClientsAtOnce) {
         const Client client = one_client_object ? client_ : new_client();
         for (uint32_t round = 0; round < 6; ++round) {
           // Pairs of workers race to store the same prompt.
-          const Manifest manifest = round % 2 == 0 ? dense() : every_role();
+          const Manifest manifest = round % 2 == 0 ? dense() : all_roles();
           const uint32_t seed = (one_client_object ? 1000 : 2000) + worker / 2 * 10 + round;
           const Prompt prompt = branch(shared, 7 * round, 50 + worker / 2, seed);
           must(put_state(client, manifest, prompt));

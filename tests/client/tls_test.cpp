@@ -26,7 +26,7 @@ size_t occurrences(std::string_view text, std::string_view word) {
 }
 
 // 32 KiB a token, so that a few hundred are more than sockets' buffers hold.
-Manifest wide(std::string_view store = "f16") {
+Manifest wide_model(std::string_view store = "f16") {
   return manifest_of(fmt::format(R"({{"name": "key.{{layer}}", "layers": 8, "role": "key", "dtype": "f16",
                                      "store": "{}", "shape": ["prefix_tokens", 2048]}})",
                                  store),
@@ -75,11 +75,11 @@ TEST_F(Tls, CarriesLargeAndQuantizedPayloads) {
   start(authority_.issue());
   const Client client(options());
   const Prompt prompt = make_prompt(300);
-  for (const Manifest& manifest : {wide(), wide("q8_0")}) {
+  for (const Manifest& manifest : {wide_model(), wide_model("q8_0")}) {
     const Tensors state = make_state(manifest, prompt);
     EXPECT_EQ(must(client.put(manifest, prompt, sources_of(state))).sent_bytes, 300 << 15);
     const Tensors local = must(read_like(must(daemon_.client().lookup(manifest, prompt)), state));
-    EXPECT_EQ(local == state, manifest.id() == wide().id());
+    EXPECT_EQ(local == state, manifest.id() == wide_model().id());
     EXPECT_EQ(must(read_like(must(client.lookup(manifest, prompt)), state, {.threads = 3})), local);
   }
   EXPECT_EQ(::ERR_peek_error(), 0);
@@ -252,9 +252,9 @@ TEST_F(Tls, ADaemonKilledInMidTransferRaisesNoSignal) {
   start(authority_.issue());
   const Client client(options());
   const Prompt prompt = make_prompt(1024);
-  const Tensors state = make_state(wide(), prompt);
-  must(client.put(wide(), prompt, sources_of(state), {.sync = true}));
-  const Hit hit = must(client.lookup(wide(), prompt));
+  const Tensors state = make_state(wide_model(), prompt);
+  must(client.put(wide_model(), prompt, sources_of(state), {.sync = true}));
+  const Hit hit = must(client.lookup(wide_model(), prompt));
   const ReadOptions killing{.on_tensor = [&](size_t index) {
     if (index == 0) {
       daemon_.kill();
@@ -264,12 +264,12 @@ TEST_F(Tls, ADaemonKilledInMidTransferRaisesNoSignal) {
   EXPECT_EQ(::ERR_peek_error(), 0);
 
   daemon_.start();
-  EXPECT_EQ(must(read_like(must(client.lookup(wide(), prompt)), state)), state);
+  EXPECT_EQ(must(read_like(must(client.lookup(wide_model(), prompt)), state)), state);
   std::vector<TensorOffer> offers;
   for (const Tensor& tensor : state) {
     offers.push_back({tensor.name});
   }
-  Put put = must(client.begin_put(wide(), make_prompt(1024, 2), offers));
+  Put put = must(client.begin_put(wide_model(), make_prompt(1024, 2), offers));
   daemon_.kill();
   EXPECT_TRUE(fails(put.write(sources_of(state)), ErrorCode::Unavailable));
 }
