@@ -15,7 +15,9 @@ class Crashes : public ::testing::TestWithParam<Features> {
  protected:
   // Every other store is small, so that it evicts all the time.
   void crash_repeatedly(int crashes, bool loses_power) {
-    for (bool evicts = false; crashes_ < crashes && !HasFailure(); evicts = !evicts) {
+    // A slow machine does little between two crashes, so it may need more of them to meet every case.
+    const auto wants_more = [&] { return crashes_ < (has_met_every_case() ? crashes : 10 * crashes); };
+    for (bool evicts = false; wants_more() && !HasFailure(); evicts = !evicts) {
       DaemonOptions options{.arguments = {"--capacity", evicts ? "2M" : "1G"}, .started = false};
       if (has_memory()) {
         options = evicts ? Fleet::options("1M", "1M") : Fleet::options("1G", "256M");
@@ -26,30 +28,30 @@ class Crashes : public ::testing::TestWithParam<Features> {
         options.program = mutant;
       }
       Daemon daemon(options);
-      crash_one_store(daemon, std::min(crashes, crashes_ + kCrashesPerStore), evicts, loses_power);
+      crash_one_store(daemon, crashes_ + kCrashesPerStore, evicts, loses_power);
     }
     fmt::print("{} crashes, {} of them at a start; {} rebuilds; {} checks of a put that was owed\n", crashes_,
                crashes_at_start_, rebuilds_, counts_.owed_puts_checked);
     fmt::print("verified {} reads of prompts and {} of keyed blocks; the feed gave {} changes\n",
                counts_.reads, counts_.keyed_reads, counts_.feed_changes);
-    EXPECT_GT(counts_.owed_puts_checked, 0);
-    EXPECT_GT(counts_.reads, 0);
-    EXPECT_GT(counts_.keyed_reads, 0);
     if (is_fleet()) {
       fmt::print(
           "{} reads of the peer's puts, and {} through the peer, which made {} pulls and fetched {} "
           "objects\n",
           counts_.reads_of_the_peers_puts, counts_.reads_through_the_peer, peers_pulls_, peers_fetches_);
-      EXPECT_GT(counts_.reads_of_the_peers_puts, 0);
-      EXPECT_GT(counts_.reads_through_the_peer, 0);
-      EXPECT_GT(peers_pulls_, 0);
-      EXPECT_GT(peers_fetches_, 0);
     }
+    EXPECT_TRUE(has_met_every_case());
   }
 
  private:
   static bool has_memory() { return GetParam() != Features::OneDisk; }
   static bool is_fleet() { return GetParam() == Features::Everything; }
+
+  bool has_met_every_case() const {
+    return counts_.owed_puts_checked > 0 && counts_.reads > 0 && counts_.keyed_reads > 0 &&
+           (!is_fleet() || (counts_.reads_of_the_peers_puts > 0 && counts_.reads_through_the_peer > 0 &&
+                            peers_pulls_ > 0 && peers_fetches_ > 0));
+  }
 
   void sleep_up_to(std::chrono::steady_clock::duration limit) {
     std::this_thread::sleep_for(limit * (random_() % 1000) / 1000);

@@ -16,7 +16,7 @@ if [[ ! -e $old/.complete ]]; then
 fi
 
 work=$(mktemp -d)
-trap 'kill $(jobs -p) 2>/dev/null; wait; rm -rf "$work"' EXIT
+trap 'kill $(jobs -p) 2>/dev/null || true; wait; rm -rf "$work"' EXIT
 # Its package starts the daemon in its own bin folder.
 cp -r "$old/build/python/statecache" "$work"
 mkdir "$work/statecache/bin"
