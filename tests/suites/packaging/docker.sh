@@ -83,8 +83,6 @@ stop_container
 # A new store gets its hit from an HTTPS bucket, once the image's own list of authorities includes the bucket's.
 bucket=$work/bucket
 mkdir "$bucket"
-quietly openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=bucket -days 1 \
-  -addext subjectAltName=IP:127.0.0.1 -keyout "$bucket/key.pem" -out "$bucket/cert.pem"
 PYTHONPATH=$root/bench/engines:$root/tests/suites/fleet python3 -B "$here/https_bucket.py" "$bucket" &
 bucket_server=$!
 eventually test -s "$bucket/statecache.toml"
@@ -100,7 +98,7 @@ has_uploaded() {
 start_on_a_new_store untrusting
 expect "certificate" "${in_daemon[@]}" statecache status
 stop_container
-cat "$bucket/cert.pem" >>"$files/etc/ssl/certs/ca-certificates.crt"
+cat "$bucket/tls/certificate.pem" >>"$files/etc/ssl/certs/ca-certificates.crt"
 start_on_a_new_store writer
 round_trip "$work/example" "$work/out" in_engine "$group" statecache
 eventually has_uploaded
