@@ -3,6 +3,7 @@
 source scripts/conda.sh
 use_conda weed seaweedfs=4.18
 use_conda valkey-server valkey-server=9.1.0
+install_packages openssl
 use_statecache_python
 
 # The package starts the daemon in its own bin folder, so a sanitizer's build gets a copy of the package's links.
