@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 #include <utility>
 
 namespace statecache::eviction {
@@ -11,6 +10,7 @@ namespace {
 constexpr uint64_t kGhostsPerDisk = 2048;
 constexpr uint64_t kMinGhostBytes = 8 << 10;  // keeps their file a small part of a small store
 constexpr size_t kMaxGhosts = 1 << 15;        // for rows that take far less than their nominal size
+constexpr size_t kMaxUnqueued = 1024;         // bounds the work that one request can be left with
 constexpr uint8_t kAllCaches = (1U << kGhostSizes.size()) - 1;
 
 bool is_in(const Ghost& ghost, size_t size) {
@@ -22,6 +22,7 @@ bool is_in(const Ghost& ghost, size_t size) {
 void GhostCaches::configure(uint64_t disk_bytes, uint64_t memory_bytes, Policy policy) {
   if (std::exchange(disk_bytes_, disk_bytes) != disk_bytes) {
     caches_ = {};
+    unqueued_.clear();
     ghosts_.clear();
   }
   memory_bytes_ = memory_bytes;
@@ -29,46 +30,73 @@ void GhostCaches::configure(uint64_t disk_bytes, uint64_t memory_bytes, Policy p
 }
 
 void GhostCaches::replace(Ghost& ghost, const Ghost& changed) {
+  const bool was_queued = unqueued_.insert(&ghost).second;
   for (size_t size = 0; size < caches_.size(); ++size) {
     if (is_in(ghost, size)) {
-      caches_[size].queue.erase(ghost, ghost.rank, ghost.used_us);
       caches_[size].bytes -= ghost.bytes;
+      if (was_queued) {
+        caches_[size].queue.erase(ghost, ghost.rank, ghost.used_us);
+      }
     }
     if (is_in(changed, size)) {
-      caches_[size].queue.insert(ghost, changed.rank, changed.used_us);
       caches_[size].bytes += changed.bytes;
     }
   }
   ghost = changed;
   if (changed.caches == 0) {
+    unqueued_.erase(&ghost);
     ghosts_.erase(changed.key);
   }
 }
 
-void GhostCaches::evict(size_t size, ReuseTracker& tracker) {
-  Cache& cache = caches_[size];
-  const double capacity =
-      kGhostSizes[size] * static_cast<double>(disk_bytes_) + static_cast<double>(memory_bytes_);
-  while (static_cast<double>(cache.bytes) > capacity) {
-    Ghost* next = cache.queue.next(policy_, tracker);
-    if (next == nullptr) {
-      return;
+bool GhostCaches::is_overfull(size_t size) const {
+  return static_cast<double>(caches_[size].bytes) >
+         kGhostSizes[size] * static_cast<double>(disk_bytes_) + static_cast<double>(memory_bytes_);
+}
+
+void GhostCaches::enqueue_all_but(std::vector<Ghost*> spared) {
+  std::ranges::sort(spared);
+  std::erase_if(unqueued_, [&](Ghost* ghost) {
+    if (std::ranges::binary_search(spared, ghost)) {
+      return false;
     }
-    Ghost& victim = *next;
-    cache.queue.erase(victim, victim.rank, victim.used_us);
-    cache.bytes -= victim.bytes;
-    victim.caches &= ~(1U << size);
-    if (victim.caches == 0) {
-      ghosts_.erase(uint64_t{victim.key});
+    for (size_t size = 0; size < caches_.size(); ++size) {
+      if (is_in(*ghost, size)) {
+        caches_[size].queue.insert(*ghost, ghost->rank, ghost->used_us);
+      }
+    }
+    return true;
+  });
+}
+
+void GhostCaches::evict(ReuseTracker& tracker) {
+  for (size_t size = 0; size < caches_.size(); ++size) {
+    Cache& cache = caches_[size];
+    while (Ghost* victim = is_overfull(size) ? cache.queue.next(policy_, tracker) : nullptr) {
+      cache.queue.erase(*victim, victim->rank, victim->used_us);
+      cache.bytes -= victim->bytes;
+      victim->caches &= ~(1U << size);
+      if (victim->caches == 0) {
+        ghosts_.erase(uint64_t{victim->key});
+      }
     }
   }
+}
+
+bool GhostCaches::must_evict() const {
+  for (size_t size = 0; size < caches_.size(); ++size) {
+    if (is_overfull(size)) {
+      return true;
+    }
+  }
+  return false;
 }
 
 void GhostCaches::note(const Use& use, ReuseTracker& tracker) {
   const auto ghost_bytes = static_cast<double>(std::max(disk_bytes_ / kGhostsPerDisk, kMinGhostBytes));
   // A prompt's start counts as used last, so that its tail goes first.
   int64_t used_us = use.now_us;
-  std::set<Ghost*> stored;
+  std::vector<Ghost*> stored;
   for (const Cell& cell : use.cells) {
     counts_.lookup_tokens += cell.is_asked ? cell.tokens : 0;
     const double chance = std::min(cell.tokens * use.nominal_token_bytes / ghost_bytes, 1.0);
@@ -85,22 +113,18 @@ void GhostCaches::note(const Use& use, ReuseTracker& tracker) {
     if (cell.is_stored && (ghost.caches != 0 || ghosts_.size() <= kMaxGhosts)) {
       changed.bytes = std::llround(tokens * use.token_bytes);
       changed.caches = kAllCaches;
-      stored.insert(&ghost);
+      stored.push_back(&ghost);
     }
     replace(ghost, changed);
   }
   // A real store makes room for all of a request, however little it is worth.
-  for (size_t size = 0; size < caches_.size(); ++size) {
-    for (Ghost* ghost : stored) {
-      caches_[size].queue.erase(*ghost, ghost->rank, ghost->used_us);
-    }
-    evict(size, tracker);
-    for (Ghost* ghost : stored) {
-      caches_[size].queue.insert(*ghost, ghost->rank, ghost->used_us);
-    }
+  if (must_evict() || unqueued_.size() > kMaxUnqueued) {
+    enqueue_all_but(std::move(stored));
+    evict(tracker);
   }
-  for (size_t size = 0; size < caches_.size(); ++size) {
-    evict(size, tracker);
+  if (must_evict()) {
+    enqueue_all_but({});
+    evict(tracker);
   }
 }
 
@@ -117,6 +141,7 @@ void GhostCaches::restore(const GhostState& saved) {
     for (const Ghost& ghost : saved.ghosts) {
       replace(ghosts_[ghost.key], ghost);
     }
+    enqueue_all_but({});
   }
 }
 

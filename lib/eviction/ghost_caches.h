@@ -7,6 +7,7 @@
 #pragma once
 
 #include <unordered_map>
+#include <unordered_set>
 
 #include "eviction/ghost_counts.h"
 #include "eviction/queue.h"
@@ -76,13 +77,18 @@ class GhostCaches {
 
   // Takes it out of the caches that it is in, and puts it into those of `changed`.
   void replace(Ghost& ghost, const Ghost& changed);
-  void evict(size_t size, ReuseTracker& tracker);
+  void enqueue_all_but(std::vector<Ghost*> spared);
+  bool is_overfull(size_t size) const;
+  bool must_evict() const;
+  void evict(ReuseTracker& tracker);
 
   uint64_t disk_bytes_ = 0;
   uint64_t memory_bytes_ = 0;
   Policy policy_ = Policy::Default;
   std::unordered_map<uint64_t, Ghost> ghosts_;  // the queues point to them
   std::array<Cache, kGhostSizes.size()> caches_;
+  // Only an eviction needs the order, so a ghost stays out of the queues from its use until then.
+  std::unordered_set<Ghost*> unqueued_;
   GhostCounts counts_;
 };
 

@@ -1,3 +1,3 @@
 statecache_test(eviction
-  SOURCES daemon_test.cpp policy_test.cpp simulate_test.cpp
+  SOURCES daemon_test.cpp ghost_caches_test.cpp policy_test.cpp simulate_test.cpp
   LIBRARIES statecache_cli statecache_cli_harness statecache_eviction)
