@@ -45,26 +45,36 @@ def test_a_length_that_was_lowered_to_fit_the_memory_keeps_the_long_factors(daem
     assert fitted.logprobs != pytest.approx(short.logprobs, abs=0.01)
 
 
-@ROUTES
-def test_hunyuans_dynamic_rope_hits(daemon, tmp_path, start):
+# These two are written once: after vLLM has run a model of Transformers, its class needs an engine.
+@pytest.fixture(scope="module")
+def hunyuan(tmp_path_factory):
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "alpha": 1000.0, "factor": 1.0}
-    model = write_model(tmp_path, "hunyuan_v1_dense", SMALL | {"rope_parameters": rope})
-    with start(daemon, model) as engine:
+    return write_model(tmp_path_factory.mktemp("model"), "hunyuan_v1_dense", SMALL | {"rope_parameters": rope})
+
+
+@pytest.fixture(scope="module")
+def dynamic_qwen(tmp_path_factory):
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+    settings = SMALL | {"rope_parameters": rope, "max_position_embeddings": TRAINED}
+    return write_model(tmp_path_factory.mktemp("model"), "qwen3", settings)
+
+
+@ROUTES
+def test_hunyuans_dynamic_rope_hits(daemon, hunyuan, start):
+    with start(daemon, hunyuan) as engine:
         engine.fresh(PROMPT)
         engine.assert_hit(PROMPT + text(500, 1), 96)
 
 
 @ROUTES
-def test_dynamic_rope_hits_unless_it_is_scaled_for_each_batch(daemon, tmp_path, caplog, start):
-    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
-    settings = SMALL | {"rope_parameters": rope, "max_position_embeddings": TRAINED}
-    model, longer = write_model(tmp_path, "qwen3", settings), PROMPT + text(500, 1)
-    with start(daemon, model) as engine:
+def test_dynamic_rope_hits_unless_it_is_scaled_for_each_batch(daemon, dynamic_qwen, caplog, start):
+    longer = PROMPT + text(500, 1)
+    with start(daemon, dynamic_qwen) as engine:
         engine.fresh(PROMPT)
         engine.assert_hit(longer[: TRAINED - 10], 96)
     logging.getLogger("statecache").addHandler(caplog.handler)
     try:
-        with start(daemon, model, model_impl="transformers") as engine:
+        with start(daemon, dynamic_qwen, model_impl="transformers") as engine:
             assert [engine.fresh(each).cached for each in (longer, PROMPT)] == [0, 0]
     finally:
         logging.getLogger("statecache").removeHandler(caplog.handler)
