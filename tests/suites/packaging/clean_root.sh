@@ -16,6 +16,7 @@ cp /etc/hosts /etc/resolv.conf "$clean/etc"
 unshare --mount --pid --fork --kill-child --mount-proc="$clean/proc" bash -euc '
   mount --bind "$2" "$1/ccache"
   mount -t tmpfs tmpfs "$1/dev/shm"
+  mount -t devpts -o ptmxmode=666 devpts "$1/dev/pts"
   exec chroot "$1" env -u XDG_RUNTIME_DIR -u XDG_CACHE_HOME -u TMPDIR HOME=/root PATH=/usr/sbin:/usr/bin \
     CCACHE_DIR=/ccache STATECACHE_WERROR="$3" bash -euo pipefail /src/tests/suites/packaging/clean_root_inside.sh
 ' - "$clean" "$(ccache --get-config cache_dir)" "$(sed -n 's/^STATECACHE_WERROR:BOOL=//p' build/release/CMakeCache.txt)"
