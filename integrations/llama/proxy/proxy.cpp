@@ -286,21 +286,25 @@ bool Proxy::run_uncached(Caller& caller, Job& job, const Pool::Claim& claim) {
 bool Proxy::run_in_any_slots(Caller& caller, Job& job, Pool::Claims claims) {
   const size_t replica = claims.front()->replica;
   const std::shared_ptr<const Examined> cache = claims.front()->admission.cache;
-  SharedSlots slots(std::move(claims), job, job.prompts());
-  if (const Status offered = slots.offer(saver_); !offered) {
+  std::optional<SharedSlots> slots(std::in_place, std::move(claims), job, job.prompts());
+  if (const Status offered = slots->offer(saver_); !offered) {
     note_fault(replica, offered.error());
     return false;
   }
   const Json options =
       has_seen_salt_ && job.api() == Api::Unknown ? Json{{"cache_prompt", false}} : Json::object();
-  const auto send_outcome = [&](const Usage& usage, bool is_last) {
-    if (is_last && usage.prompt) {
+  const auto note_usage = [&](const Usage& usage, bool is_last) {
+    if (!is_last) {
+      return;
+    }
+    slots.reset();  // before the client has the reply's end, or its next prompts would find too few slots
+    if (usage.prompt) {
       daemon_.send_outcome(
           replica, *cache,
           {.prompt_tokens = *usage.prompt, .engine_cached_tokens = usage.reused.value_or(0)});
     }
   };
-  return send(caller, job, replica, options, note_outcome(job.bypass(), 0), {}, send_outcome).status != 0;
+  return send(caller, job, replica, options, note_outcome(job.bypass(), 0), {}, note_usage).status != 0;
 }
 
 // Any further claims are for the copies that several completions make of the slot.

@@ -1,6 +1,8 @@
 #include "llama/proxy/shared_slots.h"
 
 #include <algorithm>
+#include <condition_variable>
+#include <mutex>
 
 #include "util/try.h"
 
@@ -37,12 +39,14 @@ Status SharedSlots::offer(SlotSaver& saver) {
   }
   if (wanted_ <= claims_.size() && !earlier_tasks_.empty()) {
     watcher_ = std::jthread([this](const std::stop_token& stop) {
+      std::mutex mutex;
+      std::unique_lock lock(mutex);
       while (!stop.stop_requested()) {
         if (release_unused(wanted_)) {
           note_copies_placed();
           return;
         }
-        std::this_thread::sleep_for(kWatchInterval);
+        std::condition_variable_any().wait_for(lock, stop, kWatchInterval, [] { return false; });
       }
     });
   }
@@ -67,6 +71,7 @@ bool SharedSlots::release_unused(size_t least_used) {
     return false;
   }
   std::erase_if(claims_, is_unused);
+  are_all_used_ = true;
   return true;
 }
 
@@ -81,7 +86,9 @@ SharedSlots::~SharedSlots() {
     (void)claim.server.prefill(claim.slot, Tokens{0}, {{"cache_prompt", false}});
     note_copies_placed();
   }
-  release_unused(0);
+  if (!are_all_used_) {
+    release_unused(0);
+  }
   for (const auto& claim : claims_) {
     claim->set_content(SlotContent::unknown(job_.query().prompt.salt));
   }

@@ -33,6 +33,7 @@ class SharedSlots {
   size_t wanted_;
   Json::array_t earlier_tasks_;  // empty if the server doesn't tell
   bool was_offered_ = false;
+  bool are_all_used_ = false;
   bool makes_copies_ = false;
   std::shared_ptr<SlotCopies> unplaced_copies_;
   std::jthread watcher_;

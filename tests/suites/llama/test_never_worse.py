@@ -112,7 +112,7 @@ def test_requests_that_pick_slots(start, start_usual, fields):
 
 def test_several_prompts_in_a_request(start, start_usual):
     def computed(server):
-        batches = ([tokens(0, 500) + tokens(seed + turn, 20) for seed in (10, 20)] for turn in range(3))
+        batches = ([tokens(0, 500) + tokens(seed + turn, 20) for seed in (10, 70)] for turn in range(50))
         return [
             sum(each["timings"]["prompt_n"] for each in complete(server, batch).json) for batch in batches
         ]
