@@ -32,6 +32,7 @@ def free_port():
 @contextlib.contextmanager
 def stalled(daemon):
     os.kill(daemon.pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, daemon.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)  # till then it answers
     try:
         yield
     finally:

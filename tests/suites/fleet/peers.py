@@ -74,6 +74,7 @@ class Peers:
 @contextlib.contextmanager
 def stalled(process):
     os.kill(process.pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)  # till then it answers
     try:
         yield
     finally:

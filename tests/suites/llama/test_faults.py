@@ -46,6 +46,7 @@ def test_requests_pass_while_the_daemon_is_down_and_hit_when_it_is_back(
 def test_a_daemon_that_hangs_holds_no_request(daemon, start, bare):
     proxy = start(own=("--timeout", "200ms"))
     daemon.child.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, daemon.child.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)  # till then it answers
     try:
         assert_right(complete(proxy, PROMPT), bare, PROMPT)
         assert not proxy.status()["daemon_up"]

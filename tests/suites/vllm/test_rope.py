@@ -49,7 +49,8 @@ def test_a_length_that_was_lowered_to_fit_the_memory_keeps_the_long_factors(daem
 @pytest.fixture(scope="module")
 def hunyuan(tmp_path_factory):
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "alpha": 1000.0, "factor": 1.0}
-    return write_model(tmp_path_factory.mktemp("model"), "hunyuan_v1_dense", SMALL | {"rope_parameters": rope})
+    settings = SMALL | {"rope_parameters": rope}
+    return write_model(tmp_path_factory.mktemp("model"), "hunyuan_v1_dense", settings)
 
 
 @pytest.fixture(scope="module")
