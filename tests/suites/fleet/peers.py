@@ -3,9 +3,7 @@
 import concurrent.futures
 import contextlib
 import json
-import os
 import secrets
-import signal
 import socket
 import socketserver
 import threading
@@ -69,16 +67,6 @@ class Peers:
         finally:
             with concurrent.futures.ThreadPoolExecutor(8) as pool:
                 list(pool.map(Node.stop, self._nodes))
-
-
-@contextlib.contextmanager
-def stalled(process):
-    os.kill(process.pid, signal.SIGSTOP)
-    os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)  # till then it answers
-    try:
-        yield
-    finally:
-        os.kill(process.pid, signal.SIGCONT)
 
 
 class _Link(socketserver.BaseRequestHandler):

@@ -18,4 +18,4 @@ if [[ " $* " =~ \ --sanitizer=(asan|tsan)\  ]]; then
   export ASAN_OPTIONS=detect_stack_use_after_return=1 UBSAN_OPTIONS=print_stacktrace=1
   export TSAN_OPTIONS=suppressions=$root/tests/suites/faults/tsan.supp
 fi
-PYTHONPATH=$PYTHONPATH:$PWD/bench/engines python -m pytest tests/suites/fleet "$@"
+PYTHONPATH=$PYTHONPATH:$PWD/bench/engines:$PWD/tests/engines python -m pytest tests/suites/fleet "$@"

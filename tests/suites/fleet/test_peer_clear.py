@@ -1,7 +1,7 @@
 """Clears and evictions reach a fleet that has no bucket, and answer in time when they can't."""
 
 import pytest
-from peers import stalled
+from engine_support import stalled
 from states import BLOCK, DENSE, put, restore, text
 from support import wait_for
 

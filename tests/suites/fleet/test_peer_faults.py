@@ -6,7 +6,7 @@ import threading
 import time
 
 import pytest
-from peers import stalled
+from engine_support import stalled
 from states import BLOCK, DENSE, put, put_blocks, restore, restore_blocks, text
 from support import wait_for
 from test_peers import WIDE

@@ -4,7 +4,8 @@ import contextlib
 import json
 
 import pytest
-from peers import make_certificate, stalled
+from engine_support import stalled
+from peers import make_certificate
 from states import BLOCK, put, restore, text
 from support import check_config, wait_for
 from valkey_server import ValkeyServer
