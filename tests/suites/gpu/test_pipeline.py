@@ -170,6 +170,7 @@ def test_a_failed_restore_leaves_nothing_running(transfers, daemon, fault):
                 path.write_bytes(bytes(path.stat().st_size))
         else:
             os.kill(daemon.pid, signal.SIGKILL if fault == "unavailable" else signal.SIGSTOP)
+            os.waitid(os.P_PID, daemon.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)  # till then it answers
 
     try:
         with client.lookup(manifest, PROMPT) as hit, pytest.raises(statecache.Error) as raised:
