@@ -112,7 +112,7 @@ struct Store::Wiring {
   HitExporter hit_exporter{dir, settings, extents, lookups, committer};
   Holdings holdings{map, manifests, loader, committer};
   Importer importer{manifests, map, writers_extents, refs, allocator, publisher, committer};
-  IndexRebuilder rebuilder{dir, map, footers, file_ids, committer, health, counters, is_stopping};
+  IndexRebuilder rebuilder{dir, map, manifests, footers, file_ids, committer, health, counters, is_stopping};
   Recovery recovery{dir, database, map, file_ids, committer, loader, rebuilder, health, counters};
   Scrubber scrubber{dir, settings, map, committer, counters, is_stopping};
   Snapshotter snapshotter{dir, tier_file, manifests, refs, committer, is_stopping};

@@ -65,6 +65,41 @@ TEST(LostIndex, KeepsAPinOnPutsThatRaced) {
   EXPECT_TRUE(contains(order(daemon, "list --pinned"), R"("tokens":16,"expires")"));
 }
 
+// The put that began first owns the common rows afterwards, although it had lost the race for them.
+TEST(LostIndex, KeepsTheWindowRowsThatABranchSharesWithAPutThatRaced) {
+  const Prompt winner = make_prompt(23);
+  // With two losers, the winner's last window file comes to lie across three extents.
+  const std::vector<Prompt> losers = {branch(winner, 19, 60, 2), branch(winner, 21, 60, 3)};
+  const std::vector<Prompt> branches = {branch(winner, 18, 19, 4), branch(winner, 20, 22, 5)};
+  Daemon daemon;
+  const Client client = daemon.client();
+  std::vector<Put> open;
+  open.reserve(losers.size());
+  for (const Prompt& loser : losers) {
+    open.push_back(written_put(client, hybrid(), loser));
+  }
+  must(put_state(client, hybrid(), winner));
+  for (Put& put : open) {
+    must(put.commit());
+  }
+  for (const Prompt& prompt : branches) {
+    must(put_state(client, hybrid(), prompt));
+  }
+  std::set<size_t> file_counts;
+  for (int rebuild = 0; rebuild < 2; ++rebuild) {
+    daemon.stop();
+    fs::remove_all(daemon.data_dir() + "/index");
+    daemon.start();
+    for (const Prompt& prompt : {winner, losers[0], losers[1], branches[0], branches[1]}) {
+      EXPECT_TRUE(restores(client, hybrid(), prompt, prompt.length()));
+    }
+    file_counts.insert(files_by_age(daemon).size());
+  }
+  EXPECT_EQ(file_counts.size(), 1);
+  order(daemon, "verify");
+  EXPECT_EQ(daemon.stat("damaged_files"), 0);
+}
+
 // A node's key covers only its first token, so another prompt's node can take a lost one's place.
 TEST(LostNode, LendsItsDescendantsToNoPromptThatSharesOnlyItsStart) {
   for (const Manifest& manifest : {dense(), hybrid()}) {

@@ -1,15 +1,19 @@
 #include "store/recovery/index_rebuilder.h"
 
+#include <fcntl.h>
+
 #include "store/recovery/index_loader.h"
+#include "store/write/row_copier.h"
 #include "util/try.h"
 
 namespace statecache::store {
 
-IndexRebuilder::IndexRebuilder(const DataDir& dir, const ExtentMap& map, FooterCache& footers, FileIds& ids,
-                               Committer& committer, DiskHealth& health, SharedCounters& counters,
-                               const std::atomic<bool>& is_stopping)
+IndexRebuilder::IndexRebuilder(const DataDir& dir, const ExtentMap& map, ManifestRegistry& manifests,
+                               FooterCache& footers, FileIds& ids, Committer& committer, DiskHealth& health,
+                               SharedCounters& counters, const std::atomic<bool>& is_stopping)
     : dir_(dir),
       map_(map),
+      manifests_(manifests),
       extents_(dir, map, footers, nullptr, std::bind_front(&Committer::drop_damaged, &committer),
                StoredExtents::Unusable::Dropped),
       ids_(ids),
@@ -86,7 +90,9 @@ Status IndexRebuilder::adopt_all(std::vector<ListedFile> files, NodesByEndKey& n
   std::ranges::sort(order);
   for (const auto& [is_attachment, begin, listed] : order) {
     SC_ASSIGN(const auto file, open(listed));
-    SC_ASSIGN(const bool is_adopted, file ? adopt(*file, nodes) : false);
+    // A file's id is the time of its put, which is all that is left of its recency.
+    const int64_t used_us = std::min(microseconds_of(listed.id), util::now_us());
+    SC_ASSIGN(const bool is_adopted, file ? adopt(*file, used_us, nodes) : false);
     if (!is_adopted) {
       (void)remove_listed(dir_, listed);
     }
@@ -148,15 +154,14 @@ Status IndexRebuilder::place(const FinishedFile& file, std::span<const Block> bl
   return placement.add_rows(file, blocks, begin, parent, path);
 }
 
-Result<bool> IndexRebuilder::adopt(const FinishedFile& file, NodesByEndKey& nodes) {
+Result<bool> IndexRebuilder::adopt(const FinishedFile& file, int64_t used_us, NodesByEndKey& nodes) {
   std::vector<Block> blocks;
   for (const BlockFooter& footer : file.footer->blocks) {
     if (blocks.emplace_back(footer.block()).key_at(footer.metadata.tokens.end) != footer.metadata.end_key) {
       return false;
     }
   }
-  // A file's id is the time of its put, which is all that is left of its recency.
-  Placement placement(extents_, std::min(microseconds_of(file.info.id), util::now_us()));
+  Placement placement(extents_, used_us);
   SC_TRY(place(file, blocks, nodes, placement));
   const BlockMetadata& metadata = file.footer->blocks.back().metadata;
   SC_ASSIGN(const std::vector<ExtentPtr> added,
@@ -172,7 +177,59 @@ Result<bool> IndexRebuilder::adopt(const FinishedFile& file, NodesByEndKey& node
       nodes[short_key(file.footer->blocks[node.block].metadata.end_key)] = node.key;
     }
   }
+  if (!added.empty() && metadata.kind == ExtentKind::Window) {
+    SC_TRY(share_window_head(file, used_us, nodes));
+  }
   return !added.empty();
+}
+
+// A prompt sees only the window files of the extents on its path. The files don't say which of two racing
+// puts owned their common rows, so a window file may now start before its extent, in rows where other prompts
+// branch off and count on it. Those rows get a file of their own.
+Status IndexRebuilder::share_window_head(const FinishedFile& window, int64_t used_us, NodesByEndKey& nodes) {
+  const BlockFooter& source = window.footer->blocks.front();
+  const Block block = source.block();
+  Path path;
+  SC_TRY(walk(extents_, {&block, 1}, path));
+  if (path.reach() < source.metadata.tokens.end) {
+    return {};
+  }
+  path.steps.pop_back();
+  const Range head{source.metadata.tokens.begin, path.reach()};
+  if (head.empty() || gaps_in(window_ranges(path, source.metadata.window, head), head).empty()) {
+    return {};
+  }
+  const ListedFile listed{ids_.take(1), window.volume};
+  const auto copy = copy_head(window, head, listed.id);
+  if (!copy) {
+    log::warning("can't copy the window rows that prompts share: {}", copy.error().message);
+  }
+  SC_ASSIGN(const bool is_adopted, copy ? adopt(*copy, used_us, nodes) : false);
+  if (!is_adopted) {
+    (void)remove_listed(dir_, listed);
+  }
+  return {};
+}
+
+Result<FinishedFile> IndexRebuilder::copy_head(const FinishedFile& window, Range head,
+                                               uint64_t copy_id) const {
+  const BlockFooter& source = window.footer->blocks.front();
+  SC_ASSIGN(const auto manifest, manifests_.find(source.metadata.scope.manifest));
+  if (!manifest) {
+    return util::fail(ErrorCode::Damaged, "their manifest is lost");
+  }
+  const Volume& volume = dir_.volume(window.volume);
+  SC_ASSIGN(const VolumeFile original, VolumeFile::open(volume, window.info.id));
+  RowCopier rows(*manifest);
+  SC_TRY(rows.add(original, source, head));
+  Footer footer{.file_id = copy_id, .blocks = {source}};
+  end_block_at(footer.blocks.front(), source, head.end);
+  rows.end_block(footer.blocks.front());
+
+  SC_ASSIGN(const VolumeFile file, VolumeFile::open_for_writing(volume, copy_id, O_CREAT | O_EXCL));
+  SC_TRY(file.write_at(0, rows.bytes()));
+  SC_ASSIGN(const FileInfo info, finish_block_file(file, rows.bytes().size(), footer));
+  return FinishedFile{info, std::make_shared<const Footer>(std::move(footer)), window.volume};
 }
 
 }  // namespace statecache::store

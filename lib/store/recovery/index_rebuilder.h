@@ -13,8 +13,8 @@ namespace statecache::store {
 class IndexRebuilder {
  public:
   // It borrows them all.
-  IndexRebuilder(const DataDir& dir, const ExtentMap& map, FooterCache& footers, FileIds& ids,
-                 Committer& committer, DiskHealth& health, SharedCounters& counters,
+  IndexRebuilder(const DataDir& dir, const ExtentMap& map, ManifestRegistry& manifests, FooterCache& footers,
+                 FileIds& ids, Committer& committer, DiskHealth& health, SharedCounters& counters,
                  const std::atomic<bool>& is_stopping);
 
   // The files with an id below `adopt_below` that the tree lacks are added to it, or deleted if they are of
@@ -26,12 +26,15 @@ class IndexRebuilder {
 
   Status adopt_all(std::vector<ListedFile> files, NodesByEndKey& nodes);
   Result<std::optional<FinishedFile>> open(const ListedFile& listed) const;
-  Result<bool> adopt(const FinishedFile& file, NodesByEndKey& nodes);
+  Result<bool> adopt(const FinishedFile& file, int64_t used_us, NodesByEndKey& nodes);
+  Status share_window_head(const FinishedFile& window, int64_t used_us, NodesByEndKey& nodes);
+  Result<FinishedFile> copy_head(const FinishedFile& window, Range head, uint64_t copy_id) const;
   Status place(const FinishedFile& file, std::span<const Block> blocks, const NodesByEndKey& nodes,
                Placement& placement) const;
 
   const DataDir& dir_;
   const ExtentMap& map_;
+  ManifestRegistry& manifests_;
   StoredExtents extents_;
   FileIds& ids_;
   Committer& committer_;

@@ -1,5 +1,4 @@
-// Replaces extents of rows with a new file that has some or all of their nodes. It copies stored bytes, so no
-// value is quantized twice, and it joins the segments that a block got from separate puts. It owns no state.
+// Replaces extents of rows with a new file that has some or all of their nodes. It owns no state.
 // Thread-safe.
 #pragma once
 
