@@ -58,14 +58,15 @@ Result<Manifest> manifest_for(const Arguments& arguments, const Prompt& prompt) 
                                                : ambiguous_manifests(fitting);
 }
 
-std::string explain(const Match& match) {
+std::string explain(const Request& request, const Match& match) {
   switch (match.reason) {
     case StopReason::Complete:
       return "the hit covers every token that was requested";
     case StopReason::UnknownManifest:
       return "this namespace holds nothing under this manifest";
     case StopReason::Diverged:
-      return fmt::format("the prompt differs from every stored one at token {}", match.matched_tokens);
+      return fmt::format("the prompt differs from every stored one {} token {}",
+                         request.page_tokens > 0 ? "in the page that starts at" : "at", match.matched_tokens);
     case StopReason::Evicted:
       return "the state after the hit was evicted";
     case StopReason::Expired:
@@ -130,10 +131,12 @@ Result<Request> load_request(const Arguments& arguments) {
   SC_TRY(model::validate_prompt(prompt, manifest.batch()));
   SC_ASSIGN(const std::optional<Prompt> paged, model::paged_prompt(manifest, prompt));
   const uint64_t storable_tokens = (paged ? *paged : prompt).length();
+  SC_ASSIGN(const uint64_t page_tokens, model::page_tokens_of(manifest));
   return Request{
       .manifest = manifest,
       .prompt = std::move(prompt),
       .storable_tokens = storable_tokens,
+      .page_tokens = page_tokens,
       .client = client_of(arguments),
       .max_tokens = max_tokens,
       .deadline = timeout ? std::optional(Clock::now() + *timeout) : std::nullopt,
@@ -147,7 +150,7 @@ Report report_of(const Request& request, const Match& match, JsonObject json) {
       .status = hit ? ExitStatus::Done : ExitStatus::Miss,
       .text = fmt::format("{}: {} of {}\nmatched {}; {}: {}\n", hit ? "hit" : "miss", match.tokens,
                           count_of(length, "token"), count_of(match.matched_tokens, "token"),
-                          to_string(match.reason), explain(match)),
+                          to_string(match.reason), explain(request, match)),
       .json =
           json.boolean("hit", hit)
               .number("tokens", match.tokens)

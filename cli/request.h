@@ -34,6 +34,7 @@ struct Request {
   Manifest manifest;
   Prompt prompt;
   uint64_t storable_tokens = 0;  // the prompt's length, or that of its whole pages
+  uint64_t page_tokens = 0;      // 0 if the manifest has no pages
   Client client;
   uint64_t max_tokens = 0;
   std::optional<std::chrono::steady_clock::time_point> deadline;

@@ -77,15 +77,16 @@ std::string Savings::time_saved() const {
   const Answer all = totals();
   const uint64_t untimed = all["untimed_tokens"].number();
   if (untimed == all["restored_tokens"].number()) {
-    return untimed == 0 ? "" : "No engine has reported its prefill speed, so the time saved is unknown.";
+    return untimed == 0 ? ""
+                        : "The time saved is unknown, because no engine had reported its prefill speed "
+                          "before these hits.";
   }
-  return fmt::format(
-      "That spared the engines {} of prefill, and restoring took {}.{}",
-      time_of(all["saved_prefill_seconds"].real()), time_of(all["restore_seconds"].real()),
-      untimed == 0
-          ? ""
-          : fmt::format(" The estimate omits {} restored tokens whose engine reported no prefill speed.",
-                        short_count(static_cast<double>(untimed))));
+  return fmt::format("That spared the engines {} of prefill, and restoring took {}.{}",
+                     time_of(all["saved_prefill_seconds"].real()), time_of(all["restore_seconds"].real()),
+                     untimed == 0 ? ""
+                                  : fmt::format(" The estimate omits {} tokens that were restored before "
+                                                "their engine had reported a prefill speed.",
+                                                short_count(static_cast<double>(untimed))));
 }
 
 std::string Savings::drop() const {

@@ -99,6 +99,16 @@ Explanation explain_manifest(const Arguments& arguments, const Manifest& manifes
 }
 
 Explanation explain_divergence(const Request& request, const Match& match) {
+  if (request.page_tokens > 0) {
+    return {
+        fmt::format("The prompt diverged in the page that starts at token {}, counting from 0. This engine "
+                    "stores whole pages of {}, and no stored prompt continues with that page.",
+                    match.matched_tokens, count_of(request.page_tokens, "token")),
+        fmt::format(
+            "Put this prompt to store the rest. If it should match further, look in that page for a date, "
+            "a name or a changed template{}.",
+            match.matched_tokens == 0 ? ", and check that the writer used the same salt and tokenizer" : "")};
+  }
   if (match.matched_tokens == 0) {
     return {fmt::format("The prompt diverged at token 0: under this manifest, no stored prompt {} starts "
                         "with the same token.",
@@ -120,6 +130,12 @@ Explanation explain(const Arguments& arguments, const Request& request, const Ma
       match.tokens == 0 ? "This prompt's state" : fmt::format("State past token {}", match.tokens);
   switch (match.reason) {
     case StopReason::Complete:
+      if (request.page_tokens > 0 && request.storable_tokens == 0) {
+        return {
+            fmt::format("The prompt can't hit, because this engine stores whole pages of {}, and the prompt "
+                        "doesn't fill one.",
+                        count_of(request.page_tokens, "token"))};
+      }
       if (match.tokens < request.storable_tokens) {
         return {"The hit reaches the limit that --max-tokens sets."};
       }

@@ -25,8 +25,12 @@ Result<uint64_t> tokens_under(const Manifest& manifest, std::string_view key) {
 
 }  // namespace
 
+Result<uint64_t> page_tokens_of(const Manifest& manifest) {
+  return tokens_under(manifest, kPageTokens);
+}
+
 Result<std::optional<Prompt>> paged_prompt(const Manifest& manifest, const Prompt& prompt) {
-  SC_ASSIGN(const uint64_t page_tokens, tokens_under(manifest, kPageTokens));
+  SC_ASSIGN(const uint64_t page_tokens, page_tokens_of(manifest));
   if (page_tokens == 0) {
     return std::optional<Prompt>();
   }

@@ -69,6 +69,22 @@ TEST_F(Pages, ABadCountIsNamed) {
   EXPECT_TRUE(holds(match.error().message, "identity.extra.statecache.lookahead_tokens"));
 }
 
+TEST_F(Pages, ExplainAndLookupNameThePageAndNotAToken) {
+  put(paged(0), prompt_);
+  const auto says = [&](const std::string& command, const Prompt& prompt, const std::string& text) {
+    Words named = naming(prompt);
+    named[1] = to_hex(paged(0).id()).substr(0, 8);
+    std::string out = cli(Words{command} + named).out;
+    std::ranges::replace(out, '\n', ' ');
+    return holds(out, text);
+  };
+  for (const char* command : {"explain", "lookup"}) {
+    EXPECT_TRUE(says(command, branch(prompt_, 10, 100), "in the page that starts at token 0"));
+    EXPECT_TRUE(says(command, branch(prompt_, 40, 100), "in the page that starts at token 32"));
+  }
+  EXPECT_TRUE(says("explain", make_prompt(15), "pages of 16 tokens, and the prompt doesn't fill one"));
+}
+
 TEST_F(Pages, ExplainPinAndEvictCoverEveryPartFromOneId) {
   const Manifest stranger = paged(0, "0", "another engine");
   put(paged(0), prompt_);

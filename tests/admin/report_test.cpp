@@ -86,7 +86,7 @@ TEST_F(Reports, AClientThatReportsNothingCountsWhatItReadOnce) {
     must(read_like(hit, make_state(manifest_, prompt_)));
   }
   EXPECT_EQ(totals().at("restored_tokens"), 200);
-  EXPECT_TRUE(holds(cli({"report"}).out, "No engine has reported its prefill speed"));
+  EXPECT_TRUE(holds(cli({"report"}).out, "The time saved is unknown"));
 }
 
 TEST_F(Reports, FiguresThatCantBeTrueAreCut) {
