@@ -85,7 +85,7 @@ TEST(LostIndex, KeepsTheWindowRowsThatABranchSharesWithAPutThatRaced) {
   for (const Prompt& prompt : branches) {
     must(put_state(client, hybrid(), prompt));
   }
-  std::set<size_t> file_counts;
+  std::set<std::vector<std::string>> listings;
   for (int rebuild = 0; rebuild < 2; ++rebuild) {
     daemon.stop();
     fs::remove_all(daemon.data_dir() + "/index");
@@ -93,9 +93,9 @@ TEST(LostIndex, KeepsTheWindowRowsThatABranchSharesWithAPutThatRaced) {
     for (const Prompt& prompt : {winner, losers[0], losers[1], branches[0], branches[1]}) {
       EXPECT_TRUE(restores(client, hybrid(), prompt, prompt.length()));
     }
-    file_counts.insert(files_by_age(daemon).size());
+    listings.insert(files_by_age(daemon));
   }
-  EXPECT_EQ(file_counts.size(), 1);
+  EXPECT_EQ(listings.size(), 1) << "a copy took the place of a stored file";
   order(daemon, "verify");
   EXPECT_EQ(daemon.stat("damaged_files"), 0);
 }

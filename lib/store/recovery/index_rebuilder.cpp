@@ -88,14 +88,24 @@ Status IndexRebuilder::adopt_all(std::vector<ListedFile> files, NodesByEndKey& n
     }
   }
   std::ranges::sort(order);
+  std::vector<Overhang> overhangs;
   for (const auto& [is_attachment, begin, listed] : order) {
     SC_ASSIGN(const auto file, open(listed));
     // A file's id is the time of its put, which is all that is left of its recency.
     const int64_t used_us = std::min(microseconds_of(listed.id), util::now_us());
-    SC_ASSIGN(const bool is_adopted, file ? adopt(*file, used_us, nodes) : false);
+    SC_ASSIGN(const bool is_adopted, file ? adopt(*file, used_us, nodes, overhangs) : false);
     if (!is_adopted) {
       (void)remove_listed(dir_, listed);
     }
+  }
+  // Last, so that no copy takes the place of a stored file. Copies on a disk come before those in memory.
+  std::stable_partition(overhangs.begin(), overhangs.end(),
+                        [](const Overhang& each) { return is_memory(each.file.volume); });
+  while (!overhangs.empty()) {
+    SC_TRY(check_running(is_stopping_));
+    const Overhang window = std::move(overhangs.back());
+    overhangs.pop_back();
+    SC_TRY(share_head(window, nodes, overhangs));
   }
   return {};
 }
@@ -154,7 +164,8 @@ Status IndexRebuilder::place(const FinishedFile& file, std::span<const Block> bl
   return placement.add_rows(file, blocks, begin, parent, path);
 }
 
-Result<bool> IndexRebuilder::adopt(const FinishedFile& file, int64_t used_us, NodesByEndKey& nodes) {
+Result<bool> IndexRebuilder::adopt(const FinishedFile& file, int64_t used_us, NodesByEndKey& nodes,
+                                   std::vector<Overhang>& overhangs) {
   std::vector<Block> blocks;
   for (const BlockFooter& footer : file.footer->blocks) {
     if (blocks.emplace_back(footer.block()).key_at(footer.metadata.tokens.end) != footer.metadata.end_key) {
@@ -177,8 +188,9 @@ Result<bool> IndexRebuilder::adopt(const FinishedFile& file, int64_t used_us, No
       nodes[short_key(file.footer->blocks[node.block].metadata.end_key)] = node.key;
     }
   }
-  if (!added.empty() && metadata.kind == ExtentKind::Window) {
-    SC_TRY(share_window_head(file, used_us, nodes));
+  if (!added.empty() && metadata.kind == ExtentKind::Window &&
+      metadata.tokens.begin < placement.groups().front().rows->tokens.begin) {
+    overhangs.push_back({file, used_us});
   }
   return !added.empty();
 }
@@ -186,12 +198,13 @@ Result<bool> IndexRebuilder::adopt(const FinishedFile& file, int64_t used_us, No
 // A prompt sees only the window files of the extents on its path. The files don't say which of two racing
 // puts owned their common rows, so a window file may now start before its extent, in rows where other prompts
 // branch off and count on it. Those rows get a file of their own.
-Status IndexRebuilder::share_window_head(const FinishedFile& window, int64_t used_us, NodesByEndKey& nodes) {
-  const BlockFooter& source = window.footer->blocks.front();
+Status IndexRebuilder::share_head(const Overhang& window, NodesByEndKey& nodes,
+                                  std::vector<Overhang>& overhangs) {
+  const BlockFooter& source = window.file.footer->blocks.front();
   const Block block = source.block();
   Path path;
   SC_TRY(walk(extents_, {&block, 1}, path));
-  if (path.reach() < source.metadata.tokens.end) {
+  if (path.reach() < source.metadata.tokens.end || !dir_.volume(window.file.volume).takes_files()) {
     return {};
   }
   path.steps.pop_back();
@@ -199,12 +212,12 @@ Status IndexRebuilder::share_window_head(const FinishedFile& window, int64_t use
   if (head.empty() || gaps_in(window_ranges(path, source.metadata.window, head), head).empty()) {
     return {};
   }
-  const ListedFile listed{ids_.take(1), window.volume};
-  const auto copy = copy_head(window, head, listed.id);
+  const ListedFile listed{ids_.take(1), window.file.volume};
+  const auto copy = copy_head(window.file, head, listed.id);
   if (!copy) {
     log::warning("can't copy the window rows that prompts share: {}", copy.error().message);
   }
-  SC_ASSIGN(const bool is_adopted, copy ? adopt(*copy, used_us, nodes) : false);
+  SC_ASSIGN(const bool is_adopted, copy ? adopt(*copy, window.used_us, nodes, overhangs) : false);
   if (!is_adopted) {
     (void)remove_listed(dir_, listed);
   }

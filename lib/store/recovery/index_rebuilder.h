@@ -24,10 +24,17 @@ class IndexRebuilder {
  private:
   using NodesByEndKey = std::unordered_map<uint64_t, Digest>;
 
+  // A window file that starts before the extent that it is attached to.
+  struct Overhang {
+    FinishedFile file;
+    int64_t used_us = 0;
+  };
+
   Status adopt_all(std::vector<ListedFile> files, NodesByEndKey& nodes);
   Result<std::optional<FinishedFile>> open(const ListedFile& listed) const;
-  Result<bool> adopt(const FinishedFile& file, int64_t used_us, NodesByEndKey& nodes);
-  Status share_window_head(const FinishedFile& window, int64_t used_us, NodesByEndKey& nodes);
+  Result<bool> adopt(const FinishedFile& file, int64_t used_us, NodesByEndKey& nodes,
+                     std::vector<Overhang>& overhangs);
+  Status share_head(const Overhang& window, NodesByEndKey& nodes, std::vector<Overhang>& overhangs);
   Result<FinishedFile> copy_head(const FinishedFile& window, Range head, uint64_t copy_id) const;
   Status place(const FinishedFile& file, std::span<const Block> blocks, const NodesByEndKey& nodes,
                Placement& placement) const;
