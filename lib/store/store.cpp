@@ -111,7 +111,7 @@ struct Store::Wiring {
   Exporter exporter{dir, settings, manifests, extents, loader, committer};
   HitExporter hit_exporter{dir, settings, extents, lookups, committer};
   Holdings holdings{map, manifests, loader, committer};
-  Importer importer{manifests, map, writers_extents, refs, allocator, publisher, committer};
+  Importer importer{dir, manifests, map, writers_extents, refs, allocator, publisher, committer};
   IndexRebuilder rebuilder{dir, map, manifests, footers, file_ids, committer, health, counters, is_stopping};
   Recovery recovery{dir, database, map, file_ids, committer, loader, rebuilder, health, counters};
   Scrubber scrubber{dir, settings, map, committer, counters, is_stopping};

@@ -213,7 +213,7 @@ Status IndexRebuilder::share_head(const Overhang& window, NodesByEndKey& nodes,
     return {};
   }
   const ListedFile listed{ids_.take(1), window.file.volume};
-  const auto copy = copy_head(window.file, head, listed.id);
+  const auto copy = copy_head(window.file, head.end, listed.id);
   if (!copy) {
     log::warning("can't copy the window rows that prompts share: {}", copy.error().message);
   }
@@ -224,7 +224,7 @@ Status IndexRebuilder::share_head(const Overhang& window, NodesByEndKey& nodes,
   return {};
 }
 
-Result<FinishedFile> IndexRebuilder::copy_head(const FinishedFile& window, Range head,
+Result<FinishedFile> IndexRebuilder::copy_head(const FinishedFile& window, uint64_t end,
                                                uint64_t copy_id) const {
   const BlockFooter& source = window.footer->blocks.front();
   SC_ASSIGN(const auto manifest, manifests_.find(source.metadata.scope.manifest));
@@ -233,15 +233,12 @@ Result<FinishedFile> IndexRebuilder::copy_head(const FinishedFile& window, Range
   }
   const Volume& volume = dir_.volume(window.volume);
   SC_ASSIGN(const VolumeFile original, VolumeFile::open(volume, window.info.id));
-  RowCopier rows(*manifest);
-  SC_TRY(rows.add(original, source, head));
-  Footer footer{.file_id = copy_id, .blocks = {source}};
-  end_block_at(footer.blocks.front(), source, head.end);
-  rows.end_block(footer.blocks.front());
+  SC_ASSIGN(const CopiedBlock head, head_of(*manifest, original, source, end));
+  Footer footer{.file_id = copy_id, .blocks = {head.footer}};
 
   SC_ASSIGN(const VolumeFile file, VolumeFile::open_for_writing(volume, copy_id, O_CREAT | O_EXCL));
-  SC_TRY(file.write_at(0, rows.bytes()));
-  SC_ASSIGN(const FileInfo info, finish_block_file(file, rows.bytes().size(), footer));
+  SC_TRY(file.write_at(0, head.segments));
+  SC_ASSIGN(const FileInfo info, finish_block_file(file, head.segments.size(), footer));
   return FinishedFile{info, std::make_shared<const Footer>(std::move(footer)), window.volume};
 }
 

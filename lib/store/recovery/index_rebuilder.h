@@ -35,7 +35,7 @@ class IndexRebuilder {
   Result<bool> adopt(const FinishedFile& file, int64_t used_us, NodesByEndKey& nodes,
                      std::vector<Overhang>& overhangs);
   Status share_head(const Overhang& window, NodesByEndKey& nodes, std::vector<Overhang>& overhangs);
-  Result<FinishedFile> copy_head(const FinishedFile& window, Range head, uint64_t copy_id) const;
+  Result<FinishedFile> copy_head(const FinishedFile& window, uint64_t end, uint64_t copy_id) const;
   Status place(const FinishedFile& file, std::span<const Block> blocks, const NodesByEndKey& nodes,
                Placement& placement) const;
 

@@ -2,6 +2,7 @@
 
 #include "manifest/enum_names.h"
 #include "store/read/access.h"
+#include "store/write/row_copier.h"
 #include "util/try.h"
 
 namespace statecache::store {
@@ -210,7 +211,7 @@ Status Import::place_file(const FinishedFile& file, Placement& placement, Path& 
   return placement.add_rows(file, {&block, 1}, reach, parent, path);
 }
 
-Status Import::place(IncomingFiles& files, int64_t last_used_us) {
+Status Import::place_files(IncomingFiles& files, int64_t last_used_us) {
   WriteSet set = importer_.publisher_.begin(scope_, manifest_, generation_);
   std::optional<uint64_t> reused_tokens;
   const auto place_all = [&](Placement& placement) -> Status {
@@ -230,6 +231,36 @@ Status Import::place(IncomingFiles& files, int64_t last_used_us) {
     });
   }
   return placed;
+}
+
+// A window file may go on with the tokens of another prompt. It is then left out, or attached where this
+// prompt can't see it. So the rows that the two prompts share get a file of their own.
+Status Import::keep_shared_rows(const FinishedFile& window, int64_t last_used_us) {
+  const BlockFooter& source = window.footer->blocks.front();
+  const Path path = walk_prompt();
+  const uint64_t parting = prompt_.block_of(source.block_begin).follow(source.span, source.block_begin);
+  const Range shared = source.metadata.tokens.clip({0, std::min(parting, path.reach())});
+  if (shared.empty() || gaps_in(window_ranges(path, source.metadata.window, shared), shared).empty()) {
+    return {};
+  }
+  SC_ASSIGN(const VolumeFile file, VolumeFile::open(importer_.dir_.volume(window.volume), window.info.id));
+  SC_ASSIGN(const CopiedBlock head, head_of(manifest_, file, source, shared.end));
+  SC_ASSIGN(const auto copy, receive({head.footer}));
+  SC_TRY(copy->write(util::as_bytes(head.segments)));
+  return place_files(*copy, last_used_us);
+}
+
+Status Import::place(IncomingFiles& files, int64_t last_used_us) {
+  SC_TRY(place_files(files, last_used_us));
+  for (const FinishedFile& file : files.finished_) {
+    if (kind_ == KeyKind::Prefix && file.footer->blocks.front().metadata.kind == ExtentKind::Window) {
+      // The bytes passed their checksums when they arrived, so a failure here is not the sender's.
+      if (const Status kept = keep_shared_rows(file, last_used_us); !kept) {
+        log::warning("can't copy the window rows that prompts share: {}", kept.error().message);
+      }
+    }
+  }
+  return {};
 }
 
 std::vector<std::string> Importer::absent_blocks(const ModelNamespace& scope,

@@ -68,6 +68,8 @@ class Import {
   Status check(const BlockFooter& footer) const;
   Path walk_prompt();
   Status place_file(const FinishedFile& file, Placement& placement, Path& prompt_path) const;
+  Status place_files(IncomingFiles& files, int64_t last_used_us);
+  Status keep_shared_rows(const FinishedFile& window, int64_t last_used_us);
 
   Importer& importer_;
   const ModelNamespace scope_;
@@ -82,9 +84,10 @@ class Import {
 class Importer {
  public:
   // It borrows them all.
-  Importer(ManifestRegistry& manifests, const ExtentMap& map, StoredExtents& extents, RefTracker& refs,
-           FileAllocator& allocator, Publisher& publisher, Committer& committer)
-      : manifests_(manifests),
+  Importer(const DataDir& dir, ManifestRegistry& manifests, const ExtentMap& map, StoredExtents& extents,
+           RefTracker& refs, FileAllocator& allocator, Publisher& publisher, Committer& committer)
+      : dir_(dir),
+        manifests_(manifests),
         map_(map),
         extents_(extents),
         refs_(refs),
@@ -106,6 +109,7 @@ class Importer {
  private:
   friend class Import;
 
+  const DataDir& dir_;
   ManifestRegistry& manifests_;
   const ExtentMap& map_;
   StoredExtents& extents_;

@@ -99,4 +99,14 @@ void end_block_at(BlockFooter& target, const BlockFooter& source, uint64_t end) 
   target.span = block.span({source.block_begin, end});
 }
 
+Result<CopiedBlock> head_of(const Manifest& manifest, const VolumeFile& file, const BlockFooter& source,
+                            uint64_t end) {
+  RowCopier rows(manifest);
+  SC_TRY(rows.add(file, source, {source.metadata.tokens.begin, end}));
+  BlockFooter footer = source;
+  end_block_at(footer, source, end);
+  rows.end_block(footer);
+  return CopiedBlock{std::move(footer), rows.bytes()};
+}
+
 }  // namespace statecache::store

@@ -35,4 +35,13 @@ class RowCopier {
 // Makes `target` end with the token before `end` of the source, which is the same block.
 void end_block_at(BlockFooter& target, const BlockFooter& source, uint64_t end);
 
+struct CopiedBlock {
+  BlockFooter footer;
+  std::string segments;
+};
+
+// The block, as if its put had ended with the token before `end`.
+Result<CopiedBlock> head_of(const Manifest& manifest, const VolumeFile& file, const BlockFooter& source,
+                            uint64_t end);
+
 }  // namespace statecache::store

@@ -36,6 +36,16 @@ def text(length, seed=0):
     return [seed, *np.random.default_rng(seed).integers(0, 50000, length).tolist()][:length]
 
 
+def questions(count, seed):
+    """Prompts that part ways within one block. Most end soon after, so that they share window rows."""
+    random = np.random.default_rng(seed)
+    return [
+        text(random.integers(2 * BLOCK + 1, 2 * BLOCK + 12), seed)
+        + text(random.choice([1, 3, 7, 20, 2 * BLOCK, 400]), 100 + number)
+        for number in range(count)
+    ]
+
+
 def _mix(numbers):
     for _ in range(2):
         numbers = (numbers ^ (numbers >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)

@@ -18,6 +18,7 @@ from states import (
     manifest_of,
     put,
     put_blocks,
+    questions,
     read,
     restore,
     restore_blocks,
@@ -100,6 +101,19 @@ def test_a_checkpoint_is_pulled_onto_rows_that_are_here(peers):
     writer.announce()
     assert restore(reader.client(), text(400), HYBRID) == 300
     assert reader.stat("peer_pulled_bytes") == 32 * 4
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_window_rows_are_pulled_from_the_file_of_a_sibling_prompt(peers, seed):
+    writer, reader = peers.nodes(2, peer_min_tokens=1)
+    prompts = questions(12, seed)
+    put(reader.client(), text(2 * BLOCK + 6, seed) + text(400, 99), WINDOWED)
+    for prompt in prompts:
+        put(writer.client(), prompt, WINDOWED)
+    writer.announce()
+    prompts.reverse()
+    assert [restore(reader.client(), prompt, WINDOWED) for prompt in prompts] == list(map(len, prompts))
+    assert reader.stat("peer_failed_pulls") == 0
 
 
 def test_several_manifests_and_an_alignment(peers):

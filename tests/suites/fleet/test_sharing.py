@@ -19,6 +19,7 @@ from states import (
     manifest_of,
     put,
     put_blocks,
+    questions,
     read,
     restore,
     restore_blocks,
@@ -80,6 +81,19 @@ def test_state_and_windows_hit_at_the_last_put_that_the_prompt_follows(fleet, ma
     writer.settle()
     for shared, expected in [(199, 0), (205, 200), (599, 400), (990, 600), (1000, 1000)]:
         assert restore(fleet.node().client(), text(shared) + text(100, 1), manifest) == expected
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_window_rows_are_fetched_from_the_file_of_a_sibling_prompt(fleet, seed):
+    writer, reader = fleet.node(s3_min_tokens=1), fleet.node(s3_min_tokens=1)
+    prompts = questions(12, seed)
+    put(reader.client(), text(2 * BLOCK + 6, seed) + text(400, 99), WINDOWED)
+    for prompt in prompts:
+        put(writer.client(), prompt, WINDOWED)
+    writer.settle()
+    prompts.reverse()
+    assert [restore(reader.client(), prompt, WINDOWED) for prompt in prompts] == list(map(len, prompts))
+    assert reader.stat("s3_damaged_objects") == 0
 
 
 def test_max_tokens_and_align_hold_for_a_remote_hit(fleet):
