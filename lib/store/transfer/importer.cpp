@@ -235,9 +235,8 @@ Status Import::place_files(IncomingFiles& files, int64_t last_used_us) {
 
 // A window file may go on with the tokens of another prompt. It is then left out, or attached where this
 // prompt can't see it. So the rows that the two prompts share get a file of their own.
-Status Import::keep_shared_rows(const FinishedFile& window, int64_t last_used_us) {
+Status Import::keep_shared_rows(const FinishedFile& window, Path& path, int64_t last_used_us) {
   const BlockFooter& source = window.footer->blocks.front();
-  const Path path = walk_prompt();
   const uint64_t parting = prompt_.block_of(source.block_begin).follow(source.span, source.block_begin);
   const Range shared = source.metadata.tokens.clip({0, std::min(parting, path.reach())});
   if (shared.empty() || gaps_in(window_ranges(path, source.metadata.window, shared), shared).empty()) {
@@ -247,17 +246,27 @@ Status Import::keep_shared_rows(const FinishedFile& window, int64_t last_used_us
   SC_ASSIGN(const CopiedBlock head, head_of(manifest_, file, source, shared.end));
   SC_ASSIGN(const auto copy, receive({head.footer}));
   SC_TRY(copy->write(util::as_bytes(head.segments)));
-  return place_files(*copy, last_used_us);
+  SC_TRY(place_files(*copy, last_used_us));
+  path = walk_prompt();
+  return {};
 }
 
 Status Import::place(IncomingFiles& files, int64_t last_used_us) {
   SC_TRY(place_files(files, last_used_us));
+  const auto is_window = [](const FinishedFile& file) {
+    return file.footer->blocks.front().metadata.kind == ExtentKind::Window;
+  };
+  if (kind_ == KeyKind::Block || std::ranges::none_of(files.finished_, is_window)) {
+    return {};
+  }
+  Path path = walk_prompt();
   for (const FinishedFile& file : files.finished_) {
-    if (kind_ == KeyKind::Prefix && file.footer->blocks.front().metadata.kind == ExtentKind::Window) {
-      // The bytes passed their checksums when they arrived, so a failure here is not the sender's.
-      if (const Status kept = keep_shared_rows(file, last_used_us); !kept) {
-        log::warning("can't copy the window rows that prompts share: {}", kept.error().message);
-      }
+    Status kept = is_window(file) ? keep_shared_rows(file, path, last_used_us) : Status();
+    // The bytes passed their checksums when they arrived, so damage here must not get their source deleted.
+    if (!kept && is_damage(kept.error())) {
+      log::warning("can't copy the window rows that prompts share: {}", kept.error().message);
+    } else if (!kept) {
+      return kept;
     }
   }
   return {};

@@ -69,7 +69,7 @@ class Import {
   Path walk_prompt();
   Status place_file(const FinishedFile& file, Placement& placement, Path& prompt_path) const;
   Status place_files(IncomingFiles& files, int64_t last_used_us);
-  Status keep_shared_rows(const FinishedFile& window, int64_t last_used_us);
+  Status keep_shared_rows(const FinishedFile& window, Path& path, int64_t last_used_us);
 
   Importer& importer_;
   const ModelNamespace scope_;

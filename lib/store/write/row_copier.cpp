@@ -44,7 +44,8 @@ bool can_join(const TensorSpec& tensor, const model::Segment& first, const model
 
 Status RowCopier::add(const VolumeFile& file, const BlockFooter& source, Range tokens) {
   for (const model::Segment& segment : source.segments) {
-    if (segment.piece.tensor >= manifest_.tensors().size() || segment.piece.rows == 0 ||
+    if (segment.piece.tensor >= manifest_.tensors().size() ||
+        manifest_.tensors()[segment.piece.tensor].role == Role::State || segment.piece.rows == 0 ||
         segment.bytes < model::parameter_bytes(segment.transform(), segment.piece.values)) {
       return util::fail(ErrorCode::Damaged, "{} contradicts its manifest", util::quote(file.path()));
     }
