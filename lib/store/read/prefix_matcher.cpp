@@ -214,6 +214,10 @@ std::vector<Range> gaps_in(std::span<const FileRange> ranges, Range tokens) {
   return gaps;
 }
 
+bool has_window_rows(const Path& path, uint32_t window, Range tokens) {
+  return tokens.empty() || gaps_in(window_ranges(path, window, tokens), tokens).empty();
+}
+
 ExtentPtr checkpoint_at(const Path& path, uint64_t length) {
   for (const ExtentPtr& attachment : path.step_of(length - 1).attachments()) {
     if (attachment->kind == ExtentKind::Checkpoint && attachment->tokens.end == length) {

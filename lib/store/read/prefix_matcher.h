@@ -34,6 +34,8 @@ std::vector<FileRange> window_ranges(const Path& path, uint32_t window, Range to
 
 // The parts of `tokens` that those ranges leave out.
 std::vector<Range> gaps_in(std::span<const FileRange> ranges, Range tokens);
+// Whether the path has that window's rows for every one of the tokens.
+bool has_window_rows(const Path& path, uint32_t window, Range tokens);
 
 // Null for none. `length` is in [1, path.reach()].
 ExtentPtr checkpoint_at(const Path& path, uint64_t length);

@@ -209,7 +209,7 @@ Status IndexRebuilder::share_head(const Overhang& window, NodesByEndKey& nodes,
   }
   path.steps.pop_back();
   const Range head{source.metadata.tokens.begin, path.reach()};
-  if (head.empty() || gaps_in(window_ranges(path, source.metadata.window, head), head).empty()) {
+  if (has_window_rows(path, source.metadata.window, head)) {
     return {};
   }
   const ListedFile listed{ids_.take(1), window.file.volume};

@@ -239,7 +239,7 @@ Status Import::keep_shared_rows(const FinishedFile& window, Path& path, int64_t 
   const BlockFooter& source = window.footer->blocks.front();
   const uint64_t parting = prompt_.block_of(source.block_begin).follow(source.span, source.block_begin);
   const Range shared = source.metadata.tokens.clip({0, std::min(parting, path.reach())});
-  if (shared.empty() || gaps_in(window_ranges(path, source.metadata.window, shared), shared).empty()) {
+  if (has_window_rows(path, source.metadata.window, shared)) {
     return {};
   }
   SC_ASSIGN(const VolumeFile file, VolumeFile::open(importer_.dir_.volume(window.volume), window.info.id));

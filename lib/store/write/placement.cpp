@@ -122,7 +122,7 @@ void Placement::add_attachment(const FinishedFile& file, Path& path) {
   const Range tokens = record.metadata.tokens;
   const bool is_stored = record.metadata.kind == ExtentKind::Checkpoint
                              ? checkpoint_at(path, tokens.end) != nullptr
-                             : gaps_in(window_ranges(path, record.metadata.window, tokens), tokens).empty();
+                             : has_window_rows(path, record.metadata.window, tokens);
   if (is_stored) {
     return;
   }

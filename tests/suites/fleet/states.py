@@ -36,16 +36,6 @@ def text(length, seed=0):
     return [seed, *np.random.default_rng(seed).integers(0, 50000, length).tolist()][:length]
 
 
-def questions(count, seed):
-    """Prompts that part ways within one block. Most end soon after, so that they share window rows."""
-    random = np.random.default_rng(seed)
-    return [
-        text(random.integers(2 * BLOCK + 1, 2 * BLOCK + 12), seed)
-        + text(random.choice([1, 3, 7, 20, 2 * BLOCK, 400]), 100 + number)
-        for number in range(count)
-    ]
-
-
 def _mix(numbers):
     for _ in range(2):
         numbers = (numbers ^ (numbers >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
@@ -88,6 +78,22 @@ def restore(client, prompt, *manifests, writer=0, **options):
         for part, manifest in enumerate(manifests if hit.tokens else []):
             assert_equal(read(hit, manifest, part), state_of(manifest, prompt[: hit.tokens], writer))
         return hit.tokens
+
+
+def assert_siblings_hit(writer, reader, share, seed):
+    """Of prompts that part ways within one block, most end soon after, so that they share window rows."""
+    random = np.random.default_rng(seed)
+    prompts = [
+        text(random.integers(2 * BLOCK + 1, 2 * BLOCK + 12), seed)
+        + text(random.choice([1, 3, 7, 20, 2 * BLOCK, 400]), 100 + number)
+        for number in range(12)
+    ]
+    put(reader.client(), text(2 * BLOCK + 6, seed) + text(400, 99), WINDOWED)
+    for prompt in prompts:
+        put(writer.client(), prompt, WINDOWED)
+    share()
+    prompts.reverse()
+    assert [restore(reader.client(), prompt, WINDOWED) for prompt in prompts] == list(map(len, prompts))
 
 
 def block_keys(numbers):

@@ -15,10 +15,10 @@ from states import (
     ROWS,
     WINDOWED,
     assert_equal,
+    assert_siblings_hit,
     manifest_of,
     put,
     put_blocks,
-    questions,
     read,
     restore,
     restore_blocks,
@@ -106,13 +106,7 @@ def test_a_checkpoint_is_pulled_onto_rows_that_are_here(peers):
 @pytest.mark.parametrize("seed", range(4))
 def test_window_rows_are_pulled_from_the_file_of_a_sibling_prompt(peers, seed):
     writer, reader = peers.nodes(2, peer_min_tokens=1)
-    prompts = questions(12, seed)
-    put(reader.client(), text(2 * BLOCK + 6, seed) + text(400, 99), WINDOWED)
-    for prompt in prompts:
-        put(writer.client(), prompt, WINDOWED)
-    writer.announce()
-    prompts.reverse()
-    assert [restore(reader.client(), prompt, WINDOWED) for prompt in prompts] == list(map(len, prompts))
+    assert_siblings_hit(writer, reader, writer.announce, seed)
     assert reader.stat("peer_failed_pulls") == 0
 
 

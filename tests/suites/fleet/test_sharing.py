@@ -15,11 +15,11 @@ from states import (
     STATE,
     WINDOWED,
     assert_equal,
+    assert_siblings_hit,
     block_keys,
     manifest_of,
     put,
     put_blocks,
-    questions,
     read,
     restore,
     restore_blocks,
@@ -86,13 +86,7 @@ def test_state_and_windows_hit_at_the_last_put_that_the_prompt_follows(fleet, ma
 @pytest.mark.parametrize("seed", range(4))
 def test_window_rows_are_fetched_from_the_file_of_a_sibling_prompt(fleet, seed):
     writer, reader = fleet.node(s3_min_tokens=1), fleet.node(s3_min_tokens=1)
-    prompts = questions(12, seed)
-    put(reader.client(), text(2 * BLOCK + 6, seed) + text(400, 99), WINDOWED)
-    for prompt in prompts:
-        put(writer.client(), prompt, WINDOWED)
-    writer.settle()
-    prompts.reverse()
-    assert [restore(reader.client(), prompt, WINDOWED) for prompt in prompts] == list(map(len, prompts))
+    assert_siblings_hit(writer, reader, writer.settle, seed)
     assert reader.stat("s3_damaged_objects") == 0
 
 
